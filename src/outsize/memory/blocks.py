@@ -1,0 +1,51 @@
+"""The engine's record of one storage. Views and aliases share it, so they need no care of their own."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from outsize.memory.sizes import KIB
+
+# Smaller storages stay where they are: each spilled one costs two of a process's 65,000 mappings.
+SMALLEST_BLOCK = 128 * KIB
+
+
+@dataclass(eq=False)
+class Block:
+    """A storage that is large enough to be worth moving.
+
+    Attributes:
+        borrowed: The memory is another library's (NumPy, a mapped file) and may outlive the storage.
+        movable: It may be evicted. Shared and pinned memory may not.
+        unread: It is a private mapping of a file, which takes memory only once it is read.
+        parked: The tier's note of where the bytes are while they are evicted, else `None`.
+        writes: How many in-place operations have changed it.
+        recipe: How to compute it again, if that is known.
+        holders: The handles through which autograd keeps it for backward.
+        dependents: The dropped results that are going to be computed from it.
+    """
+
+    storage: "weakref.ref[UntypedStorage]"
+    identity: int
+    device: torch.device
+    address: int
+    nbytes: int
+    borrowed: bool
+    movable: bool = True
+    unread: bool = False
+    parked: Any = None
+    writes: int = 0
+    recipe: Any = None
+    holders: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+    dependents: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+
+    def describes(self, storage: UntypedStorage | None) -> bool:
+        """False once the storage has died, or was given other memory by `resize_` or `share_memory_`."""
+        return (
+            storage is not None
+            and storage is self.storage()
+            and (storage.data_ptr(), storage.nbytes()) == (self.address, self.nbytes)
+        )

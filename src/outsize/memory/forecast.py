@@ -1,0 +1,93 @@
+"""What an operation is going to allocate, worked out before it runs."""
+
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory import workspace
+from outsize.memory.blocks import SMALLEST_BLOCK
+from outsize.memory.calls import Call, replace, tensors_in
+
+_REMEMBERED = 4096
+
+
+@dataclass
+class Forecast:
+    """The memory of one call.
+
+    Attributes:
+        results: The results as meta tensors, or `None` if they cannot be known without the data.
+        new_bytes: The size of the results.
+        workspace_bytes: What the kernel is known to take while it runs.
+        spare_bytes: What it may take besides. Kept free if that is possible, but never a reason to refuse.
+        total_bytes: The first two, and every storage that the call touches.
+    """
+
+    device: torch.device
+    results: Any
+    new_bytes: int
+    workspace_bytes: int
+    spare_bytes: int
+    total_bytes: int
+
+    @property
+    def is_small(self) -> bool:
+        return self.total_bytes < SMALLEST_BLOCK
+
+    def learn(self, grown_bytes: int) -> None:
+        """Freed memory stays resident until it is trimmed, so growth over a call measures its workspace."""
+        self.spare_bytes = max(self.spare_bytes, grown_bytes - self.new_bytes - self.workspace_bytes)
+
+
+_forecasts: dict[Hashable, Forecast] = {}
+
+
+def forecast(call: Call) -> Forecast:
+    known = _forecasts.get(call.signature)
+    if known is None:
+        if len(_forecasts) >= _REMEMBERED:
+            _forecasts.pop(next(iter(_forecasts)), None)
+        known = _forecasts[call.signature] = _work_out(call)
+    return known
+
+
+def _work_out(call: Call) -> Forecast:
+    try:
+        results, new_bytes = _run_on_meta(call)
+    except Exception:  # No meta kernel, a size that depends on the data, or an error for the real kernel to raise.
+        results, new_bytes = None, 0
+    known, spare = workspace.estimate(call, results)
+    stored = sum({id(s): s.nbytes() for s in [tensor.untyped_storage() for tensor in call.tensors]}.values())
+    return Forecast(_device_of(call), results, new_bytes, known, spare, stored + new_bytes + known)
+
+
+def _run_on_meta(call: Call) -> tuple[Any, int]:
+    def to_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    if call.has_unusual_tensors:
+        raise LookupError("only strided tensors have a meta twin")
+    arguments = replace(call.named(), Tensor, to_meta)
+    for name, value in {"device": torch.device("meta"), "generator": None, "pin_memory": None}.items():
+        if name in call.op.positions and (name == "device" or name in arguments):
+            arguments[name] = value
+    inputs = tensors_in(list(arguments.values()))
+    if call.op.func.namespace != "aten" and not inputs:
+        raise LookupError("without a tensor to send it to the meta device, it would really run")
+    before = {id(storage): (storage, storage.nbytes()) for storage in [tensor.untyped_storage() for tensor in inputs]}
+    with warnings.catch_warnings(action="ignore"):  # The real kernel gives them.
+        results = call.op.func(**arguments)
+    after = {id(storage): storage for storage in [tensor.untyped_storage() for tensor in tensors_in(results)]}
+    return results, sum(s.nbytes() for key, s in after.items() if key not in before or s.nbytes() > before[key][1])
+
+
+def _device_of(call: Call) -> torch.device:
+    """Where the results go."""
+    if isinstance(asked := call.get("device"), torch.device):
+        return asked
+    devices = [tensor.device for tensor in call.written() or call.tensors]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,116 @@
+"""The calls to Linux that Python's own modules do not offer on a raw address."""
+
+import ctypes
+import functools
+import mmap
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from outsize.memory.runs import PAGE
+from outsize.memory.sizes import KIB, MIB
+
+HUGE_PAGE = 2 * MIB
+MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 4, 14, 15
+
+_READ_WRITE = 3
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MREMAP_MAYMOVE_FIXED = 3
+_FAILED = ctypes.c_size_t(-1).value
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    library = ctypes.CDLL(None, use_errno=True)
+    word, number = ctypes.c_size_t, ctypes.c_int
+    for name, result, arguments in [
+        ("mmap", word, [word, word, number, number, number, ctypes.c_int64]),
+        ("mremap", word, [word, word, word, number, word]),
+        ("munmap", number, [word, word]),
+        ("madvise", number, [word, word, number]),
+        ("malloc", word, [word]),
+        ("realloc", word, [word, word]),
+        ("free", None, [word]),
+        ("sbrk", word, [ctypes.c_ssize_t]),
+    ]:
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def _checked(address: int) -> int:
+    if address == _FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map memory: {os.strerror(code)}. Check `ulimit -v` and `sysctl vm.max_map_count`")
+    return address
+
+
+def map_anonymous(length: int, at: int = 0) -> int:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | (_MAP_FIXED if at else 0)
+    return _checked(libc().mmap(at, length, _READ_WRITE, flags, -1, 0))
+
+
+def map_file(descriptor: int, offset: int, length: int, at: int, *, shared: bool = True) -> None:
+    flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    _checked(libc().mmap(at, length, _READ_WRITE, flags, descriptor, offset))
+
+
+def move_pages(source: int, length: int, to: int) -> None:
+    _checked(libc().mremap(source, length, length, _MREMAP_MAYMOVE_FIXED, to))
+
+
+def unmap(address: int, length: int) -> None:
+    if length:
+        libc().munmap(address, length)
+
+
+def advise(address: int, length: int, advice: int) -> None:
+    libc().madvise(address, length, advice)
+
+
+def bytes_at(address: int, length: int) -> memoryview:
+    # One array type for every length, since ctypes keeps each type that it makes.
+    return memoryview(_Memory.from_address(address)).cast("B")[:length]
+
+
+_Memory = ctypes.c_char * 2**46
+
+
+def whole_pages(address: int, nbytes: int) -> range:
+    """The addresses of the pages that lie wholly inside the given bytes."""
+    return range(address + -address % PAGE, (address + nbytes) // PAGE * PAGE)
+
+
+class Residency:
+    """The kernel's count of this process's resident memory. A reading takes a few microseconds."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.open("/proc/self/statm", os.O_RDONLY)
+
+    def total_and_file_bytes(self) -> tuple[int, int]:
+        fields = os.pread(self._descriptor, 128, 0).split()
+        return int(fields[1]) * PAGE, int(fields[2]) * PAGE
+
+
+def high_water_bytes() -> int:
+    status = Path("/proc/self/status").read_bytes()
+    return int(status.partition(b"VmHWM:")[2].split()[0]) * KIB
+
+
+class Mapping(NamedTuple):
+    addresses: range
+    shared: bool
+    inode: int
+
+
+def mappings() -> list[Mapping]:
+    found = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        addresses, permissions, _, _, inode, *_ = line.split()
+        start, stop = (int(end, 16) for end in addresses.split(b"-"))
+        found.append(Mapping(range(start, stop), permissions.endswith(b"s"), int(inode)))
+    return found
+
+
+def overlap(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop

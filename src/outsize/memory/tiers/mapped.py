@@ -1,0 +1,252 @@
+"""Host memory on Linux. An evicted storage keeps its address, with the spill file mapped over it.
+
+So NumPy aliases, other threads and C extensions still find the right bytes, also after the budget
+has ended. The mapping is for them: the engine moves its own bytes with `pread` and `pwrite`, since
+one byte read through a mapping can make 2 MiB resident.
+"""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory.blocks import Block
+from outsize.memory.geometry import Geometry, span_bytes
+from outsize.memory.policy import Link
+from outsize.memory.runs import PAGE, Runs
+from outsize.memory.sizes import MIB
+from outsize.memory.tiers import linux
+from outsize.memory.tiers.heap import Heap
+from outsize.memory.tiers.linux import HUGE_PAGE
+from outsize.memory.tiers.spill_file import Extent, SpillFile
+from outsize.memory.tiers.tier import Staged
+
+# Kernels' code being paged in, threads' stacks and buffers, and Python's own objects.
+_MARGIN = 12 * MIB + min(os.cpu_count() or 1, 64) * MIB
+# The ragged ends of huge pages, and the 16 MiB that khugepaged may fill in at any moment.
+_HUGE_PAGE_MARGIN = 20 * MIB
+_LEAST_ROOM_FOR_HUGE_PAGES = 192 * MIB
+_CHUNK = 4 * MIB
+
+
+class MappedHost:
+    """The `Tier` of the process's own memory, with a disk below it."""
+
+    device = torch.device("cpu")
+    largest_margin = _MARGIN + _HUGE_PAGE_MARGIN
+
+    def __init__(self) -> None:
+        self.link = Link()
+        self.margin = _MARGIN
+        self._heap = Heap()
+        self._residency = linux.Residency()
+        self._file: SpillFile | None = None
+        self._files: weakref.WeakSet[SpillFile] = weakref.WeakSet()
+        self._blocks: dict[Block, bool] = {}  # True for one that is a shared mapping of its own.
+        self._orphans: list[tuple[range, Extent]] = []
+        self._file_bytes_when_swept = 0
+        self._limit_bytes = 0
+        os.register_at_fork(before=self._seal_files, after_in_child=self._detach_from_parent)
+
+    def open(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._heap.tune(huge_pages=limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
+        self.margin = _MARGIN + _HUGE_PAGE_MARGIN * self._heap.huge_pages
+
+    def close(self) -> None:
+        self._heap.restore()
+        self._heap.trim()
+        self._release_orphans()
+        for file in list(self._files):
+            file.shrink()
+
+    def spill_to(self, folder: Path) -> SpillFile:
+        if self._file is None or self._file.sealed or self._file.folder != folder:
+            self._file = SpillFile(folder, self.link)
+            self._files.add(self._file)
+        return self._file
+
+    def used_bytes(self) -> int:
+        return self._residency.total_and_file_bytes()[0]
+
+    def high_water_bytes(self) -> int:
+        return linux.high_water_bytes()
+
+    def release_unused(self) -> None:
+        self._heap.trim()
+        if self._residency.total_and_file_bytes()[1] > self._file_bytes_when_swept:
+            # Something has read through a mapping. The file keeps the bytes, so the pages can go.
+            for block in list(self._blocks):
+                storage = block.storage()  # Held, so that it cannot die under the call.
+                if (block.parked or self._blocks.get(block)) and block.describes(storage):
+                    linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
+        self._file_bytes_when_swept = self._residency.total_and_file_bytes()[1]
+
+    def inspect(self, block: Block, storage: UntypedStorage) -> None:
+        block.movable, shared = not storage.is_pinned(), False
+        if block.borrowed:
+            addresses = range(block.address, block.address + block.nbytes)
+            under = [mapping for mapping in linux.mappings() if linux.overlap(mapping.addresses, addresses)]
+            aliased = any(linux.overlap(_pages(other), addresses) for other in list(self._blocks))
+            # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
+            block.movable &= not aliased and not any(mapping.shared for mapping in under)
+            block.unread = block.movable and any(mapping.inode for mapping in under)
+            shared = not aliased and all(mapping.shared for mapping in under)
+        self._blocks[block] = shared
+
+    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
+        if block.parked or not block.movable:
+            runs = Runs(view.shape, view.stride(), view.itemsize)
+            return min(block.nbytes, span_bytes(view) + 2 * HUGE_PAGE, runs.count * (runs.length + 2 * HUGE_PAGE))
+        return 0
+
+    def touch(self, storage: UntypedStorage) -> None:
+        step = PAGE // 8  # Dense enough that torch spreads the page faults over its threads.
+        Geometry(torch.uint8, 0, [storage.nbytes() // step], [step]).on(storage).zero_()
+
+    def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
+        storage = UntypedStorage(nbytes)
+        block = adopt(storage)
+        self._map(block, self._reserve(len(_pages(block))))
+        return storage
+
+    def evict(self, block: Block) -> None:
+        pages = _pages(block)
+        extent = self._reserve(len(pages))
+        # Reading a borrowed file mapping makes it resident, so that goes a piece at a time.
+        step = _CHUNK if block.borrowed else len(pages)
+        for done in range(0, len(pages), step):
+            length = min(step, len(pages) - done)
+            try:
+                extent.file.write(extent.offset + done, linux.bytes_at(pages.start + done, length))
+            except OSError:
+                self._orphans.append((pages[:done], extent))
+                block.movable = not done
+                raise
+            linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
+        block.parked = extent
+
+    def fetch(self, block: Block) -> None:
+        # Read aside and swap in at once, so that another thread never sees it half filled.
+        pages, extent = _pages(block), block.parked
+        aside = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
+        lead = (pages.start - aside) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
+        linux.unmap(aside, lead)
+        linux.unmap(aside + lead + len(pages), HUGE_PAGE - lead)
+        try:
+            extent.file.read(extent.offset, linux.bytes_at(aside + lead, len(pages)))
+            linux.move_pages(aside + lead, len(pages), to=pages.start)
+        except OSError:
+            linux.unmap(aside + lead, len(pages))
+            raise
+        block.parked = None
+        extent.file.release(extent)
+
+    def prepare_to_write(self, block: Block) -> None:
+        old: Extent = block.parked
+        if not old.file.sealed:
+            return
+        new = self._reserve(old.length)
+        buffer = torch.empty(_CHUNK + PAGE, dtype=torch.uint8)
+        for done in range(0, old.length, _CHUNK):
+            chunk = linux.bytes_at(buffer.data_ptr() + -buffer.data_ptr() % PAGE, min(_CHUNK, old.length - done))
+            old.file.read(old.offset + done, chunk)
+            new.file.write(new.offset + done, chunk)
+        self._map(block, new)
+
+    def stage(self, block: Block, view: Tensor, *, read: bool) -> Staged:
+        runs = Runs(view.shape, view.stride(), view.itemsize)
+        buffer = torch.empty(runs.staged_bytes + 3 * PAGE, dtype=torch.uint8)
+        first = view.data_ptr()
+        lead = PAGE + (first - buffer.data_ptr()) % PAGE
+        # Each run, widened to whole pages, with the distance from its address to its copy's.
+        pieces = [
+            (_covering_pages(first + at, runs.length), buffer.data_ptr() + lead + staged_at - first - at)
+            for at, staged_at in runs
+        ]
+        for pages, shift in pieces:
+            whole = read or runs.has_gaps or len(pages) <= 16 * PAGE
+            for part in [pages] if whole else [pages[:PAGE], pages[-PAGE:]]:
+                _transfer(block, part, shift, write=False)
+
+        def write_back() -> None:
+            for pages, shift in pieces:
+                _transfer(block, pages, shift, write=True)
+
+        geometry = Geometry(view.dtype, lead // view.itemsize, view.shape, runs.staged_strides)
+        return Staged(geometry.on(buffer.untyped_storage()), write_back)
+
+    def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        self._blocks.pop(block, None)
+        pages, extent = _pages(block), block.parked
+        if not extent:
+            if address_is_valid and not block.borrowed and not self._heap.trims:
+                linux.advise(pages.start, len(pages), linux.MADV_DONTNEED)
+        elif address_is_valid and not block.borrowed:
+            self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
+            extent.file.release(extent)
+        elif address_is_valid and self.used_bytes() + block.nbytes + self.margin <= self._limit_bytes:
+            self.fetch(block)
+        else:
+            # Another owner may still use these addresses, so the file stays under them.
+            self._orphans.append((pages, extent))
+        block.parked = None
+
+    def _reserve(self, length: int) -> Extent:
+        assert self._file is not None, "spill_to comes first"
+        if len(self._orphans) >= 8:
+            self._release_orphans()
+        return self.spill_to(self._file.folder).reserve(length)
+
+    def _map(self, block: Block, extent: Extent, *, shared: bool = True) -> None:
+        linux.map_file(extent.file.descriptor, extent.offset, extent.length, at=_pages(block).start, shared=shared)
+        block.parked = extent
+
+    def _release_orphans(self) -> None:
+        """Take back the extents whose addresses have been unmapped since."""
+        orphans = [self._orphans.pop() for _ in range(len(self._orphans))]
+        mappings = linux.mappings() if orphans else []
+        for pages, extent in orphans:
+            if any(m.inode == extent.file.inode and linux.overlap(m.addresses, pages) for m in mappings):
+                self._orphans.append((pages, extent))
+            else:
+                extent.file.release(extent)
+
+    def _seal_files(self) -> None:
+        for file in list(self._files):
+            file.sealed = True
+
+    def _detach_from_parent(self) -> None:
+        """Make the child's mappings private, as its memory would have been, and leave them be."""
+        self._residency = linux.Residency()
+        for block in list(self._blocks):
+            if block.parked and block.describes(block.storage()):
+                self._map(block, block.parked, shared=False)
+                block.parked, block.borrowed = None, True
+
+
+def _pages(block: Block) -> range:
+    return linux.whole_pages(block.address, block.nbytes)
+
+
+def _covering_pages(address: int, length: int) -> range:
+    stop = address + length
+    return range(address - address % PAGE, stop + -stop % PAGE)
+
+
+def _transfer(block: Block, addresses: range, shift: int, *, write: bool) -> None:
+    """Copy between some pages of an evicted storage and their staged copy, which lies `shift` further on."""
+    pages, extent = _pages(block), block.parked
+    start, stop = max(addresses.start, pages.start), min(addresses.stop, pages.stop)
+    if start < stop:
+        move = extent.file.write if write else extent.file.read
+        move(extent.offset + start - pages.start, linux.bytes_at(start + shift, stop - start))
+    # The first and last bytes share their pages with other allocations, so they never left.
+    for end in (range(block.address, pages.start), range(pages.stop, block.address + block.nbytes)):
+        if end and linux.overlap(end, addresses):
+            target, source = (end.start, end.start + shift) if write else (end.start + shift, end.start)
+            ctypes.memmove(target, source, len(end))

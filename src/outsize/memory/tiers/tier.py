@@ -1,0 +1,65 @@
+"""What the pager and the tiler ask of a kind of memory. They are written once, against this."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory.blocks import Block
+from outsize.memory.policy import Link
+
+
+class Staged(NamedTuple):
+    """A resident copy of part of an evicted storage, and the call that writes it back."""
+
+    tensor: Tensor
+    write_back: Callable[[], None]
+
+
+class Tier(Protocol):
+    """Memory that kernels run in.
+
+    Attributes:
+        link: The measured speed of the way down and back.
+        margin: The bytes to keep free for what no forecast sees.
+        largest_margin: The most that `margin` can be, under any limit.
+    """
+
+    device: torch.device
+    link: Link
+    margin: int
+    largest_margin: int
+
+    def used_bytes(self) -> int:
+        """What the limit bounds, as the system counts it."""
+
+    def release_unused(self) -> None:
+        """Give back memory that holds nothing needed, such as an allocator's cache."""
+
+    def inspect(self, block: Block, storage: UntypedStorage) -> None:
+        """Set `movable` and `unread` for a storage that is seen for the first time."""
+
+    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
+        """What a kernel takes by touching the view where it lies. `None` if it has to be fetched."""
+
+    def touch(self, storage: UntypedStorage) -> None:
+        """Make `used_bytes` count a new storage that nothing has written to yet."""
+
+    def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
+        """A new storage that starts out evicted, however large it is."""
+
+    def evict(self, block: Block) -> None:
+        """Move the bytes down and set `block.parked`. On failure they stay whole."""
+
+    def fetch(self, block: Block) -> None:
+        """Bring the bytes back and clear `block.parked`. On failure they stay whole."""
+
+    def prepare_to_write(self, block: Block) -> None:
+        """Do all that could fail, before an evicted storage is changed."""
+
+    def stage(self, block: Block, view: Tensor, *, read: bool) -> Staged:
+        """Copy in a view of an evicted storage. With `read=False` the caller fills all of it."""
+
+    def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        """The storage is dying, or has left this memory. Runs in any thread, at any moment."""

@@ -1,0 +1,148 @@
+"""The one executor of every tiled operation."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from outsize.memory import signals
+from outsize.memory.blocks import Block
+from outsize.memory.calls import Call, replace
+from outsize.memory.forecast import Forecast
+from outsize.memory.geometry import Geometry
+from outsize.memory.pager import Pager
+from outsize.memory.sizes import MIB
+from outsize.memory.tiling import slabs
+from outsize.memory.tiling.slabs import Box, Cut, Grid, Layout
+
+# Slabs without a halo gain nothing from being larger than a processor's cache.
+_CACHED_SLAB = 32 * MIB
+_LEAST_SLAB = MIB
+
+
+class CannotTile(Exception):
+    """A rule declines a call, before it has changed any argument. The operation then runs whole."""
+
+
+class Access(Enum):
+    READ = "read"
+    WRITE = "write"  # The kernel fills the whole piece, and does not read it.
+    UPDATE = "update"
+
+
+class Operand(NamedTuple):
+    tensor: Tensor | None
+    cuts: Sequence[Cut]
+    access: Access = Access.READ
+
+
+class Memory(Protocol):
+    pagers: dict[torch.device, Pager]
+
+    def find(self, tensor: Tensor) -> Block | None: ...
+
+
+class Tiler:
+    """What a rule works with: it allocates tensors that need not fit, and makes passes over them."""
+
+    def __init__(
+        self, memory: Memory, pager: Pager, call: Call, expected: Forecast, blocks: set[Block], slab_bytes: int
+    ) -> None:
+        self._memory, self._pager, self._expected = memory, pager, expected
+        self._blocks = set(blocks)
+        self._may_stop_midway = not call.op.written
+        self.device = expected.device
+        # The one place where a reading of memory can change the rounding. The other choice is to fail.
+        while slab_bytes > _LEAST_SLAB and not pager.can_fit(slab_bytes):
+            slab_bytes //= 2
+        self.slab_bytes = slab_bytes
+
+    def results(self) -> Any:
+        """Empty results, with the shapes and strides that plain PyTorch gives them."""
+        return replace(self._expected.results, Tensor, self.empty_like)
+
+    @property
+    def expected_results(self) -> Any:
+        return self._expected.results
+
+    def empty_like(self, meta: Tensor) -> Tensor:
+        storage = self._pager.allocate(meta.untyped_storage().nbytes(), self._blocks, self.slab_bytes)
+        tensor = Geometry.of(meta).on(storage)
+        if block := self._pager.use(tensor):
+            self._blocks.add(block)
+        return tensor
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format | None = None) -> Tensor:
+        return self.empty_like(torch.empty(shape, dtype=dtype, device="meta", memory_format=layout))
+
+    def sweep(
+        self,
+        sizes: Sequence[int],
+        operands: Sequence[Operand],
+        kernel: Callable[..., object],
+        *,
+        scratch: float = 1.0,
+        grains: Sequence[int] | None = None,
+        has_halo: bool = False,
+    ) -> None:
+        """Call `kernel(box, *pieces)` for each slab, where `box` has the slab's range on each axis.
+
+        Args:
+            sizes: The length of each axis.
+            operands: The tensors, and how their dimensions follow the axes. `None` gives a piece of `None`.
+            kernel: Reads and writes its pieces in place, whatever their strides.
+            scratch: What the kernel allocates, as a multiple of its pieces.
+            grains: Each axis is cut only at multiples of this.
+            has_halo: Neighbouring slabs repeat work, so they should be as large as is allowed.
+        """
+        if 0 in sizes:
+            return
+        layouts = tuple(
+            Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
+            for tensor, cuts, _ in operands
+            if tensor is not None
+        )
+        slab_bytes = self.slab_bytes if has_halo else min(self.slab_bytes, _CACHED_SLAB)
+        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, slab_bytes)
+        blocks = [None if tensor is None else self._memory.find(tensor) for tensor, _, _ in operands]
+        self._make_room(grid, blocks)
+        for box in grid:
+            # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
+            self._pager.is_free(grid.nbytes)
+            self._run_slab(box, operands, blocks, kernel)
+            if self._may_stop_midway:
+                signals.deliver()
+        self._pager.used_bytes()
+
+    def _make_room(self, grid: Grid, blocks: list[Block | None]) -> None:
+        # Weights and statistics are needed by slab after slab, so they come back once.
+        small = {block for block in blocks if block and block.nbytes <= grid.nbytes // 8}
+        to_fetch = [block for block in small if block.parked]
+        needed = grid.nbytes + sum(block.nbytes for block in to_fetch)
+        if not self._pager.can_fit(needed, small):
+            small, to_fetch, needed = set(), [], grid.nbytes
+        # With room for a second slab, each one reuses the last one's memory in place of fresh pages.
+        if self._pager.can_fit(needed, self._blocks):
+            self._pager.make_room(needed, self._blocks, spare_bytes=grid.nbytes)
+        else:
+            self._pager.make_room(needed, small)
+        for block in to_fetch:
+            self._memory.pagers[block.device].fetch(block)
+
+    def _run_slab(
+        self, box: Box, operands: Sequence[Operand], blocks: list[Block | None], kernel: Callable[..., object]
+    ) -> None:
+        pieces, write_backs = [], []
+        for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
+            piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
+            if piece is not None and block and block.parked and piece.numel():
+                tier = self._memory.pagers[block.device].tier
+                piece, write_back = tier.stage(block, piece, read=access is not Access.WRITE)
+                if access is not Access.READ:
+                    write_backs.append(write_back)
+            pieces.append(piece)
+        kernel(box, *pieces)
+        for write_back in write_backs:
+            write_back()

@@ -1,0 +1,89 @@
+"""Operations along one dimension, where each line is independent of the others: softmax, scans and scatter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory.calls import Call, tensors_in
+from outsize.memory.tiling import passes, reductions
+from outsize.memory.tiling.executor import CannotTile, Tiler
+
+# A line is kept whole if this many of it fit in a slab.
+_LINES_PER_SLAB = 16
+
+
+def by_lines(tiler: Tiler, call: Call) -> Any:
+    """Run the kernel itself on bundles of whole lines."""
+    dim = call.get("dim", -1)
+    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    if len({_shape_across(tensor, dim) for tensor in arguments.values()}) > 1:
+        raise CannotTile  # An index that is smaller than its tensor in another dimension.
+    if call.op.written:
+        target = arguments.pop("self")
+        results, outputs, names = target, [], [*arguments, "self"]
+    else:
+        results = tiler.results()
+        outputs, names = tensors_in(results), list(arguments)
+
+    def kernel(*pieces: Tensor) -> None:
+        computed = call.run(**dict(zip(names, pieces, strict=False)))
+        for output, result in zip(pieces[len(names) :], tensors_in(computed), strict=False):
+            output.copy_(result)
+
+    passes.elementwise(tiler, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=2)
+    return results
+
+
+def _shape_across(tensor: Tensor, dim: int) -> tuple[int, ...]:
+    if not tensor.dim() or not tensor.numel():
+        raise CannotTile
+    return tuple(passes.kept_shape(tensor.shape, [dim % tensor.dim()]))
+
+
+def softmax(tiler: Tiler, call: Call) -> Any:
+    source, dim = call["self"], call["dim"]
+    if _line_fits(tiler, source, dim):
+        return by_lines(tiler, call)
+    result, shape = tiler.results(), _shape_across(source, dim)
+    peak = tiler.empty(shape, source.dtype)
+    reductions.fold_into(tiler, peak, source, [dim % source.dim()], torch.amax, torch.maximum)
+    total = passes.accumulator(tiler, shape, source.dtype)
+
+    def add(piece: Tensor, peak: Tensor, total: Tensor) -> None:
+        passes.add_sum(total, (passes.widen(piece) - peak).exp_())
+
+    def normalise(piece: Tensor, peak: Tensor, total: Tensor, out: Tensor) -> None:
+        shifted = passes.widen(piece) - peak
+        if call.op.name == "_log_softmax":
+            out.copy_(shifted.sub_(total.log().to(shifted.dtype)))
+        else:
+            out.copy_(shifted.exp_().div_(total.to(shifted.dtype)))
+
+    passes.elementwise(tiler, add, [source, peak], updates=[total], scratch=2)
+    passes.elementwise(tiler, normalise, [source, peak, total], [result])
+    return result
+
+
+def softmax_backward(tiler: Tiler, call: Call) -> Any:
+    gradient, output, dim = call["grad_output"], call["output"], call["dim"]
+    if _line_fits(tiler, output, dim):
+        return by_lines(tiler, call)
+    is_log = call.op.name == "_log_softmax_backward_data"
+    result, total = tiler.results(), passes.accumulator(tiler, _shape_across(output, dim), output.dtype)
+
+    def add(gradient: Tensor, output: Tensor, total: Tensor) -> None:
+        passes.add_sum(total, passes.widen(gradient) if is_log else passes.widen(gradient) * output)
+
+    def finish(gradient: Tensor, output: Tensor, total: Tensor, out: Tensor) -> None:
+        output = passes.widen(output)
+        total = total.to(output.dtype)
+        out.copy_(gradient - output.exp().mul_(total) if is_log else (gradient - total).mul_(output))
+
+    passes.elementwise(tiler, add, [gradient, output], updates=[total])
+    passes.elementwise(tiler, finish, [gradient, output, total], [result])
+    return result
+
+
+def _line_fits(tiler: Tiler, tensor: Tensor, dim: int) -> bool:
+    return not tensor.dim() or tensor.shape[dim] * tensor.itemsize * _LINES_PER_SLAB <= tiler.slab_bytes

@@ -1,0 +1,98 @@
+"""Losses that reduce inside their own kernel. Others, such as Dice, are pointwise operations and sums."""
+
+from typing import Any
+
+from torch import Tensor
+
+from outsize.memory.calls import Call
+from outsize.memory.tiling import passes
+from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.pointwise import pointwise
+
+_NONE, _MEAN, _SUM = 0, 1, 2
+
+
+def elementwise_loss(tiler: Tiler, call: Call) -> Any:
+    if call["reduction"] == _NONE:
+        return pointwise(tiler, call)
+    arguments, count = _tensor_arguments(call), _count(call)
+    total = passes.accumulator(tiler, [], call["self"].dtype)
+
+    def add(*pieces: Tensor) -> None:
+        losses = call.run(**dict(zip(arguments, pieces, strict=False)), reduction=_NONE)
+        passes.add_sum(pieces[-1], passes.widen(losses))
+
+    passes.elementwise(tiler, add, list(arguments.values()), updates=[total], scratch=2)
+    return (total / count).to(tiler.expected_results.dtype)
+
+
+def elementwise_loss_backward(tiler: Tiler, call: Call) -> Any:
+    arguments, count, result = _tensor_arguments(call), _count(call), tiler.results()
+
+    def kernel(*pieces: Tensor) -> None:
+        wide = {name: passes.widen(piece) for name, piece in zip(arguments, pieces, strict=False)}
+        pieces[-1].copy_(call.run(**wide, reduction=_NONE).div_(count))
+
+    passes.elementwise(tiler, kernel, list(arguments.values()), [result], scratch=2)
+    return result
+
+
+def _tensor_arguments(call: Call) -> dict[str, Tensor]:
+    if call["self"].shape != call["target"].shape or not call["self"].numel():
+        raise CannotTile
+    return {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+
+
+def _count(call: Call) -> int:
+    return int(call["self"].numel()) if call["reduction"] == _MEAN else 1
+
+
+def nll_loss(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
+    scores, target = _scores_and_target(call)
+    losses = tiler.results()[0] if call["reduction"] == _NONE else None
+    total, total_weight = (passes.accumulator(tiler, [], scores.dtype) for _ in range(2))
+
+    def kernel(scores: Tensor, target: Tensor, weight: Any, out: Any, total: Tensor, total_weight: Tensor) -> None:
+        pieces = {"self": passes.widen(scores), "target": target.squeeze(1), "weight": _flat(weight)}
+        if out is None:
+            loss, weight_sum = call.run(**pieces, reduction=_SUM)
+            total += loss
+            total_weight += weight_sum
+        else:
+            out.copy_(call.run(**pieces)[0].unsqueeze(1))
+
+    reads, writes = [scores, target, _class_weights(call)], [None if losses is None else losses.unsqueeze(1)]
+    passes.elementwise(tiler, kernel, reads, writes, [total, total_weight], whole_dims=[1])
+    if losses is None:
+        losses = (total / total_weight if call["reduction"] == _MEAN else total).to(scores.dtype)
+    return losses, total_weight.to(scores.dtype)
+
+
+def nll_loss_backward(tiler: Tiler, call: Call) -> Tensor:
+    (scores, target), gradient = _scores_and_target(call), call["grad_output"]
+    result = tiler.empty(scores.shape, scores.dtype)
+    per_element = call["reduction"] == _NONE
+
+    def kernel(target: Tensor, gradient: Tensor, weight: Any, out: Tensor) -> None:
+        # The kernel takes only a shape from the scores, so they need not be read.
+        pieces = {"grad_output": gradient.squeeze(1) if per_element else gradient, "target": target.squeeze(1)}
+        out.copy_(call.run(**pieces, self=out, weight=None if weight is None else weight.flatten()))
+
+    reads = [target, gradient.unsqueeze(1) if per_element else gradient, _class_weights(call)]
+    passes.elementwise(tiler, kernel, reads, [result], whole_dims=[1], scratch=2)
+    return result
+
+
+def _scores_and_target(call: Call) -> tuple[Tensor, Tensor]:
+    if call["self"].dim() < 2 or not call["self"].numel():
+        raise CannotTile
+    return call["self"], call["target"].unsqueeze(1)
+
+
+def _class_weights(call: Call) -> Tensor | None:
+    weight: Tensor | None = call["weight"]
+    return None if weight is None else weight.view(-1, *[1] * (call["self"].dim() - 2))
+
+
+def _flat(weight: Tensor | None) -> Tensor | None:
+    return None if weight is None else passes.widen(weight).flatten()

@@ -1,0 +1,159 @@
+"""Batch, instance, group and layer norm, as a reduction pass and then a pointwise pass.
+
+Statistics taken slab by slab would leave seams, so they are always the whole tensor's. The four differ
+only in how the input is viewed, and in the shapes of the statistics and of the weight.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.memory.calls import Call
+from outsize.memory.private import suggested_format
+from outsize.memory.tiling import passes
+from outsize.memory.tiling.executor import CannotTile, Tiler
+
+
+class _Norm(NamedTuple):
+    view: Callable[[Tensor], Tensor]
+    dims: list[int]
+    statistics_shape: list[int]
+    weight_shape: list[int]
+
+    def statistic(self, tensor: Tensor) -> Tensor:
+        return tensor.view(self.statistics_shape)
+
+    def parameter(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else tensor.view(self.weight_shape)
+
+
+def _describe(call: Call) -> _Norm:
+    shape = list(call["input"].shape)
+    if not math.prod(shape):
+        raise CannotTile
+    if "normalized_shape" in call.op.positions:
+        dims = list(range(len(shape) - len(call["normalized_shape"]), len(shape)))
+        return _Norm(lambda tensor: tensor, dims, passes.kept_shape(shape, dims), list(call["normalized_shape"]))
+    ones = [1] * (len(shape) - 2)
+    if groups := call.get("group"):
+        dims = list(range(2, len(shape) + 1))
+        statistics_shape, weight_shape = [shape[0], groups, 1, *ones], [groups, shape[1] // groups, *ones]
+        return _Norm(lambda tensor: tensor.unflatten(1, (groups, -1)), dims, statistics_shape, weight_shape)
+    # Instance norm arrives as batch norm, with the batch folded into the channels.
+    return _Norm(lambda tensor: tensor, [0, *range(2, len(shape))], [1, shape[1], *ones], [shape[1], *ones])
+
+
+def _statistics_dtype(call: Call) -> torch.dtype:
+    """A half-precision input beside fp32 parameters gets fp32 statistics."""
+    parameters = [call.get(name) for name in ("weight", "bias", "running_mean")]
+    dtype: torch.dtype = next((each for each in parameters if each is not None), call["input"]).dtype
+    return dtype if call["input"].is_cpu else torch.promote_types(dtype, torch.float32)
+
+
+def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    norm, eps = _describe(call), call["eps"]
+    source = norm.view(call["input"])
+    output = _empty_like_input(tiler, call, tiler.expected_results[0])
+    saved_mean, saved_rstd = (tiler.empty(meta.shape, _statistics_dtype(call)) for meta in tiler.expected_results[1:])
+    is_live = call.get("training", True)
+    if is_live:
+        mean, squares = passes.moments(tiler, source, norm.dims)
+        count = source.numel() // mean.numel()
+    else:
+        mean, squares, count = norm.statistic(call["running_mean"]), norm.statistic(call["running_var"]), 1
+        saved_mean, saved_rstd = saved_mean.new_empty(0), saved_rstd.new_empty(0)
+
+    def normalise(x: Tensor, mean: Tensor, squares: Tensor, weight: Any, bias: Any, out: Tensor) -> None:
+        x = passes.widen(x)
+        scale = (passes.widen(squares) / count + eps).rsqrt().to(x.dtype)
+        y = torch.sub(x, mean.to(x.dtype), out=out if out.dtype == x.dtype else None)
+        y *= scale if weight is None else scale * weight
+        if bias is not None:
+            y += bias
+        out.copy_(y)
+
+    def save(mean: Tensor, squares: Tensor, saved_mean: Tensor, saved_rstd: Tensor) -> None:
+        saved_mean.copy_(mean)
+        saved_rstd.copy_((squares / count + eps).rsqrt())
+
+    def update(mean: Tensor, squares: Tensor, running_mean: Any, running_var: Any) -> None:
+        for running, new in ((running_mean, mean), (running_var, squares / (count - 1))):
+            if running is not None:
+                running.copy_(call["momentum"] * new + (1 - call["momentum"]) * running.to(new.dtype))
+
+    parameters = [norm.parameter(call["weight"]), norm.parameter(call["bias"])]
+    passes.elementwise(tiler, normalise, [source, mean, squares, *parameters], [norm.view(output)])
+    if is_live:
+        passes.elementwise(tiler, save, [mean, squares], [norm.statistic(saved_mean), norm.statistic(saved_rstd)])
+    if is_live and call.written():
+        running = [norm.parameter(call[name]) for name in ("running_mean", "running_var")]
+        passes.elementwise(tiler, update, [mean, squares], updates=running)
+    return output, saved_mean, saved_rstd
+
+
+def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
+    norm, wanted = _describe(call), call["output_mask"]
+    source, gradient, weight = norm.view(call["input"]), norm.view(call["grad_out"]), norm.parameter(call["weight"])
+    is_live = call.get("train", True)
+    if is_live:
+        mean, rstd = call.get("save_mean", call.get("mean")), call.get("save_invstd", call.get("rstd"))
+    else:
+        mean, rstd = call["running_mean"], (passes.widen(call["running_var"]) + call["eps"]).rsqrt()
+    mean, rstd = norm.statistic(mean), norm.statistic(rstd)
+    count = source.numel() // mean.numel()
+    # Along dimensions where neither the statistics nor the weight vary, a slab can be summed at once.
+    padded = [1] * (source.dim() - len(norm.weight_shape)) + norm.weight_shape
+    shared = [dim for dim in norm.dims if padded[dim] == 1]
+
+    def reduce(g: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *totals: Tensor | None) -> None:
+        g = passes.widen(g)
+        along = (passes.widen(x) - mean).mul_(g)
+        if shared:
+            g, along = g.sum(shared, keepdim=True), along.sum(shared, keepdim=True)
+        along *= rstd
+        weighted = [g, along] if weight is None else [g * weight, along * weight]
+        for total, piece in zip(totals, [along, g, *weighted], strict=True):
+            passes.add_sum(total, piece)
+
+    def finish(g: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *rest: Any) -> None:
+        g_sum, along_sum, out = rest
+        g, rstd = passes.widen(g), passes.widen(rstd)
+        scale = rstd if weight is None else rstd * weight
+        if not is_live:
+            out.copy_(g * scale)
+            return
+        result = torch.sub(passes.widen(x), mean, out=out if out.dtype == g.dtype else None)
+        result *= (along_sum * rstd * rstd / -count).to(g.dtype)
+        result -= (g_sum * rstd / count).to(g.dtype)
+        out.copy_(result.addcmul_(g, scale))
+
+    parameter_sums = [passes.accumulator(tiler, norm.weight_shape, source.dtype) if w else None for w in wanted[1:]]
+    needs_sums = wanted[0] and is_live
+    sums = [passes.accumulator(tiler, norm.statistics_shape, source.dtype) if needs_sums else None for _ in range(2)]
+    reads = [gradient, source, mean, rstd, weight]
+    passes.elementwise(tiler, reduce, reads, updates=[*parameter_sums, *sums], scratch=2)
+
+    results: list[Tensor | None] = [None, None, None]
+    if wanted[0]:
+        results[0] = grad_input = _empty_like_input(tiler, call, tiler.expected_results[0])
+        passes.elementwise(tiler, finish, [*reads, *sums], [norm.view(grad_input)])
+    for position, total in enumerate(parameter_sums, 1):
+        if total is not None:
+            shape = call.get("normalized_shape", [total.numel()])
+            results[position] = passes.copy(tiler, tiler.empty(shape, _parameter_dtype(call)), total.view(shape))
+    return tuple(results)
+
+
+def _parameter_dtype(call: Call) -> torch.dtype:
+    dtype: torch.dtype = _statistics_dtype(call) if call["weight"] is None else call["weight"].dtype
+    return dtype
+
+
+def _empty_like_input(tiler: Tiler, call: Call, meta: Tensor) -> Tensor:
+    """Layer norm gives contiguous results, and the others keep channels-last. Their meta kernels differ."""
+    source = call["input"]
+    keeps_layout = "normalized_shape" not in call.op.positions and not source.is_contiguous()
+    return tiler.empty(meta.shape, source.dtype, suggested_format(source) if keeps_layout else None)

@@ -1,0 +1,97 @@
+"""The passes that most rules are made of: elementwise over tensors that broadcast, and sums of that kind."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.memory.tiling.executor import Access, Operand, Tiler
+
+# An accumulator up to this many elements is kept in fp64. A larger one sums few slabs, and would be costly.
+_WIDE_ACCUMULATOR = 2**18
+
+
+def elementwise(
+    tiler: Tiler,
+    kernel: Callable[..., object],
+    reads: Sequence[Tensor | None] = (),
+    writes: Sequence[Tensor | None] = (),
+    updates: Sequence[Tensor | None] = (),
+    *,
+    whole_dims: Sequence[int] = (),
+    scratch: float = 1.0,
+) -> None:
+    """Call `kernel(*reads, *writes, *updates)` on matching pieces. `whole_dims` are never cut.
+
+    An update that is broadcast along a dimension meets every slab along it, which makes it an accumulator.
+    """
+    tensors = [tensor for tensor in (*reads, *writes, *updates) if tensor is not None]
+    rank = max(tensor.dim() for tensor in tensors)
+    whole = {dim % rank for dim in whole_dims} if rank else set()
+    sizes = [1] * rank
+    for tensor in tensors:
+        for axis, size in enumerate(tensor.shape, rank - tensor.dim()):
+            if size != 1 and axis not in whole:
+                sizes[axis] = size
+
+    def operand(tensor: Tensor | None, access: Access) -> Operand:
+        shape = () if tensor is None else tensor.shape
+        cuts = [None if size == 1 or axis in whole else axis for axis, size in enumerate(shape, rank - len(shape))]
+        return Operand(tensor, cuts, access)
+
+    groups = {Access.READ: reads, Access.WRITE: writes, Access.UPDATE: updates}
+    operands = [operand(tensor, access) for access, group in groups.items() for tensor in group]
+    tiler.sweep(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch)
+
+
+def copy(tiler: Tiler, target: Tensor, source: Tensor) -> Tensor:
+    elementwise(tiler, lambda piece, out: out.copy_(piece), [source], [target], scratch=0)
+    return target
+
+
+def fill(tiler: Tiler, target: Tensor, value: complex | Tensor) -> Tensor:
+    elementwise(tiler, lambda out: out.fill_(value), writes=[target], scratch=0)
+    return target
+
+
+def accumulator(tiler: Tiler, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros to sum slabs of that type in, without the error growing with their number."""
+    if dtype.is_floating_point or dtype.is_complex:
+        is_small = torch.Size(shape).numel() <= _WIDE_ACCUMULATOR
+        dtype = torch.promote_types(dtype, torch.float64 if is_small else torch.float32)
+    return fill(tiler, tiler.empty(shape, dtype), 0)
+
+
+def add_sum(total: Tensor | None, piece: Tensor) -> None:
+    """Add a piece to an accumulator, summed over the dimensions along which that is broadcast."""
+    if total is not None:
+        total += piece.sum_to_size(total.shape)
+
+
+def widen(piece: Tensor) -> Tensor:
+    """Half precision is computed in fp32, as torch's own kernels do."""
+    return piece.float() if piece.is_floating_point() and piece.itemsize < 4 else piece
+
+
+def kept_shape(shape: Sequence[int], dims: Sequence[int]) -> list[int]:
+    return [1 if dim in dims else size for dim, size in enumerate(shape)]
+
+
+def moments(tiler: Tiler, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean over `dims` and the sum of squared deviations from it, merged by Chan's pairwise formula."""
+    shape = kept_shape(tensor.shape, dims)
+    count, mean, squares = (accumulator(tiler, shape, tensor.dtype) for _ in range(3))
+
+    def merge(piece: Tensor, count: Tensor, mean: Tensor, squares: Tensor) -> None:
+        piece, added = widen(piece), piece.numel() // mean.numel()
+        rough_mean = piece.sum_to_size(mean.shape) / added
+        centred = piece - rough_mean
+        remainder = centred.sum_to_size(mean.shape).to(mean.dtype) / added  # What rounding left in the mean.
+        shift = rough_mean - mean + remainder
+        share = added / (count + added)
+        squares += centred.square_().sum_to_size(mean.shape) - added * remainder**2 + shift**2 * count * share
+        mean += shift * share
+        count += added
+
+    elementwise(tiler, merge, [tensor], updates=[count, mean, squares], scratch=3)
+    return mean, squares

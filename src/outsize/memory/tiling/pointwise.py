@@ -1,0 +1,78 @@
+"""Pointwise operations, copies and fills."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory import private
+from outsize.memory.calls import Call, describe, tensors_in
+from outsize.memory.private import OpOverload
+from outsize.memory.tiling import passes
+from outsize.memory.tiling.executor import CannotTile, Tiler
+
+_OVERWRITERS = {"copy_", "fill_", "zero_"}
+
+
+def pointwise(tiler: Tiler, call: Call) -> Any:
+    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    reads = {name: tensor for name, tensor in arguments.items() if name not in call.op.written}
+    if call.op.written:
+        return _in_place(tiler, call, reads)
+    results = tiler.results()
+    writer = _out_overload(call.op.func) if isinstance(results, Tensor) else None
+
+    def kernel(*pieces: Tensor) -> None:
+        inputs, outputs = dict(zip(reads, pieces, strict=False)), pieces[len(reads) :]
+        if writer:
+            writer[0](**call.named() | inputs | {writer[1]: outputs[0]})
+        else:
+            for output, result in zip(outputs, tensors_in(call.run(**inputs)), strict=True):
+                output.copy_(result)
+
+    passes.elementwise(tiler, kernel, list(reads.values()), tensors_in(results))
+    return results
+
+
+def _in_place(tiler: Tiler, call: Call, reads: dict[str, Tensor]) -> Any:
+    targets = call.written()
+    if [target.shape for target in targets] != [meta.shape for meta in tensors_in(tiler.expected_results)]:
+        raise CannotTile  # An `out=` tensor that is going to be resized.
+    if torch.broadcast_shapes(*(tensor.shape for tensor in call.tensors)) != targets[0].shape:
+        raise CannotTile
+
+    def kernel(*pieces: Tensor) -> None:
+        call.run(**dict(zip([*reads, *call.op.written], pieces, strict=True)))
+
+    overwrites = call.op.name in _OVERWRITERS or "self" not in call.op.written
+    writes, updates = (targets, []) if overwrites else ([], targets)
+    passes.elementwise(tiler, kernel, list(reads.values()), writes, updates)
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+@functools.cache
+def _out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that writes straight into a given tensor, and the name of that argument."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in private.schema(overload).arguments if not each.is_out]
+
+    for overload in (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads()):
+        outs = [each.name for each in private.schema(overload).arguments if each.is_out]
+        if len(outs) == 1 and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
+            return overload, describe(overload).written[0]
+    return None
+
+
+def copy(tiler: Tiler, call: Call) -> Tensor:
+    return passes.copy(tiler, tiler.results(), call["self"])
+
+
+def uninitialised(tiler: Tiler, call: Call) -> Any:
+    return tiler.results()
+
+
+def constant(tiler: Tiler, call: Call) -> Tensor:
+    """`zeros`, `ones` and `full`, also as `*_like` and `new_*`."""
+    return passes.fill(tiler, tiler.results(), call.get("fill_value", int("ones" in call.op.name)))

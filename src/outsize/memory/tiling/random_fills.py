@@ -1,0 +1,69 @@
+"""Random fills, which draw in slabs the very numbers that they would draw whole."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory.calls import Call
+from outsize.memory.geometry import is_dense
+from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.slabs import Window
+
+# `normal_` makes its numbers sixteen at a time, and redraws the last sixteen if some are left over.
+_BATCH = 16
+_FILL_OF_FACTORY = {"rand": "uniform_", "randn": "normal_", "rand_like": "uniform_", "randn_like": "normal_"}
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """Stretches of whole batches. The last one takes the remainder along."""
+
+    numel: int
+
+    def __call__(self, batches: range) -> range:
+        is_last = batches.stop == self.numel // _BATCH
+        return range(batches.start * _BATCH, self.numel if is_last else batches.stop * _BATCH)
+
+
+def fill(tiler: Tiler, call: Call) -> Tensor:
+    target: Tensor = call["self"]
+    if len(call.tensors) > 1:
+        raise CannotTile
+    _check(tiler, call.op.name, target)
+    return _draw(tiler, target, lambda piece: call.run(self=piece))
+
+
+def factory(tiler: Tiler, call: Call) -> Tensor:
+    method = _FILL_OF_FACTORY[call.op.name]
+    _check(tiler, method, tiler.expected_results)
+    return _draw(tiler, tiler.results(), lambda piece: getattr(piece, method)(generator=call.get("generator")))
+
+
+def _check(tiler: Tiler, method: str, target: Tensor) -> None:
+    in_storage_order = target.is_contiguous() or (method != "normal_" and is_dense(target))
+    if tiler.device.type != "cpu" or target.numel() < _BATCH or not in_storage_order:
+        raise CannotTile
+    if not _draws_alike_in_pieces(method, target.dtype):
+        raise CannotTile
+
+
+def _draw(tiler: Tiler, target: Tensor, draw: Callable[[Tensor], Any]) -> Tensor:
+    flat = Operand(target.as_strided([target.numel()], [1]), [Window(0, _Batches(target.numel()))], Access.WRITE)
+    tiler.sweep([target.numel() // _BATCH], [flat], lambda _, piece: draw(piece))
+    return target
+
+
+@functools.cache
+def _draws_alike_in_pieces(method: str, dtype: torch.dtype) -> bool:
+    """Tried and not assumed, since it depends on the build: MKL's `bernoulli_` takes a new seed at each call."""
+
+    def draw(*lengths: int) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        pieces = [getattr(torch.empty(n, dtype=dtype, device="cpu"), method)(generator=generator) for n in lengths]
+        return torch.cat(pieces), generator.get_state()
+
+    return all(map(torch.equal, draw(64 * _BATCH + 5), draw(23 * _BATCH, 41 * _BATCH + 5)))
