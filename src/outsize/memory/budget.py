@@ -19,7 +19,7 @@ from outsize.memory.report import Report
 from outsize.memory.sizes import MIB, format_size, parse_limit
 from outsize.memory.tiers.spill_file import choose_folder
 
-_SMALLEST_SLAB, _LARGEST_SLAB = 4 * MIB, 128 * MIB
+_SMALLEST_SLAB, _LARGEST_SLAB = 4 * MIB, 256 * MIB
 _LEAST_ROOM = 8 * MIB
 
 
@@ -95,7 +95,7 @@ class Budget:
         binding = min(stated, key=lambda each: each.resolve(held, available))
         self.limit_bytes = binding.resolve(held, available)
         # A slab's size decides the rounding, so it follows from the limit as stated and not from a reading.
-        scale = int(binding.amount) // 4 if binding.kind == "extra" else self.limit_bytes // 10
+        scale = int(binding.amount) // 4 if binding.kind == "extra" else self.limit_bytes // 8
         self._slab_bytes = None if exact else min(max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB), _LARGEST_SLAB)
         self._totals = _Totals()
         self._exits: dict[int, list[ExitStack]] = {}

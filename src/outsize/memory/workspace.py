@@ -69,10 +69,11 @@ def _convolution(call: Call, outputs: list[Tensor]) -> int:
     output = call.get("grad_output", outputs[0] if outputs else input)
     settings = [call[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
     backward = call.op.name == "convolution_backward"
-    copies = sum(tensor.nbytes for tensor in (input, output) if not tensor.is_contiguous())
+    copies = sum(t.nbytes for t in (input, output) if t.dim() == 3 or not _is_contiguous_in_some_format(t))
+    copies += output.nbytes * (input.is_contiguous() != output.is_contiguous())
     if not private.convolution_backend(input, weight, *settings).name.startswith("Slow"):
         # oneDNN copies each tensor into blocks of channels, and each thread sums a weight gradient of its own.
-        blocked = _blocked_bytes(input) * (1 + backward) + _blocked_bytes(output)
+        blocked = _blocked_bytes(input) * (1 + backward) + _blocked_bytes(output) * (1 + call["transposed"])
         return int(copies + blocked + weight.nbytes * (2 + backward * min(torch.get_num_threads(), 8)))
     # The fallback unfolds every window of the input into a column of one matrix.
     wide, narrow = (output, input) if call["transposed"] else (input, output)

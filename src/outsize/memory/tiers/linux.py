@@ -112,5 +112,5 @@ def mappings() -> list[Mapping]:
     return found
 
 
-def overlap(a: range, b: range) -> bool:
-    return a.start < b.stop and b.start < a.stop
+def intersection(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))

@@ -5,7 +5,6 @@ has ended. The mapping is for them: the engine moves its own bytes with `pread` 
 one byte read through a mapping can make 2 MiB resident.
 """
 
-import ctypes
 import os
 import weakref
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from outsize.memory.tiers import linux
 from outsize.memory.tiers.heap import Heap
 from outsize.memory.tiers.linux import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
-from outsize.memory.tiers.tier import Staged
+from outsize.memory.tiers.staging import StagedFromFile
 
 # Kernels' code being paged in, threads' stacks and buffers, and Python's own objects.
 _MARGIN = 12 * MIB + min(os.cpu_count() or 1, 64) * MIB
@@ -90,8 +89,8 @@ class MappedHost:
         block.movable, shared = not storage.is_pinned(), False
         if block.borrowed:
             addresses = range(block.address, block.address + block.nbytes)
-            under = [mapping for mapping in linux.mappings() if linux.overlap(mapping.addresses, addresses)]
-            aliased = any(linux.overlap(_pages(other), addresses) for other in list(self._blocks))
+            under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
+            aliased = any(linux.intersection(_pages(other), addresses) for other in list(self._blocks))
             # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
             block.movable &= not aliased and not any(mapping.shared for mapping in under)
             block.unread = block.movable and any(mapping.inode for mapping in under)
@@ -158,27 +157,8 @@ class MappedHost:
             new.file.write(new.offset + done, chunk)
         self._map(block, new)
 
-    def stage(self, block: Block, view: Tensor, *, read: bool) -> Staged:
-        runs = Runs(view.shape, view.stride(), view.itemsize)
-        buffer = torch.empty(runs.staged_bytes + 3 * PAGE, dtype=torch.uint8)
-        first = view.data_ptr()
-        lead = PAGE + (first - buffer.data_ptr()) % PAGE
-        # Each run, widened to whole pages, with the distance from its address to its copy's.
-        pieces = [
-            (_covering_pages(first + at, runs.length), buffer.data_ptr() + lead + staged_at - first - at)
-            for at, staged_at in runs
-        ]
-        for pages, shift in pieces:
-            whole = read or runs.has_gaps or len(pages) <= 16 * PAGE
-            for part in [pages] if whole else [pages[:PAGE], pages[-PAGE:]]:
-                _transfer(block, part, shift, write=False)
-
-        def write_back() -> None:
-            for pages, shift in pieces:
-                _transfer(block, pages, shift, write=True)
-
-        geometry = Geometry(view.dtype, lead // view.itemsize, view.shape, runs.staged_strides)
-        return Staged(geometry.on(buffer.untyped_storage()), write_back)
+    def stage(self, block: Block, view: Tensor) -> StagedFromFile:
+        return StagedFromFile(block, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         self._blocks.pop(block, None)
@@ -211,7 +191,7 @@ class MappedHost:
         orphans = [self._orphans.pop() for _ in range(len(self._orphans))]
         mappings = linux.mappings() if orphans else []
         for pages, extent in orphans:
-            if any(m.inode == extent.file.inode and linux.overlap(m.addresses, pages) for m in mappings):
+            if any(m.inode == extent.file.inode and linux.intersection(m.addresses, pages) for m in mappings):
                 self._orphans.append((pages, extent))
             else:
                 extent.file.release(extent)
@@ -231,22 +211,3 @@ class MappedHost:
 
 def _pages(block: Block) -> range:
     return linux.whole_pages(block.address, block.nbytes)
-
-
-def _covering_pages(address: int, length: int) -> range:
-    stop = address + length
-    return range(address - address % PAGE, stop + -stop % PAGE)
-
-
-def _transfer(block: Block, addresses: range, shift: int, *, write: bool) -> None:
-    """Copy between some pages of an evicted storage and their staged copy, which lies `shift` further on."""
-    pages, extent = _pages(block), block.parked
-    start, stop = max(addresses.start, pages.start), min(addresses.stop, pages.stop)
-    if start < stop:
-        move = extent.file.write if write else extent.file.read
-        move(extent.offset + start - pages.start, linux.bytes_at(start + shift, stop - start))
-    # The first and last bytes share their pages with other allocations, so they never left.
-    for end in (range(block.address, pages.start), range(pages.stop, block.address + block.nbytes)):
-        if end and linux.overlap(end, addresses):
-            target, source = (end.start, end.start + shift) if write else (end.start + shift, end.start)
-            ctypes.memmove(target, source, len(end))

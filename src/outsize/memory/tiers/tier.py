@@ -1,7 +1,7 @@
 """What the pager and the tiler ask of a kind of memory. They are written once, against this."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -10,11 +10,19 @@ from outsize.memory.blocks import Block
 from outsize.memory.policy import Link
 
 
-class Staged(NamedTuple):
-    """A resident copy of part of an evicted storage, and the call that writes it back."""
+class Staged(Protocol):
+    """A resident copy of part of an evicted storage. `load` and `store` may be called from another thread.
+
+    Attributes:
+        has_gaps: It also covers bytes between the view's, so it must be loaded before it is stored.
+    """
 
     tensor: Tensor
-    write_back: Callable[[], None]
+    has_gaps: bool
+
+    def load(self) -> None: ...
+
+    def store(self) -> None: ...
 
 
 class Tier(Protocol):
@@ -58,8 +66,8 @@ class Tier(Protocol):
     def prepare_to_write(self, block: Block) -> None:
         """Do all that could fail, before an evicted storage is changed."""
 
-    def stage(self, block: Block, view: Tensor, *, read: bool) -> Staged:
-        """Copy in a view of an evicted storage. With `read=False` the caller fills all of it."""
+    def stage(self, block: Block, view: Tensor) -> Staged:
+        """Make a place for a view of an evicted storage, which is empty until it is loaded."""
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         """The storage is dying, or has left this memory. Runs in any thread, at any moment."""

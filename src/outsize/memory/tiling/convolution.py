@@ -106,7 +106,7 @@ class _Link:
 
         own = self._channels(self.narrow, is_result=True)
         operands = [self._wide_halo(), self._weight(self.weight), Operand(bias, [own])]
-        self._sweep(self.narrow, [*operands, self._tiles(self.narrow, Access.WRITE)], kernel)
+        self._sweep(self.narrow, [*operands, self._tiles(self.narrow, Access.WRITE)], kernel, copies=1)
 
     def fill_wide(self, bias: Tensor | None) -> None:
         def kernel(box: Box, narrow: Tensor, weight: Tensor, bias: Any, out: Tensor) -> None:
@@ -117,7 +117,7 @@ class _Link:
         halo = [Window(axis, slide.seeing) for axis, slide in enumerate(self.slides, _SPACE)]
         weight = Operand(self.weight, [other, own if self.groups == 1 else None, *[None] * len(halo)])
         operands = [Operand(self.narrow, [_BATCH, other, *halo]), weight, Operand(bias, [own])]
-        self._sweep(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel)
+        self._sweep(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel, copies=1.25)
 
     def weight_gradient(self, bias_sum: Tensor | None) -> Tensor:
         def kernel(box: Box, wide: Tensor, narrow: Tensor, total: Tensor, bias_sum: Any) -> None:
@@ -130,7 +130,7 @@ class _Link:
             self._weight(total)._replace(access=Access.UPDATE),
             Operand(bias_sum, [self._channels(self.narrow, is_result=True)], Access.UPDATE),
         ]
-        self._sweep(self.narrow, [self._wide_halo(), self._tiles(self.narrow, Access.READ), *sums], kernel)
+        self._sweep(self.narrow, [self._wide_halo(), self._tiles(self.narrow, Access.READ), *sums], kernel, copies=2)
         return total
 
     def _channels(self, side: Tensor, *, is_result: bool) -> Cut:
@@ -148,12 +148,12 @@ class _Link:
     def _weight(self, weight: Tensor) -> Operand:
         return Operand(weight, [self._channels(self.narrow, is_result=True), *[None] * (weight.dim() - 1)])
 
-    def _sweep(self, side: Tensor, operands: list[Operand], kernel: Callable[..., None]) -> None:
+    def _sweep(self, side: Tensor, operands: list[Operand], kernel: Callable[..., None], copies: float) -> None:
         sizes = [side.shape[0], self.groups if self.groups > 1 else side.shape[1], *side.shape[2:]]
         grains = [1, _CHANNELS_PER_VECTOR, *[1] * len(self.slides)]
-        scratch = 2.0
+        scratch = copies
         if private.onednn_takes(side):  # It pads channels to whole vectors.
             scratch *= max(1.0, _CHANNELS_PER_VECTOR / (self.wide.shape[1] + self.narrow.shape[1]))
         elif side.is_cpu:  # The fallback unfolds every window.
-            scratch += math.prod(self.weight.shape[2:]) / math.prod(slide.stride for slide in self.slides)
-        self.tiler.sweep(sizes, operands, kernel, scratch=scratch, grains=grains, has_halo=True)
+            scratch += 1 + math.prod(self.weight.shape[2:]) / math.prod(slide.stride for slide in self.slides)
+        self.tiler.sweep(sizes, operands, kernel, scratch=scratch, grains=grains)

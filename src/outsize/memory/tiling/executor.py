@@ -15,10 +15,9 @@ from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager
 from outsize.memory.sizes import MIB
 from outsize.memory.tiling import slabs
+from outsize.memory.tiling.conveyor import Slab, convey
 from outsize.memory.tiling.slabs import Box, Cut, Grid, Layout
 
-# Slabs without a halo gain nothing from being larger than a processor's cache.
-_CACHED_SLAB = 32 * MIB
 _LEAST_SLAB = MIB
 
 
@@ -85,7 +84,6 @@ class Tiler:
         *,
         scratch: float = 1.0,
         grains: Sequence[int] | None = None,
-        has_halo: bool = False,
     ) -> None:
         """Call `kernel(box, *pieces)` for each slab, where `box` has the slab's range on each axis.
 
@@ -95,7 +93,6 @@ class Tiler:
             kernel: Reads and writes its pieces in place, whatever their strides.
             scratch: What the kernel allocates, as a multiple of its pieces.
             grains: Each axis is cut only at multiples of this.
-            has_halo: Neighbouring slabs repeat work, so they should be as large as is allowed.
         """
         if 0 in sizes:
             return
@@ -104,16 +101,19 @@ class Tiler:
             for tensor, cuts, _ in operands
             if tensor is not None
         )
-        slab_bytes = self.slab_bytes if has_halo else min(self.slab_bytes, _CACHED_SLAB)
-        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, slab_bytes)
+        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
         blocks = [None if tensor is None else self._memory.find(tensor) for tensor, _, _ in operands]
         self._make_room(grid, blocks)
-        for box in grid:
+
+        def compute(slab: Slab) -> None:
             # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
-            self._pager.is_free(grid.nbytes)
-            self._run_slab(box, operands, blocks, kernel)
+            self._pager.is_free(grid.scratch_bytes)
+            kernel(slab.box, *slab.pieces)
+            self._pager.is_free(grid.nbytes - grid.scratch_bytes)
             if self._may_stop_midway:
                 signals.deliver()
+
+        convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
 
     def _make_room(self, grid: Grid, blocks: list[Block | None]) -> None:
@@ -131,18 +131,19 @@ class Tiler:
         for block in to_fetch:
             self._memory.pagers[block.device].fetch(block)
 
-    def _run_slab(
-        self, box: Box, operands: Sequence[Operand], blocks: list[Block | None], kernel: Callable[..., object]
-    ) -> None:
-        pieces, write_backs = [], []
+    def _gather(self, grid: Grid, box: Box, operands: Sequence[Operand], blocks: list[Block | None]) -> Slab:
+        slab = Slab(box)
+        written = {block for block, operand in zip(blocks, operands, strict=True) if operand.access is not Access.READ}
         for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
             if piece is not None and block and block.parked and piece.numel():
-                tier = self._memory.pagers[block.device].tier
-                piece, write_back = tier.stage(block, piece, read=access is not Access.WRITE)
+                staged = self._memory.pagers[block.device].tier.stage(block, piece)
+                piece = staged.tensor
+                if block in written and (staged.has_gaps or grid.revisits(cuts)):
+                    slab.late_loads.append(staged)
+                elif access is not Access.WRITE:
+                    slab.early_loads.append(staged)
                 if access is not Access.READ:
-                    write_backs.append(write_back)
-            pieces.append(piece)
-        kernel(box, *pieces)
-        for write_back in write_backs:
-            write_back()
+                    slab.stores.append(staged)
+            slab.pieces.append(piece)
+        return slab

@@ -33,5 +33,5 @@ def matrix_product(tiler: Tiler, call: Call) -> Tensor:
     ]
     # Partial sums kept in half precision would lose too much.
     grains = [1] * result.dim() + [1 if result.itemsize >= 4 else left.shape[-1]]
-    tiler.sweep([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains, has_halo=True)
+    tiler.sweep([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains)
     return result

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from outsize.memory.sizes import KIB, MIB
 # The work of starting one transfer and one slab, as the bytes that would move in that time. These shape
 # the slabs and thus the rounding, so they cannot be measured.
 _RUN_COST, _SLAB_COST = 64 * KIB, MIB
+# One slab is moved while another is computed.
+_IN_FLIGHT = 2
 
 Box = tuple[range, ...]
 
@@ -43,12 +45,19 @@ class Grid:
     """The slabs of one pass.
 
     Attributes:
-        nbytes: The most memory that one slab takes.
+        nbytes: The most memory that the pass takes at once.
+        scratch_bytes: The part of that which the kernel allocates.
     """
 
     sizes: tuple[int, ...]
     extents: tuple[int, ...]
     nbytes: int
+    scratch_bytes: int
+
+    def revisits(self, cuts: Sequence[Cut]) -> bool:
+        """Whether several slabs have the same piece of an operand."""
+        followed = {cut.axis if isinstance(cut, Window) else cut for cut in cuts}
+        return any(self.extents[axis] < size and axis not in followed for axis, size in enumerate(self.sizes))
 
     def __iter__(self) -> Iterator[Box]:
         return product(*(_stretches(size, extent) for size, extent in zip(self.sizes, self.extents, strict=True)))
@@ -89,7 +98,7 @@ def choose_grid(
         if not options:
             break
         _, _, extents, nbytes, work = min(options)
-    return Grid(sizes, extents, nbytes)
+    return Grid(sizes, extents, nbytes, nbytes - _weigh(sizes, extents, layouts, 0)[0])
 
 
 def _shorter(size: int, extent: int, grain: int) -> int:
@@ -105,12 +114,12 @@ def _weigh(sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[Layo
         shape = [_longest(cut, whole, sizes, extents) for cut, whole in zip(layout.cuts, layout.shape, strict=True)]
         runs = Runs(shape, layout.strides, layout.itemsize)
         computed_bytes = math.prod(shape) * max(layout.itemsize, 4)  # Narrow types are widened to compute.
-        nbytes += runs.staged_bytes + int(scratch * computed_bytes)
+        nbytes += _IN_FLIGHT * runs.staged_bytes + int(scratch * computed_bytes)
         work += runs.count * runs.length
         if math.prod(layout.shape) * layout.itemsize >= SMALLEST_BLOCK:
-            nbytes += 3 * PAGE
+            nbytes += _IN_FLIGHT * 4 * PAGE
             work += runs.count * _RUN_COST
-    return nbytes, work * math.prod(math.ceil(size / extent) for size, extent in zip(sizes, extents, strict=True))
+    return nbytes, work * math.prod(sizes) // math.prod(extents)
 
 
 def _longest(cut: Cut, whole: int, sizes: tuple[int, ...], extents: tuple[int, ...]) -> int:

@@ -1,0 +1,67 @@
+"""Moving a view of a spilled storage between the spill file and a buffer, in whole pages."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from outsize.memory.blocks import Block
+from outsize.memory.geometry import Geometry
+from outsize.memory.runs import PAGE, Runs
+from outsize.memory.tiers import linux
+from outsize.memory.tiers.spill_file import Extent
+
+
+class StagedFromFile:
+    """The `Staged` copy of a view whose storage has the spill file mapped over its whole pages."""
+
+    def __init__(self, block: Block, view: Tensor) -> None:
+        self._runs = Runs(view.shape, view.stride(), view.itemsize)
+        self._extent: Extent = block.parked
+        self._first = view.data_ptr()
+        self._in_file = linux.whole_pages(block.address, block.nbytes)
+        # The first and last bytes share their pages with other allocations, so they never left.
+        self._ends = range(block.address, self._in_file.start), range(self._in_file.stop, block.address + block.nbytes)
+
+        buffer = torch.empty(self._runs.staged_bytes + 4 * PAGE, dtype=torch.uint8, device="cpu")
+        self._spare_page = buffer.data_ptr() + -buffer.data_ptr() % PAGE
+        self._copy = self._spare_page + PAGE + self._first % PAGE
+        offset = (self._copy - buffer.data_ptr()) // view.itemsize
+        self.tensor = Geometry(view.dtype, offset, view.shape, self._runs.staged_strides).on(buffer.untyped_storage())
+        self.has_gaps = self._runs.has_gaps
+
+    def load(self) -> None:
+        for run, shift in self._placed_runs():
+            if pages := self._pages_in_file(run):
+                self._extent.file.read(self._offset(pages.start), linux.bytes_at(pages.start + shift, len(pages)))
+            for end in self._ends:
+                if part := linux.intersection(end, run):
+                    ctypes.memmove(part.start + shift, part.start, len(part))
+
+    def store(self) -> None:
+        for run, shift in self._placed_runs():
+            if pages := self._pages_in_file(run):
+                # Neighbours share the run's first and last page, and may have changed their part since `load`.
+                for theirs in (range(pages.start, run.start), range(run.stop, pages.stop)):
+                    if theirs:
+                        within = theirs.start % PAGE
+                        page = linux.bytes_at(self._spare_page, PAGE)
+                        self._extent.file.read(self._offset(theirs.start - within), page)
+                        ctypes.memmove(theirs.start + shift, self._spare_page + within, len(theirs))
+                self._extent.file.write(self._offset(pages.start), linux.bytes_at(pages.start + shift, len(pages)))
+            for end in self._ends:
+                if part := linux.intersection(end, run):
+                    ctypes.memmove(part.start, part.start + shift, len(part))
+
+    def _placed_runs(self) -> list[tuple[range, int]]:
+        """Each run's addresses, and the distance from there to its copy."""
+        return [
+            (range(self._first + at, self._first + at + self._runs.length), self._copy + staged_at - self._first - at)
+            for at, staged_at in self._runs
+        ]
+
+    def _pages_in_file(self, run: range) -> range:
+        return linux.intersection(range(run.start - run.start % PAGE, run.stop + -run.stop % PAGE), self._in_file)
+
+    def _offset(self, address: int) -> int:
+        return self._extent.offset + address - self._in_file.start

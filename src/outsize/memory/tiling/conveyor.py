@@ -1,0 +1,65 @@
+"""Feeding slabs to a kernel: the next one loads and the last one is stored while this one computes."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from outsize.memory.tiers.tier import Staged
+from outsize.memory.tiling.slabs import Box
+
+
+@dataclass
+class Slab:
+    """One slab's pieces, and the transfers of those that are evicted.
+
+    Attributes:
+        early_loads: Can start before the slab ahead has been stored.
+        late_loads: Cover bytes that the slab ahead may change.
+    """
+
+    box: Box
+    pieces: list[Tensor | None] = field(default_factory=list)
+    early_loads: list[Staged] = field(default_factory=list)
+    late_loads: list[Staged] = field(default_factory=list)
+    stores: list[Staged] = field(default_factory=list)
+
+
+def convey(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
+    """Compute each slab in turn. At most two slabs' loads and two slabs' stores hold memory at once."""
+    # One thread keeps the transfers in order. It ends with the pass, so a later `fork` finds none.
+    with ThreadPoolExecutor(1, "outsize-transfers", _calm_openmp) as mover:
+
+        def start(transfers: list[Callable[[], None]]) -> list[Future[None]]:
+            return [mover.submit(transfer) for transfer in transfers]
+
+        remaining = iter(slabs)
+        slab = next(remaining)
+        loading = start([staged.load for staged in slab.early_loads])
+        storing: list[Future[None]] = []
+        while True:
+            loading += start([staged.load for staged in slab.late_loads])
+            following = next(remaining, None)
+            prefetching = start([staged.load for staged in following.early_loads] if following else [])
+            _finish(loading)
+            compute(slab)
+            _finish(storing)
+            storing = start([staged.store for staged in slab.stores])
+            if following is None:
+                return _finish(storing)
+            slab, loading = following, prefetching
+
+
+def _calm_openmp() -> None:
+    """Make idle OpenMP threads sleep while this thread lives. They would spin, and starve its transfers.
+
+    OpenMP stops spinning once it has more threads than cores, and one parallel operation from here adds a team.
+    """
+    torch.zeros(2**16, dtype=torch.uint8, device="cpu")
+
+
+def _finish(transfers: list[Future[None]]) -> None:
+    for transfer in transfers:
+        transfer.result()
