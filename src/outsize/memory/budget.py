@@ -14,10 +14,10 @@ from outsize.memory import machine, private, signals
 from outsize.memory.engine import Engine, Settings
 from outsize.memory.errors import BudgetError
 from outsize.memory.interception import Interception
-from outsize.memory.pager import UNLIMITED
 from outsize.memory.report import Report
 from outsize.memory.sizes import MIB, format_size, parse_limit
 from outsize.memory.tiers.spill_file import choose_folder
+from outsize.memory.tiers.tier import UNLIMITED
 
 _SMALLEST_SLAB, _LARGEST_SLAB = 4 * MIB, 256 * MIB
 _LEAST_ROOM = 8 * MIB
@@ -147,10 +147,10 @@ class _ActiveBudgets:
         with engine().exclusively():
             engine().host.spill_to(budget._spill_dir)
             self.settle_accounts()
-            if not self._budgets:
-                engine().host.open(budget.limit_bytes)
             self._budgets.append(budget)
             self._apply()
+            if len(self._budgets) == 1:
+                engine().host.open()
 
     def remove(self, budget: Budget) -> None:
         with engine().exclusively():
@@ -177,8 +177,7 @@ class _ActiveBudgets:
     def _apply(self) -> None:
         slabs = [budget._slab_bytes or 0 for budget in self._budgets]
         engine().settings = Settings(slab_bytes=min(slabs, default=0) or None)
-        limit_bytes = min((budget.limit_bytes for budget in self._budgets), default=UNLIMITED)
-        engine().pagers[engine().host.device].limit_bytes = limit_bytes
+        engine().host.limit_bytes = min((budget.limit_bytes for budget in self._budgets), default=UNLIMITED)
 
 
 _active = _ActiveBudgets()

@@ -110,7 +110,7 @@ class Engine:
                 cost = tier.bytes_to_use_in_place(block, tensor)
                 in_place[block] = min(block.nbytes, in_place.get(block, 0) + (block.nbytes if cost is None else cost))
         # A glance at a large storage is not worth fetching it. One that may be resized has to come back.
-        glance = 2 if not call.op.written or expected.results is not None and not expected.new_bytes else 0
+        glance = 2 if not call.op.written or (expected.results is not None and not expected.new_bytes) else 0
         to_fetch = [b for b, cost in in_place.items() if b.parked and (not glance or cost * glance > b.nbytes)]
         in_place |= {block: block.nbytes for block in to_fetch}
         return expected.new_bytes + expected.workspace_bytes + sum(in_place.values()), to_fetch

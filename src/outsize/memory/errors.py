@@ -6,7 +6,8 @@ from pathlib import Path
 
 from outsize.memory.sizes import MIB, format_size
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", str(Path(__file__).parents[1]) + os.sep, "<frozen ")
+_OUTSIZE, _STANDARD_LIBRARY = Path(__file__).parents[1], Path(os.__file__).parent
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "<frozen ", f"{_OUTSIZE}{os.sep}", f"{_STANDARD_LIBRARY}{os.sep}")
 
 
 class BudgetError(MemoryError):

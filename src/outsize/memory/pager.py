@@ -1,6 +1,5 @@
 """Keeping one tier within its limit: which storages it holds, and making room in it."""
 
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
@@ -18,7 +17,6 @@ from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers.tier import Tier
 
-UNLIMITED = sys.maxsize
 # Two runs of one program differ by about this much in what they hold besides tensors.
 _SLACK_BETWEEN_RUNS = 16 * MIB
 
@@ -38,7 +36,6 @@ class Pager:
 
     def __init__(self, tier: Tier, dropper: Dropper) -> None:
         self.tier = tier
-        self.limit_bytes = UNLIMITED
         self.peak_bytes = 0
         self._dropper = dropper
         self._policy: Policy[Block] = Policy(tier.link)
@@ -113,7 +110,7 @@ class Pager:
         return used
 
     def free_bytes(self) -> int:
-        return self.limit_bytes - self.tier.margin - self.used_bytes()
+        return self.tier.limit_bytes - self.tier.margin - self.used_bytes()
 
     def is_free(self, nbytes: int, *, or_evictable: int = 0) -> bool:
         """Whether that much is free, once the allocator has given back what it does not need."""
@@ -127,7 +124,7 @@ class Pager:
 
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
         stays = self.used_bytes() - self._policy.evictable_bytes(set(keep))
-        return NoRoom(nbytes, self.limit_bytes, stays + nbytes + self.tier.largest_margin + _SLACK_BETWEEN_RUNS)
+        return NoRoom(nbytes, self.tier.limit_bytes, stays + nbytes + self.tier.largest_margin + _SLACK_BETWEEN_RUNS)
 
     # Making room
 

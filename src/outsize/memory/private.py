@@ -153,9 +153,9 @@ def convolution_backend(input: Tensor, weight: Tensor, *settings: Any) -> Any:
 
 def convolution_format(input: Tensor, weight: Tensor, *settings: Any) -> torch.memory_format:
     """The layout that torch gives a convolution's results, which meta kernels do not know."""
-    if input.dim() == 3:
-        return torch.contiguous_format
     backend = convolution_backend(input, weight, *settings)
+    if input.dim() == 3:  # Torch makes the input contiguous, and then runs it as 2D.
+        input, weight = input.new_empty(1, 2, 1, 2), weight.unsqueeze(2)
     layout: torch.memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
     return layout
 

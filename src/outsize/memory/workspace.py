@@ -40,7 +40,7 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
 
 def _casts(call: Call, outputs: list[Tensor]) -> int:
     """On a CPU, operands of another type than the computation's are converted whole beforehand."""
-    if not outputs or not outputs[0].dim() and call.op.name not in ("sum", "mean", "linalg_vector_norm"):
+    if not outputs or (not outputs[0].dim() and call.op.name not in ("sum", "mean", "linalg_vector_norm")):
         return 0
     if call.op.name in ("sum", "mean", "linalg_vector_norm"):
         source = call.tensors[0]

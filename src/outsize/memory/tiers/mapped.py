@@ -23,6 +23,7 @@ from outsize.memory.tiers.heap import Heap
 from outsize.memory.tiers.linux import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
+from outsize.memory.tiers.tier import UNLIMITED
 
 # Kernels' code being paged in, threads' stacks and buffers, and Python's own objects.
 _MARGIN = 12 * MIB + min(os.cpu_count() or 1, 64) * MIB
@@ -40,6 +41,7 @@ class MappedHost:
 
     def __init__(self) -> None:
         self.link = Link()
+        self.limit_bytes = UNLIMITED
         self.margin = _MARGIN
         self._heap = Heap()
         self._residency = linux.Residency()
@@ -48,12 +50,10 @@ class MappedHost:
         self._blocks: dict[Block, bool] = {}  # True for one that is a shared mapping of its own.
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = 0
-        self._limit_bytes = 0
         os.register_at_fork(before=self._seal_files, after_in_child=self._detach_from_parent)
 
-    def open(self, limit_bytes: int) -> None:
-        self._limit_bytes = limit_bytes
-        self._heap.tune(huge_pages=limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
+    def open(self) -> None:
+        self._heap.tune(huge_pages=self.limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
         self.margin = _MARGIN + _HUGE_PAGE_MARGIN * self._heap.huge_pages
 
     def close(self) -> None:
@@ -90,9 +90,10 @@ class MappedHost:
         if block.borrowed:
             addresses = range(block.address, block.address + block.nbytes)
             under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
+            ours = {file.inode for file in list(self._files)}
             aliased = any(linux.intersection(_pages(other), addresses) for other in list(self._blocks))
             # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
-            block.movable &= not aliased and not any(mapping.shared for mapping in under)
+            block.movable &= not aliased and not any(m.shared and m.inode not in ours for m in under)
             block.unread = block.movable and any(mapping.inode for mapping in under)
             shared = not aliased and all(mapping.shared for mapping in under)
         self._blocks[block] = shared
@@ -169,12 +170,16 @@ class MappedHost:
         elif address_is_valid and not block.borrowed:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
-        elif address_is_valid and self.used_bytes() + block.nbytes + self.margin <= self._limit_bytes:
+        elif address_is_valid and self._has_room_for(block.nbytes):
             self.fetch(block)
         else:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))
         block.parked = None
+
+    def _has_room_for(self, nbytes: int) -> bool:
+        self._heap.trim()
+        return self.used_bytes() + nbytes + self.margin <= self.limit_bytes
 
     def _reserve(self, length: int) -> Extent:
         assert self._file is not None, "spill_to comes first"

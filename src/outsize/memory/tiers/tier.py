@@ -1,5 +1,6 @@
 """What the pager and the tiler ask of a kind of memory. They are written once, against this."""
 
+import sys
 from collections.abc import Callable
 from typing import Protocol
 
@@ -8,6 +9,8 @@ from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
 from outsize.memory.policy import Link
+
+UNLIMITED = sys.maxsize
 
 
 class Staged(Protocol):
@@ -35,6 +38,7 @@ class Tier(Protocol):
     """
 
     device: torch.device
+    limit_bytes: int
     link: Link
     margin: int
     largest_margin: int

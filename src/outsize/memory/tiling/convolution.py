@@ -29,7 +29,7 @@ _CHANNELS_PER_VECTOR = 16
 
 def forward(tiler: Tiler, call: Call) -> Tensor:
     meta = tiler.expected_results
-    result = tiler.empty(meta.shape, meta.dtype, _result_format(call))
+    result = _empty_like(tiler, meta, _result_format(call))
     if call["transposed"]:
         _Link.of(tiler, call, wide=result, narrow=call["input"]).fill_wide(call["bias"])
     else:
@@ -48,14 +48,14 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
     if wants_weight:
         wide, narrow = (gradient, source) if transposed else (source, gradient)
         total = _Link.of(tiler, call, wide, narrow).weight_gradient(bias_sum if sums_bias_on_the_way else None)
-        grad_weight = passes.copy(tiler, tiler.empty(weight.shape, weight.dtype, layout), total.view(weight.shape))
+        grad_weight = passes.copy(tiler, _empty_like(tiler, weight, layout), total.view(weight.shape))
     if bias_sum is not None:
         if not sums_bias_on_the_way:
             per_channel = bias_sum.view(-1, *[1] * (gradient.dim() - 2))
             passes.elementwise(tiler, lambda g, s: passes.add_sum(s, passes.widen(g)), [gradient], [], [per_channel])
         grad_bias = passes.copy(tiler, tiler.empty(bias_sum.shape, weight.dtype), bias_sum)
     if wants_input:
-        grad_input = tiler.empty(source.shape, source.dtype, layout)
+        grad_input = _empty_like(tiler, source, layout)
         if transposed:
             _Link.of(tiler, call, wide=gradient, narrow=grad_input).fill_narrow(None)
         else:
@@ -68,6 +68,12 @@ def _result_format(call: Call) -> torch.memory_format:
     if not source.numel() or not source.is_floating_point() or source.dtype != weight.dtype:
         raise CannotTile
     return private.convolution_format(source, weight, *(call[name] for name in _SETTINGS))
+
+
+def _empty_like(tiler: Tiler, like: Tensor, layout: torch.memory_format) -> Tensor:
+    if like.dim() == 3:  # Torch runs 1D as 2D, so it can come out channels-last.
+        return tiler.empty(like.unsqueeze(2).shape, like.dtype, layout).squeeze(2)
+    return tiler.empty(like.shape, like.dtype, layout)
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,20 @@ def narrow_from_wide(
     groups, (stride, dilation) = wide.shape[1] // weight.shape[1], _steps(slides)
     if private.onednn_takes(wide):
         wide, padding = _padded(wide, slides, box, _channels_last(wide))
-        return torch.mkldnn_convolution(wide, weight, bias, padding, stride, dilation, groups)
+        bias = None if bias is None else bias.contiguous()  # The kernel ignores its stride.
+        return torch.mkldnn_convolution(wide, weight.contiguous(), bias, padding, stride, dilation, groups)
     wide, padding = _padded(wide, slides, box, torch.contiguous_format)
     return torch.convolution(wide, weight, bias, stride, padding, dilation, False, [0] * len(slides), groups)
 
 
 def wide_from_narrow(
-    narrow: Tensor, weight: Tensor, bias: Tensor | None, groups: int, slides: list[Slide], box: Sequence[range], out: Tensor
+    narrow: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    groups: int,
+    slides: list[Slide],
+    box: Sequence[range],
+    out: Tensor,
 ) -> None:
     covered = [slide.covered(slide.seeing(own)) for slide, own in zip(slides, box, strict=True)]
     reached = [clip(own, frame) for own, frame in zip(box, covered, strict=True)]
@@ -42,7 +49,7 @@ def wide_from_narrow(
     stride, dilation = _steps(slides)
     if private.onednn_takes(narrow):
         narrow = narrow.contiguous(memory_format=_channels_last(narrow))
-        result = private.onednn_transposed_convolution(narrow, weight, stride, padding, dilation, groups)
+        result = private.onednn_transposed_convolution(narrow, weight.contiguous(), stride, padding, dilation, groups)
     else:
         result = torch.convolution(narrow, weight, None, stride, padding, dilation, True, [0] * len(slides), groups)
     if bias is not None:
@@ -50,7 +57,9 @@ def wide_from_narrow(
     out[(..., *map(within, reached, box))] = result[(..., *map(within, reached, computed))]
 
 
-def weight_from_both(wide: Tensor, narrow: Tensor, shape: torch.Size, slides: list[Slide], box: Sequence[range]) -> Tensor:
+def weight_from_both(
+    wide: Tensor, narrow: Tensor, shape: torch.Size, slides: list[Slide], box: Sequence[range]
+) -> Tensor:
     groups, (stride, dilation) = wide.shape[1] // shape[1], _steps(slides)
     wide, padding = _padded(wide, slides, box, torch.contiguous_format)
     if private.onednn_takes(wide):

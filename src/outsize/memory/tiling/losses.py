@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from outsize.memory.calls import Call
-from outsize.memory.tiling import passes
+from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
 from outsize.memory.tiling.pointwise import pointwise
 
@@ -27,7 +27,7 @@ def elementwise_loss(tiler: Tiler, call: Call) -> Any:
 
 
 def elementwise_loss_backward(tiler: Tiler, call: Call) -> Any:
-    arguments, count, result = _tensor_arguments(call), _count(call), tiler.results()
+    arguments, count, result = _tensor_arguments(call), _count(call), layouts.results_as_plain(tiler, call)
 
     def kernel(*pieces: Tensor) -> None:
         wide = {name: passes.widen(piece) for name, piece in zip(arguments, pieces, strict=False)}

@@ -72,7 +72,8 @@ def adaptive(tiler: Tiler, call: Call) -> Any:
     results = tiler.results()
 
     def kernel(*pieces: Tensor) -> None:
-        computed = call.run(**dict(zip(arguments, pieces, strict=False)))
+        # The 3D kernel takes its indices to be contiguous.
+        computed = call.run(**{name: piece.contiguous() for name, piece in zip(arguments, pieces, strict=False)})
         for out, result in zip(pieces[len(arguments) :], tensors_in(computed), strict=True):
             out.copy_(result)
 

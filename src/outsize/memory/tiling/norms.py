@@ -89,7 +89,7 @@ def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     if is_live:
         passes.elementwise(tiler, save, [mean, squares], [norm.statistic(saved_mean), norm.statistic(saved_rstd)])
     if is_live and call.written():
-        running = [norm.parameter(call[name]) for name in ("running_mean", "running_var")]
+        running = [None if call[name] is None else norm.statistic(call[name]) for name in call.op.written]
         passes.elementwise(tiler, update, [mean, squares], updates=running)
     return output, saved_mean, saved_rstd
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from outsize.memory import private
 from outsize.memory.calls import Call, describe, tensors_in
 from outsize.memory.private import OpOverload
-from outsize.memory.tiling import passes
+from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
@@ -20,7 +20,7 @@ def pointwise(tiler: Tiler, call: Call) -> Any:
     reads = {name: tensor for name, tensor in arguments.items() if name not in call.op.written}
     if call.op.written:
         return _in_place(tiler, call, reads)
-    results = tiler.results()
+    results = layouts.results_as_plain(tiler, call)
     writer = _out_overload(call.op.func) if isinstance(results, Tensor) else None
 
     def kernel(*pieces: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from outsize.memory.calls import Call, describe
 from outsize.memory.private import OpOverload
-from outsize.memory.tiling import passes
+from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box, Cut, Window
 
@@ -97,12 +97,14 @@ class _Taps:
 @functools.lru_cache(maxsize=64)
 def _measure(mapping: _Map, dim: int, dtype: torch.dtype, transposed: bool) -> _Taps:
     size, period = mapping.inputs[dim], mapping.comb_period(dim)
-    shape = [size if each == dim else 1 for each in range(len(mapping.inputs))]
+    # The other dimensions have size 2, since the antialiasing kernels go wrong on a width of 1.
+    shape = [size if each == dim else 2 for each in range(len(mapping.inputs))]
     positions = torch.arange(size, device="cpu")
 
     def respond(signal: Tensor) -> Tensor:
-        response: Tensor = mapping.forward(signal.to(dtype).view(1, 1, *shape), **mapping.only_along([dim], shape))
-        return response.flatten()
+        line = signal.to(dtype).view(-1, *[1] * (len(shape) - dim - 1))
+        response = mapping.forward(line.expand(1, 1, *shape).contiguous(), **mapping.only_along([dim], shape))
+        return response[0, 0][tuple(slice(None) if each == dim else 0 for each in range(len(shape)))]
 
     centres = respond(positions).double() / respond(torch.ones_like(positions))
     found = []
@@ -127,22 +129,30 @@ def resample(tiler: Tiler, call: Call) -> Tensor:
     taps = {dim: _measure(mapping, dim, precision, is_backward) for dim in cuttable}
     if not source.is_floating_point() and not all(each.only_selects for each in taps.values()):
         raise CannotTile
-    result: Tensor = tiler.results()
+
+    def run_kernel(dims: Sequence[int], piece: Tensor, like: Tensor) -> Tensor:
+        arguments = mapping.only_along(dims, piece.shape[lead:])
+        if not is_backward:
+            return call.op.func(piece, **arguments)
+        if "input_size" in call.op.positions:
+            return call.op.func(piece, input_size=like.shape, **arguments)
+        return call.op.func(
+            piece, like, **{name: each for name, each in arguments.items() if name in call.op.positions}
+        )
+
+    like = call.get("self", source)
+    sample = run_kernel([], layouts.miniature(source, like.shape), layouts.miniature(like))
+    result = tiler.empty_like(layouts.laid_out_like(sample, meta))
 
     def kernel(box: Box, piece: Tensor, out: Tensor) -> None:
         whole = [dim for dim in range(rank) if len(box[lead + dim]) == result.shape[lead + dim]]
+        if call.op.name.endswith("_aa") and out.shape[-1] == 1:  # See `_measure`.
+            whole = [dim for dim in whole if dim not in taps]
         piece = passes.widen(piece)
         for dim in sorted(set(range(rank)) - set(whole)):
             piece = taps[dim].apply(piece, lead + dim, box[lead + dim])
         if whole:
-            arguments = mapping.only_along(whole, piece.shape[lead:])
-            if not is_backward:
-                piece = call.op.func(piece, **arguments)
-            elif "input_size" in call.op.positions:
-                piece = call.op.func(piece, input_size=out.shape, **arguments)
-            else:
-                known = {name: value for name, value in arguments.items() if name in call.op.positions}
-                piece = call.op.func(piece, piece.new_empty(out.shape), **known)
+            piece = run_kernel(whole, piece, piece.new_empty(out.shape))
         out.copy_(piece / divisor if (divisor := call.get("divisor_override")) else piece)
 
     cuts: list[Cut] = [*range(lead), *(Window(lead + d, taps[d]) if d in taps else None for d in range(rank))]

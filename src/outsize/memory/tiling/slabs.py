@@ -107,7 +107,9 @@ def _shorter(size: int, extent: int, grain: int) -> int:
     return math.ceil(size / count / grain) * grain
 
 
-def _weigh(sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[Layout, ...], scratch: float) -> tuple[int, int]:
+def _weigh(
+    sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[Layout, ...], scratch: float
+) -> tuple[int, int]:
     """The memory of one slab, and the work of all of them."""
     nbytes, work = 0, _SLAB_COST
     for layout in layouts:

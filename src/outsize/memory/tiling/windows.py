@@ -21,7 +21,9 @@ class Slide:
 
     def covered(self, narrow: range) -> range:
         """What these windows cover of the wide side, padding included."""
-        return range(narrow.start * self.stride - self.padding, (narrow.stop - 1) * self.stride - self.padding + self.reach)
+        return range(
+            narrow.start * self.stride - self.padding, (narrow.stop - 1) * self.stride - self.padding + self.reach
+        )
 
     def seen_by(self, narrow: range) -> range:
         """What these windows cover of the wide side, without the padding."""

@@ -1,0 +1,3 @@
+from outsize.cli.app import main
+
+main()

@@ -1,0 +1,92 @@
+"""The `outsize` command. Results go to stdout and progress to stderr; it exits with 1 on failure, 2 on a wrong call."""
+
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outsize.cli.job_file import load_job
+from outsize.memory.errors import BudgetError, SpillError
+from outsize.memory.sizes import parse_limit
+from outsize.weights.run_folder import RunFolderError
+
+if TYPE_CHECKING:
+    from outsize.training.run import Run
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _checked_limit(limit: str) -> str:
+    try:
+        parse_limit(limit)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return limit
+
+
+@app.callback()
+def _outsize() -> None:
+    """Train what doesn't fit: state a memory limit, and your unedited model trains inside it."""
+
+
+@app.command()
+def train(
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")],
+    memory: Annotated[
+        str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")
+    ] = "auto",
+    steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many steps.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many epochs.")] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(help="Where to save the model. By default, runs/ and the file's name.")
+    ] = None,
+    spill_dir: Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")] = None,
+    exact: Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Train the job that FILE defines, inside a memory limit, and save the model."""
+    if steps is None and epochs is None:
+        raise typer.BadParameter("Say when to stop: give --steps, --epochs or both.")
+    from outsize import budget, fit
+
+    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+        scope = budget(memory, exact=exact, spill_dir=spill_dir)
+        with scope:  # What the file loads counts too.
+            job = load_job(file)
+            run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir or Path("runs") / file.stem)
+    print(_as_json(run) if as_json else _as_text(run))
+
+
+@contextmanager
+def _plain_failures() -> Iterator[None]:
+    """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
+    try:
+        yield
+    except (BudgetError, SpillError, RunFolderError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def _as_text(run: "Run") -> str:
+    rows = {
+        "stopped": f"after step {run.step} ({run.stop_reason})",
+        "loss": f"{run.losses[0]:.4g} at first, {run.losses[-1]:.4g} at last",
+        "model": run.weights_path,
+    }
+    return "\n".join([*(f"{name:<12} {value}" for name, value in rows.items()), str(run.report)])
+
+
+def _as_json(run: "Run") -> str:
+    losses = [loss if math.isfinite(loss) else None for loss in run.losses.tolist()]
+    result = {"step": run.step, "stop_reason": run.stop_reason, "losses": losses, "weights_path": str(run.weights_path)}
+    return json.dumps(result | {"report": dataclasses.asdict(run.report)})
+
+
+def main() -> None:
+    app(prog_name="outsize")

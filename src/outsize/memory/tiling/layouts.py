@@ -1,0 +1,37 @@
+"""The strides that plain PyTorch gives a result, learned from the real kernel on a miniature of the call.
+
+Meta kernels know a result's shape, but often not its layout, and user code can see both.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory.calls import Call, replace, tensors_in
+from outsize.memory.tiling.executor import Tiler
+
+
+def results_as_plain(tiler: Tiler, call: Call) -> Any:
+    """Empty results, for an operator that takes any sizes so long as they broadcast."""
+    if all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(tiler.expected_results)):
+        return tiler.results()
+    samples = iter(tensors_in(call.op.func(**replace(call.named(), Tensor, miniature))))
+    return replace(tiler.expected_results, Tensor, lambda meta: tiler.empty_like(laid_out_like(next(samples), meta)))
+
+
+def miniature(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """Ones, at most two along each dimension, with strides in the same order and the same broadcasting."""
+    shape = [min(size, 2) for size in shape or tensor.shape]
+    stored = [size if stride else 1 for size, stride in zip(shape, tensor.stride(), strict=True)]
+    return torch.empty_permuted(stored, _order(tensor), dtype=tensor.dtype, device=tensor.device).fill_(1).expand(shape)
+
+
+def laid_out_like(sample: Tensor, meta: Tensor) -> Tensor:
+    return torch.empty_permuted(meta.shape, _order(sample), dtype=sample.dtype, device="meta")
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """The dimensions from the outermost in memory to the innermost."""
+    return sorted(range(tensor.dim()), key=lambda dim: (-tensor.stride(dim), -tensor.shape[dim]))

@@ -1,0 +1,1 @@
+"""What to train, and the one loop that trains it."""

@@ -1,0 +1,22 @@
+"""Running under a seed, and leaving the caller's random numbers as they were."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            random.seed(int(seed))
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(int(seed) % 2**64)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,69 @@
+"""`fit`: train a job inside a memory limit."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from outsize.data.batches import Batches
+from outsize.memory.budget import Budget, budget
+from outsize.training.job import Job
+from outsize.training.loop import train
+from outsize.training.progress import show_progress
+from outsize.training.run import Run
+from outsize.training.seeding import seeded
+from outsize.training.stopping import Stopping
+from outsize.weights import safetensors_file
+from outsize.weights.run_folder import claim_weights_path
+
+
+def fit(
+    job: Job,
+    *,
+    memory: int | str | Budget = "auto",
+    steps: int | None = None,
+    epochs: int | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+) -> Run:
+    """Train a job inside a memory limit, with its progress on stderr.
+
+    ```python
+    run = outsize.fit(job, memory="8GiB", epochs=10, run_dir="runs/unet")
+    ```
+
+    Ctrl-C ends the run after the step that is under way, and the model is still saved.
+
+    Args:
+        job: What to train.
+        memory: A limit, in any form that `budget` takes, or a `budget(...)` itself.
+        steps: Stop after this many steps.
+        epochs: Stop after this many passes over the data. With both, the first to be met ends the run.
+        run_dir: Save the trained model there, as `model.safetensors`. One that is there is never overwritten.
+        device: Where to train. Only the CPU is supported.
+    """
+    if not isinstance(job, Job):
+        raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
+    batches = Batches(job.data, job.batch_size, job.shuffle, job.seed, job.collate_fn)
+    stopping = Stopping(steps, epochs, len(batches))
+    scope = memory if isinstance(memory, Budget) else budget(memory, device=device)
+    weights_path = None if run_dir is None else claim_weights_path(Path(run_dir).expanduser())
+
+    with scope, seeded(job.seed):
+        model = job.build_model()
+        if weights_path:
+            safetensors_file.check_storable(model.state_dict())  # Now, and not after hours of training.
+        with stopping.on_interrupt():
+            with show_progress(stopping.last_step, scope.report) as after_step:
+                losses, stop_reason = train(job, model, batches, stopping, after_step)
+            if weights_path:
+                safetensors_file.save(model.state_dict(), weights_path)
+    return Run(
+        model=model,
+        losses=np.array(losses),
+        step=len(losses),
+        stop_reason=stop_reason,
+        report=scope.report(),
+        weights_path=weights_path,
+    )

@@ -1,0 +1,23 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+# `pytest --hypothesis-profile=thorough` tries many more cases, and other ones each time.
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    phases=[Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400, derandomize=False)
+settings.load_profile("quick")
+
+pytest.register_assert_rewrite("forcing", "fresh_process")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

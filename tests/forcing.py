@@ -1,0 +1,128 @@
+"""Making the engine spill, drop and tile tensors that are far too small to need it."""
+
+import dataclasses
+import math
+import random
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import outsize
+from outsize.memory.blocks import SMALLEST_BLOCK
+from outsize.memory.budget import engine
+from outsize.memory.engine import Engine, Settings
+from outsize.memory.geometry import Geometry
+from outsize.memory.pager import Pager
+from outsize.memory.policy import Link, Throughput
+from outsize.memory.tiling import slabs
+
+ROOMY = "+8GiB"
+_MOST_SLABS = 12
+
+
+def evict_all(*roots):
+    """Evict every storage that the engine knows. Those that autograd reaches from `roots` may be dropped."""
+    with engine().exclusively():
+        engine().recomputer.roots = list(roots)
+        for pager in engine().pagers.values():
+            pager.make_room(0, spare_bytes=2**62)
+
+
+def spill(tensor):
+    with engine().exclusively():
+        engine().pagers[tensor.device].use(tensor)
+    evict_all()
+    assert is_spilled(tensor)
+    return tensor
+
+
+def is_spilled(tensor):
+    block = engine().find(tensor)
+    return bool(block and block.parked)
+
+
+@contextmanager
+def slow_disk():
+    """Make the policy believe that computing anything again is cheaper than writing it."""
+    with mock.patch.object(Link, "seconds_to_read", return_value=0.0):
+        with mock.patch.object(Throughput, "seconds_for", return_value=1e9):
+            yield
+
+
+def in_large_storage(tensor, offset=1031):
+    """An equal tensor with equal strides, in a storage that is large enough to be spilled."""
+    span = tensor.untyped_storage().nbytes()
+    storage = torch.UntypedStorage(max(SMALLEST_BLOCK, span + offset * tensor.itemsize))
+    storage[offset * tensor.itemsize :][:span].copy_(tensor.untyped_storage())
+    return Geometry.of(tensor)._replace(offset=tensor.storage_offset() + offset).on(storage)
+
+
+@contextmanager
+def tiling_everything(seed=0, *, spilled=True):
+    """A budget that cuts each operation along random axes, over spilled storages. Gives the operators that it tiled."""
+    choices, tiled = random.Random(seed), set()
+    choose_grid, execute, allocate = slabs.choose_grid, Engine._execute, Pager.allocate
+
+    def random_grid(sizes, grains, layouts, scratch, slab_bytes):
+        extents, count = list(sizes), 1
+        for axis in choices.sample(range(len(sizes)), len(sizes)):
+            most = min(math.ceil(sizes[axis] / grains[axis]), _MOST_SLABS // count)
+            parts = choices.randint(min(2, most) if count == 1 else 1, most)
+            extents[axis] = min(sizes[axis], math.ceil(sizes[axis] / parts / grains[axis]) * grains[axis])
+            count *= parts
+        return dataclasses.replace(choose_grid(sizes, grains, layouts, scratch, 2**40), extents=tuple(extents))
+
+    def allocate_large(pager, nbytes, keep, spare_bytes):
+        return allocate(pager, max(nbytes, SMALLEST_BLOCK), keep, 2**62 if spilled else spare_bytes)
+
+    def record(self, call, *arguments):
+        if spilled:
+            evict_all()
+        results, slab_bytes = execute(self, call, *arguments)
+        if slab_bytes:
+            tiled.add(call.op.name)
+        return results, slab_bytes
+
+    with (
+        outsize.budget(ROOMY),
+        mock.patch.object(engine(), "settings", Settings(slab_bytes=1)),
+        mock.patch.object(slabs, "choose_grid", random_grid),
+        mock.patch.object(Pager, "allocate", allocate_large),
+        mock.patch.object(Engine, "_execute", record),
+    ):
+        yield tiled
+
+
+def check_tiled(function, inputs, operators, seed, *, tolerance=2e-5):
+    """Compare a function's tiled values and gradients with plain PyTorch in fp64, and its strides with plain fp32."""
+
+    def run(convert):
+        leaves = [convert(x).requires_grad_(x.requires_grad) for x in inputs]
+        outputs = function(*leaves)
+        outputs = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        differentiable = [output for output in outputs if output.requires_grad]
+        weights = [convert(torch.randn(y.shape, generator=torch.Generator().manual_seed(seed))) for y in differentiable]
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        weights = [weight.to(y.dtype) for weight, y in zip(weights, differentiable, strict=True)]
+        return outputs, list(torch.autograd.grad(differentiable, wanted, weights)) if differentiable else [], leaves
+
+    true = run(lambda x: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True))
+    plain = run(lambda x: in_large_storage(x.detach()))
+    with tiling_everything(seed) as tiled:
+        ours = run(lambda x: in_large_storage(x.detach()))
+
+    assert set(operators.split()) <= tiled
+    for got, like, want in zip(*(sum(each, []) for each in (ours, plain, true)), strict=True):
+        ours_is, plain_is = ((each.shape, each.dtype, _strides(each)) for each in (got, like))
+        assert ours_is == plain_is
+        finite = want.double().nan_to_num(0, 0, 0)
+        scale = max(1.0, finite.abs().max().item()) if want.numel() else 1.0
+        plain_error = (like.double() - want.double()).nan_to_num(0, 0, 0).abs().max().item() if want.numel() else 0.0
+        allowed = max(tolerance * scale, 4 * plain_error)
+        torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=allowed, equal_nan=True)
+
+
+def _strides(tensor):
+    """The stride of a dimension of size 1 leads nowhere, and torch's own kernels differ on it."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]

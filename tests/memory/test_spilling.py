@@ -1,0 +1,181 @@
+"""A spilled tensor is the same tensor, to everyone who can reach it."""
+
+import gc
+import os
+import threading
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from cases import seeds, shapes, tensors
+from forcing import ROOMY, evict_all, in_large_storage, is_spilled, spill, tiling_everything
+from hypothesis import given
+from hypothesis import strategies as st
+
+import outsize
+from outsize.memory.budget import engine
+from outsize.memory.policy import Link
+from outsize.memory.runs import PAGE
+from outsize.memory.tiers.spill_file import SpillFile
+
+
+@pytest.fixture
+def budget():
+    with outsize.budget(ROOMY, exact=True) as entered:
+        yield entered
+
+
+@given(st.data(), st.integers(0, 5000))
+def test_any_view_comes_back_bit_for_bit_with_its_strides(data, offset):
+    original = data.draw(tensors(data.draw(shapes(most=30)), grad=False))
+    view = in_large_storage(original, offset)
+    with outsize.budget(ROOMY, exact=True):
+        result = spill(view).exp()
+    assert torch.equal(result, original.exp())
+    assert torch.equal(view, original)
+    assert view.stride() == original.stride()
+
+
+@given(st.data(), seeds)
+def test_slabs_of_any_view_are_written_without_touching_the_rest(data, seed):
+    dtype = data.draw(st.sampled_from([torch.uint8, torch.int16, torch.int64]))
+    plain = torch.randint(100, (3, data.draw(st.integers(2, 9)), data.draw(st.integers(1000, 40_000))), dtype=dtype)
+    index = tuple(
+        slice(data.draw(st.integers(0, size // 2)), None, data.draw(st.integers(1, 2))) for size in plain.shape
+    )
+    ours = in_large_storage(plain, data.draw(st.integers(0, 5000)))
+    with tiling_everything(seed):
+        ours[index].add_(1)
+    plain[index].add_(1)
+    assert torch.equal(ours, plain)
+
+
+def test_numpy_aliases_see_writes_both_ways(budget):
+    tensor = torch.zeros(2**18)
+    array = tensor.numpy()
+    spill(tensor)
+    array[100_000] = 5
+    assert tensor.sum() == 5
+    spill(tensor).add_(1)
+    evict_all()
+    assert array.sum() == 2**18 + 5
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_an_array_outlives_the_spilled_tensor_that_borrowed_it(budget, monkeypatch, has_room):
+    array = np.arange(2**18)
+    tensor = spill(torch.from_numpy(array))
+    monkeypatch.setattr(engine().host, "limit_bytes", 2**60 * has_room)
+    del tensor
+    others = [spill(torch.ones(2**19)) for _ in range(3)]
+    assert (array == np.arange(2**18)).all()
+    assert all(other.sum() == 2**19 for other in others)
+
+
+def test_two_storages_on_one_array_stay_one(budget):
+    array = np.zeros(2**18)
+    first, second = spill(torch.from_numpy(array)), torch.from_numpy(array[1000:])
+    second.add_(1)
+    evict_all()
+    first.add_(1)
+    assert (array[:1000].sum(), second.sum()) == (1000, 2 * len(second))
+
+
+def test_a_writable_memmap_keeps_its_writes(budget, tmp_path):
+    mapped = np.memmap(tmp_path / "data", np.float32, "w+", shape=2**18)
+    tensor = torch.from_numpy(mapped).add_(1)
+    evict_all()
+    tensor.add_(1)
+    mapped.flush()
+    assert (np.fromfile(tmp_path / "data", np.float32) == 2).all()
+
+
+def test_weights_mapped_from_a_file_never_write_through_to_it(budget, tmp_path):
+    torch.save(torch.ones(2**18), tmp_path / "weights.pt")
+    before = (tmp_path / "weights.pt").read_bytes()
+    weights = spill(torch.load(tmp_path / "weights.pt", mmap=True))
+    spill(weights.mul_(3))
+    assert (tmp_path / "weights.pt").read_bytes() == before
+    assert weights.sum() == 3 * 2**18
+
+
+def test_printing_saving_and_other_threads_read_a_spilled_tensor(budget, tmp_path):
+    tensor, seen = torch.arange(2.0**18), []
+    text = repr(tensor)
+    assert repr(spill(tensor)) == text
+    assert spill(tensor).tolist() == list(range(2**18))
+    torch.save(spill(tensor), tmp_path / "a.pt")
+    safetensors.torch.save_file({"x": spill(tensor)}, tmp_path / "b.safetensors")
+    reader = threading.Thread(target=lambda x: seen.append(x.clone()), args=[spill(tensor)])
+    reader.start()
+    reader.join()
+    for copy in (seen[0], torch.load(tmp_path / "a.pt"), safetensors.torch.load_file(tmp_path / "b.safetensors")["x"]):
+        assert torch.equal(copy, tensor)
+
+
+def test_tensors_and_backward_outlive_the_block():
+    weight = torch.randn(2**18, requires_grad=True)
+    with outsize.budget(ROOMY):
+        hidden = weight.sin()
+        loss = hidden.square().sum()
+        evict_all()
+    assert is_spilled(hidden)
+    (gradient,) = torch.autograd.grad(loss, weight)
+    assert torch.equal(gradient, torch.autograd.grad(weight.sin().square().sum(), weight)[0])
+
+
+@pytest.mark.parametrize("reallocate", [torch.Tensor.share_memory_, lambda x: x.resize_(2**19)])
+def test_a_storage_that_gets_other_memory_unseen_harms_no_one(reallocate):
+    with outsize.budget(ROOMY):
+        tensor = spill(torch.ones(2**18))
+    reallocate(tensor)
+    heirs = [torch.full([2**18], 7.0) for _ in range(8)]
+    assert tensor[: 2**18].sum() == 2**18
+    del tensor
+    with outsize.budget(ROOMY):
+        spill(torch.zeros(2**18))
+    assert all((heir == 7).all() for heir in heirs)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
+    with tiling_everything():
+        tensor = spill(torch.ones(2**18))
+        go, set_go = os.pipe()
+        if not (child := os.fork()):
+            os.read(go, 1)
+            unchanged = (tensor.numpy() == 1).all()
+            tensor.numpy()[:] = 9
+            os._exit(0 if unchanged else 1)
+        tensor.add_(1)
+        os.write(set_go, b"!")
+        assert os.waitpid(child, 0)[1] == 0
+        assert (tensor == 2).all()
+
+
+def test_the_disk_is_given_back(tmp_path):
+    with outsize.budget(ROOMY, spill_dir=tmp_path):
+        tensor = spill(torch.ones(2**20))
+        descriptor = engine().find(tensor).parked.file.descriptor
+        assert os.fstat(descriptor).st_size >= tensor.nbytes - 2 * PAGE
+        del tensor
+        gc.collect()
+    assert os.fstat(descriptor).st_size == 0
+
+
+@given(st.lists(st.integers(-20, 9), max_size=60))
+def test_extents_never_overlap_and_all_merge_again(tmp_path_factory, actions):
+    file, live = SpillFile(tmp_path_factory.getbasetemp(), Link()), []
+    for action in actions:
+        if action > 0:
+            live.append(file.reserve(action * PAGE))
+        elif live:
+            file.release(live.pop(action % len(live)))
+        pages = [page for extent in live for page in range(extent.offset, extent.offset + extent.length, PAGE)]
+        assert len(set(pages)) == len(pages)
+        assert all(page < file.size for page in pages)
+    for extent in live:
+        file.release(extent)
+    file.shrink()
+    assert file.size == 0

@@ -1,0 +1,133 @@
+"""The limit holds, by the kernel's count, in a fresh process."""
+
+import fresh_process
+import pytest
+
+MIB = 2**20
+
+WORKLOADS = {
+    "a volume whose one activation exceeds the room": """
+        from monai.networks.nets import BasicUNet
+        x, y = torch.randn(1, 1, 131, 144, 137), torch.randint(3, (1, 131, 144, 137))
+        model = BasicUNet(3, 1, 3, features=(12, 4, 4, 4, 4, 4))
+        def loss(): return F.cross_entropy(model(x), y)
+    """,
+    "one huge 2D image": """
+        x = torch.randn(1, 1, 2500, 3100)
+        model = nn.Sequential(
+            nn.Conv2d(1, 6, 3, padding=1, padding_mode="reflect"), nn.GroupNorm(2, 6), nn.SiLU(),
+            nn.AvgPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear"), nn.Conv2d(6, 1, 1))
+        def loss(): return F.mse_loss(model(x), x)
+    """,
+    "a deep model, exactly": """
+        x = torch.randn(4096, 256)
+        model = nn.Sequential(*(layer for _ in range(60) for layer in (nn.Linear(256, 256), nn.GELU())))
+        def loss(): return model(x).square().mean()
+    """,
+}
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_a_step_stays_inside_and_equals_plain(workload, tmp_path):
+    exact = "exactly" in workload
+    found = fresh_process.run(
+        WORKLOADS[workload]
+        + f"""
+        def gradient(): return torch.cat([g.flatten() for g in torch.autograd.grad(loss(), list(model.parameters()))])
+        base = start_measuring()
+        with outsize.budget(base + 112 * MIB, exact={exact}) as budget:
+            ours = gradient()
+        peak, report = status("VmHWM"), budget.report()
+        plain = gradient()
+        answer(peak=peak - base, plain_peak=status("VmHWM") - base, reported=report.peak_bytes - base,
+               tiled=report.tiled_ops, error=float((ours - plain).norm() / plain.norm()))
+        """,
+        tmp_path,
+    )
+    assert found["peak"] <= 112 * MIB < found["plain_peak"] / 4
+    assert abs(found["reported"] - found["peak"]) <= 2 * MIB
+    assert (found["tiled"] == 0) == exact
+    assert found["error"] <= (0 if exact else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("operation", "exact", "advice"),
+    [("torch.linalg.inv_ex(x)", False, "cannot be tiled"), ("x + 1", True, "exact=False")],
+)
+def test_what_cannot_fit_is_refused_beforehand_and_fits_at_the_limit_named(operation, exact, advice, tmp_path):
+    code = f"""
+        base = start_measuring()
+        try:
+            with outsize.budget(LIMIT, exact={exact}):
+                x = torch.full([4_000_000, 2, 2], 0.1)
+                y = {operation}
+            answer(ran=True)
+        except outsize.BudgetError as error:
+            answer(ran=False, message=str(error), needed=error.needed_bytes, peak=status("VmHWM") - base)
+        """
+    refused = fresh_process.run(code.replace("LIMIT", "base + 120 * MIB"), tmp_path)
+    assert not refused["ran"]
+    assert refused["peak"] <= 120 * MIB
+    for part in ("aten.", "script.py", "y = ", advice):
+        assert part in refused["message"]
+    assert fresh_process.run(code.replace("LIMIT", str(refused["needed"])), tmp_path)["ran"]
+
+
+def test_numpys_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
+    found = fresh_process.run(
+        """
+        base = start_measuring()
+        with outsize.budget(base + 150 * MIB) as budget:
+            held = [torch.ones(2 * MIB) for _ in range(14)]
+            array = np.ones(100 * MIB, np.uint8)
+            torch.ones(1) + 1
+            after = status("VmRSS") - base
+        answer(after=after, report=str(budget.report()))
+        """,
+        tmp_path,
+    )
+    assert found["after"] <= 150 * MIB
+    assert "over by" in found["report"]
+
+
+def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
+    found = fresh_process.run(
+        """
+        model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Tanh())))
+        optimizer, states = torch.optim.AdamW(model.parameters()), []
+        base = start_measuring()
+        budget = outsize.budget(base + 56 * MIB)
+        with budget:
+            for step in range(200):
+                model(torch.randn(12_000 + 500 * (step % 5), 64)).sum().backward()
+                optimizer.step()
+                files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+                disk = sum(os.stat(file).st_size for file in files if os.path.isfile(file) and not os.stat(file).st_nlink)
+                states.append([len(files), len(open("/proc/self/maps").readlines()), disk])
+        answer(early=states[50], late=states[-1], peak=status("VmHWM") - base, spilled=budget.report().spilled_bytes)
+        """,
+        tmp_path,
+    )
+    assert found["spilled"] > 1000 * MIB
+    assert found["peak"] <= 56 * MIB
+    assert found["late"][0] == found["early"][0]
+    assert all(late <= 1.25 * early for early, late in zip(found["early"], found["late"], strict=True))
+
+
+def test_entering_again_and_inside_another_budget(tmp_path):
+    found = fresh_process.run(
+        """
+        base = start_measuring()
+        outer, inner, kept = outsize.budget(base + 100 * MIB), outsize.budget("+8GiB"), []
+        for round_ in range(3):
+            with outer, inner, outer:
+                kept.append(torch.full([30 * MIB], float(round_)))
+        with outer:
+            sums = [float(tensor.mean()) for tensor in kept]
+        answer(sums=sums, peak=status("VmHWM") - base, tiled=[b.report().tiled_ops for b in (outer, inner)])
+        """,
+        tmp_path,
+    )
+    assert found["peak"] <= 100 * MIB
+    assert found["sums"] == [0, 1, 2]
+    assert found["tiled"] == [6, 3]
