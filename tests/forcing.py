@@ -45,9 +45,11 @@ def is_spilled(tensor):
 @contextmanager
 def slow_disk():
     """Make the policy believe that computing anything again is cheaper than writing it."""
-    with mock.patch.object(Link, "seconds_to_read", return_value=0.0):
-        with mock.patch.object(Throughput, "seconds_for", return_value=1e9):
-            yield
+    with (
+        mock.patch.object(Link, "seconds_to_read", return_value=0.0),
+        mock.patch.object(Throughput, "seconds_for", return_value=1e9),
+    ):
+        yield
 
 
 def in_large_storage(tensor, offset=1031):
@@ -105,7 +107,8 @@ def check_tiled(function, inputs, operators, seed, *, tolerance=2e-5):
         weights = [convert(torch.randn(y.shape, generator=torch.Generator().manual_seed(seed))) for y in differentiable]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
         weights = [weight.to(y.dtype) for weight, y in zip(weights, differentiable, strict=True)]
-        return outputs, list(torch.autograd.grad(differentiable, wanted, weights)) if differentiable else [], leaves
+        gradients = torch.autograd.grad(differentiable, wanted, weights) if differentiable else []
+        return [*outputs, *gradients, *leaves]  # The inputs too, for running statistics and in-place writes.
 
     true = run(lambda x: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True))
     plain = run(lambda x: in_large_storage(x.detach()))
@@ -113,7 +116,7 @@ def check_tiled(function, inputs, operators, seed, *, tolerance=2e-5):
         ours = run(lambda x: in_large_storage(x.detach()))
 
     assert set(operators.split()) <= tiled
-    for got, like, want in zip(*(sum(each, []) for each in (ours, plain, true)), strict=True):
+    for got, like, want in zip(ours, plain, true, strict=True):
         ours_is, plain_is = ((each.shape, each.dtype, _strides(each)) for each in (got, like))
         assert ours_is == plain_is
         finite = want.double().nan_to_num(0, 0, 0)

@@ -84,3 +84,10 @@ def test_a_parent_containers_limit_counts_and_its_page_cache_does_not(tmp_path, 
         (folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
     (tmp_path / "cgroup").write_text(membership)
     assert list(container_headrooms(tmp_path / "cgroup", tmp_path)) == [500]
+
+
+def test_an_operation_on_another_device_never_escapes_the_limit_silently():
+    with outsize.budget("+1GiB"):
+        assert torch.empty(2**40, device="meta").is_meta
+        with pytest.raises(RuntimeError, match="runs on ipu, whose memory a budget cannot bound"):
+            torch.ops.aten.ones.default([3], device=torch.device("ipu"))

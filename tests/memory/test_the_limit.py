@@ -102,7 +102,7 @@ def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
                 model(torch.randn(12_000 + 500 * (step % 5), 64)).sum().backward()
                 optimizer.step()
                 files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-                disk = sum(os.stat(file).st_size for file in files if os.path.isfile(file) and not os.stat(file).st_nlink)
+                disk = sum(os.stat(f).st_size for f in files if os.path.isfile(f) and not os.stat(f).st_nlink)
                 states.append([len(files), len(open("/proc/self/maps").readlines()), disk])
         answer(early=states[50], late=states[-1], peak=status("VmHWM") - base, spilled=budget.report().spilled_bytes)
         """,

@@ -44,7 +44,8 @@ def budget(
         limit: The most that the whole process may hold. Bytes as an int, `"8GiB"`, `"8 GB"`, `"80%"`
             of what is available, `"+256MiB"` above what is held now, or `"auto"`, which is `"80%"`.
         exact: Never tile, so that every bit of the results is plain PyTorch's.
-        device: The device whose memory `limit` bounds. Only the CPU is supported.
+        device: The device whose memory `limit` bounds. Only the CPU is supported. An operation on
+            another device is an error, unless `device="cpu"` says that the process alone is meant.
         host_limit: A limit on the process. On the CPU it bounds the same memory, so the lower one holds.
         spill_dir: The folder for the spill file. By default, the temporary folder if it is on a real disk.
 
@@ -54,6 +55,11 @@ def budget(
         OSError: The spill folder cannot be used.
     """
     return Budget(limit, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
+
+
+def check_device(device: str | torch.device | None) -> None:
+    if device is not None and torch.device(device).type != "cpu":
+        raise ValueError(f'A budget cannot bound the memory of {device}. Use device="cpu", with the model there.')
 
 
 @functools.cache
@@ -85,8 +91,8 @@ class Budget:
         spill_dir: str | os.PathLike[str] | None,
     ) -> None:
         stated = [parse_limit(limit)] + ([parse_limit(host_limit)] if host_limit != "auto" else [])
-        if device is not None and torch.device(device).type != "cpu":
-            raise ValueError(f'A budget cannot bound the memory of {device}. Use device="cpu", with the model there.')
+        check_device(device)
+        self._names_cpu = device is not None
         host = engine().host
         self._spill_dir = choose_folder(spill_dir)
         host.spill_to(self._spill_dir)
@@ -176,7 +182,7 @@ class _ActiveBudgets:
 
     def _apply(self) -> None:
         slabs = [budget._slab_bytes or 0 for budget in self._budgets]
-        engine().settings = Settings(slab_bytes=min(slabs, default=0) or None)
+        engine().settings = Settings(min(slabs, default=0) or None, all(budget._names_cpu for budget in self._budgets))
         engine().host.limit_bytes = min((budget.limit_bytes for budget in self._budgets), default=UNLIMITED)
 
 

@@ -86,7 +86,7 @@ class Call:
         return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
 
     def _sign(self, values: Any) -> tuple[Hashable, ...]:
-        parts: list[Hashable] = []
+        parts: list[Any] = []
         for value in values:
             if isinstance(value, Tensor):
                 if private.has_plain_storage(value):

@@ -27,13 +27,15 @@ _SECONDS_BETWEEN_READINGS = 250e-6
 
 @dataclass(frozen=True)
 class Settings:
-    """All that may change how a result is rounded. Timings and readings of memory steer only exact choices.
+    """What the active budgets ask for. These alone decide the rounding: timings and readings steer exact choices.
 
     Attributes:
         slab_bytes: Larger operations are tiled, into slabs of at most this size. `None` forbids tiling.
+        ignores_other_devices: The user said that the limit is the CPU's, so tensors elsewhere are no mistake.
     """
 
     slab_bytes: int | None = None
+    ignores_other_devices: bool = True
 
 
 class Engine:
@@ -49,12 +51,9 @@ class Engine:
     def run(self, call: Call) -> Any:
         """Run one operation within the limit."""
         expected = forecast(call)
-        if expected.is_small and time.perf_counter() < self._next_reading:
-            return call.run()
         if expected.device not in self.pagers:
-            return call.run()
-        if expected.is_small and self.pagers[expected.device].free_bytes() > 0:
-            self._next_reading = time.perf_counter() + _SECONDS_BETWEEN_READINGS
+            return self._run_elsewhere(call, expected.device)
+        if expected.is_small and self._is_within_limit(expected.device):
             return call.run()
 
         with self.exclusively(call):
@@ -67,6 +66,22 @@ class Engine:
             if ingredients:
                 self.recomputer.record(call.op, ingredients, results, slab_bytes, time.perf_counter() - started)
             return results
+
+    def _is_within_limit(self, device: torch.device) -> bool:
+        if time.perf_counter() < self._next_reading:
+            return True
+        if self.pagers[device].free_bytes() < 0:
+            return False
+        self._next_reading = time.perf_counter() + _SECONDS_BETWEEN_READINGS
+        return True
+
+    def _run_elsewhere(self, call: Call, device: torch.device) -> Any:
+        if device.type != "meta" and not self.settings.ignores_other_devices:
+            raise RuntimeError(
+                f"{call.op.func} runs on {device}, whose memory a budget cannot bound. Keep the model and the data "
+                'on the CPU. Or, to bound only the memory of the process, say so: budget(..., device="cpu").'
+            )
+        return call.run()
 
     def _execute(self, call: Call, expected: Forecast, blocks: set[Block], slab: int | None) -> tuple[Any, int | None]:
         """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""

@@ -21,7 +21,7 @@ class Geometry(NamedTuple):
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload,no-any-return]
+        return tensor.set_(storage, self.offset, self.shape, self.strides)
 
 
 def span_bytes(tensor: Tensor) -> int:

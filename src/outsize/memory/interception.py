@@ -13,7 +13,7 @@ from outsize.memory.engine import Engine
 
 class Interception(private.TorchDispatchMode):
     def __init__(self, engine: Engine) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._engine = engine
         self._process = os.getpid()
 

@@ -33,9 +33,14 @@ def is_active(mode: type[TorchDispatchMode]) -> bool:
 @contextmanager
 def bare_kernels() -> Iterator[None]:
     """Run operations as they are, with no mode, subclass, autograd or autocast in the way."""
-    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableAutocast():
-        with _C._AutoDispatchBelowADInplaceOrView(), _C._DisableFuncTorch():
-            yield
+    with (
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        _C._DisableAutocast(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
 
 
 # Operators

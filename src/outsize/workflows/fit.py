@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from outsize.data.batches import Batches
-from outsize.memory.budget import Budget, budget
+from outsize.memory.budget import Budget, budget, check_device
 from outsize.training.job import Job
 from outsize.training.loop import train
 from outsize.training.progress import show_progress
@@ -47,6 +47,7 @@ def fit(
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
     batches = Batches(job.data, job.batch_size, job.shuffle, job.seed, job.collate_fn)
     stopping = Stopping(steps, epochs, len(batches))
+    check_device(device)
     scope = memory if isinstance(memory, Budget) else budget(memory, device=device)
     weights_path = None if run_dir is None else claim_weights_path(Path(run_dir).expanduser())
 

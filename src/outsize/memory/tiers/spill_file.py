@@ -139,7 +139,7 @@ class SpillFile:
 def choose_folder(asked: str | os.PathLike[str] | None) -> Path:
     """The folder that was asked for, made if need be, or else the first usual one that is on a real disk."""
     if asked is None:
-        usual = [Path(folder) for folder in (tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~"), ".")]
+        usual = [Path(folder) for folder in (tempfile.gettempdir(), "/var/tmp", os.environ.get("HOME", "."), ".")]
         for folder in usual:
             if os.access(folder, os.W_OK | os.X_OK) and _file_system(folder) not in _IN_MEMORY:
                 return folder.resolve()

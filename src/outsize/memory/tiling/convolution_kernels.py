@@ -54,7 +54,7 @@ def wide_from_narrow(
         result = torch.convolution(narrow, weight, None, stride, padding, dilation, True, [0] * len(slides), groups)
     if bias is not None:
         result += bias
-    out[(..., *map(within, reached, box))] = result[(..., *map(within, reached, computed))]
+    out[within(reached, box)] = result[within(reached, computed)]
 
 
 def weight_from_both(
@@ -66,7 +66,7 @@ def weight_from_both(
         wide = wide.to_mkldnn()
     settings = (stride, padding, dilation, False, [0] * len(slides), groups, [False, True, False])
     gradients = torch.ops.aten.convolution_backward(narrow.contiguous(), wide, narrow.new_empty(shape), None, *settings)
-    return gradients[1]  # type: ignore[no-any-return]
+    return gradients[1]
 
 
 def _padded(
@@ -88,7 +88,7 @@ def _padded(
     shape = [*wide.shape[:2], *map(len, frames)]
     padded = torch.empty(shape, dtype=wide.dtype, device=wide.device, memory_format=layout).zero_()
     if wide.numel():
-        padded[(..., *map(within, held, frames))] = wide
+        padded[within(held, frames)] = wide
     return padded, padding
 
 

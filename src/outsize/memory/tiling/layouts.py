@@ -34,4 +34,4 @@ def laid_out_like(sample: Tensor, meta: Tensor) -> Tensor:
 
 def _order(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda dim: (-tensor.stride(dim), -tensor.shape[dim]))
+    return sorted(range(tensor.dim()), key=lambda dim: (-tensor.stride()[dim], -tensor.shape[dim]))

@@ -36,7 +36,7 @@ def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
     def kernel(box: Box, piece: Tensor, values: Tensor, indices: Tensor) -> None:
         held = [halo(own) for halo, own in zip(halos, box[lead:], strict=True)]
         computed = [range(span.start // slide.stride, slide.narrow) for span, slide in zip(held, sliding, strict=True)]
-        own_values, own_indices = (result[(..., *map(within, box[lead:], computed))] for result in call.run(self=piece))
+        own_values, own_indices = (result[within(box[lead:], computed)] for result in call.run(self=piece))
         values.copy_(own_values)
         indices.copy_(_translate(own_indices, held, [range(slide.wide) for slide in sliding]))
 

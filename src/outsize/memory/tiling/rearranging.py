@@ -58,4 +58,4 @@ def flip(tiler: Tiler, call: Call) -> Tensor:
     cuts = [Window(dim, _Mirrored(size)) if dim in dims else dim for dim, size in enumerate(source.shape)]
     operands = [Operand(source, cuts), Operand(result, range(source.dim()), Access.WRITE)]
     tiler.sweep(source.shape, operands, lambda _, piece, out: out.copy_(piece.flip(dims)))
-    return result  # type: ignore[no-any-return]
+    return result

@@ -145,14 +145,14 @@ def vector_norm(tiler: Tiler, call: Call) -> Tensor:
 
     def reduce(piece: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         wide = torch.promote_types(piece.dtype, norms.dtype)
-        return torch.linalg.vector_norm(piece.to(wide), order, dims, keepdim)  # type: ignore[no-any-return]
+        return torch.linalg.vector_norm(piece.to(wide), order, dims, keepdim)
 
     def merge(a: Tensor, b: Tensor) -> Tensor:
         return a + b if order == 0 else torch.linalg.vector_norm(torch.stack([a, b.to(a.dtype)]), order, 0)
 
     fold_into(tiler, norms, source, dims, reduce, merge)
     passes.copy(tiler, result.view(shape), norms)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _partial_result(tensor: Tensor, dims: list[int]) -> Operand:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ def clip(stretch: range, bounds: range) -> range:
     return range(start, max(start, min(stretch.stop, bounds.stop)))
 
 
-def within(stretch: range, frame: range) -> slice:
-    """The index of a stretch, in a piece that holds `frame`."""
-    return slice(stretch.start - frame.start, stretch.stop - frame.start)
+def within(stretches: Sequence[range], frames: Sequence[range]) -> tuple[EllipsisType | slice, ...]:
+    """The index of a stretch of each trailing dimension, in a piece that holds `frames` of them."""
+    pairs = zip(stretches, frames, strict=True)
+    return (..., *(slice(stretch.start - frame.start, stretch.stop - frame.start) for stretch, frame in pairs))

@@ -1,0 +1,85 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+import safetensors.torch
+
+JOB = """
+import torch, outsize
+from neighbour import WIDTH
+
+print("loading")
+job = outsize.Job(
+    lambda: torch.nn.Linear(WIDTH, 1),
+    [(torch.ones(WIDTH), torch.zeros(1))] * 3,
+    loss=torch.nn.functional.mse_loss,
+    optimizer=lambda parameters: torch.optim.SGD(parameters, 0.01),
+)
+"""
+
+
+@pytest.fixture
+def call(tmp_path):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/tiny.py").write_text(JOB, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "jobs/neighbour.py").write_text("WIDTH = 4")
+    (tmp_path / "jobs/broken.py").write_text("1 / 0")
+
+    def run(arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        command = [sys.executable, "-m", "outsize", *arguments.split()]
+        return subprocess.run(command, cwd=tmp_path, text=True, timeout=120, **options)
+
+    return run
+
+
+def test_train_logs_plain_lines_and_saves_the_model(call, tmp_path):
+    done = call("train jobs/tiny.py --memory 2GiB --epochs 2")
+    assert done.returncode == 0, done.stderr
+    assert re.match(r"step 1/6  loss [\d.]+  peak \d+ MiB of 2.00 GiB  0:00:\d\d left\n", done.stderr)
+    assert re.search(r"after step 6 \(epochs\).*runs/tiny/model.safetensors.*peak memory", done.stdout, re.DOTALL)
+    assert safetensors.torch.load_file(tmp_path / "runs/tiny/model.safetensors")["weight"].shape == (1, 4)
+
+
+def test_json_is_alone_on_stdout_and_a_terminal_gets_a_bar(call):
+    screen, terminal = pty.openpty()
+    environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+    done = call("train jobs/tiny.py --steps 2 --json --run-dir [red]", stderr=terminal, env=environment | {"TERM": "xterm"})
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError), open(screen, "rb", buffering=0) as reader:
+        while chunk := reader.read(4096):
+            shown += chunk
+    result = json.loads(done.stdout)
+    assert (result["step"], len(result["losses"]), result["weights_path"]) == (2, 2, "[red]/model.safetensors")
+    assert re.search("━.*step 2/2  loss", shown.decode())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message", "has_traceback"),
+    [
+        ("jobs/missing.py --steps 1", 2, "does not exist", False),
+        ("jobs/tiny.py", 2, "give --steps", False),
+        ("jobs/tiny.py --steps 1 --memory 8G", 2, "GB (powers of 1000) or GiB", False),
+        ("jobs/neighbour.py --steps 1", 2, "defines no `job`", False),
+        ("jobs/tiny.py --steps 1 --memory 30MiB", 1, "already holds", False),
+        ("jobs/tiny.py --steps 1 --spill-dir /proc", 1, "--spill-dir", False),
+        ("jobs/broken.py --steps 1", 1, 'broken.py", line 1', True),
+    ],
+)
+def test_errors(call, arguments, code, message, has_traceback):
+    done = call(f"train {arguments}")
+    assert (done.returncode, "Traceback" in done.stderr) == (code, has_traceback)
+    assert message in done.stderr
+
+
+def test_help_does_not_import_torch(call):
+    done = call("train --help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "--memory" in done.stdout
+    assert "typer" in done.stderr
+    assert "torch" not in done.stderr

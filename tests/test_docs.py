@@ -1,0 +1,44 @@
+"""The examples in the docs run as they stand."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    """A page's Python runs as one script. A block that starts with a file's name is also saved as that file."""
+    for block in blocks(page, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            (tmp_path / named[1]).write_text(block)
+    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for command in ["python page.py", *re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)]:
+        done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "over by" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_brain_example_runs_inside_its_limit_and_draws(tmp_path):
+    command = [sys.executable, ROOT / "examples/brain_mri.py", "--steps", "1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"Dice before.*Dice after.*peak memory +1\.\d\d GiB of 2\.00 GiB\n", done.stdout, re.DOTALL)
+    assert (tmp_path / "runs/brain_mri.png").read_bytes().startswith(b"\x89PNG")
