@@ -73,7 +73,9 @@ def tiling_everything(seed=0, *, spilled=True):
             parts = choices.randint(min(2, most) if count == 1 else 1, most)
             extents[axis] = min(sizes[axis], math.ceil(sizes[axis] / parts / grains[axis]) * grains[axis])
             count *= parts
-        return dataclasses.replace(choose_grid(sizes, grains, layouts, scratch, 2**40), extents=tuple(extents))
+        return dataclasses.replace(
+            choose_grid(sizes, grains, layouts, scratch, 2**40), extents=tuple(extents), nbytes=0
+        )
 
     def allocate_large(pager, nbytes, keep, spare_bytes):
         return allocate(pager, max(nbytes, SMALLEST_BLOCK), keep, 2**62 if spilled else spare_bytes)

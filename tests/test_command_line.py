@@ -49,7 +49,9 @@ def test_train_logs_plain_lines_and_saves_the_model(call, tmp_path):
 def test_json_is_alone_on_stdout_and_a_terminal_gets_a_bar(call):
     screen, terminal = pty.openpty()
     environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
-    done = call("train jobs/tiny.py --steps 2 --json --run-dir [red]", stderr=terminal, env=environment | {"TERM": "xterm"})
+    done = call(
+        "train jobs/tiny.py --steps 2 --json --run-dir [red]", stderr=terminal, env=environment | {"TERM": "xterm"}
+    )
     os.close(terminal)
     shown = b""
     with suppress(OSError), open(screen, "rb", buffering=0) as reader:

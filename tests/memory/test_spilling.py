@@ -66,8 +66,9 @@ def test_numpy_aliases_see_writes_both_ways(budget):
 def test_an_array_outlives_the_spilled_tensor_that_borrowed_it(budget, monkeypatch, has_room):
     array = np.arange(2**18)
     tensor = spill(torch.from_numpy(array))
-    monkeypatch.setattr(engine().host, "limit_bytes", 2**60 * has_room)
-    del tensor
+    with monkeypatch.context() as patch:
+        patch.setattr(engine().host, "limit_bytes", 2**60 * has_room)
+        del tensor
     others = [spill(torch.ones(2**19)) for _ in range(3)]
     assert (array == np.arange(2**18)).all()
     assert all(other.sum() == 2**19 for other in others)
@@ -179,3 +180,46 @@ def test_extents_never_overlap_and_all_merge_again(tmp_path_factory, actions):
         file.release(extent)
     file.shrink()
     assert file.size == 0
+
+
+def test_a_shared_tensor_stays_shared(budget):
+    tensor = torch.zeros(2**18).share_memory_().add_(1)
+    evict_all()
+    assert not is_spilled(tensor)
+    assert tensor.sum() == 2**18
+
+
+def test_a_dlpack_alias_that_is_seen_first_does_not_zero_its_owner():
+    owner = torch.ones(2**18)
+    alias = torch.from_dlpack(owner)
+    with outsize.budget(ROOMY, exact=True):
+        for tensor in (alias, owner, owner, alias):
+            assert tensor.roll(1).sum() == 2**18
+            evict_all()
+            engine().host.release_unused()
+
+
+def test_slices_of_an_array_that_was_left_on_the_spill_file(budget, monkeypatch):
+    array = np.ones((8, 2**18), np.float32)
+    whole = spill(torch.from_numpy(array))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine().host, "limit_bytes", 0)
+        del whole
+    row = spill(torch.from_numpy(array[3])).mul_(2)
+    assert array[5].sum() == 2**18
+    engine().host.release_unused()
+    assert row.sum() == array[3].sum() == 2**19
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_cannot_write_to_memory_that_was_left_on_the_spill_file(budget, monkeypatch):
+    array = np.ones(2**18)
+    tensor = spill(torch.from_numpy(array))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine().host, "limit_bytes", 0)
+        del tensor
+    if not (child := os.fork()):
+        array *= 5
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert (array == 1).all()

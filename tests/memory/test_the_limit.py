@@ -131,3 +131,23 @@ def test_entering_again_and_inside_another_budget(tmp_path):
     assert found["peak"] <= 100 * MIB
     assert found["sums"] == [0, 1, 2]
     assert found["tiled"] == [6, 3]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "operation"),
+    [
+        ("", "torch.ones(10 * MIB).cumsum(0)"),
+        ("torch.save([torch.ones(2 * MIB) for _ in range(30)], 'a.pt')", "sum(x.sum() for x in torch.load('a.pt'))"),
+        ("", "nn.LSTM(128, 128)(torch.ones(100, 64, 128))[0].sum().backward()"),
+    ],
+    ids=["a line too long to tile", "a checkpoint larger than the limit", "a fused LSTM"],
+)
+def test_it_runs_inside(prepare, operation, tmp_path):
+    code = f"""
+        {prepare}
+        base = start_measuring()
+        with outsize.budget(base + 130 * MIB):
+            {operation}
+        answer(peak=status("VmHWM") - base)
+        """
+    assert fresh_process.run(code, tmp_path)["peak"] <= 130 * MIB

@@ -146,3 +146,21 @@ def test_no_bit_depends_on_what_was_spilled(seed):
         return [y, *(parameter.grad for parameter in model.parameters())]
 
     assert all(map(torch.equal, run(spilled=True), run(spilled=False)))
+
+
+def test_interleaved_slices_of_one_tensor_are_tiled():
+    def add_channels(x):
+        x[:, 0] += x[:, 1]
+        return x
+
+    check_tiled(add_channels, [torch.randn(3, 2, 9001)], "add_", seed=1)
+
+
+def test_results_follow_the_default_dtype():
+    with tiling_everything():
+        assert torch.ones(2**16).dtype == torch.float32
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert torch.ones(2**16).dtype == torch.float64
+        finally:
+            torch.set_default_dtype(torch.float32)

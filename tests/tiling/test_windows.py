@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import outsize
 from cases import images, per_dim, seeds, shapes, tensors
 from forcing import check_tiled
 from hypothesis import assume, given
@@ -129,3 +130,18 @@ def test_padding(rank, mode, data, seed):
     name = {"reflect": f"reflection_pad{rank}d", "replicate": f"replication_pad{rank}d"}.get(mode)
     operators = f"{name} {name}_backward" if name else "constant_pad_nd" if value else "copy_"
     check_tiled(lambda x: F.pad(x, widths, mode, value), [x], operators, seed)
+
+
+def test_a_bias_gradient_over_millions_of_voxels_keeps_its_digits():
+    """Plain PyTorch sums it in fp32, one voxel after another on some processors, and is then off by percents."""
+    convolution = torch.nn.Conv3d(8, 3, 1)
+    with outsize.budget("+256MiB"):
+        output = convolution(torch.zeros(1, 8, 160, 160, 160))
+        output.backward(torch.full_like(output, 1e-7))
+    torch.testing.assert_close(convolution.bias.grad, torch.full([3], 160**3 * 1e-7), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bicubic"])
+def test_a_scale_that_leaves_a_size_unchanged(mode):
+    x = torch.randn(1, 1, 12, 30, requires_grad=True)
+    check_tiled(lambda x: F.interpolate(x, scale_factor=1.05, mode=mode), [x], "", seed=0)

@@ -65,7 +65,13 @@ class Call:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.tensors: list[Tensor] = []
         self.has_unusual_tensors = False
-        self.signature: Hashable = (op, self._sign(args), tuple(kwargs), self._sign(kwargs.values()))
+        self.signature: Hashable = (
+            op,
+            self._sign(args),
+            tuple(kwargs),
+            self._sign(kwargs.values()),
+            torch.get_default_dtype(),
+        )
 
     def __getitem__(self, name: str) -> Any:
         position = self.op.positions[name]

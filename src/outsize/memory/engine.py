@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory import private, signals
-from outsize.memory.blocks import Block
+from outsize.memory.blocks import SMALLEST_BLOCK, Block
 from outsize.memory.calls import Call, tensors_in
 from outsize.memory.errors import NoRoom
 from outsize.memory.forecast import Forecast, forecast
@@ -67,6 +67,14 @@ class Engine:
                 self.recomputer.record(call.op, ingredients, results, slab_bytes, time.perf_counter() - started)
             return results
 
+    def notice(self, call: Call, tensor: Tensor) -> None:
+        """Take charge of a storage that was filled outside any operation, as by `torch.load`."""
+        nbytes = tensor.untyped_storage().nbytes() if private.has_plain_storage(tensor) else 0
+        if nbytes >= SMALLEST_BLOCK and tensor.device in self.pagers:
+            with self.exclusively(call):
+                self._use([tensor])
+                self.pagers[tensor.device].make_room(0, spare_bytes=nbytes)  # Another may follow.
+
     def _is_within_limit(self, device: torch.device) -> bool:
         if time.perf_counter() < self._next_reading:
             return True
@@ -109,7 +117,8 @@ class Engine:
         if not any(block.parked or not block.movable for block in blocks):
             expected.learn(pager.used_bytes() - before)
         if call.op.name in table.UNINITIALISED:
-            pager.tier.touch(results.untyped_storage())
+            for result in tensors_in(results):
+                pager.tier.touch(result.untyped_storage())
         pager.used_bytes()
         return results
 

@@ -1,5 +1,6 @@
 """Where a strided view lies in its storage."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,4 +41,21 @@ def is_dense(tensor: Tensor) -> bool:
             if stride != expected:
                 return False
             expected *= size
+    return True
+
+
+def may_overlap(a: Tensor, b: Tensor) -> bool:
+    """False only if no byte belongs to both. Views with equal strides may interleave, as `x[:, 0]` and `x[:, 1]` do."""
+    distance = b.data_ptr() - a.data_ptr()
+    if distance >= span_bytes(a) or -distance >= span_bytes(b):
+        return False
+    if (a.shape, a.stride(), a.itemsize) != (b.shape, b.stride(), b.itemsize):
+        return True
+    dims = sorted((stride * a.itemsize, size) for stride, size in zip(a.stride(), a.shape, strict=True) if size > 1)
+    run = a.itemsize
+    for position, (step, size) in enumerate(dims):
+        period = math.gcd(*(outer for outer, _ in dims[position:]))
+        if period and run <= distance % period <= period - run:
+            return False
+        run += (size - 1) * step
     return True

@@ -27,9 +27,15 @@ class Interception(private.TorchDispatchMode):
         op, kwargs = describe(func), kwargs or {}
         if types and any(private.has_own_dispatch(kind) for kind in types):
             return NotImplemented  # The subclass goes first, and its plain operations come back here.
-        if op.is_view or os.getpid() != self._process:  # A forked worker inherits the mode, but not the budget.
+        if os.getpid() != self._process:  # A forked worker inherits the mode, but not the budget.
             return func(*args, **kwargs)
-        if op.is_composite:
+        if op.is_view:
+            result = func(*args, **kwargs)
+            if op.name == "set_":
+                self._engine.notice(Call(op, args, kwargs), result)
+            return result
+        call = Call(op, args, kwargs)
+        if op.is_composite and not call.has_unusual_tensors:
             with self:
                 return private.run_composite(func, args, kwargs)
-        return self._engine.run(Call(op, args, kwargs))
+        return self._engine.run(call)

@@ -19,6 +19,7 @@ _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 # The bytes that an operator takes for each element of its first argument, beyond a contiguous copy of it.
 _PER_ELEMENT = {"bernoulli_": 4, "sort": 16, "_unique2": 32, "unique_dim": 32, "median": 8, "kthvalue": 16}
 _ONEDNN_CHANNEL_BLOCK = 16
+_RNN_VALUES_PER_UNIT = 20
 
 
 def estimate(call: Call, results: Any) -> tuple[int, int]:
@@ -28,6 +29,8 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
         return _convolution(call, outputs), 0
     if name in _LEAN or torch.Tag.pointwise in call.op.func.tags or not inputs:
         return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
+    if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
+        return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * _RNN_VALUES_PER_UNIT, 0
     if name in _MATRIX_PRODUCTS:
         matrices = inputs[-2:]
         return sum(m.nbytes for m in matrices if 1 not in m.stride()[-2:]), sum(t.nbytes for t in outputs) // 4

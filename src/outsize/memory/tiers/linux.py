@@ -100,17 +100,26 @@ def high_water_bytes() -> int:
 class Mapping(NamedTuple):
     addresses: range
     shared: bool
+    offset: int
     inode: int
 
 
 def mappings() -> list[Mapping]:
     found = []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, permissions, _, _, inode, *_ = line.split()
+        addresses, permissions, offset, _, inode, *_ = line.split()
         start, stop = (int(end, 16) for end in addresses.split(b"-"))
-        found.append(Mapping(range(start, stop), permissions.endswith(b"s"), int(inode)))
+        found.append(Mapping(range(start, stop), permissions.endswith(b"s"), int(offset, 16), int(inode)))
     return found
 
 
 def intersection(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def difference(whole: range, holes: list[range]) -> list[range]:
+    parts, start = [], whole.start
+    for hole in sorted((hole for hole in holes if intersection(hole, whole)), key=lambda hole: hole.start):
+        parts.append(range(start, hole.start))
+        start = max(start, hole.stop)
+    return [part for part in (*parts, range(start, whole.stop)) if part]

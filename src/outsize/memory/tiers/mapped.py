@@ -47,10 +47,12 @@ class MappedHost:
         self._residency = linux.Residency()
         self._file: SpillFile | None = None
         self._files: weakref.WeakSet[SpillFile] = weakref.WeakSet()
-        self._blocks: dict[Block, bool] = {}  # True for one that is a shared mapping of its own.
+        self._blocks: set[Block] = set()
+        self._borrowed: set[Block] = set()
+        self._shared: set[Block] = set()
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = 0
-        os.register_at_fork(before=self._seal_files, after_in_child=self._detach_from_parent)
+        os.register_at_fork(before=self._prepare_to_fork, after_in_child=self._detach_from_parent)
 
     def open(self) -> None:
         self._heap.tune(huge_pages=self.limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
@@ -81,22 +83,31 @@ class MappedHost:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
             for block in list(self._blocks):
                 storage = block.storage()  # Held, so that it cannot die under the call.
-                if (block.parked or self._blocks.get(block)) and block.describes(storage):
+                if (block.parked or block in self._shared) and block.describes(storage):
                     linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
         self._file_bytes_when_swept = self._residency.total_and_file_bytes()[1]
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
-        block.movable, shared = not storage.is_pinned(), False
-        if block.borrowed:
-            addresses = range(block.address, block.address + block.nbytes)
-            under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
-            ours = {file.inode for file in list(self._files)}
-            aliased = any(linux.intersection(_pages(other), addresses) for other in list(self._blocks))
-            # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
-            block.movable &= not aliased and not any(m.shared and m.inode not in ours for m in under)
-            block.unread = block.movable and any(mapping.inode for mapping in under)
-            shared = not aliased and all(mapping.shared for mapping in under)
-        self._blocks[block] = shared
+        block.borrowed |= storage.is_shared()
+        addresses = range(block.address, block.address + block.nbytes)
+        # NumPy and DLPack can put two storages on the same memory. Only the first may move it.
+        others = list(self._blocks if block.borrowed else self._borrowed)
+        is_alias = any(
+            other.address < addresses.stop and block.address < other.address + other.nbytes for other in others
+        )
+        block.movable = not is_alias and not storage.is_pinned()
+        self._blocks.add(block)
+        if not block.borrowed:
+            return
+        self._borrowed.add(block)
+        under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
+        ours = {file.inode for file in list(self._files)}
+        # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
+        is_shared = [mapping.shared and mapping.inode not in ours for mapping in under]
+        block.movable &= not any(is_shared)
+        block.unread = block.movable and any(mapping.inode for mapping in under)
+        if all(is_shared):
+            self._shared.add(block)
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
         if block.parked or not block.movable:
@@ -162,7 +173,8 @@ class MappedHost:
         return StagedFromFile(block, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
-        self._blocks.pop(block, None)
+        for blocks in (self._blocks, self._borrowed, self._shared):
+            blocks.discard(block)
         pages, extent = _pages(block), block.parked
         if not extent:
             if address_is_valid and not block.borrowed and not self._heap.trims:
@@ -201,9 +213,19 @@ class MappedHost:
             else:
                 extent.file.release(extent)
 
-    def _seal_files(self) -> None:
-        for file in list(self._files):
+    def _prepare_to_fork(self) -> None:
+        files = {file.inode: file for file in list(self._files)}
+        for file in files.values():
             file.sealed = True
+        if not any(file.size for file in files.values()):
+            return
+        # Where the file still lies under memory that no storage has now, `malloc` may have put anything there.
+        live = [_pages(block) for block in list(self._blocks) if block.parked and block.describes(block.storage())]
+        for mapping in linux.mappings():
+            if mapping.shared and mapping.inode in files:
+                for stray in linux.difference(mapping.addresses, live):
+                    offset = mapping.offset + stray.start - mapping.addresses.start
+                    linux.map_file(files[mapping.inode].descriptor, offset, len(stray), at=stray.start, shared=False)
 
     def _detach_from_parent(self) -> None:
         """Make the child's mappings private, as its memory would have been, and leave them be."""

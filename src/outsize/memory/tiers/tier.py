@@ -50,7 +50,7 @@ class Tier(Protocol):
         """Give back memory that holds nothing needed, such as an allocator's cache."""
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
-        """Set `movable` and `unread` for a storage that is seen for the first time."""
+        """Set `borrowed`, `movable` and `unread` for a storage that is seen for the first time."""
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
         """What a kernel takes by touching the view where it lies. `None` if it has to be fetched."""

@@ -102,6 +102,8 @@ class Tiler:
             if tensor is not None
         )
         grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
+        if grid.nbytes > max(self.slab_bytes, self._expected.total_bytes):
+            raise CannotTile  # It cannot be cut far enough to take less than running whole.
         blocks = [None if tensor is None else self._memory.find(tensor) for tensor, _, _ in operands]
         self._make_room(grid, blocks)
 

@@ -171,4 +171,8 @@ def _describe(call: Call, source: Tensor, target: Tensor) -> _Map:
     forward = getattr(torch.ops.aten, name).default
     names = [name for name in describe(forward).positions if name not in ("self", "output_size")]
     settings = tuple((name, tuple(value) if isinstance(value := call[name], list) else value) for name in names)
-    return _Map(forward, tuple(source.shape[-rank:]), tuple(target.shape[-rank:]), settings)
+    inputs, outputs = tuple(source.shape[-rank:]), tuple(target.shape[-rank:])
+    scales = [value for name, value in settings if name.startswith("scales")]
+    if any(scale not in (None, 1) and old == new for scale, old, new in zip(scales, inputs, outputs, strict=False)):
+        raise CannotTile  # Where a scale leaves the size unchanged, some of torch's kernels apply it and some copy.
+    return _Map(forward, inputs, outputs, settings)

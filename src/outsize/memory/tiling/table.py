@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outsize.memory.calls import Call, Operator, tensors_in
 from outsize.memory.forecast import Forecast
-from outsize.memory.geometry import Geometry, span_bytes
+from outsize.memory.geometry import may_overlap
 from outsize.memory.tiling import (
     convolution,
     lines,
@@ -118,12 +118,11 @@ def _is_unsafe_target(target: Tensor, call: Call) -> bool:
     """Whether one slab's writes could reach what another reads or writes."""
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
         return True
-    start, stop = target.data_ptr(), target.data_ptr() + span_bytes(target)
-    return any(
-        tensor.data_ptr() < stop and start < tensor.data_ptr() + span_bytes(tensor)
-        for tensor in call.tensors
-        if (tensor.data_ptr(), Geometry.of(tensor)) != (start, Geometry.of(target))
-    )
+    return any(may_overlap(tensor, target) and not _is_same_view(tensor, target) for tensor in call.tensors)
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.dtype, a.shape, a.stride()) == (b.data_ptr(), b.dtype, b.shape, b.stride())
 
 
 def is_repeatable(call: Call, expected: Forecast) -> bool:
