@@ -35,10 +35,13 @@ def load_brain() -> tuple[torch.Tensor, torch.Tensor]:
 
     grey, white = volume(datasets.load_mni152_gm_template), volume(datasets.load_mni152_wm_template)
     labels = torch.stack([1 - grey - white, grey, white]).argmax(0)
-    return volume(datasets.load_mni152_template)[None], labels
+    scan = volume(datasets.load_mni152_template)
+    brain = scan[scan > 0]
+    return torch.where(scan > 0, (scan - brain.mean()) / brain.std(), 0)[None], labels
 
 
 scan, labels = load_brain()
+class_weights = 1 / labels.flatten().bincount()  # Four voxels in five are background.
 torch.manual_seed(0)
 model = BasicUNet(spatial_dims=3, in_channels=1, out_channels=3, features=(8, 8, 16, 32, 64, 8))
 
@@ -46,8 +49,8 @@ model = BasicUNet(spatial_dims=3, in_channels=1, out_channels=3, features=(8, 8,
 job = outsize.Job(
     model,
     [(scan, labels)],
-    loss=F.cross_entropy,
-    optimizer=lambda parameters: torch.optim.Adam(parameters, lr=0.03),
+    loss=lambda output, target: F.cross_entropy(output, target, class_weights),
+    optimizer=lambda parameters: torch.optim.Adam(parameters, lr=0.04, betas=(0.7, 0.9)),
 )
 
 
