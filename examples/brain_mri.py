@@ -26,7 +26,7 @@ from nilearn import datasets
 import outsize
 
 GIB = 2**30
-TISSUES = {1: "grey matter", 2: "white matter"}
+TISSUES = {1: "grey", 2: "white"}
 
 
 def load_brain() -> tuple[torch.Tensor, torch.Tensor]:
