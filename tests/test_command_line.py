@@ -85,3 +85,30 @@ def test_help_does_not_import_torch(call):
     assert "--memory" in done.stdout
     assert "typer" in done.stderr
     assert "torch" not in done.stderr
+
+
+SCRIPT = """
+import sys, torch
+from neighbour import WIDTH
+
+print(__name__, sys.argv[1:], int(torch.ones(WIDTH, 2**26).sum()) if "--big" in sys.argv else "")
+sys.exit(3 if "--big" in sys.argv else 0)
+"""
+
+
+def test_run_gives_a_script_its_arguments_and_exit_code_inside_the_limit(call, tmp_path):
+    (tmp_path / "jobs/script.py").write_text(SCRIPT)
+    done = call("run --memory +100MiB jobs/script.py --big --memory -m --help")
+    assert (done.returncode, done.stdout) == (3, f"__main__ ['--big', '--memory', '-m', '--help'] {2**28}\n")
+    assert re.match(r"peak memory +\d+ MiB of \d+ MiB\nspilled +1\.00 GiB", done.stderr)
+
+
+def test_run_takes_a_module(call):
+    done = call("run -m json.tool --compact", input='{"a": 1}')
+    assert (done.returncode, done.stdout) == (0, '{"a":1}\n')
+
+
+def test_run_shows_the_scripts_own_traceback(call):
+    done = call("run jobs/broken.py")
+    assert done.returncode == 1
+    assert re.match(r'Traceback.*\n  File "jobs/broken.py", line 1', done.stderr)

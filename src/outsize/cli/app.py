@@ -30,6 +30,11 @@ def _checked_limit(limit: str) -> str:
     return limit
 
 
+Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")]
+SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]
+
+
 @app.callback()
 def _outsize() -> None:
     """Train what doesn't fit: state a memory limit, and your unedited model trains inside it."""
@@ -38,16 +43,14 @@ def _outsize() -> None:
 @app.command()
 def train(
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")],
-    memory: Annotated[
-        str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")
-    ] = "auto",
+    memory: Memory = "auto",
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many epochs.")] = None,
     run_dir: Annotated[
         Path | None, typer.Option(help="Where to save the model. By default, runs/ and the file's name.")
     ] = None,
-    spill_dir: Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")] = None,
-    exact: Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")] = False,
+    spill_dir: SpillDir = None,
+    exact: Exact = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Train the job that FILE defines, inside a memory limit, and save the model."""
@@ -61,6 +64,27 @@ def train(
             job = load_job(file)
             run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir or Path("runs") / file.stem)
     print(_as_json(run) if as_json else _as_text(run))
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
+    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    memory: Memory = "auto",
+    spill_dir: SpillDir = None,
+    exact: Exact = False,
+) -> None:
+    """Run any script, unedited, inside a memory limit. The report goes to stderr."""
+    if not is_module and not Path(script).exists():
+        raise typer.BadParameter(f"{script} does not exist. For a module, put -m before it.", param_hint="SCRIPT")
+    from outsize import budget
+    from outsize.workflows.script import run_as_main
+
+    with _plain_failures(), budget(memory, exact=exact, spill_dir=spill_dir) as scope:
+        exit_code = run_as_main(script, arguments or [], is_module=is_module)
+    print(scope.report(), file=sys.stderr)
+    raise typer.Exit(exit_code)
 
 
 @contextmanager
