@@ -1,10 +1,10 @@
 import math
 
 import torch
+from cases import shapes
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cases import shapes
 from outsize.memory.sizes import MIB
 from outsize.memory.tiling.slabs import Layout, Window, choose_grid
 from outsize.memory.tiling.windows import Slide

@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-import outsize
 from cases import images, per_dim, seeds, shapes, tensors
 from forcing import check_tiled
 from hypothesis import assume, given
 from hypothesis import strategies as st
+
+import outsize
 
 ranks = pytest.mark.parametrize("rank", [1, 2, 3])
 

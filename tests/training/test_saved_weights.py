@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+import fresh_process
 import pytest
 import safetensors.torch
 import torch
 
-import fresh_process
 from outsize.weights import safetensors_file
 
 FROZEN = Path(__file__).parents[1] / "frozen" / "weights-v1.safetensors"

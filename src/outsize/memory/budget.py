@@ -14,6 +14,7 @@ from outsize.memory import machine, private, signals
 from outsize.memory.engine import Engine, Settings
 from outsize.memory.errors import BudgetError
 from outsize.memory.interception import Interception
+from outsize.memory.keras_backend import keras_on_torch
 from outsize.memory.report import Report
 from outsize.memory.sizes import MIB, format_size, parse_limit
 from outsize.memory.tiers.spill_file import choose_folder
@@ -108,6 +109,7 @@ class Budget:
 
     def __enter__(self) -> "Budget":
         with signals.deferred(deliver_at_end=False), ExitStack() as undo:
+            undo.enter_context(keras_on_torch())
             _active.add(self)
             undo.callback(_active.remove, self)
             self._check_room()

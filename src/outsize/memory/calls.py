@@ -15,6 +15,7 @@ from outsize.memory.private import OpOverload
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
 # These change their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
+_OVER_ALL_PARAMETERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Operator:
     is_view: bool
     is_composite: bool
     is_random: bool
+    takes_all_parameters: bool
 
 
 @functools.cache
@@ -47,6 +49,7 @@ def describe(func: OpOverload) -> Operator:
         is_view=not is_composite and (func.is_view or changes_only_shape or name in _UNDECLARED_VIEWS),
         is_composite=is_composite,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
     )
 
 

@@ -4,13 +4,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outsize.memory import private, signals
+from outsize.memory import data_dependent, private, signals, splitting
 from outsize.memory.blocks import SMALLEST_BLOCK, Block
 from outsize.memory.calls import Call, tensors_in
 from outsize.memory.errors import NoRoom
@@ -55,8 +55,14 @@ class Engine:
             return self._run_elsewhere(call, expected.device)
         if expected.is_small and self._is_within_limit(expected.device):
             return call.run()
+        if call.op.takes_all_parameters and len(call.args[0]) > 1:
+            return splitting.run_one_by_one(call, self.run)
 
         with self.exclusively(call):
+            if expected.depends_on_data:
+                expected = replace(
+                    expected, new_bytes=expected.new_bytes + data_dependent.counted_bytes(call, self.run)
+                )
             blocks = self._use(call.tensors)
             ingredients = self._note_ingredients(call, expected)
             self._prepare_to_write(call)

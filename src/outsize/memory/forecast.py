@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import workspace
+from outsize.memory import data_dependent, workspace
 from outsize.memory.blocks import SMALLEST_BLOCK
 from outsize.memory.calls import Call, replace, tensors_in
 
@@ -25,6 +25,8 @@ class Forecast:
         workspace_bytes: What the kernel is known to take while it runs.
         spare_bytes: What it may take besides. Kept free if that is possible, but never a reason to refuse.
         total_bytes: The first two, and every storage that the call touches.
+        depends_on_data: The data has to be counted to know `new_bytes`.
+        may_be_any_size: Even small arguments can give a large result.
     """
 
     device: torch.device
@@ -33,10 +35,12 @@ class Forecast:
     workspace_bytes: int
     spare_bytes: int
     total_bytes: int
+    depends_on_data: bool
+    may_be_any_size: bool
 
     @property
     def is_small(self) -> bool:
-        return self.total_bytes < SMALLEST_BLOCK
+        return self.total_bytes < SMALLEST_BLOCK and not self.may_be_any_size
 
     def learn(self, grown_bytes: int) -> None:
         """Freed memory stays resident until it is trimmed, so growth over a call measures its workspace."""
@@ -62,7 +66,16 @@ def _work_out(call: Call) -> Forecast:
         results, new_bytes = None, 0
     known, spare = workspace.estimate(call, results)
     stored = sum({id(s): s.nbytes() for s in [tensor.untyped_storage() for tensor in call.tensors]}.values())
-    return Forecast(_device_of(call), results, new_bytes, known, spare, stored + new_bytes + known)
+    return Forecast(
+        device=_device_of(call),
+        results=results,
+        new_bytes=new_bytes,
+        workspace_bytes=known,
+        spare_bytes=spare,
+        total_bytes=stored + new_bytes + known,
+        depends_on_data=not call.has_unusual_tensors and data_dependent.depends_on_data(call),
+        may_be_any_size=call.op.name in ("bincount", "repeat_interleave"),
+    )
 
 
 def _run_on_meta(call: Call) -> tuple[Any, int]:
@@ -71,6 +84,8 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
 
     if call.has_unusual_tensors:
         raise LookupError("only strided tensors have a meta twin")
+    if call.op.takes_all_parameters and call.op.written:
+        return (), 0
     arguments = replace(call.named(), Tensor, to_meta)
     for name, value in {"device": torch.device("meta"), "generator": None, "pin_memory": None}.items():
         if name in call.op.positions and (name == "device" or name in arguments):

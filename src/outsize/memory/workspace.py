@@ -27,7 +27,7 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
     name, inputs, outputs = call.op.name, call.tensors, tensors_in(results)
     if name in ("convolution", "convolution_backward") and results is not None:
         return _convolution(call, outputs), 0
-    if name in _LEAN or torch.Tag.pointwise in call.op.func.tags or not inputs:
+    if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not inputs:
         return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
     if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
         return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * _RNN_VALUES_PER_UNIT, 0

@@ -13,9 +13,9 @@ from outsize.memory.calls import Call, replace, tensors_in
 from outsize.memory.tiling.executor import Tiler
 
 
-def results_as_plain(tiler: Tiler, call: Call) -> Any:
+def results_as_plain(tiler: Tiler, call: Call, *, always_ask: bool = False) -> Any:
     """Empty results, for an operator that takes any sizes so long as they broadcast."""
-    if all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(tiler.expected_results)):
+    if not always_ask and all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(tiler.expected_results)):
         return tiler.results()
     samples = iter(tensors_in(call.op.func(**replace(call.named(), Tensor, miniature))))
     return replace(tiler.expected_results, Tensor, lambda meta: tiler.empty_like(laid_out_like(next(samples), meta)))

@@ -51,6 +51,30 @@ def _in_place(tiler: Tiler, call: Call, reads: dict[str, Tensor]) -> Any:
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
+def one_parameter(tiler: Tiler, call: Call) -> Any:
+    """A pointwise `foreach` operation or a fused optimizer, once its lists have been cut down to one entry."""
+    lists = {name: value[0] for name, value in call.named().items() if isinstance(value, list) and tensors_in(value)}
+    large = {name: tensor for name, tensor in lists.items() if name != "state_steps"}
+    if any(tensor.shape != call.args[0][0].shape for tensor in large.values()):
+        raise CannotTile
+    if "fused" in call.op.name and not all(tensor.is_contiguous() for tensor in large.values()):
+        raise CannotTile
+    reads = {name: tensor for name, tensor in large.items() if name not in call.op.written}
+    updates = {name: tensor for name, tensor in large.items() if name in call.op.written}
+    results = [] if call.op.written else layouts.results_as_plain(tiler, call)
+
+    def kernel(*pieces: Tensor) -> None:
+        inputs = [*pieces[: len(reads)], *pieces[len(reads) + len(results) :]]
+        # The fused kernels walk raw memory, so they need pieces without gaps.
+        packed = [piece.contiguous() if "fused" in call.op.name else piece for piece in inputs]
+        computed = call.run(**{name: [piece] for name, piece in zip([*reads, *updates], packed, strict=True)})
+        for target, result in zip(pieces[len(reads) :], computed or packed[len(reads) :], strict=True):
+            target.copy_(result)
+
+    passes.elementwise(tiler, kernel, list(reads.values()), results, list(updates.values()))
+    return results or None
+
+
 @functools.cache
 def _out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
     """The overload that writes straight into a given tensor, and the name of that argument."""

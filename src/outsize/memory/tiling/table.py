@@ -11,8 +11,10 @@ from outsize.memory.calls import Call, Operator, tensors_in
 from outsize.memory.forecast import Forecast
 from outsize.memory.geometry import may_overlap
 from outsize.memory.tiling import (
+    attention,
     convolution,
     lines,
+    lookups,
     losses,
     max_pooling,
     norms,
@@ -29,6 +31,7 @@ Rule = Callable[[Tiler, Call], Any]
 
 UNINITIALISED = "empty empty_like empty_strided new_empty new_empty_strided".split()
 _CONSTANT = "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full".split()
+_FOREACH_REDUCTIONS = "_foreach_norm _foreach_max _foreach_powsum _foreach_mm".split()
 _LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy".split()
 _RESAMPLING = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
@@ -54,6 +57,10 @@ _TABLE: dict[Rule, list[str]] = {
     convolution.forward: ["convolution"],
     convolution.backward: ["convolution_backward"],
     products.matrix_product: ["mm", "addmm", "bmm", "baddbmm"],
+    attention.attention: _with_backward(["_scaled_dot_product_flash_attention_for_cpu"]),
+    lookups.embedding: ["embedding"],
+    lookups.embedding_backward: ["embedding_dense_backward"],
+    lookups.index_select: ["index_select"],
     norms.forward: ["native_batch_norm", "native_group_norm", "native_layer_norm"],
     norms.backward: ["native_batch_norm_backward", "native_group_norm_backward", "native_layer_norm_backward"],
     max_pooling.forward: ["max_pool2d_with_indices", "max_pool3d_with_indices"],
@@ -106,6 +113,8 @@ def _rule_of(op: Operator) -> Rule | None:
     if op.name in _RULES:
         has_out_argument = not set(op.written) <= {"self", "running_mean", "running_var"}
         return None if has_out_argument else _RULES[op.name]
+    if op.takes_all_parameters:
+        return None if op.name in _FOREACH_REDUCTIONS else pointwise.one_parameter
     name = op.name.removesuffix("_")
     packet = getattr(torch.ops.aten, name, None)
     siblings = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
@@ -128,7 +137,9 @@ def _is_same_view(a: Tensor, b: Tensor) -> bool:
 def is_repeatable(call: Call, expected: Forecast) -> bool:
     """Whether running the call again on equal inputs gives equal bits, and changes nothing else."""
     sums_in_any_order = "scatter" in call.op.name
-    is_pure = not (call.op.is_random or sums_in_any_order or call.op.name in UNINITIALISED)
+    is_pure = not (
+        call.op.is_random or call.op.takes_all_parameters or sums_in_any_order or call.op.name in UNINITIALISED
+    )
     return is_pure and bool(tensors_in(expected.results)) and rule_for(call, expected) is not None
 
 

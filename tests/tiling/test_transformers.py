@@ -1,0 +1,75 @@
+"""Embeddings, attention and optimizers that take every parameter at once."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import seeds, shapes, tensors
+from forcing import check_tiled, in_large_storage, tiling_everything
+from hypothesis import given
+from hypothesis import strategies as st
+
+
+@given(st.data(), st.sampled_from([None, 0]), seeds)
+def test_embedding(data, padding, seed):
+    table = data.draw(tensors(data.draw(shapes(2, 2))))
+    inputs = [torch.randint(len(table), data.draw(shapes(1, 2))), table]
+    check_tiled(lambda *x: F.embedding(*x, padding), inputs, "embedding embedding_dense_backward", seed)
+
+
+@given(st.data(), seeds)
+def test_index_select(data, seed):
+    table = data.draw(tensors(data.draw(shapes())))
+    dim = data.draw(st.integers(-table.dim(), table.dim() - 1))
+    inputs = [table, torch.randint(table.shape[dim], [7])]
+    check_tiled(lambda table, index: table.index_select(dim, index), inputs, "index_select", seed)
+
+
+def test_an_index_out_of_range_is_still_an_error():
+    with tiling_everything(), pytest.raises(IndexError):
+        F.embedding(torch.tensor([1, 5]), in_large_storage(torch.ones(5, 3)))
+
+
+@given(st.data(), st.sampled_from(["none", "causal", "shared mask", "own mask"]), seeds)
+def test_attention(data, masking, seed):
+    batch, heads, queries, keys, width = data.draw(shapes(5, 5, least=2, most=5))
+    inputs = [torch.randn(batch, n, heads, width).transpose(1, 2).requires_grad_() for n in (queries, keys, keys)]
+    inputs += {"shared mask": [torch.randn(queries, keys)], "own mask": [torch.randn(batch, 1, queries, keys)]}.get(
+        masking, []
+    )
+    name = "_scaled_dot_product_flash_attention_for_cpu"
+    check_tiled(
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=masking == "causal"),
+        inputs,
+        f"{name} {name}_backward",
+        seed,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "operator"),
+    [
+        ("AdamW", {"foreach": True}, "_foreach_addcdiv_"),
+        ("RMSprop", {"foreach": True, "momentum": 0.5}, "_foreach_sqrt"),
+        ("AdamW", {"fused": True, "amsgrad": True}, "_fused_adamw_"),
+        ("SGD", {"fused": True, "momentum": 0.9}, "_fused_sgd_"),
+        ("Adagrad", {"fused": True}, "_fused_adagrad_"),
+    ],
+)
+def test_optimizers_over_all_parameters(name, options, operator):
+    def train(model):
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01, **options)
+        for step in range(3):
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, step + 1.0) + parameter.detach()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 100.0, foreach=True)
+            optimizer.step()
+        return model.state_dict()
+
+    model = torch.nn.Sequential(torch.nn.Linear(300, 200), torch.nn.Linear(200, 500))
+    plain = train(copy.deepcopy(model))
+    with tiling_everything() as tiled:
+        ours = train(model)
+    assert operator in tiled
+    torch.testing.assert_close(ours, plain)
