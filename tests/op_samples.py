@@ -1,8 +1,9 @@
 """Torch's own operator samples, with every input spilled and tiling forced, against plain PyTorch.
 
-python tests/op_samples.py [NAME ...]    # All operators by default.
+Run it as a script: importing the samples changes torch's global state.
 """
 
+import argparse
 import random
 import sys
 import warnings
@@ -52,7 +53,7 @@ def evaluate(op, sample, prepare):
     return prepare(tensors, compute)
 
 
-def check(name, most_samples=6):
+def check(name, most_samples):
     """Raises if any sample differs. Returns whether anything was spilled, and the operators that were tiled."""
     op, spilled, tiled = OPERATORS[name], [], set()
     supported = op.supported_dtypes("cpu")
@@ -84,11 +85,17 @@ def check(name, most_samples=6):
     return any(spilled), tiled
 
 
-def main(names):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="all operators by default")
+    parser.add_argument("--slice", type=int, help="take this many operators, drawn with a fixed seed")
+    parser.add_argument("--samples", type=int, default=6, help="for each operator, at most (default: %(default)s)")
+    options = parser.parse_args()
+    names = options.names or random.Random(0).sample(list(OPERATORS), options.slice or len(OPERATORS))
     failed, spilled, tiled = [], 0, 0
     for name in names:
         try:
-            did_spill, did_tile = check(name)
+            did_spill, did_tile = check(name, options.samples)
             spilled, tiled = spilled + did_spill, tiled + bool(did_tile)
         except Exception as error:
             failed.append(name)
@@ -99,4 +106,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or list(OPERATORS)))
+    sys.exit(main())

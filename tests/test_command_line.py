@@ -54,7 +54,7 @@ def test_json_is_alone_on_stdout_and_a_terminal_gets_a_bar(call):
     )
     os.close(terminal)
     shown = b""
-    with suppress(OSError), open(screen, "rb", buffering=0) as reader:
+    with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
         while chunk := reader.read(4096):
             shown += chunk
     result = json.loads(done.stdout)
