@@ -223,3 +223,14 @@ def test_a_child_cannot_write_to_memory_that_was_left_on_the_spill_file(budget, 
         os._exit(0)
     os.waitpid(child, 0)
     assert (array == 1).all()
+
+
+@pytest.mark.parametrize("offset", [1, 2, 3])
+def test_weights_at_an_odd_address_as_in_older_safetensors_files(offset):
+    values = torch.randn(2**17)
+    memory = bytearray(offset) + values.numpy().tobytes()
+    weights = torch.frombuffer(memory, dtype=torch.float32, offset=offset)
+    with tiling_everything():
+        doubled = spill(weights).mul_(2) + 0
+    assert torch.equal(doubled, values * 2)
+    assert torch.equal(weights, doubled)

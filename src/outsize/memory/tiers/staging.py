@@ -26,8 +26,9 @@ class StagedFromFile:
         buffer = torch.empty(self._runs.staged_bytes + 4 * PAGE, dtype=torch.uint8, device="cpu")
         self._spare_page = buffer.data_ptr() + -buffer.data_ptr() % PAGE
         self._copy = self._spare_page + PAGE + self._first % PAGE
-        offset = (self._copy - buffer.data_ptr()) // view.itemsize
-        self.tensor = Geometry(view.dtype, offset, view.shape, self._runs.staged_strides).on(buffer.untyped_storage())
+        # A slice of the storage, since a view into a mapped file need not start at a multiple of its item size.
+        storage = buffer.untyped_storage()[self._copy - buffer.data_ptr() :]
+        self.tensor = Geometry(view.dtype, 0, view.shape, self._runs.staged_strides).on(storage)
         self.has_gaps = self._runs.has_gaps
 
     def load(self) -> None:
