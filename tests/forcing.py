@@ -10,8 +10,8 @@ import torch
 
 import outsize
 from outsize.memory.blocks import SMALLEST_BLOCK
-from outsize.memory.budget import engine
-from outsize.memory.engine import Engine, Settings
+from outsize.memory.bounds import Tiling
+from outsize.memory.engine import Engine, engine
 from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager
 from outsize.memory.policy import Link, Throughput
@@ -25,7 +25,7 @@ def evict_all(*roots):
     """Evict every storage that the engine knows. Those that autograd reaches from `roots` may be dropped."""
     with engine().exclusively():
         engine().recomputer.roots = list(roots)
-        for pager in engine().pagers.values():
+        for pager in engine().pagers.values():  # The host's first, or it would send a GPU's storages on to disk.
             pager.make_room(0, spare_bytes=2**62)
 
 
@@ -38,7 +38,7 @@ def spill(tensor):
 
 
 def is_spilled(tensor):
-    block = engine().find(tensor)
+    block = engine().pagers.find(tensor)
     return bool(block and block.parked)
 
 
@@ -61,7 +61,7 @@ def in_large_storage(tensor, offset=1031):
 
 
 @contextmanager
-def tiling_everything(seed=0, *, spilled=True):
+def tiling_everything(seed=0, *, spilled=True, device=None):
     """A budget that cuts each operation along random axes, over spilled storages. Gives the operators that it tiled."""
     choices, tiled = random.Random(seed), set()
     choose_grid, execute, allocate = slabs.choose_grid, Engine._execute, Pager.allocate
@@ -89,8 +89,8 @@ def tiling_everything(seed=0, *, spilled=True):
         return results, slab_bytes
 
     with (
-        outsize.budget(ROOMY),
-        mock.patch.object(engine(), "settings", Settings(slab_bytes=1)),
+        outsize.budget(ROOMY, device=device),
+        mock.patch.dict(engine().tilings, dict.fromkeys(engine().tilings, Tiling(1, 1))),
         mock.patch.object(slabs, "choose_grid", random_grid),
         mock.patch.object(Pager, "allocate", allocate_large),
         mock.patch.object(Engine, "_execute", record),

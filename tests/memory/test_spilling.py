@@ -1,5 +1,6 @@
 """A spilled tensor is the same tensor, to everyone who can reach it."""
 
+import ctypes
 import gc
 import os
 import threading
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outsize
-from outsize.memory.budget import engine
+from outsize.memory.engine import engine
 from outsize.memory.policy import Link
 from outsize.memory.runs import PAGE
 from outsize.memory.tiers.spill_file import SpillFile
@@ -139,6 +140,37 @@ def test_a_storage_that_gets_other_memory_unseen_harms_no_one(reallocate):
     assert all((heir == 7).all() for heir in heirs)
 
 
+@pytest.mark.parametrize("numel", [2**16, 2**24])
+def test_a_spilled_storage_that_is_freed_and_filled_again_as_sharding_does(numel):
+    with outsize.budget(ROOMY, exact=True):
+        tensor = spill(torch.ones(numel))
+    storage = tensor.untyped_storage()
+    storage.resize_(0).resize_(numel * 4)
+    tensor.fill_(3)
+    with outsize.budget(ROOMY, exact=True):
+        assert not is_spilled(tensor)
+        assert tensor.mean() == 3
+        spill(tensor).untyped_storage().resize_(numel * 8)
+        assert tensor.mean() == 3
+
+
+def test_an_address_from_data_ptr_holds_while_its_tensor_lives(budget):
+    tensor = torch.ones(2**18)
+    address = tensor.data_ptr()
+    evict_all()
+    tensor.mul_(2)
+    assert ctypes.c_float.from_address(address + 4 * 2**17).value == 2
+
+
+def test_an_array_made_of_a_spilled_tensor_stays_its_alias(budget):
+    tensor = spill(torch.zeros(2**18))
+    array = tensor.numpy()
+    tensor.add_(1)
+    array += 1
+    evict_all()
+    assert tensor.sum() == array.sum() == 2**19
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
     with tiling_everything():
@@ -158,7 +190,7 @@ def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
 def test_the_disk_is_given_back(tmp_path):
     with outsize.budget(ROOMY, spill_dir=tmp_path):
         tensor = spill(torch.ones(2**20))
-        descriptor = engine().find(tensor).parked.file.descriptor
+        descriptor = engine().pagers.find(tensor).parked.file.descriptor
         assert os.fstat(descriptor).st_size >= tensor.nbytes - 2 * PAGE
         del tensor
         gc.collect()

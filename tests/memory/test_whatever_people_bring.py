@@ -1,67 +1,55 @@
 """Code that is not a plain feed-forward network gives plain PyTorch's results."""
 
-import random
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fresh_process
 import pytest
 import torch
 from cases import seeds
-from forcing import ROOMY, evict_all, slow_disk, tiling_everything
+from forcing import ROOMY, evict_all, is_spilled, slow_disk, spill, tiling_everything
 from hypothesis import given
 from hypothesis import strategies as st
+from random_programs import run_program
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 
 import outsize
 
 MIB = 2**20
 SIDE = 192
 
-MOVES = [
-    lambda a, b: a.sin(),
-    lambda a, b: a * b,
-    lambda a, b: (a @ b) / SIDE,
-    lambda a, b: a.softmax(0),
-    lambda a, b: a.T,
-    lambda a, b: a.detach(),
-    lambda a, b: a[1].expand(SIDE, SIDE),
-    lambda a, b: a.clone().relu_(),
-    lambda a, b: a.mul_(0.5),
-    lambda a, b: a[::2].add_(b[1::2].clone()).repeat(2, 1),
-    lambda a, b: torch.dropout(a, 0.1, True),
-    lambda a, b: torch.from_numpy(a.detach().numpy()),
-    lambda a, b: a.detach().numpy().fill(0.25) or a,
-    lambda a, b: torch.autograd.grad(a.square().sum(), b, retain_graph=True)[0],
-]
-
-
-def run_program(seed, length, squeeze):
-    """Random views, writes, aliases, deletions and backward passes. An error is a result like any other."""
-    draw = random.Random(seed)
-    torch.manual_seed(seed)
-    leaves = [torch.randn(SIDE, SIDE, requires_grad=True) for _ in range(2)]
-    live, errors = [leaf * 1 for leaf in leaves], []
-    for position in range(length):
-        try:
-            live.append(draw.choice(MOVES)(draw.choice(live), draw.choice(live)))
-            if draw.random() < 0.2:
-                live[-1].sum().backward(retain_graph=True)
-        except RuntimeError:
-            errors.append(position)
-        while len(live) > 2 and draw.random() < 0.5:
-            del live[draw.randrange(len(live) - 1)]
-        if draw.random() < 0.5:
-            squeeze(*live)
-    return errors, live, [leaf.grad for leaf in leaves], torch.get_rng_state()
-
 
 @given(seeds, st.integers(10, 60))
 def test_random_programs_equal_plain_pytorch(seed, length):
-    plain = run_program(seed, length, lambda *live: None)
+    plain = run_program(seed, length, SIDE)
     with slow_disk(), outsize.budget(ROOMY, exact=True):
-        ours = run_program(seed, length, evict_all)
+        ours = run_program(seed, length, SIDE, squeeze=evict_all)
     torch.testing.assert_close(ours, plain, rtol=0, atol=0, equal_nan=True)
+
+
+def test_random_programs_under_random_limits(tmp_path):
+    found = fresh_process.run(
+        f"""
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import random
+        from random_programs import digest, run_program
+        rows = []
+        for seed in range(8):
+            plain = digest(run_program(seed, 60, 512))
+            room = random.Random(seed).randrange(36, 48) * MIB
+            with outsize.budget(f"+{{room}}", exact=True) as budget:
+                results = run_program(seed, 60, 512, ballast=12)
+            rows.append([digest(results) == plain, budget.report().spilled_bytes > 0])
+            del results
+        answer(rows=rows)
+        """,
+        tmp_path,
+    )
+    assert found["rows"] == [[True, True]] * 8
 
 
 class NumpySquare(torch.autograd.Function):
@@ -96,6 +84,7 @@ def in_inference_mode(x):
 FEATURES = {
     "custom function": lambda x: NumpySquare.apply(x.sin()),
     "hook": with_a_hook,
+    "checkpoint": lambda x: checkpoint(lambda y: (y @ y).tanh().cos(), x / 16, use_reentrant=False),
     "autocast": in_autocast,
     "inference mode": in_inference_mode,
     "double backward": lambda x: torch.autograd.grad(x.tanh().sum(), x, create_graph=True)[0],
@@ -120,12 +109,84 @@ def test_values_and_gradients(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_a_compiled_function_runs_eagerly_under_the_budget():
-    x = torch.randn(SIDE, SIDE)
-    with tiling_everything() as tiled:
-        result = torch.compile(lambda x: x.sin() * 2)(x)
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_function_runs_eagerly_says_so_and_compiles_afterwards(fullgraph):
+    x, graphs = torch.randn(SIDE, SIDE), []
+    function = torch.compile(lambda x: x.sin() * 2, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
+    with pytest.warns(UserWarning, match="runs eagerly") as warned, tiling_everything() as tiled:
+        result = function(x)
     assert "sin" in tiled
-    torch.testing.assert_close(result, x.sin() * 2)
+    assert __file__ in [warning.filename for warning in warned]
+    assert not graphs
+    torch.testing.assert_close(result, function(x))
+    assert graphs
+
+
+def with_flex_attention(x):
+    heads = x.view(2, 3, SIDE, -1)
+    return flex_attention(heads, heads.cos(), heads, score_mod=lambda score, b, h, q, k: score - (q - k).abs())
+
+
+@pytest.mark.filterwarnings("ignore:.*(non-leaf|deprecated|without torch.compile)")
+@pytest.mark.parametrize(
+    ("function", "needs_grad", "inner"),
+    [
+        (lambda x: torch.cond(x.sum() < 1e9, lambda y: y.sin(), lambda y: y.tanh(), [x]), True, {"sin", "cos"}),
+        (with_flex_attention, False, {"bmm"}),
+    ],
+    ids=["cond", "flex attention"],
+)
+def test_the_operations_inside_a_higher_order_operator_are_bounded_too(function, needs_grad, inner):
+    def run():
+        y = function(x)
+        return y, torch.autograd.grad(y.sum(), x) if needs_grad else None
+
+    x = torch.randn(SIDE, SIDE, requires_grad=needs_grad)
+    with tiling_everything() as tiled:
+        ours = run()
+    assert inner <= tiled
+    torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_forked_loader_workers_read_a_spilled_dataset_while_the_parent_spills_more():
+    with outsize.budget(ROOMY, exact=True):
+        dataset = torch.utils.data.TensorDataset(spill(torch.arange(16.0)[:, None].repeat(1, 2**16)))
+        seen = []
+        for (batch,) in torch.utils.data.DataLoader(dataset, 2, num_workers=2, multiprocessing_context="fork"):
+            seen += batch.mean(1).tolist()
+            dataset.tensors[0].add_(100)
+            spill(torch.full([2**20], -1.0))
+    assert seen == list(range(16))
+
+
+def test_memory_that_a_collective_works_on_stays_in_place(tmp_path):
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with outsize.budget(ROOMY, exact=True):
+            bucket, gathered = spill(torch.ones(2**20)), spill(torch.zeros(2**20))
+            work = torch.distributed.all_gather([gathered], bucket, async_op=True)
+            evict_all()
+            assert not is_spilled(bucket)
+            assert not is_spilled(gathered)
+            work.wait()
+            assert gathered.sum() == 2**20
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_threads_that_each_enter_the_budget():
+    def work(seed):
+        with budget:
+            x = torch.full([2**18], float(seed))
+            for _ in range(20):
+                x = x + 1
+                evict_all()
+            return x.mean().item()
+
+    budget = outsize.budget(ROOMY)
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(work, range(3))) == [20, 21, 22]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from outsize.memory.sizes import parse_limit
 from outsize.weights.run_folder import RunFolderError
 
 if TYPE_CHECKING:
+    from outsize.memory.budget import Budget
     from outsize.training.run import Run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,6 +33,10 @@ def _checked_limit(limit: str) -> str:
 
 Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")]
 SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory the limit is for: cpu or cuda.")]
+HostLimit = Annotated[
+    str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the process itself.")
+]
 Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]
 
 
@@ -49,6 +54,8 @@ def train(
     run_dir: Annotated[
         Path | None, typer.Option(help="Where to save the model. By default, runs/ and the file's name.")
     ] = None,
+    device: Device = None,
+    host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
     exact: Exact = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -56,13 +63,14 @@ def train(
     """Train the job that FILE defines, inside a memory limit, and save the model."""
     if steps is None and epochs is None:
         raise typer.BadParameter("Say when to stop: give --steps, --epochs or both.")
-    from outsize import budget, fit
+    from outsize import fit
 
     with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        scope = budget(memory, exact=exact, spill_dir=spill_dir)
+        scope = _budget(memory, device, host_limit, spill_dir, exact)
         with scope:  # What the file loads counts too.
             job = load_job(file)
-            run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir or Path("runs") / file.stem)
+            run_dir = run_dir or Path("runs") / file.stem
+            run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir, device=device)
     print(_as_json(run) if as_json else _as_text(run))
 
 
@@ -72,19 +80,29 @@ def run(
     arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
     is_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
     memory: Memory = "auto",
+    device: Device = None,
+    host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
     exact: Exact = False,
 ) -> None:
     """Run any script, unedited, inside a memory limit. The report goes to stderr."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"{script} does not exist. For a module, put -m before it.", param_hint="SCRIPT")
-    from outsize import budget
     from outsize.workflows.script import run_as_main
 
-    with _plain_failures(), budget(memory, exact=exact, spill_dir=spill_dir) as scope:
+    with _plain_failures(), _budget(memory, device, host_limit, spill_dir, exact) as scope:
         exit_code = run_as_main(script, arguments or [], is_module=is_module)
     print(scope.report(), file=sys.stderr)
     raise typer.Exit(exit_code)
+
+
+def _budget(memory: str, device: str | None, host_limit: str, spill_dir: Path | None, exact: bool) -> "Budget":
+    from outsize import budget
+
+    try:
+        return budget(memory, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--device") from None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from outsize.memory import private
 from outsize.memory.sizes import KIB
 
 # Smaller storages stay where they are: each spilled one costs two of a process's 65,000 mappings.
@@ -25,6 +26,7 @@ class Block:
         writes: How many in-place operations have changed it.
         recipe: How to compute it again, if that is known.
         holders: The handles through which autograd keeps it for backward.
+        loans: Weak references to the tensors whose address was asked for.
         dependents: The dropped results that are going to be computed from it.
     """
 
@@ -40,12 +42,18 @@ class Block:
     writes: int = 0
     recipe: Any = None
     holders: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+    loans: dict[int, Any] = field(default_factory=dict)
     dependents: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+
+    def is_lent(self) -> bool:
+        if self.loans:
+            self.loans = {key: loan for key, loan in self.loans.items() if not loan.expired()}
+        return bool(self.loans)
 
     def describes(self, storage: UntypedStorage | None) -> bool:
         """False once the storage has died, or was given other memory by `resize_` or `share_memory_`."""
         return (
             storage is not None
             and storage is self.storage()
-            and (storage.data_ptr(), storage.nbytes()) == (self.address, self.nbytes)
+            and (private.address_of(self.identity), storage.nbytes()) == (self.address, self.nbytes)
         )

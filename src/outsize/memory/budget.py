@@ -1,26 +1,24 @@
 """`budget`: the public face of the engine."""
 
-import functools
 import os
-import sys
 import threading
 from contextlib import ExitStack
-from dataclasses import dataclass
 from types import TracebackType
 
 import torch
 
-from outsize.memory import machine, private, signals
-from outsize.memory.engine import Engine, Settings
+from outsize.memory import private, signals
+from outsize.memory.bounds import Bound
+from outsize.memory.engine import CPU, engine
 from outsize.memory.errors import BudgetError
-from outsize.memory.interception import Interception
+from outsize.memory.interception import Interception, reach_past_the_mode
 from outsize.memory.keras_backend import keras_on_torch
 from outsize.memory.report import Report
+from outsize.memory.scopes import USE_THE_CPU, Scope, active
 from outsize.memory.sizes import MIB, format_size, parse_limit
-from outsize.memory.tiers.spill_file import choose_folder
-from outsize.memory.tiers.tier import UNLIMITED
+from outsize.memory.tiers import cuda
+from outsize.memory.tiers.disk import choose_folder
 
-_SMALLEST_SLAB, _LARGEST_SLAB = 4 * MIB, 256 * MIB
 _LEAST_ROOM = 8 * MIB
 
 
@@ -42,11 +40,12 @@ def budget(
     ```
 
     Args:
-        limit: The most that the whole process may hold. Bytes as an int, `"8GiB"`, `"8 GB"`, `"80%"`
-            of what is available, `"+256MiB"` above what is held now, or `"auto"`, which is `"80%"`.
+        limit: The most that the whole process may hold, or on a GPU the most that torch may reserve there.
+            Bytes as an int, `"8GiB"`, `"8 GB"`, `"80%"` of what is available, `"+256MiB"` above what is held
+            now, or `"auto"`, which is `"80%"`.
         exact: Never tile, so that every bit of the results is plain PyTorch's.
-        device: The device whose memory `limit` bounds. Only the CPU is supported. An operation on
-            another device is an error, unless `device="cpu"` says that the process alone is meant.
+        device: Whose memory `limit` bounds: `"cpu"`, or `"cuda"` for each GPU that is used. By default it is
+            the process's until that uses a GPU.
         host_limit: A limit on the process. On the CPU it bounds the same memory, so the lower one holds.
         spill_dir: The folder for the spill file. By default, the temporary folder if it is on a real disk.
 
@@ -58,25 +57,22 @@ def budget(
     return Budget(limit, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
 
 
-def check_device(device: str | torch.device | None) -> None:
-    if device is not None and torch.device(device).type != "cpu":
-        raise ValueError(f'A budget cannot bound the memory of {device}. Use device="cpu", with the model there.')
-
-
-@functools.cache
-def engine() -> Engine:
-    if sys.platform != "linux":
-        raise OSError(f"A budget needs Linux, and this is {sys.platform}. On Windows, run it under WSL 2.")
-    private.load_lazy_modules()
-    return Engine()
-
-
-@dataclass
-class _Totals:
-    peak_bytes: int = 0
-    spilled_bytes: int = 0
-    recomputed_ops: int = 0
-    tiled_ops: int = 0
+def checked_device(device: str | torch.device) -> torch.device:
+    """The device with its index, if a budget can bound it."""
+    try:
+        named = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f'{device!r:.60} is not a device. Write "cpu", "cuda" or "cuda:1".') from None
+    if named.type == "cpu":
+        return CPU
+    if named.type not in cuda.DEVICE_TYPES:
+        raise ValueError(f"A budget cannot bound the memory of {named}. {USE_THE_CPU}")
+    if (count := torch.get_device_module(named).device_count()) <= (named.index or 0):
+        raise ValueError(
+            f"Cannot use {named}: torch {torch.__version__} finds {count} GPU{'s' * (count != 1)}. "
+            'Check the driver, CUDA_VISIBLE_DEVICES and that torch was built for CUDA, or use device="cpu".'
+        )
+    return cuda.with_index(named)
 
 
 class Budget:
@@ -91,28 +87,35 @@ class Budget:
         host_limit: int | str,
         spill_dir: str | os.PathLike[str] | None,
     ) -> None:
-        stated = [parse_limit(limit)] + ([parse_limit(host_limit)] if host_limit != "auto" else [])
-        check_device(device)
-        self._names_cpu = device is not None
-        host = engine().host
-        self._spill_dir = choose_folder(spill_dir)
-        host.spill_to(self._spill_dir)
+        stated, on_host = parse_limit(limit), parse_limit(host_limit)
+        named = None if device is None else checked_device(device)
+        folder, host = choose_folder(spill_dir), engine().host
         host.release_unused()
-        held, available = host.used_bytes(), machine.available_bytes()
-        binding = min(stated, key=lambda each: each.resolve(held, available))
-        self.limit_bytes = binding.resolve(held, available)
-        # A slab's size decides the rounding, so it follows from the limit as stated and not from a reading.
-        scale = int(binding.amount) // 4 if binding.kind == "extra" else self.limit_bytes // 8
-        self._slab_bytes = None if exact else min(max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB), _LARGEST_SLAB)
-        self._totals = _Totals()
+        bound, host_bound = (Bound.resolve(each, host, exact=exact) for each in (stated, on_host))
+        if host_limit != "auto":
+            bound = min(bound, host_bound, key=lambda each: each.limit_bytes)
+        self._scope = Scope(None if named == CPU else stated, host_bound, exact, folder, {CPU: bound})
+        for gpu in cuda.devices_in_use() if named in (None, CPU) else [named]:
+            self._scope.extend_to(gpu)
         self._exits: dict[int, list[ExitStack]] = {}
+
+    @property
+    def device(self) -> torch.device:
+        """The device that `limit_bytes` is for."""
+        return self._scope.device
+
+    @property
+    def limit_bytes(self) -> int:
+        return self._scope.bounds[self.device].limit_bytes
 
     def __enter__(self) -> "Budget":
         with signals.deferred(deliver_at_end=False), ExitStack() as undo:
             undo.enter_context(keras_on_torch())
-            _active.add(self)
-            undo.callback(_active.remove, self)
-            self._check_room()
+            active.add(self._scope)
+            undo.callback(active.remove, self._scope)
+            for device in self._scope.bounds:
+                self._check_room(device)
+            reach_past_the_mode()
             if not private.is_active(Interception):
                 undo.enter_context(Interception(engine()))
             self._exits.setdefault(threading.get_ident(), []).append(undo.pop_all())
@@ -126,66 +129,33 @@ class Budget:
 
     def report(self) -> Report:
         """What the budget has done so far. It may be called inside the block too."""
-        _active.settle_accounts()
-        return Report(limit_bytes=self.limit_bytes, spill_dir=str(self._spill_dir), **vars(self._totals))
+        active.settle_accounts()
+        scope = self._scope
+        return Report(
+            device=str(scope.device),
+            limit_bytes=self.limit_bytes,
+            peak_bytes=scope.peak_bytes[scope.device],
+            host_limit_bytes=scope.bounds[CPU].limit_bytes,
+            host_peak_bytes=scope.peak_bytes[CPU],
+            spill_dir=str(scope.spill_dir),
+            **{name: scope.counts[name] for name in ("spilled_bytes", "recomputed_ops", "tiled_ops")},
+        )
 
-    def _check_room(self) -> None:
-        pager = engine().pagers[engine().host.device]
+    def _check_room(self, device: torch.device) -> None:
+        pager = engine().pagers[device]
         with engine().exclusively():
             if pager.can_fit(_LEAST_ROOM):
                 return pager.make_room(_LEAST_ROOM)
-        needed = pager.no_room(_LEAST_ROOM).needed_bytes
+        needed, held = pager.no_room(_LEAST_ROOM).needed_bytes, format_size(pager.used_bytes())
+        limit = f"The {'limit' if device == self.device else 'host_limit'} of {format_size(pager.tier.limit_bytes)}"
+        cause = f"{device} already holds {held}, and {format_size(pager.tier.margin)} have to stay free"
+        if device == CPU:
+            cause = f"this process already holds {held}, and the limit counts all of it, Python and torch too"
+        may_mean_gpu = self.device == CPU and self._scope.limit and torch.cuda.is_available()
         raise BudgetError(
-            f"The limit of {format_size(self.limit_bytes)} is too low: this process already holds "
-            f"{format_size(pager.used_bytes())}, and the limit counts all of it, Python and torch too. "
-            f'Raise it to "{needed // MIB}MiB" or more, state it as room above what is held ("+1GiB"), '
-            "or load large things inside the budget.",
+            f'{limit} is too low: {cause}. Raise it to "{needed // MIB}MiB" or more, state it as room above what is '
+            'held ("+1GiB"), or load large things inside the budget.'
+            + ' If it is meant for the GPU, say device="cuda".'
+            * bool(may_mean_gpu),
             needed,
         )
-
-
-class _ActiveBudgets:
-    """The budgets that are entered now. The strictest of their settings hold, and each counts all that happens."""
-
-    def __init__(self) -> None:
-        self._budgets: list[Budget] = []
-        self._counted = _Totals()
-
-    def add(self, budget: Budget) -> None:
-        with engine().exclusively():
-            engine().host.spill_to(budget._spill_dir)
-            self.settle_accounts()
-            self._budgets.append(budget)
-            self._apply()
-            if len(self._budgets) == 1:
-                engine().host.open()
-
-    def remove(self, budget: Budget) -> None:
-        with engine().exclusively():
-            self.settle_accounts()
-            self._budgets.remove(budget)
-            self._apply()
-            if not self._budgets:
-                engine().host.close()
-
-    def settle_accounts(self) -> None:
-        host = engine().host
-        pager = engine().pagers[host.device]
-        now = _Totals(
-            host.high_water_bytes(), host.link.writes.nbytes, engine().recomputer.recomputed_ops, engine().tiled_ops
-        )
-        # The kernel's high-water mark is exact, but tells of this stretch only if it rose during it.
-        peak = max(pager.used_bytes(), pager.peak_bytes, now.peak_bytes * (now.peak_bytes > self._counted.peak_bytes))
-        for totals in {id(budget): budget._totals for budget in self._budgets}.values():
-            totals.peak_bytes = max(totals.peak_bytes, peak)
-            for name in ("spilled_bytes", "recomputed_ops", "tiled_ops"):
-                setattr(totals, name, getattr(totals, name) + getattr(now, name) - getattr(self._counted, name))
-        self._counted, pager.peak_bytes = now, 0
-
-    def _apply(self) -> None:
-        slabs = [budget._slab_bytes or 0 for budget in self._budgets]
-        engine().settings = Settings(min(slabs, default=0) or None, all(budget._names_cpu for budget in self._budgets))
-        engine().host.limit_bytes = min((budget.limit_bytes for budget in self._budgets), default=UNLIMITED)
-
-
-_active = _ActiveBudgets()

@@ -14,7 +14,7 @@ from outsize.memory.private import OpOverload
 # These allocate nothing, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
 # These change their running statistics, though their schemas do not say so.
-_UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
+_UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _OVER_ALL_PARAMETERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 
 
@@ -30,6 +30,7 @@ class Operator:
     is_view: bool
     is_composite: bool
     is_random: bool
+    is_collective: bool
     takes_all_parameters: bool
 
 
@@ -49,6 +50,7 @@ def describe(func: OpOverload) -> Operator:
         is_view=not is_composite and (func.is_view or changes_only_shape or name in _UNDECLARED_VIEWS),
         is_composite=is_composite,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_collective="c10d" in func.namespace,
         takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
     )
 
@@ -88,6 +90,8 @@ class Call:
         return dict(zip(self.op.positions, self.args, strict=False)) | self.kwargs
 
     def written(self) -> list[Tensor]:
+        if self.op.is_collective:  # Their schemas do not say which.
+            return self.tensors
         return tensors_in([self[name] for name in self.op.written])
 
     def run(self, /, **changes: Any) -> Any:

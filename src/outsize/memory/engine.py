@@ -1,59 +1,92 @@
 """The engine: one for the process, since spilled tensors outlive the budget that spilled them."""
 
+import functools
+import os
+import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
-from outsize.memory import data_dependent, private, signals, splitting
+from outsize.memory import addresses, data_dependent, private, signals, splitting
 from outsize.memory.blocks import SMALLEST_BLOCK, Block
+from outsize.memory.bounds import Tiling
 from outsize.memory.calls import Call, tensors_in
 from outsize.memory.errors import NoRoom
 from outsize.memory.forecast import Forecast, forecast
-from outsize.memory.pager import Pager
+from outsize.memory.geometry import bytes_of
+from outsize.memory.pager import Pager, Pagers
 from outsize.memory.recompute import Recomputer
+from outsize.memory.tiers import cuda, linux
+from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
+from outsize.memory.tiers.portable import PortableHost
+from outsize.memory.tiers.tier import UNLIMITED, Tier
 from outsize.memory.tiling import table
 from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.whole import Whole
+
+CPU = torch.device("cpu")
 
 # Between small operations, memory is read no more often than this. Little can be taken in so short a time.
 _SECONDS_BETWEEN_READINGS = 250e-6
+_SHARE_OF_TIME_FOR_READINGS = 0.05
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What the active budgets ask for. These alone decide the rounding: timings and readings steer exact choices.
-
-    Attributes:
-        slab_bytes: Larger operations are tiled, into slabs of at most this size. `None` forbids tiling.
-        ignores_other_devices: The user said that the limit is the CPU's, so tensors elsewhere are no mistake.
-    """
-
-    slab_bytes: int | None = None
-    ignores_other_devices: bool = True
+@functools.cache
+def engine() -> "Engine":
+    private.load_lazy_modules()
+    wants_portable = os.environ.get("OUTSIZE_PORTABLE", "") not in ("", "0")
+    can_map = sys.platform == "linux" and not wants_portable and linux.can_map_over_memory()
+    return Engine(MappedHost() if can_map else PortableHost())
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.settings = Settings()
+    """Runs operations within the limits of its pagers.
+
+    Attributes:
+        tilings: For each device that a budget bounds, how to tile there. `None` forbids it.
+        on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
+    """
+
+    def __init__(self, host: Tier) -> None:
+        self.tilings: dict[torch.device, Tiling | None] = {}
+        self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
         self.tiled_ops = 0
-        self.recomputer = Recomputer(self.find, self._replay, self.exclusively)
-        self.host = MappedHost()
-        self.pagers = {self.host.device: Pager(self.host, self.recomputer)}
+        self.host, self.pagers = host, Pagers()
+        self.recomputer = Recomputer(self.pagers.find, self._replay, self.exclusively)
         self._lock = threading.RLock()
         self._next_reading = 0.0
+        self._add(host)
+        addresses.watch_resizing(self._before_resizing)
+
+    def tier(self, device: torch.device) -> Tier:
+        with self.exclusively():
+            if device not in self.pagers:
+                self._add(gpu := Gpu(device, self.pagers[CPU]))
+                self.pagers[CPU].guests.append(gpu)
+        return self.pagers[device].tier
+
+    def _add(self, tier: Tier) -> None:
+        if not tier.keeps_addresses and all(pager.tier.keeps_addresses for pager in self.pagers.values()):
+            addresses.watch_loans(self._before_lending)
+        self.pagers[tier.device] = Pager(tier, self.recomputer)
+
+    # One operation
 
     def run(self, call: Call) -> Any:
         """Run one operation within the limit."""
-        expected = forecast(call)
-        if expected.device not in self.pagers:
-            return self._run_elsewhere(call, expected.device)
-        if expected.is_small and self._is_within_limit(expected.device):
+        expected = _forecast(call)
+        if expected.device not in self.tilings:
+            self.on_unbounded_device(expected.device, call)
+            if expected.device not in self.pagers:
+                return call.run()
+        if expected.is_small and self._is_within_limits():
             return call.run()
         if call.op.takes_all_parameters and len(call.args[0]) > 1:
             return splitting.run_one_by_one(call, self.run)
@@ -63,97 +96,89 @@ class Engine:
                 expected = replace(
                     expected, new_bytes=expected.new_bytes + data_dependent.counted_bytes(call, self.run)
                 )
-            blocks = self._use(call.tensors)
+            blocks = self.pagers.use(call.tensors)
             ingredients = self._note_ingredients(call, expected)
             self._prepare_to_write(call)
-            started = time.perf_counter()
-            results, slab_bytes = self._execute(call, expected, blocks, self.settings.slab_bytes)
-            self._use(tensors_in(results))
+            with self.pagers[expected.device].tier.stopwatch() as seconds:
+                results, slab_bytes = self._execute(call, expected, blocks, self._tiling_for(call, expected))
+            blocks |= self.pagers.use(tensors_in(results))
+            if call.op.is_collective:  # Its threads go on using the memory after it has returned.
+                for block in blocks:
+                    self.pagers[block.device].leave_in_place(block)
             if ingredients:
-                self.recomputer.record(call.op, ingredients, results, slab_bytes, time.perf_counter() - started)
+                self.recomputer.record(call.op, ingredients, results, slab_bytes, seconds)
             return results
 
-    def notice(self, call: Call, tensor: Tensor) -> None:
-        """Take charge of a storage that was filled outside any operation, as by `torch.load`."""
-        nbytes = tensor.untyped_storage().nbytes() if private.has_plain_storage(tensor) else 0
-        if nbytes >= SMALLEST_BLOCK and tensor.device in self.pagers:
-            with self.exclusively(call):
-                self._use([tensor])
-                self.pagers[tensor.device].make_room(0, spare_bytes=nbytes)  # Another may follow.
-
-    def _is_within_limit(self, device: torch.device) -> bool:
-        if time.perf_counter() < self._next_reading:
+    def _is_within_limits(self) -> bool:
+        if (started := time.perf_counter()) < self._next_reading:
             return True
-        if self.pagers[device].free_bytes() < 0:
+        if any(pager.free_bytes() < 0 for pager in list(self.pagers.values())):
             return False
-        self._next_reading = time.perf_counter() + _SECONDS_BETWEEN_READINGS
+        pause = max(_SECONDS_BETWEEN_READINGS, (time.perf_counter() - started) / _SHARE_OF_TIME_FOR_READINGS)
+        self._next_reading = started + min(pause, 10 * _SECONDS_BETWEEN_READINGS)
         return True
 
-    def _run_elsewhere(self, call: Call, device: torch.device) -> Any:
-        if device.type != "meta" and not self.settings.ignores_other_devices:
-            raise RuntimeError(
-                f"{call.op.func} runs on {device}, whose memory a budget cannot bound. Keep the model and the data "
-                'on the CPU. Or, to bound only the memory of the process, say so: budget(..., device="cpu").'
-            )
-        return call.run()
+    def _tiling_for(self, call: Call, expected: Forecast) -> Tiling | None:
+        """A copy between two devices has to suit both."""
+        others = {tensor.device for tensor in call.tensors if tensor.dim()} & self.tilings.keys()
+        tilings = [self.tilings.get(device) for device in (expected.device, *others)]
+        return min(filter(None, tilings)) if all(tilings) else None
 
-    def _execute(self, call: Call, expected: Forecast, blocks: set[Block], slab: int | None) -> tuple[Any, int | None]:
+    def _execute(
+        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
+    ) -> tuple[Any, int | None]:
         """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""
-        pager = self.pagers[expected.device]
-        rule = table.rule_for(call, expected) if slab else None
-        if rule and slab and (expected.total_bytes > slab or not self._fits_whole(call, expected, blocks)):
-            tiler = Tiler(self, pager, call, expected, blocks, slab)
+        rule, whole = table.rule_for(call, expected) if tiling else None, Whole(self.pagers, call, expected, blocks)
+        if rule and tiling and (expected.total_bytes > tiling.whole_bytes or not whole.fits()):
+
+            def tile() -> tuple[Any, int]:
+                tiler = Tiler(self.pagers, call, expected, blocks, tiling.slab_bytes)
+                return rule(tiler, call), tiler.slab_bytes
+
             try:
-                results = rule(tiler, call)
+                # One that has begun to write cannot start again.
+                outcome = tile() if call.op.written else self._until_it_fits(tile, expected, set())
             except CannotTile:
-                del tiler
+                pass
             else:
                 self.tiled_ops += 1
-                return results, tiler.slab_bytes
+                return outcome
         return self._run_whole(call, expected, blocks), None
 
     def _run_whole(self, call: Call, expected: Forecast, blocks: set[Block]) -> Any:
+        return self._until_it_fits(lambda: Whole(self.pagers, call, expected, blocks).run(), expected, blocks)
+
+    def _until_it_fits(self, attempt: Callable[[], Any], expected: Forecast, keep: set[Block]) -> Any:
+        """A GPU's allocator refuses what would pass the limit, such as a workspace that no forecast saw."""
         pager = self.pagers[expected.device]
-        needed, to_fetch = self._needs(call, expected)
-        pager.make_room(needed, blocks, spare_bytes=expected.spare_bytes)
-        for block in to_fetch:
-            pager.fetch(block)
-        before = pager.used_bytes()
-        results = call.run()
-        if not any(block.parked or not block.movable for block in blocks):
-            expected.learn(pager.used_bytes() - before)
-        if call.op.name in table.UNINITIALISED:
-            for result in tensors_in(results):
-                pager.tier.touch(result.untyped_storage())
-        pager.used_bytes()
-        return results
-
-    def _fits_whole(self, call: Call, expected: Forecast, blocks: set[Block]) -> bool:
-        return self.pagers[expected.device].can_fit(self._needs(call, expected)[0], blocks)
-
-    def _needs(self, call: Call, expected: Forecast) -> tuple[int, list[Block]]:
-        """The room that running whole takes, and the storages to bring back for it."""
-        tier = self.pagers[expected.device].tier
-        in_place: dict[Block, int] = {}
-        for tensor in table.tensors_read(call):
-            if block := self.find(tensor):
-                cost = tier.bytes_to_use_in_place(block, tensor)
-                in_place[block] = min(block.nbytes, in_place.get(block, 0) + (block.nbytes if cost is None else cost))
-        # A glance at a large storage is not worth fetching it. One that may be resized has to come back.
-        glance = 2 if not call.op.written or (expected.results is not None and not expected.new_bytes) else 0
-        to_fetch = [b for b, cost in in_place.items() if b.parked and (not glance or cost * glance > b.nbytes)]
-        in_place |= {block: block.nbytes for block in to_fetch}
-        return expected.new_bytes + expected.workspace_bytes + sum(in_place.values()), to_fetch
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError as error:
+                if pager.tier.limit_bytes == UNLIMITED:
+                    raise
+                refused = cuda.bytes_refused(error)
+            free = pager.free_bytes()
+            wanted = 2 * max(free, 0) + refused + pager.tier.margin
+            pager.make_room(0, keep, spare_bytes=wanted)
+            if pager.free_bytes() <= free:
+                raise pager.no_room(wanted, keep)
+            expected.learn(min(wanted, pager.free_bytes()))
 
     def _prepare_to_write(self, call: Call) -> None:
         for tensor in call.written():
-            if block := self.find(tensor):
-                for dropped in list(block.dependents):
-                    dropped.restore()
-                if block.parked:
-                    self.pagers[tensor.device].tier.prepare_to_write(block)
-                block.writes += 1
-                block.recipe = None
+            if block := self.pagers.find(tensor):
+                self._before_change(block)
+
+    def _before_change(self, block: Block) -> None:
+        for dropped in list(block.dependents):
+            dropped.restore()
+        if block.parked:
+            self.pagers[block.device].tier.prepare_to_write(block)
+        block.writes += 1
+        block.recipe = None
+
+    # Recomputing
 
     def _note_ingredients(self, call: Call, expected: Forecast) -> dict[str, Any] | None:
         # A custom function's forward runs without grad mode, and may write through raw pointers.
@@ -164,21 +189,38 @@ class Engine:
     def _replay(self, call: Call, slab_bytes: int | None) -> Any:
         """Run an operation again just as it ran before, so that it rounds alike."""
         with self.exclusively(call):
-            blocks, expected = self._use(call.tensors), forecast(call)
-            if slab_bytes is None and (not self.settings.slab_bytes or self._fits_whole(call, expected, blocks)):
-                results = self._run_whole(call, expected, blocks)
-            else:
-                results = self._execute(call, expected, blocks, slab_bytes or self.settings.slab_bytes)[0]
-            self._use(tensors_in(results))
+            blocks, expected = self.pagers.use(call.tensors), _forecast(call)
+            if slab_bytes:
+                tiling: Tiling | None = Tiling(slab_bytes, whole_bytes=0)
+            elif tiling := self._tiling_for(call, expected):
+                tiling = tiling._replace(whole_bytes=UNLIMITED)
+            results = self._execute(call, expected, blocks, tiling)[0]
+            self.pagers.use(tensors_in(results))
             return results
 
-    def find(self, tensor: Tensor) -> Block | None:
-        pager = self.pagers.get(tensor.device)
-        return pager.find(tensor) if pager else None
+    # What happens to storages outside any operation
 
-    def _use(self, tensors: list[Tensor]) -> set[Block]:
-        blocks = (self.pagers[tensor.device].use(tensor) for tensor in tensors if tensor.device in self.pagers)
-        return {block for block in blocks if block}
+    def notice(self, call: Call, tensor: Tensor) -> None:
+        """Take charge of a storage that was filled outside any operation, as by `torch.load`."""
+        if _is_large(tensor) and tensor.device in self.pagers:
+            with self.exclusively(call):
+                self.pagers.use([tensor])
+                self.pagers[tensor.device].make_room(0, spare_bytes=tensor.untyped_storage().nbytes())  # For the next.
+
+    def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
+        if storage.device in self.pagers and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
+            with self.exclusively():
+                if block := self.pagers.find(bytes_of(storage)):
+                    self._before_change(block)
+                    self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
+
+    def _before_lending(self, tensor: Tensor, for_good: bool) -> None:
+        with private.bare_kernels():
+            pager = self.pagers.get(tensor.device)
+            if pager is None or pager.tier.keeps_addresses or not _is_large(tensor):
+                return
+        with self.exclusively():
+            pager.lend(tensor, for_good=for_good)
 
     @contextmanager
     def exclusively(self, call: Call | None = None) -> Iterator[None]:
@@ -188,17 +230,29 @@ class Engine:
             try:
                 yield
             except NoRoom as no_room:
-                assert call, "only an operation asks for room"
+                if call is None:
+                    raise no_room.explain("Bringing a storage back", "") from None
                 raise no_room.explain(_name(call), self._advice(call)) from None
             finally:
                 self.recomputer.roots = outer_roots
 
     def _advice(self, call: Call) -> str:
-        if forecast(call).is_small:
+        expected = _forecast(call)
+        if expected.is_small:
             return ", or free some of what cannot be moved out: NumPy arrays, Python objects and tensors under 128 KiB"
-        if not table.rule_for(call, forecast(call)):
+        if not table.rule_for(call, expected):
             return ", or make this operation smaller, since it cannot be tiled"
-        return "" if self.settings.slab_bytes else ", or allow tiling with exact=False"
+        return "" if self._tiling_for(call, expected) else ", or allow tiling with exact=False"
+
+
+def _forecast(call: Call) -> Forecast:
+    expected = forecast(call)
+    device = cuda.with_index(expected.device)
+    return expected if device is expected.device else replace(expected, device=device)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return private.is_ordinary(tensor) and tensor.untyped_storage().nbytes() >= SMALLEST_BLOCK
 
 
 def _name(call: Call) -> str:

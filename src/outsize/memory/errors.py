@@ -32,16 +32,16 @@ class SpillError(OSError):
 class NoRoom(Exception):
     """Internal: a tier cannot free enough. The engine adds which operation asked."""
 
-    def __init__(self, wanted_bytes: int, limit_bytes: int, needed_bytes: int) -> None:
-        self.wanted_bytes, self.limit_bytes = wanted_bytes, limit_bytes
+    def __init__(self, wanted_bytes: int, limit_bytes: int, needed_bytes: int, option: str) -> None:
+        self.wanted_bytes, self.limit_bytes, self.option = wanted_bytes, limit_bytes, option
         self.needed_bytes = -(-needed_bytes // MIB) * MIB
 
     def explain(self, operation: str, advice: str) -> BudgetError:
         return BudgetError(
-            f"{operation} needs {format_size(self.wanted_bytes)} at once, and a limit of "
+            f"{operation} needs {format_size(self.wanted_bytes)} at once, and a {self.option} of "
             f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out.\n"
             f"{_user_line()}"
-            f'Raise the limit to "{self.needed_bytes // MIB}MiB"{advice}.',
+            f'Raise the {self.option} to "{self.needed_bytes // MIB}MiB"{advice}.',
             self.needed_bytes,
         )
 

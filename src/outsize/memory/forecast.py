@@ -64,10 +64,13 @@ def _work_out(call: Call) -> Forecast:
         results, new_bytes = _run_on_meta(call)
     except Exception:  # No meta kernel, a size that depends on the data, or an error for the real kernel to raise.
         results, new_bytes = None, 0
-    known, spare = workspace.estimate(call, results)
+    device = _device_of(call)
+    known, spare = (
+        workspace.estimate(call, results) if device.type == "cpu" else workspace.estimate_on_gpu(call, results)
+    )
     stored = sum({id(s): s.nbytes() for s in [tensor.untyped_storage() for tensor in call.tensors]}.values())
     return Forecast(
-        device=_device_of(call),
+        device=device,
         results=results,
         new_bytes=new_bytes,
         workspace_bytes=known,
@@ -84,6 +87,8 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
 
     if call.has_unusual_tensors:
         raise LookupError("only strided tensors have a meta twin")
+    if call.op.is_collective:
+        raise LookupError("the other processes would not take part")
     if call.op.takes_all_parameters and call.op.written:
         return (), 0
     arguments = replace(call.named(), Tensor, to_meta)
@@ -103,6 +108,6 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
 def _device_of(call: Call) -> torch.device:
     """Where the results go."""
     if isinstance(asked := call.get("device"), torch.device):
-        return asked
+        return torch.device("cpu") if asked.type == "cpu" else asked
     devices = [tensor.device for tensor in call.written() or call.tensors]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

@@ -25,6 +25,25 @@ class Geometry(NamedTuple):
         return tensor.set_(storage, self.offset, self.shape, self.strides)
 
 
+def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    if device.type == "cpu":  # In deterministic mode, `empty` would fill it and so make it resident.
+        return UntypedStorage(nbytes, device=device)
+    return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def bytes_of(storage: UntypedStorage) -> Tensor:
+    return Geometry(torch.uint8, 0, [storage.nbytes()], [1]).on(storage)
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    return bytes_of(storage).clone().untyped_storage()
+
+
+def first_byte(tensor: Tensor) -> int:
+    """`data_ptr`, without counting as a loan of the address."""
+    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def span_bytes(tensor: Tensor) -> int:
     """The distance from a tensor's first byte to past its last."""
     if not tensor.numel():
@@ -46,7 +65,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def may_overlap(a: Tensor, b: Tensor) -> bool:
     """False only if no byte belongs to both. Views with equal strides may interleave, as `x[:, 0]` and `x[:, 1]` do."""
-    distance = b.data_ptr() - a.data_ptr()
+    distance = first_byte(b) - first_byte(a)
     if distance >= span_bytes(a) or -distance >= span_bytes(b):
         return False
     if (a.shape, a.stride(), a.itemsize) != (b.shape, b.stride(), b.itemsize):

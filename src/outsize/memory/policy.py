@@ -66,6 +66,9 @@ class Policy(Generic[Key]):
         self._resident: OrderedDict[Key, tuple[int, int]] = OrderedDict()
         self.resident_bytes = 0
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._resident
+
     def use(self, key: Key, nbytes: int) -> None:
         self.forget(key)
         self._clock += 1

@@ -3,18 +3,19 @@
 import ctypes
 import functools
 import importlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-__all__ = ["OpOverload", "TorchDispatchMode"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
 _C: Any = torch._C
 
@@ -43,6 +44,52 @@ def bare_kernels() -> Iterator[None]:
         yield
 
 
+def map_leaves(convert: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """Nested containers, named tuples included, rebuilt as the kinds that they were."""
+    return _pytree.tree_map(convert, value, is_leaf=is_leaf)
+
+
+def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None:
+    """Torch prints a tensor with every mode switched off. Have it read the values inside `wrap(tensor)`."""
+    printing: Any = importlib.import_module("torch._tensor_str")
+    usual = printing._tensor_str
+
+    def values_as_text(tensor: Tensor, indent: int) -> str:
+        with wrap(tensor):
+            return usual(tensor, indent)
+
+    printing._tensor_str = values_as_text
+
+
+# Compiling
+
+
+def run_compiled_functions_eagerly(when: Callable[[], bool], notify: Callable[[], None]) -> None:
+    """Torch's own `force_eager` would hold for every thread, and break `torch.cond`, which has to be traced."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    operators: Any = importlib.import_module("torch._higher_order_ops.utils")
+    usual = frames._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        if (chosen := usual(callback)) is None or operators._in_hop_compile() or not when():
+            return chosen
+        notify()
+        if frames.set_fullgraph_compiled_frame_count(-1) >= 0:  # `fullgraph=True` insists on a compiled frame.
+            frames.set_fullgraph_compiled_frame_count(1)
+        return None
+
+    frames._callback_from_stance = choose
+
+
+def is_subgraph(argument: Any) -> bool:
+    """Whether an argument of a higher-order operator is code for it to call."""
+    return callable(argument) and not isinstance(argument, OpOverload | HigherOrderOperator)
+
+
+def run_eager_kernel(func: HigherOrderOperator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return func.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+
+
 # Operators
 
 
@@ -56,12 +103,24 @@ def is_composite(func: OpOverload) -> bool:
     return bool(
         _C._dispatch_has_kernel(name)
         and _C._dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CompositeImplicitAutograd)
-        and not _C._dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CPU)
+        and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in (DispatchKey.CPU, DispatchKey.CUDA))
     )
 
 
 def run_composite(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def amend_arguments(func: OpOverload, amend: Callable[..., Sequence[Any]]) -> object:
+    """Pass the arguments of an operator through `amend`, below every mode, while the result is kept."""
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        with bare_kernels():
+            return func.redispatch(keys & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect), *amend(*args))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(func, kernel, "BackendSelect", with_keyset=True)
+    return library
 
 
 def has_own_cpu_kernel(func: OpOverload) -> bool:
@@ -95,16 +154,97 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
-def address_in_finalizer(identity: int) -> int:
-    """The data pointer of a storage whose Python object is being destroyed, from its `storage_id`."""
-    return ctypes.c_size_t.from_address(identity + _data_pointer_offset()).value
+def address_of(identity: int) -> int:
+    """The data pointer, from a `storage_id`. It works in the storage's finalizer, and after `forbid_access`."""
+    return ctypes.c_size_t.from_address(identity + _fields().data).value
+
+
+def swap_memory(a: UntypedStorage, b: UntypedStorage) -> None:
+    """Every tensor on either storage gets the other's memory."""
+    a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
+    """Free the storage's memory, and give it some that it does not own. It stays resizable."""
+    allocator = _word(storage, _fields().allocator).value
+    swap_memory(storage, _C._construct_storage_from_data_pointer(address, storage.device, nbytes))
+    _word(storage, _fields().allocator).value = allocator
+    _set_resizable(storage)
+
+
+def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
+    return _word(storage, _fields().deleter).value == _word(_cpu_sample(), _fields().deleter).value
+
+
+def make_resizable(storage: UntypedStorage) -> None:
+    """For one that `is_from_cpu_allocator`. NumPy takes the flag away, so it also tells that no array shares it."""
+    _word(storage, _fields().allocator).value = _word(_cpu_sample(), _fields().allocator).value
+    _set_resizable(storage)
+
+
+def forbid_access(storage: UntypedStorage, message: str | None) -> None:
+    """Make whatever asks for the data raise this message. `None` allows it again. CUDA only."""
+    if message is None:
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    else:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def weak_reference(tensor: Tensor) -> tuple[int, Any]:
+    """A key for the tensor, or its base, and an object with `expired()`. A `weakref` would upset `swap_tensors`."""
+    owner = tensor if tensor._base is None else tensor._base
+    return owner._cdata, _C._WeakTensorRef(owner)
+
+
+class _Fields(NamedTuple):
+    """The offsets of some fields in a `c10::StorageImpl`."""
+
+    data: int
+    deleter: int
+    resizable: int
+    allocator: int
 
 
 @functools.cache
-def _data_pointer_offset() -> int:
-    probe = UntypedStorage(64)
-    words = (ctypes.c_size_t * 8).from_address(probe._cdata)
-    return list(words).index(probe.data_ptr()) * ctypes.sizeof(ctypes.c_size_t)
+def _fields() -> _Fields:
+    """Found by comparing storages that differ in them, so that another layout is an error and never a wrong write."""
+    size = ctypes.sizeof(ctypes.c_size_t)
+    own = _cpu_sample()
+    foreign = _C._construct_storage_from_data_pointer(own.data_ptr(), own.device, own.nbytes())
+    words = [_word(own, at * size).value for at in range(12)]
+    data, after_size = words.index(own.data_ptr()) * size, (words.index(own.nbytes()) + 1) * size
+    # The size is followed by a word of flags, and then by the allocator.
+    flags = [ctypes.string_at(storage._cdata + after_size, 4) for storage in (own, foreign)]
+    differing = [at for at, pair in enumerate(zip(*flags, strict=True)) if pair == (1, 0)]
+    allocators = [at for at in (after_size + size, after_size + 2 * size) if _word(own, at).value]
+    allocators = [at for at in allocators if not _word(foreign, at).value]
+    if len(differing) != 1 or len(allocators) != 1:
+        raise RuntimeError(f"outsize does not know the storages of torch {torch.__version__}. Install torch 2.13.")
+    return _Fields(data, data + size, after_size + differing[0], allocators[0])
+
+
+@functools.cache
+def _cpu_sample() -> UntypedStorage:
+    return UntypedStorage(12345, device="cpu")
+
+
+def _word(storage: UntypedStorage, offset: int) -> ctypes.c_size_t:
+    return ctypes.c_size_t.from_address(storage._cdata + offset)
+
+
+def _set_resizable(storage: UntypedStorage) -> None:
+    ctypes.c_bool.from_address(storage._cdata + _fields().resizable).value = True
+
+
+# The GPU's allocator
+
+
+def allocator_settings() -> str:
+    return _C._accelerator_getAllocatorSettings()
+
+
+def set_allocator_settings(settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(settings)
 
 
 # Autograd

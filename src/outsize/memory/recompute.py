@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from outsize.memory import private
 from outsize.memory.blocks import Block
 from outsize.memory.calls import Call, Operator, replace, tensors_in
-from outsize.memory.geometry import Geometry
+from outsize.memory.geometry import Geometry, copy_of
 from outsize.memory.policy import Remake
 
 _LONGEST_CHAIN = 4
@@ -31,7 +31,7 @@ class Recipe:
     ingredients: list["Ingredient"]
     result_index: int
     slab_bytes: int | None
-    seconds: float
+    seconds: Callable[[], float]
     depth: int
 
 
@@ -115,7 +115,7 @@ class Recomputer:
         def note(tensor: Tensor) -> Ingredient:
             block = self._find(tensor)
             if not block:
-                return Ingredient(Geometry.of(tensor), copy=tensor.untyped_storage().clone())
+                return Ingredient(Geometry.of(tensor), copy=copy_of(tensor.untyped_storage()))
             trusted = block.recipe and block.recipe.depth < _LONGEST_CHAIN and _saw_every_write(block, tensor)
             recipe = block.recipe if trusted else None
             return Ingredient(Geometry.of(tensor), block=block, writes=block.writes, recipe=recipe)
@@ -123,7 +123,9 @@ class Recomputer:
         arguments: dict[str, Any] = replace(call.named(), Tensor, note)
         return arguments
 
-    def record(self, op: Operator, arguments: dict[str, Any], results: Any, slab: int | None, seconds: float) -> None:
+    def record(
+        self, op: Operator, arguments: dict[str, Any], results: Any, slab: int | None, seconds: Callable[[], float]
+    ) -> None:
         ingredients: list[Ingredient] = []
         replace(arguments, Ingredient, ingredients.append)
         depth = 1 + max((item.recipe.depth for item in ingredients if item.recipe), default=0)
@@ -181,7 +183,7 @@ class Recomputer:
     def _cook(self, recipe: Recipe, sources: dict[Ingredient, Handle]) -> Tensor:
         def prepare(ingredient: Ingredient) -> Tensor:
             if ingredient.copy is not None:
-                return ingredient.geometry.on(ingredient.copy.clone())  # Batch norm writes to its arguments.
+                return ingredient.geometry.on(copy_of(ingredient.copy))  # Batch norm writes to its arguments.
             if ingredient in sources:
                 return ingredient.geometry.on(sources[ingredient].unpack().untyped_storage())
             assert ingredient.recipe
@@ -212,12 +214,13 @@ def _only_autograd_reaches(block: Block) -> bool:
 
 def _saw_every_write(block: Block, tensor: Tensor) -> bool:
     # NumPy leaves a storage unresizable, and a write by another thread leaves the version ahead of the count.
-    return tensor.untyped_storage().resizable() and private.version(tensor) <= block.writes
+    is_ours_alone = block.movable and tensor.untyped_storage().resizable() and not block.is_lent()
+    return is_ours_alone and private.version(tensor) <= block.writes
 
 
 def _trace_to_sources(recipe: Recipe, sources: dict[Ingredient, Handle]) -> Remake | None:
     """Follow a recipe back to storages that autograd holds unchanged, and put those in `sources`."""
-    seconds, source_bytes = recipe.seconds, 0
+    seconds, source_bytes = recipe.seconds(), 0
     for ingredient in recipe.ingredients:
         block = ingredient.block
         if block is None:

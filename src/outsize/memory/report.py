@@ -10,8 +10,11 @@ class Report:
     """The totals of a budget, over every time that it was entered.
 
     Attributes:
+        device: Whose memory the limit bounds.
         limit_bytes: The limit.
         peak_bytes: The most memory held at once.
+        host_limit_bytes: The limit on the process. On the CPU it is `limit_bytes`.
+        host_peak_bytes: The most that the process held at once.
         spilled_bytes: The bytes written out to make room.
         recomputed_ops: The operations that ran again because their result had been dropped.
         tiled_ops: The operations that ran slab by slab.
@@ -24,19 +27,30 @@ class Report:
     recomputed_ops: int
     tiled_ops: int
     spill_dir: str
+    device: str = "cpu"
+    host_limit_bytes: int = 0
+    host_peak_bytes: int = 0
 
     def __str__(self) -> str:
-        peak = f"{format_size(self.peak_bytes)} of {format_size(self.limit_bytes)}"
-        if self.peak_bytes > self.limit_bytes:
-            peak += f", over by {format_size(self.peak_bytes - self.limit_bytes)}"
-            peak += " (memory was taken where the budget could not foresee it)"
-        rows = {
-            "peak memory": peak,
-            "spilled": f"{format_size(self.spilled_bytes)} to {self.spill_dir}" if self.spilled_bytes else "nothing",
+        rows, place = {"peak memory": _peak(self.peak_bytes, self.limit_bytes)}, self.spill_dir
+        if self.device != "cpu":
+            rows["peak memory"] += f" on {self.device}"
+            rows["on the host"] = _peak(self.host_peak_bytes, self.host_limit_bytes)
+            place = f"host memory, and past that to {place}"
+        rows |= {
+            "spilled": f"{format_size(self.spilled_bytes)} to {place}" if self.spilled_bytes else "nothing",
             "recomputed": _operations(self.recomputed_ops),
             "tiled": _operations(self.tiled_ops),
         }
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+
+
+def _peak(peak_bytes: int, limit_bytes: int) -> str:
+    text = f"{format_size(peak_bytes)} of {format_size(limit_bytes)}"
+    if peak_bytes <= limit_bytes:
+        return text
+    excess = format_size(peak_bytes - limit_bytes)
+    return f"{text}, over by {excess} (memory was taken where the budget could not foresee it)"
 
 
 def _operations(count: int) -> str:

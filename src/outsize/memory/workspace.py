@@ -19,7 +19,7 @@ _MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 # The bytes that an operator takes for each element of its first argument, beyond a contiguous copy of it.
 _PER_ELEMENT = {"bernoulli_": 4, "sort": 16, "_unique2": 32, "unique_dim": 32, "median": 8, "kthvalue": 16}
 _ONEDNN_CHANNEL_BLOCK = 16
-_RNN_VALUES_PER_UNIT = 20
+RNN_VALUES_PER_UNIT = 20
 
 
 def estimate(call: Call, results: Any) -> tuple[int, int]:
@@ -30,7 +30,7 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
     if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not inputs:
         return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
     if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
-        return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * _RNN_VALUES_PER_UNIT, 0
+        return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * RNN_VALUES_PER_UNIT, 0
     if name in _MATRIX_PRODUCTS:
         matrices = inputs[-2:]
         return sum(m.nbytes for m in matrices if 1 not in m.stride()[-2:]), sum(t.nbytes for t in outputs) // 4
@@ -39,6 +39,18 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
     copies = sum(tensor.nbytes for tensor in inputs if not _is_contiguous_in_some_format(tensor))
     largest = max(tensor.nbytes for tensor in inputs + outputs)
     return copies + _PER_ELEMENT.get(name, 0) * inputs[0].numel(), largest * (1 if results is not None else 4)
+
+
+def estimate_on_gpu(call: Call, results: Any) -> tuple[int, int]:
+    """A GPU converts types as it reads, and its allocator refuses in time what is not foreseen here."""
+    name, tensors = call.op.name, call.tensors + tensors_in(results)
+    if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not call.tensors:
+        return 0, 0
+    if name in _MATRIX_PRODUCTS or name.endswith("_like") or name.startswith("new_"):
+        return 0, 0
+    copies = sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor))
+    # With less room, cuDNN falls back to a slower algorithm.
+    return copies, sum(tensor.nbytes for tensor in tensors) if name.startswith("convolution") else 0
 
 
 def _casts(call: Call, outputs: list[Tensor]) -> int:

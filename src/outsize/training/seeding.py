@@ -11,11 +11,14 @@ import torch
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    # A GPU that has not started has no state to keep, and is seeded when it does.
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=gpus):
             random.seed(int(seed))
             np.random.seed(seed % 2**32)
             torch.default_generator.manual_seed(int(seed) % 2**64)
+            torch.cuda.manual_seed_all(int(seed) % 2**64)
             yield
     finally:
         random.setstate(python_state)

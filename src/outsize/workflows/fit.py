@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from outsize.data.batches import Batches
-from outsize.memory.budget import Budget, budget, check_device
+from outsize.memory.budget import Budget, budget, checked_device
 from outsize.training.job import Job
 from outsize.training.loop import train
+from outsize.training.placing import place_on_gpu
 from outsize.training.progress import show_progress
 from outsize.training.run import Run
 from outsize.training.seeding import seeded
@@ -41,23 +42,25 @@ def fit(
         steps: Stop after this many steps.
         epochs: Stop after this many passes over the data. With both, the first to be met ends the run.
         run_dir: Save the trained model there, as `model.safetensors`. One that is there is never overwritten.
-        device: Where to train. Only the CPU is supported.
+        device: Where to train, such as `"cuda"`. The model and each batch are moved there. By default,
+            wherever the model is.
     """
     if not isinstance(job, Job):
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
     batches = Batches(job.data, job.batch_size, job.shuffle, job.seed, job.collate_fn)
     stopping = Stopping(steps, epochs, len(batches))
-    check_device(device)
-    scope = memory if isinstance(memory, Budget) else budget(memory, device=device)
+    named = None if device is None else checked_device(device)
+    scope = memory if isinstance(memory, Budget) else budget(memory, device=named)
     weights_path = None if run_dir is None else claim_weights_path(Path(run_dir).expanduser())
 
     with scope, seeded(job.seed):
         model = job.build_model()
+        gpu = place_on_gpu(model, named, scope.device)
         if weights_path:
             safetensors_file.check_storable(model.state_dict())  # Now, and not after hours of training.
         with stopping.on_interrupt():
             with show_progress(stopping.last_step, scope.report) as after_step:
-                losses, stop_reason = train(job, model, batches, stopping, after_step)
+                losses, stop_reason = train(job, model, batches, stopping, after_step, gpu)
             if weights_path:
                 safetensors_file.save(model.state_dict(), weights_path)
     return Run(

@@ -24,7 +24,7 @@ class Heap:
     """The tuning of the process's allocator, from `tune` to `restore`.
 
     Attributes:
-        trims: `trim` really returns freed tensors. It does not under jemalloc, tcmalloc or musl.
+        trims: `malloc_trim` really returns freed tensors. It does not under jemalloc, tcmalloc or musl.
         huge_pages: Memory may become resident 2 MiB at a time.
     """
 
@@ -41,14 +41,16 @@ class Heap:
         policy = _read("/sys/kernel/mm/transparent_hugepage/enabled")
         self._advised = huge_pages and "[madvise]" in policy
         self.huge_pages = self._advised or "[always]" in policy
-        if not self._is_glibc:
-            return
-        # Other threads have heaps of their own, which `trim` does not empty. Keep large blocks out of them.
-        self._libc.mallopt(_M_MMAP_THRESHOLD, MIB)
-        self._libc.mallopt(_M_TRIM_THRESHOLD, MIB)
-        self.trims = self._is_in_use()
+        self.return_freed_memory()
+        self.trims = self._is_glibc and self._is_in_use()
         if self.trims and _address_space_is_free():
             self._make_free_chunk()
+
+    def return_freed_memory(self) -> None:
+        # Other threads have heaps of their own, which a trim does not empty. Keep large blocks out of them.
+        if self._is_glibc:
+            self._libc.mallopt(_M_MMAP_THRESHOLD, MIB)
+            self._libc.mallopt(_M_TRIM_THRESHOLD, MIB)
 
     def restore(self) -> None:
         if not self._is_glibc:
@@ -59,10 +61,6 @@ class Heap:
         self._areas, self._keystone, self._advised = [], 0, False
         self._libc.mallopt(_M_MMAP_THRESHOLD, _SETTLED_MMAP_THRESHOLD)
         self._libc.mallopt(_M_TRIM_THRESHOLD, _SETTLED_TRIM_THRESHOLD)
-
-    def trim(self) -> None:
-        if self._is_glibc:
-            self._libc.malloc_trim(0)
 
     def fresh_pages(self, length: int, at: int = 0) -> int:
         address = linux.map_anonymous(length, at)

@@ -4,13 +4,13 @@ import ctypes
 import functools
 import mmap
 import os
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from outsize.memory.runs import PAGE
-from outsize.memory.sizes import KIB, MIB
+from outsize.memory.tiers.system import address_of
 
-HUGE_PAGE = 2 * MIB
 MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 4, 14, 15
 
 _READ_WRITE = 3
@@ -68,14 +68,6 @@ def advise(address: int, length: int, advice: int) -> None:
     libc().madvise(address, length, advice)
 
 
-def bytes_at(address: int, length: int) -> memoryview:
-    # One array type for every length, since ctypes keeps each type that it makes.
-    return memoryview(_Memory.from_address(address)).cast("B")[:length]
-
-
-_Memory = ctypes.c_char * 2**46
-
-
 def whole_pages(address: int, nbytes: int) -> range:
     """The addresses of the pages that lie wholly inside the given bytes."""
     return range(address + -address % PAGE, (address + nbytes) // PAGE * PAGE)
@@ -92,9 +84,17 @@ class Residency:
         return int(fields[1]) * PAGE, int(fields[2]) * PAGE
 
 
-def high_water_bytes() -> int:
-    status = Path("/proc/self/status").read_bytes()
-    return int(status.partition(b"VmHWM:")[2].split()[0]) * KIB
+def can_map_over_memory() -> bool:
+    """A sandbox may forbid fixed mappings or `mremap`, or hide the list of mappings."""
+    try:
+        mappings()
+        with mmap.mmap(-1, PAGE) as page, tempfile.TemporaryFile() as file:
+            file.truncate(PAGE)
+            map_file(file.fileno(), 0, PAGE, at=address_of(page))
+            move_pages(map_anonymous(PAGE), PAGE, to=address_of(page))
+    except OSError:
+        return False
+    return True
 
 
 class Mapping(NamedTuple):

@@ -13,20 +13,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory import machine
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry, span_bytes
+from outsize.memory.geometry import first_byte
 from outsize.memory.policy import Link
-from outsize.memory.runs import PAGE, Runs
+from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB
-from outsize.memory.tiers import linux
+from outsize.memory.tiers import host, linux, system
 from outsize.memory.tiers.heap import Heap
-from outsize.memory.tiers.linux import HUGE_PAGE
+from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
 from outsize.memory.tiers.tier import UNLIMITED
 
-# Kernels' code being paged in, threads' stacks and buffers, and Python's own objects.
-_MARGIN = 12 * MIB + min(os.cpu_count() or 1, 64) * MIB
 # The ragged ends of huge pages, and the 16 MiB that khugepaged may fill in at any moment.
 _HUGE_PAGE_MARGIN = 20 * MIB
 _LEAST_ROOM_FOR_HUGE_PAGES = 192 * MIB
@@ -37,14 +36,17 @@ class MappedHost:
     """The `Tier` of the process's own memory, with a disk below it."""
 
     device = torch.device("cpu")
-    largest_margin = _MARGIN + _HUGE_PAGE_MARGIN
+    largest_margin = system.MARGIN + _HUGE_PAGE_MARGIN
+    keeps_addresses = True
+    stopwatch, touch = staticmethod(host.stopwatch), staticmethod(host.touch)
 
     def __init__(self) -> None:
         self.link = Link()
         self.limit_bytes = UNLIMITED
-        self.margin = _MARGIN
-        self._heap = Heap()
+        self.margin = system.MARGIN
+        self._heap, self._is_tuned = Heap(), False
         self._residency = linux.Residency()
+        self._folder = Path()
         self._file: SpillFile | None = None
         self._files: weakref.WeakSet[SpillFile] = weakref.WeakSet()
         self._blocks: set[Block] = set()
@@ -55,30 +57,37 @@ class MappedHost:
         os.register_at_fork(before=self._prepare_to_fork, after_in_child=self._detach_from_parent)
 
     def open(self) -> None:
-        self._heap.tune(huge_pages=self.limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
-        self.margin = _MARGIN + _HUGE_PAGE_MARGIN * self._heap.huge_pages
+        self._is_tuned = False
+
+    def set_limit(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        if not self._is_tuned:
+            self._is_tuned = True
+            self._heap.tune(huge_pages=limit_bytes - self.used_bytes() >= _LEAST_ROOM_FOR_HUGE_PAGES)
+            self.margin = system.MARGIN + _HUGE_PAGE_MARGIN * self._heap.huge_pages
 
     def close(self) -> None:
+        self.limit_bytes = UNLIMITED
         self._heap.restore()
-        self._heap.trim()
+        system.trim_allocator()
         self._release_orphans()
         for file in list(self._files):
             file.shrink()
 
-    def spill_to(self, folder: Path) -> SpillFile:
-        if self._file is None or self._file.sealed or self._file.folder != folder:
-            self._file = SpillFile(folder, self.link)
-            self._files.add(self._file)
-        return self._file
+    def spill_to(self, folder: Path) -> None:
+        self._folder = folder
 
     def used_bytes(self) -> int:
         return self._residency.total_and_file_bytes()[0]
 
+    def held_and_available_bytes(self) -> tuple[int, int]:
+        return self.used_bytes(), machine.available_bytes()
+
     def high_water_bytes(self) -> int:
-        return linux.high_water_bytes()
+        return system.high_water_bytes()
 
     def release_unused(self) -> None:
-        self._heap.trim()
+        system.trim_allocator()
         if self._residency.total_and_file_bytes()[1] > self._file_bytes_when_swept:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
             for block in list(self._blocks):
@@ -109,15 +118,11 @@ class MappedHost:
         if all(is_shared):
             self._shared.add(block)
 
-    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
-        if block.parked or not block.movable:
-            runs = Runs(view.shape, view.stride(), view.itemsize)
-            return min(block.nbytes, span_bytes(view) + 2 * HUGE_PAGE, runs.count * (runs.length + 2 * HUGE_PAGE))
-        return 0
+    def can_move(self, block: Block) -> bool:
+        return block.movable
 
-    def touch(self, storage: UntypedStorage) -> None:
-        step = PAGE // 8  # Dense enough that torch spreads the page faults over its threads.
-        Geometry(torch.uint8, 0, [storage.nbytes() // step], [step]).on(storage).zero_()
+    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
+        return host.bytes_mapped_in(block, view) if block.parked or not block.movable else 0
 
     def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
         storage = UntypedStorage(nbytes)
@@ -133,7 +138,7 @@ class MappedHost:
         for done in range(0, len(pages), step):
             length = min(step, len(pages) - done)
             try:
-                extent.file.write(extent.offset + done, linux.bytes_at(pages.start + done, length))
+                extent.file.write(extent.offset + done, system.bytes_at(pages.start + done, length))
             except OSError:
                 self._orphans.append((pages[:done], extent))
                 block.movable = not done
@@ -149,7 +154,7 @@ class MappedHost:
         linux.unmap(aside, lead)
         linux.unmap(aside + lead + len(pages), HUGE_PAGE - lead)
         try:
-            extent.file.read(extent.offset, linux.bytes_at(aside + lead, len(pages)))
+            extent.file.read(extent.offset, system.bytes_at(aside + lead, len(pages)))
             linux.move_pages(aside + lead, len(pages), to=pages.start)
         except OSError:
             linux.unmap(aside + lead, len(pages))
@@ -164,7 +169,7 @@ class MappedHost:
         new = self._reserve(old.length)
         buffer = torch.empty(_CHUNK + PAGE, dtype=torch.uint8)
         for done in range(0, old.length, _CHUNK):
-            chunk = linux.bytes_at(buffer.data_ptr() + -buffer.data_ptr() % PAGE, min(_CHUNK, old.length - done))
+            chunk = system.bytes_at(first_byte(buffer) + -first_byte(buffer) % PAGE, min(_CHUNK, old.length - done))
             old.file.read(old.offset + done, chunk)
             new.file.write(new.offset + done, chunk)
         self._map(block, new)
@@ -190,14 +195,16 @@ class MappedHost:
         block.parked = None
 
     def _has_room_for(self, nbytes: int) -> bool:
-        self._heap.trim()
+        system.trim_allocator()
         return self.used_bytes() + nbytes + self.margin <= self.limit_bytes
 
     def _reserve(self, length: int) -> Extent:
-        assert self._file is not None, "spill_to comes first"
         if len(self._orphans) >= 8:
             self._release_orphans()
-        return self.spill_to(self._file.folder).reserve(length)
+        if self._file is None or self._file.sealed or self._file.folder != self._folder:
+            self._file = SpillFile(self._folder, self.link)
+            self._files.add(self._file)
+        return self._file.reserve(length)
 
     def _map(self, block: Block, extent: Extent, *, shared: bool = True) -> None:
         linux.map_file(extent.file.descriptor, extent.offset, extent.length, at=_pages(block).start, shared=shared)

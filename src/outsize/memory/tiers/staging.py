@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry
+from outsize.memory.geometry import Geometry, first_byte
 from outsize.memory.runs import PAGE, Runs
 from outsize.memory.tiers import linux
 from outsize.memory.tiers.spill_file import Extent
+from outsize.memory.tiers.system import bytes_at
 
 
 class StagedFromFile:
@@ -18,23 +19,23 @@ class StagedFromFile:
     def __init__(self, block: Block, view: Tensor) -> None:
         self._runs = Runs(view.shape, view.stride(), view.itemsize)
         self._extent: Extent = block.parked
-        self._first = view.data_ptr()
+        self._first = first_byte(view)
         self._in_file = linux.whole_pages(block.address, block.nbytes)
         # The first and last bytes share their pages with other allocations, so they never left.
         self._ends = range(block.address, self._in_file.start), range(self._in_file.stop, block.address + block.nbytes)
 
         buffer = torch.empty(self._runs.staged_bytes + 4 * PAGE, dtype=torch.uint8, device="cpu")
-        self._spare_page = buffer.data_ptr() + -buffer.data_ptr() % PAGE
+        self._spare_page = first_byte(buffer) + -first_byte(buffer) % PAGE
         self._copy = self._spare_page + PAGE + self._first % PAGE
         # A slice of the storage, since a view into a mapped file need not start at a multiple of its item size.
-        storage = buffer.untyped_storage()[self._copy - buffer.data_ptr() :]
+        storage = buffer.untyped_storage()[self._copy - first_byte(buffer) :]
         self.tensor = Geometry(view.dtype, 0, view.shape, self._runs.staged_strides).on(storage)
         self.has_gaps = self._runs.has_gaps
 
     def load(self) -> None:
         for run, shift in self._placed_runs():
             if pages := self._pages_in_file(run):
-                self._extent.file.read(self._offset(pages.start), linux.bytes_at(pages.start + shift, len(pages)))
+                self._extent.file.read(self._offset(pages.start), bytes_at(pages.start + shift, len(pages)))
             for end in self._ends:
                 if part := linux.intersection(end, run):
                     ctypes.memmove(part.start + shift, part.start, len(part))
@@ -46,10 +47,10 @@ class StagedFromFile:
                 for theirs in (range(pages.start, run.start), range(run.stop, pages.stop)):
                     if theirs:
                         within = theirs.start % PAGE
-                        page = linux.bytes_at(self._spare_page, PAGE)
+                        page = bytes_at(self._spare_page, PAGE)
                         self._extent.file.read(self._offset(theirs.start - within), page)
                         ctypes.memmove(theirs.start + shift, self._spare_page + within, len(theirs))
-                self._extent.file.write(self._offset(pages.start), linux.bytes_at(pages.start + shift, len(pages)))
+                self._extent.file.write(self._offset(pages.start), bytes_at(pages.start + shift, len(pages)))
             for end in self._ends:
                 if part := linux.intersection(end, run):
                     ctypes.memmove(part.start, part.start + shift, len(part))

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -35,6 +37,7 @@ class Tier(Protocol):
         link: The measured speed of the way down and back.
         margin: The bytes to keep free for what no forecast sees.
         largest_margin: The most that `margin` can be, under any limit.
+        keeps_addresses: A storage has the same address wherever its bytes are.
     """
 
     device: torch.device
@@ -42,9 +45,29 @@ class Tier(Protocol):
     link: Link
     margin: int
     largest_margin: int
+    keeps_addresses: bool
+
+    def open(self) -> None:
+        """The first budget on this memory begins."""
+
+    def set_limit(self, limit_bytes: int) -> None: ...
+
+    def spill_to(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """The last budget on this memory ends. Every tensor has to stay valid without the engine."""
 
     def used_bytes(self) -> int:
         """What the limit bounds, as the system counts it."""
+
+    def held_and_available_bytes(self) -> tuple[int, int]:
+        """What a limit such as `"+1GiB"` or `"80%"` starts from."""
+
+    def high_water_bytes(self) -> int:
+        """The most that was ever held, or 0 if the system does not say."""
+
+    def stopwatch(self) -> AbstractContextManager[Callable[[], float]]:
+        """Gives a function that, after the block, tells how long its kernels took."""
 
     def release_unused(self) -> None:
         """Give back memory that holds nothing needed, such as an allocator's cache."""
@@ -52,8 +75,11 @@ class Tier(Protocol):
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         """Set `borrowed`, `movable` and `unread` for a storage that is seen for the first time."""
 
+    def can_move(self, block: Block) -> bool:
+        """Whether it may be evicted or fetched now."""
+
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
-        """What a kernel takes by touching the view where it lies. `None` if it has to be fetched."""
+        """What a kernel takes by touching the view where it lies. `None` if it cannot."""
 
     def touch(self, storage: UntypedStorage) -> None:
         """Make `used_bytes` count a new storage that nothing has written to yet."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from outsize.memory.blocks import Block
 from outsize.memory.calls import Call, replace
 from outsize.memory.forecast import Forecast
 from outsize.memory.geometry import Geometry
-from outsize.memory.pager import Pager
+from outsize.memory.pager import Pager, Pagers
 from outsize.memory.sizes import MIB
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.conveyor import Slab, convey
@@ -37,24 +37,19 @@ class Operand(NamedTuple):
     access: Access = Access.READ
 
 
-class Memory(Protocol):
-    pagers: dict[torch.device, Pager]
-
-    def find(self, tensor: Tensor) -> Block | None: ...
-
-
 class Tiler:
     """What a rule works with: it allocates tensors that need not fit, and makes passes over them."""
 
-    def __init__(
-        self, memory: Memory, pager: Pager, call: Call, expected: Forecast, blocks: set[Block], slab_bytes: int
-    ) -> None:
-        self._memory, self._pager, self._expected = memory, pager, expected
+    def __init__(self, pagers: Pagers, call: Call, expected: Forecast, blocks: set[Block], slab_bytes: int) -> None:
+        self._pagers, self._pager, self._expected = pagers, pagers[expected.device], expected
+        # A copy between devices holds slabs on both. The host comes last, since a GPU may take some of its room.
+        devices = {expected.device, *(block.device for block in blocks)}
+        self._involved = [pager for device, pager in reversed(pagers.items()) if device in devices]
         self._blocks = set(blocks)
         self._may_stop_midway = not call.op.written
         self.device = expected.device
         # The one place where a reading of memory can change the rounding. The other choice is to fail.
-        while slab_bytes > _LEAST_SLAB and not pager.can_fit(slab_bytes):
+        while slab_bytes > _LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
         self.slab_bytes = slab_bytes
 
@@ -104,8 +99,9 @@ class Tiler:
         grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
         if grid.nbytes > max(self.slab_bytes, self._expected.total_bytes):
             raise CannotTile  # It cannot be cut far enough to take less than running whole.
-        blocks = [None if tensor is None else self._memory.find(tensor) for tensor, _, _ in operands]
-        self._make_room(grid, blocks)
+        blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in operands]
+        for pager in self._involved:
+            self._make_room(pager, grid, [block for block in blocks if block and block.device == pager.tier.device])
 
         def compute(slab: Slab) -> None:
             # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
@@ -118,20 +114,20 @@ class Tiler:
         convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
 
-    def _make_room(self, grid: Grid, blocks: list[Block | None]) -> None:
+    def _make_room(self, pager: Pager, grid: Grid, blocks: list[Block]) -> None:
         # Weights and statistics are needed by slab after slab, so they come back once.
-        small = {block for block in blocks if block and block.nbytes <= grid.nbytes // 8}
-        to_fetch = [block for block in small if block.parked]
+        small = {block for block in blocks if block.nbytes <= grid.nbytes // 8}
+        to_fetch = [block for block in small if block.parked and pager.tier.can_move(block)]
         needed = grid.nbytes + sum(block.nbytes for block in to_fetch)
-        if not self._pager.can_fit(needed, small):
+        if not pager.can_fit(needed, small):
             small, to_fetch, needed = set(), [], grid.nbytes
         # With room for a second slab, each one reuses the last one's memory in place of fresh pages.
-        if self._pager.can_fit(needed, self._blocks):
-            self._pager.make_room(needed, self._blocks, spare_bytes=grid.nbytes)
+        if pager.can_fit(needed, self._blocks):
+            pager.make_room(needed, self._blocks, spare_bytes=grid.nbytes)
         else:
-            self._pager.make_room(needed, small)
+            pager.make_room(needed, small)
         for block in to_fetch:
-            self._memory.pagers[block.device].fetch(block)
+            pager.fetch(block)
 
     def _gather(self, grid: Grid, box: Box, operands: Sequence[Operand], blocks: list[Block | None]) -> Slab:
         slab = Slab(box)
@@ -139,7 +135,7 @@ class Tiler:
         for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
             if piece is not None and block and block.parked and piece.numel():
-                staged = self._memory.pagers[block.device].tier.stage(block, piece)
+                staged = self._pagers[block.device].tier.stage(block, piece)
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):
                     slab.late_loads.append(staged)

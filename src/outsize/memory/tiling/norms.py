@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call
+from outsize.memory.calls import Call, describe
 from outsize.memory.private import suggested_format
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
@@ -53,11 +53,24 @@ def _statistics_dtype(call: Call) -> torch.dtype:
     return dtype if call["input"].is_cpu else torch.promote_types(dtype, torch.float32)
 
 
+def library_forward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
+    """Batch norm as cuDNN and MIOpen take it. It differs only in its names, and in a reserve that can be empty."""
+    given = [call[name] for name in call.op.positions]
+    results = forward(tiler, Call(describe(torch.ops.aten.native_batch_norm.default), given, {}))
+    return (*results, tiler.empty([0], torch.uint8))[: len(tiler.expected_results)]
+
+
+def library_backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
+    names = ("grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var")
+    given = [*(call[name] for name in names), True, call["epsilon"], [True] * 3]
+    return backward(tiler, Call(describe(torch.ops.aten.native_batch_norm_backward.default), given, {}))
+
+
 def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     norm, eps = _describe(call), call["eps"]
     source = norm.view(call["input"])
     output = _empty_like_input(tiler, call, tiler.expected_results[0])
-    saved_mean, saved_rstd = (tiler.empty(meta.shape, _statistics_dtype(call)) for meta in tiler.expected_results[1:])
+    saved_mean, saved_rstd = (tiler.empty(meta.shape, _statistics_dtype(call)) for meta in tiler.expected_results[1:3])
     is_live = call.get("training", True)
     if is_live:
         mean, squares = passes.moments(tiler, source, norm.dims)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outsize.memory.calls import Call, Operator, tensors_in
 from outsize.memory.forecast import Forecast
-from outsize.memory.geometry import may_overlap
+from outsize.memory.geometry import first_byte, may_overlap
 from outsize.memory.tiling import (
     attention,
     convolution,
@@ -22,6 +22,7 @@ from outsize.memory.tiling import (
     products,
     random_fills,
     rearranging,
+    recurrent,
     reductions,
     resampling,
 )
@@ -58,11 +59,15 @@ _TABLE: dict[Rule, list[str]] = {
     convolution.backward: ["convolution_backward"],
     products.matrix_product: ["mm", "addmm", "bmm", "baddbmm"],
     attention.attention: _with_backward(["_scaled_dot_product_flash_attention_for_cpu"]),
+    recurrent.forward: ["mkldnn_rnn_layer"],
+    recurrent.backward: ["mkldnn_rnn_layer_backward"],
     lookups.embedding: ["embedding"],
     lookups.embedding_backward: ["embedding_dense_backward"],
     lookups.index_select: ["index_select"],
     norms.forward: ["native_batch_norm", "native_group_norm", "native_layer_norm"],
     norms.backward: ["native_batch_norm_backward", "native_group_norm_backward", "native_layer_norm_backward"],
+    norms.library_forward: ["cudnn_batch_norm", "miopen_batch_norm"],
+    norms.library_backward: ["cudnn_batch_norm_backward", "miopen_batch_norm_backward"],
     max_pooling.forward: ["max_pool2d_with_indices", "max_pool3d_with_indices"],
     max_pooling.backward: ["max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"],
     max_pooling.adaptive: _with_backward(["adaptive_max_pool2d", "adaptive_max_pool3d"]),
@@ -131,7 +136,7 @@ def _is_unsafe_target(target: Tensor, call: Call) -> bool:
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.dtype, a.shape, a.stride()) == (b.data_ptr(), b.dtype, b.shape, b.stride())
+    return (first_byte(a), a.dtype, a.shape, a.stride()) == (first_byte(b), b.dtype, b.shape, b.stride())
 
 
 def is_repeatable(call: Call, expected: Forecast) -> bool:
@@ -140,6 +145,7 @@ def is_repeatable(call: Call, expected: Forecast) -> bool:
     is_pure = not (
         call.op.is_random or call.op.takes_all_parameters or sums_in_any_order or call.op.name in UNINITIALISED
     )
+    is_pure &= call.op.name != "mkldnn_rnn_layer"  # It takes another kernel when grad mode is off.
     return is_pure and bool(tensors_in(expected.results)) and rule_for(call, expected) is not None
 
 

@@ -1,0 +1,55 @@
+"""Handing out stretches of a file or a buffer, and merging them again as they come back."""
+
+import bisect
+from collections import deque
+
+
+class Extents:
+    """The free stretches among `size` bytes."""
+
+    def __init__(self, size: int = 0) -> None:
+        self.size = size
+        self._free: list[tuple[int, int]] = [(0, size)] if size else []
+        self._released: deque[tuple[int, int]] = deque()
+
+    def take(self, length: int) -> int | None:
+        """The start of the tightest free stretch, or `None` if none is long enough."""
+        self._collect_released()
+        fitting = [hole for hole in self._free if hole[1] >= length]
+        if not fitting:
+            return None
+        start, size = hole = min(fitting, key=lambda hole: hole[1])
+        self._free.remove(hole)
+        if size > length:
+            bisect.insort(self._free, (start + length, size - length))
+        return start
+
+    def release(self, start: int, length: int) -> None:
+        """Only queues it, since a finalizer may call this in the middle of `take`."""
+        self._released.append((start, length))
+
+    def end_of_taken(self) -> int:
+        """Where the free stretch at the end begins."""
+        self._collect_released()
+        return self._free[-1][0] if self._free and sum(self._free[-1]) == self.size else self.size
+
+    def resize(self, size: int) -> None:
+        """Move the end to anywhere from `end_of_taken` on."""
+        end = self.end_of_taken()
+        if end < self.size:
+            self._free.pop()
+        if end < size:
+            self._free.append((end, size - end))
+        self.size = size
+
+    def _collect_released(self) -> None:
+        while self._released:
+            start, length = self._released.pop()
+            at = bisect.bisect(self._free, (start, length))
+            if at < len(self._free) and self._free[at][0] == start + length:
+                length += self._free.pop(at)[1]
+            if at and sum(self._free[at - 1]) == start:
+                at -= 1
+                start, before = self._free.pop(at)
+                length += before
+            self._free.insert(at, (start, length))

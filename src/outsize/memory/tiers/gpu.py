@@ -1,0 +1,220 @@
+"""A GPU's memory. Storages go to pinned host memory while the process has room for that, and then to disk.
+
+A storage in pinned memory is still a tensor of that GPU, whose kernels can read it over the bus. So it
+stays valid after the budget has ended.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory import machine, private
+from outsize.memory.blocks import Block
+from outsize.memory.sizes import GIB, MIB, format_size
+from outsize.memory.tiers import cuda, system
+from outsize.memory.tiers.shelves import FileShelf, PinnedShelf, Slot
+from outsize.memory.tiers.swapping import SwappingTier, Transfer
+from outsize.memory.tiers.tier import UNLIMITED, Tier
+
+_SMALLEST_SHELF, _LARGEST_SHELF = 32 * MIB, 2 * GIB
+_BOUNCE = 8 * MIB
+_ON_DISK = (
+    "This GPU tensor was spilled to disk, and the machine had no memory for it when the budget ended. "
+    "Use it inside `with outsize.budget(...)`."
+)
+
+
+class Host(Protocol):
+    tier: Tier
+
+    def is_free(self, nbytes: int) -> bool: ...
+
+
+class Gpu(SwappingTier):
+    """The `Tier` of one GPU, and a `Guest` of the host.
+
+    It plans by the bytes that are allocated. The allocator's own cap holds the bytes that are reserved.
+    """
+
+    # The allocator's rounding to pages of 20 MiB, and the workspaces of cuBLAS.
+    margin = largest_margin = 64 * MIB
+
+    def __init__(self, device: torch.device, host: Host) -> None:
+        super().__init__(device)
+        self._gpu, self._host = cuda.Device(device), host
+        self._pinned: list[PinnedShelf] = []
+        self._bounce = cuda.pinned_bytes(_BOUNCE)
+        self._stranded: list[Block] = []
+        self._undo = ExitStack()
+        self._users_cap = 1.0
+
+    # The limit
+
+    def open(self) -> None:
+        for block in self._stranded:
+            if (storage := block.storage()) is not None:
+                private.forbid_access(storage, None)
+        self._stranded.clear()
+        self._users_cap = self._gpu.cap
+        self._undo.callback(setattr, self._gpu, "cap", self._users_cap)
+        self._undo.enter_context(cuda.expandable_segments())
+
+    def set_limit(self, limit_bytes: int) -> None:
+        reachable = self._gpu.reserved_bytes() + self._gpu.available_bytes()
+        self.limit_bytes = min(limit_bytes, reachable, int(self._users_cap * self._gpu.total_bytes))
+        self._gpu.cap = self.limit_bytes / self._gpu.total_bytes
+        if self._gpu.reserved_bytes() > self.limit_bytes:
+            self._gpu.empty_cache()
+
+    def close(self) -> None:
+        with self._undo:
+            self._undo.callback(setattr, self, "limit_bytes", UNLIMITED)
+            self._leave_readable()
+        self._files.drop_empty()
+
+    def used_bytes(self) -> int:
+        return self._gpu.allocated_bytes()
+
+    def held_and_available_bytes(self) -> tuple[int, int]:
+        return self._gpu.reserved_bytes(), self._gpu.available_bytes()
+
+    def high_water_bytes(self) -> int:
+        return self._gpu.most_reserved_bytes()
+
+    def release_unused(self) -> None:
+        """The allocator empties its cache by itself when it meets the cap."""
+
+    def stopwatch(self) -> AbstractContextManager[Callable[[], float]]:
+        return self._gpu.stopwatch()
+
+    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
+        return None if block.parked else 0
+
+    def touch(self, storage: UntypedStorage) -> None:
+        """Device memory counts from the moment that it is allocated."""
+
+    # Transfers
+
+    def queue(self) -> Any:
+        return self._gpu.current_stream()
+
+    def wait(self, queue: Any) -> None:
+        self._gpu.wait(queue)
+
+    def copy(self, transfer: Transfer, *, outwards: bool) -> None:
+        slot, length = transfer.slot, transfer.length
+        with private.bare_kernels():  # This may be the transfer thread.
+            runs = [(slot.offset + at, transfer.buffer[start : start + length]) for at, start in transfer.runs]
+            if isinstance(slot.shelf, PinnedShelf):
+                self._over_the_bus([(slot.shelf.memory[at : at + length], run) for at, run in runs], outwards)
+                return
+            assert isinstance(slot.shelf, FileShelf)
+            for at, run in runs:
+                for done in range(0, length, _BOUNCE):
+                    self._through_bounce(slot.shelf, at + done, run[done : done + _BOUNCE], outwards)
+
+    def _over_the_bus(self, pairs: list[tuple[Tensor, Tensor]], outwards: bool) -> None:
+        with self._gpu.transferring():
+            for on_host, on_device in pairs:
+                target, source = (on_host, on_device) if outwards else (on_device, on_host)
+                target.copy_(source, non_blocking=True)
+
+    def _through_bounce(self, shelf: FileShelf, offset: int, on_device: Tensor, outwards: bool) -> None:
+        data = system.bytes_at(self._bounce.untyped_storage().data_ptr(), len(on_device))
+        if not outwards:
+            shelf.read(offset, data)
+        self._over_the_bus([(self._bounce[: len(on_device)], on_device)], outwards)
+        if outwards:
+            shelf.write(offset, data)
+
+    # Pinned memory
+
+    def _take_slot(self, nbytes: int) -> Slot:
+        # A quarter of the host's limit is left to the process's own work.
+        spare = min(self._host.tier.limit_bytes // 4, 8 * GIB)
+        return self._pinned_slot(nbytes, lambda size: self._host.is_free(size + spare)) or self._files.take(nbytes)
+
+    def _pinned_slot(self, nbytes: int, has_room: Callable[[int], bool]) -> Slot | None:
+        for shelf in self._pinned:
+            if slot := shelf.take(nbytes):
+                return slot
+        # Pinned memory comes in powers of two. Larger shelves waste less of that, and pinning is slow.
+        least = max(_SMALLEST_SHELF, 1 << (nbytes - 1).bit_length())
+        ample = min(_LARGEST_SHELF, 1 << (self.guest_bytes() // 2).bit_length())
+        for size in filter(has_room, sorted({least, max(least, ample)}, reverse=True)):
+            try:
+                self._pinned.append(PinnedShelf(cuda.pinned_bytes(size)))
+            except RuntimeError:  # The system has a limit of its own on pinned memory.
+                continue
+            return self._pinned[-1].take(nbytes)
+        return None
+
+    def guest_bytes(self) -> int:
+        return sum(shelf.extents.size for shelf in self._pinned)
+
+    def leave(self) -> bool:
+        """Move one shelf of pinned memory to disk."""
+        freed = self._vacate_a_shelf()
+        cuda.unpin_unused()
+        return freed
+
+    def _vacate_a_shelf(self) -> bool:
+        self.wait(None)
+        parked = self._parked_storages()
+        for shelf in sorted(self._pinned, key=lambda shelf: bool(shelf.extents.end_of_taken())):
+            tenants = [(block, storage) for block, storage in parked if block.parked.shelf is shelf]
+            if all(self.can_move(block) for block, _ in tenants):
+                for block, storage in tenants:
+                    slot = self._files.take(block.nbytes)
+                    assert isinstance(slot.shelf, FileShelf)
+                    slot.shelf.write(slot.offset, system.bytes_at(block.address, block.nbytes))
+                    self._park(block, storage, slot)
+                self._pinned.remove(shelf)
+                return True
+        return False
+
+    # The end of the block
+
+    def _leave_readable(self) -> None:
+        """Bring back what fits in the limit. Kernels cannot read the disk, so the rest has to be pinned."""
+        on_host = on_disk = 0
+        for block, storage in sorted(self._parked_storages(), key=lambda pair: pair[0].nbytes):
+            if self.can_move(block) and self._try_to_fetch(block):
+                continue
+            if isinstance(block.parked.shelf, PinnedShelf) or self._try_to_pin(block, storage):
+                on_host += block.nbytes
+            else:
+                private.forbid_access(storage, _ON_DISK)
+                self._stranded.append(block)
+                on_disk += block.nbytes
+        if on_host or on_disk:
+            warnings.warn(_left_behind(self.device, on_disk), stacklevel=1)
+
+    def _try_to_fetch(self, block: Block) -> bool:
+        if self.used_bytes() + block.nbytes + self.margin > self.limit_bytes:
+            return False
+        try:
+            self.fetch(block)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _try_to_pin(self, block: Block, storage: UntypedStorage) -> bool:
+        slot = self._pinned_slot(block.nbytes, lambda size: size < machine.available_bytes() // 2)
+        if slot:
+            self.wait(None)  # A kernel may still be reading what lay there before.
+            block.parked.shelf.read(block.parked.offset, system.bytes_at(slot.address, block.nbytes))
+            self._park(block, storage, slot)
+        return bool(slot)
+
+
+def _left_behind(device: torch.device, on_disk: int) -> str:
+    text = (
+        f"The budget has ended, and not all tensors of {device} fit in its limit. The rest lie in host memory, "
+        "where they are valid but slow. To have them moved in as they are needed, use them inside a budget."
+    )
+    return text + f" {format_size(on_disk)} stay on disk, and can be used only there." * bool(on_disk)

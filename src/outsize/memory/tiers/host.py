@@ -1,0 +1,33 @@
+"""What the two tiers of host memory have in common."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory.blocks import Block
+from outsize.memory.geometry import Geometry, span_bytes
+from outsize.memory.runs import PAGE, Runs
+from outsize.memory.sizes import MIB
+
+HUGE_PAGE = 2 * MIB
+
+
+def bytes_mapped_in(block: Block, view: Tensor) -> int:
+    """What reading a view through a mapping makes resident. One byte can bring in a huge page."""
+    runs = Runs(view.shape, view.stride(), view.itemsize)
+    return min(block.nbytes, span_bytes(view) + 2 * HUGE_PAGE, runs.count * (runs.length + 2 * HUGE_PAGE))
+
+
+def touch(storage: UntypedStorage) -> None:
+    step = PAGE // 8  # Dense enough that torch spreads the page faults over its threads.
+    Geometry(torch.uint8, 0, [storage.nbytes() // step], [step]).on(storage).zero_()
+
+
+@contextmanager
+def stopwatch() -> Iterator[Callable[[], float]]:
+    started = time.perf_counter()
+    yield lambda: ended - started
+    ended = time.perf_counter()

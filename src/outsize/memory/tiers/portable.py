@@ -1,0 +1,97 @@
+"""Host memory where a file cannot be mapped over a storage: macOS, Windows and a hardened Linux."""
+
+import os
+import sys
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory import machine, private
+from outsize.memory.blocks import Block
+from outsize.memory.sizes import MIB
+from outsize.memory.tiers import host, system
+from outsize.memory.tiers.heap import Heap
+from outsize.memory.tiers.shelves import FileShelf, Slot
+from outsize.memory.tiers.swapping import SwappingTier, Transfer
+from outsize.memory.tiers.tier import UNLIMITED
+
+_CHUNK = 4 * MIB
+
+
+class PortableHost(SwappingTier):
+    """The `Tier` of the process's own memory, with mapped files below it."""
+
+    margin = largest_margin = system.MARGIN + 8 * MIB  # An unknown allocator may be slow to give memory back.
+    stopwatch, touch = staticmethod(host.stopwatch), staticmethod(host.touch)
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+        self._heap = Heap() if sys.platform == "linux" else None
+        if sys.platform != "win32":
+            os.register_at_fork(before=self._seal, after_in_child=self._detach_from_parent)
+
+    def open(self) -> None:
+        if self._heap:
+            self._heap.return_freed_memory()
+
+    def close(self) -> None:
+        if self._heap:
+            self._heap.restore()
+        self._files.drop_empty()
+        self.limit_bytes = UNLIMITED
+
+    def used_bytes(self) -> int:
+        return system.held_bytes()
+
+    def held_and_available_bytes(self) -> tuple[int, int]:
+        return self.used_bytes(), machine.available_bytes()
+
+    def high_water_bytes(self) -> int:
+        return system.high_water_bytes()
+
+    def release_unused(self) -> None:
+        system.trim_allocator()
+        for shelf in self._files.shelves:
+            shelf.let_go()
+
+    def inspect(self, block: Block, storage: UntypedStorage) -> None:
+        super().inspect(block, storage)
+        block.movable &= not (storage.is_shared() or storage.is_pinned())
+
+    def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
+        return host.bytes_mapped_in(block, view) if block.parked or block.borrowed else 0
+
+    def evict(self, block: Block) -> None:
+        super().evict(block)
+        system.trim_allocator()
+
+    def prepare_to_write(self, block: Block) -> None:
+        old: Slot = block.parked
+        if not old.shelf.sealed or not self.can_move(block) or (storage := block.storage()) is None:
+            return
+        new, buffer = self._take_slot(block.nbytes), torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
+        for done in range(0, block.nbytes, _CHUNK):
+            for slot in (old, new):
+                transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done), None)
+                self.move(transfer, outwards=slot is new)
+        self._park(block, storage, new)
+
+    def copy(self, transfer: Transfer, *, outwards: bool) -> None:
+        shelf, address = transfer.slot.shelf, transfer.buffer.untyped_storage().data_ptr()
+        assert isinstance(shelf, FileShelf)
+        move = shelf.write if outwards else shelf.read
+        for in_slot, in_buffer in transfer.runs:
+            move(transfer.slot.offset + in_slot, system.bytes_at(address + in_buffer, transfer.length))
+
+    def _seal(self) -> None:
+        self._files.drop_empty()
+        for shelf in self._files.shelves:
+            shelf.sealed = True
+
+    def _detach_from_parent(self) -> None:
+        """Make the child's storages private, as its memory would have been, and leave them be."""
+        for block, storage in self._parked_storages():
+            if self.can_move(block):
+                private.point_at(storage, block.parked.shelf.private_address() + block.parked.offset, block.nbytes)
+            block.parked, block.movable, block.address = None, False, storage.data_ptr()
+        self._parked.clear()

@@ -1,0 +1,127 @@
+"""Places where evicted storages lie. Each has an address, so what lies there can still be read in place."""
+
+import mmap
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize.memory.runs import PAGE
+from outsize.memory.sizes import MIB
+from outsize.memory.tiers import disk, system
+from outsize.memory.tiers.extents import Extents
+
+_SMALLEST_FILE = 64 * MIB
+
+
+class Slot(NamedTuple):
+    shelf: "Shelf"
+    offset: int
+    length: int
+
+    @property
+    def address(self) -> int:
+        return self.shelf.address + self.offset
+
+    def release(self) -> None:
+        self.shelf.extents.release(self.offset, self.length)
+
+
+class Shelf:
+    """A stretch of addresses that is handed out in slots.
+
+    Attributes:
+        sealed: A forked child reads it too, so no slot of it may be changed or used again.
+    """
+
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.extents, self.sealed = address, Extents(size), False
+
+    def take(self, nbytes: int) -> Slot | None:
+        length = nbytes + -nbytes % PAGE
+        offset = None if self.sealed else self.extents.take(length)
+        return None if offset is None else Slot(self, offset, length)
+
+
+class PinnedShelf(Shelf):
+    """Host memory that a GPU can reach directly, at the same address."""
+
+    def __init__(self, memory: Tensor) -> None:
+        super().__init__(memory.untyped_storage().data_ptr(), len(memory))
+        self.memory = memory
+
+
+class FileShelf(Shelf):
+    """A mapped file. The engine reads and writes the file itself, so that the mapping takes no memory."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self.folder, self._file = folder, disk.nameless_file(folder)
+        weakref.finalize(self, self._file.close).atexit = False
+        self._file.truncate(size)
+        self._mappings: list[mmap.mmap] = []
+        super().__init__(self._map(size, mmap.ACCESS_WRITE), size)
+
+    def take(self, nbytes: int) -> Slot | None:
+        slot = super().take(nbytes)
+        if slot and sys.platform == "linux":  # A full disk that is met through the mapping would be a SIGBUS.
+            try:
+                os.posix_fallocate(self._file.fileno(), slot.offset, slot.length)
+            except OSError:
+                slot.release()
+                raise
+        return slot
+
+    def write(self, offset: int, data: memoryview) -> None:
+        try:
+            self._file.seek(offset)
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise disk.cannot_write(self.folder, error, len(data)) from None
+
+    def read(self, offset: int, into: memoryview) -> None:
+        self._file.seek(offset)
+        while into:
+            if not (count := self._file.readinto(into)):  # type: ignore[attr-defined]
+                raise disk.cut_short(self.folder)
+            into = into[count:]
+
+    def let_go(self) -> None:
+        """Give back the pages that were touched through the mapping. The file keeps the bytes."""
+        system.let_go(self._mappings[0])
+
+    def private_address(self) -> int:
+        """The address of a mapping whose writes reach nobody else."""
+        if len(self._mappings) == 1:
+            self._map(self.extents.size, mmap.ACCESS_COPY)
+        return system.address_of(self._mappings[1])
+
+    def _map(self, size: int, access: int) -> int:
+        self._mappings.append(mmap.mmap(self._file.fileno(), size, access=access))
+        return system.address_of(self._mappings[-1])
+
+
+class Files:
+    """The shelves on disk. A mapping cannot grow, so there are several, each larger than the last."""
+
+    def __init__(self) -> None:
+        self.folder = Path()
+        self.shelves: list[FileShelf] = []
+
+    def take(self, nbytes: int) -> Slot:
+        try:
+            for shelf in self.shelves:
+                if shelf.folder == self.folder and (slot := shelf.take(nbytes)):
+                    return slot
+            self.drop_empty()
+            size = max(nbytes + -nbytes % MIB, _SMALLEST_FILE, sum(s.extents.size for s in self.shelves) // 4)
+            self.shelves.append(FileShelf(self.folder, size))
+        except OSError as error:
+            raise error if error.errno is None else disk.cannot_write(self.folder, error, nbytes) from None
+        return self.take(nbytes)
+
+    def drop_empty(self) -> None:
+        self.shelves = [shelf for shelf in self.shelves if shelf.extents.end_of_taken()]

@@ -1,0 +1,163 @@
+"""Eviction that needs nothing of the system: a storage gives up its memory, and points at its copy instead.
+
+So it stays readable to code that the engine does not see. But its address changes, and a storage whose
+address somebody else holds has to stay where it is.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory import private
+from outsize.memory.blocks import Block
+from outsize.memory.geometry import Geometry, bytes_of, new_storage
+from outsize.memory.policy import Link
+from outsize.memory.runs import Runs
+from outsize.memory.tiers.shelves import Files, Slot
+from outsize.memory.tiers.tier import UNLIMITED
+
+# Kernels choose their path by alignment, so a staged view keeps its own up to that of any allocator.
+_ALIGNMENT = 512
+
+
+class Transfer(NamedTuple):
+    """Bytes to move between a buffer and a slot.
+
+    Attributes:
+        runs: The start of each run in the slot, and in the buffer.
+        length: The bytes in each run.
+        queue: What `SwappingTier.queue` gave in the thread that computes with the buffer.
+    """
+
+    slot: Slot
+    buffer: Tensor
+    runs: Sequence[tuple[int, int]]
+    length: int
+    queue: Any
+
+
+class SwappingTier(ABC):
+    """The part of a `Tier` that is the same for a GPU and for a process that cannot map over its memory."""
+
+    keeps_addresses = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.link, self.limit_bytes = device, Link(), UNLIMITED
+        self._files = Files()
+        self._parked: set[Block] = set()
+
+    @abstractmethod
+    def copy(self, transfer: Transfer, *, outwards: bool) -> None:
+        """Move the bytes, and return once they have arrived."""
+
+    def queue(self) -> Any:
+        """What a transfer has to wait for, on a device that computes behind Python's back."""
+        return None
+
+    def wait(self, queue: Any) -> None:  # noqa: B027
+        """Return once the work in that queue is done. `None` stands for all the work of the device."""
+
+    def set_limit(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+
+    def spill_to(self, folder: Path) -> None:
+        self._files.folder = folder
+
+    def inspect(self, block: Block, storage: UntypedStorage) -> None:
+        # `torch.load` gives unresizable storages, as NumPy does. But an array would hold a tensor of its own.
+        if block.borrowed and private.tensors_on(storage) == 1 and private.is_from_cpu_allocator(storage):
+            private.make_resizable(storage)
+            block.borrowed = False
+        block.movable = not block.borrowed
+
+    def can_move(self, block: Block) -> bool:
+        storage = block.storage()
+        return block.movable and storage is not None and storage.resizable() and not block.is_lent()
+
+    def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
+        slot, storage = self._take_slot(nbytes), new_storage(0, self.device)
+        private.point_at(storage, slot.address, nbytes)
+        self._note_place(adopt(storage), storage, slot)
+        return storage
+
+    def evict(self, block: Block) -> None:
+        storage, slot = _storage_of(block), self._take_slot(block.nbytes)
+        try:
+            self.move(Transfer(slot, bytes_of(storage), [(0, 0)], block.nbytes, None), outwards=True)
+        except BaseException:
+            slot.release()
+            raise
+        self._park(block, storage, slot)
+
+    def fetch(self, block: Block) -> None:
+        storage, memory = _storage_of(block), new_storage(block.nbytes, self.device)
+        self.move(Transfer(block.parked, bytes_of(memory), [(0, 0)], block.nbytes, None), outwards=False)
+        private.swap_memory(storage, memory)
+        self._note_place(block, storage, None)
+
+    def prepare_to_write(self, block: Block) -> None:  # noqa: B027
+        pass
+
+    def stage(self, block: Block, view: Tensor) -> "StagedFromSlot":
+        return StagedFromSlot(self, block.parked, view)
+
+    def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        self._parked.discard(block)
+        if slot := block.parked:
+            block.parked = None
+            slot.release()
+
+    def move(self, transfer: Transfer, *, outwards: bool) -> None:
+        self.wait(transfer.queue)
+        started = time.perf_counter()
+        self.copy(transfer, outwards=outwards)
+        speed = self.link.writes if outwards else self.link.reads
+        speed.record(len(transfer.runs) * transfer.length, time.perf_counter() - started)
+
+    def _take_slot(self, nbytes: int) -> Slot:
+        return self._files.take(nbytes)
+
+    def _parked_storages(self) -> list[tuple[Block, UntypedStorage]]:
+        """Held by the caller, so that none can die half moved."""
+        pairs = [(block, block.storage()) for block in list(self._parked)]
+        return [(block, storage) for block, storage in pairs if storage is not None and block.describes(storage)]
+
+    def _park(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
+        private.point_at(storage, slot.address, block.nbytes)
+        self._note_place(block, storage, slot)
+
+    def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot | None) -> None:
+        self.discard(block, address_is_valid=False)
+        block.parked, block.address = slot, storage.data_ptr()
+        if slot:
+            self._parked.add(block)
+
+
+class StagedFromSlot:
+    """The `Staged` copy of a view whose storage lies in a slot."""
+
+    def __init__(self, tier: SwappingTier, slot: Slot, view: Tensor) -> None:
+        runs, first = Runs(view.shape, view.stride(), view.itemsize), int(view.storage_offset()) * view.itemsize
+        lead = first % _ALIGNMENT
+        storage = new_storage(lead + runs.staged_bytes, tier.device)
+        self.tensor = Geometry(view.dtype, lead // view.itemsize, view.shape, runs.staged_strides).on(storage)
+        self.has_gaps = runs.has_gaps
+        places = [(first + at, lead + staged_at) for at, staged_at in runs]
+        self._tier, self._transfer = tier, Transfer(slot, bytes_of(storage), places, runs.length, tier.queue())
+
+    def load(self) -> None:
+        self._tier.move(self._transfer, outwards=False)
+
+    def store(self) -> None:
+        self._tier.move(self._transfer, outwards=True)
+
+
+def _storage_of(block: Block) -> UntypedStorage:
+    storage = block.storage()
+    assert storage is not None, "the caller holds it"
+    return storage

@@ -1,0 +1,33 @@
+"""Putting the model and its batches on a GPU."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.memory import private
+
+
+def place_on_gpu(model: nn.Module, named: torch.device | None, bounded: torch.device) -> torch.device | None:
+    """The GPU to train on, with the model moved there. `None` leaves the model and the batches where they are.
+
+    Args:
+        named: The device that `fit` was given.
+        bounded: The budget's device, which is a GPU if it was told so or if the process has used one.
+    """
+    if named is not None and named.type != "cpu":
+        model.to(named)
+        return named
+    home = next((parameter.device for parameter in model.parameters()), bounded)
+    return home if named is None and home.type == bounded.type != "cpu" else None
+
+
+def moved(batch: Any, device: torch.device | None) -> Any:
+    """Whatever has a `to` is moved by it: tensors, packed sequences, a tokenizer's output, a batch of graphs."""
+    if device is None:
+        return batch
+
+    def can_move(value: Any) -> bool:
+        return callable(getattr(value, "to", None))
+
+    return private.map_leaves(lambda leaf: leaf.to(device) if can_move(leaf) else leaf, batch, is_leaf=can_move)
