@@ -3,14 +3,18 @@ PYTHON ?= python3
 # The release that the tests and the figures in the docs were run with.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Idle OpenMP threads would spin, and starve the other worker.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark zoo gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/brain_mri.py
 
 test: .venv/has-test
-	$(BIN)/python -m pytest
+	$(PYTEST)
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling
+	$(PYTEST) tests/gpu --stand-in
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -18,8 +22,16 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/has-demo
+benchmark: .venv/has-benchmark
 	$(BIN)/python benchmarks/against_plain.py
+
+zoo: .venv/has-benchmark
+	$(BIN)/python benchmarks/zoo.py
+
+gpu: .venv/has-test .venv/has-benchmark
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/python benchmarks/against_plain.py --device cuda
 
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -6,6 +6,7 @@ import random
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 
 import outsize
@@ -20,6 +21,8 @@ from outsize.memory.tiling import slabs
 ROOMY = "+8GiB"
 _MOST_SLABS = 12
 
+mapped_only = pytest.mark.skipif(not engine().host.keeps_addresses, reason="the portable path cannot move it")
+
 
 def evict_all(*roots):
     """Evict every storage that the engine knows. Those that autograd reaches from `roots` may be dropped."""
@@ -30,10 +33,16 @@ def evict_all(*roots):
 
 
 def spill(tensor):
+    assert is_spilled(spill_if_possible(tensor))
+    return tensor
+
+
+def spill_if_possible(tensor):
+    """Memory that is shared with NumPy or a file is spilled only where its address can stay."""
     with engine().exclusively():
         engine().pagers[tensor.device].use(tensor)
     evict_all()
-    assert is_spilled(tensor)
+    assert is_spilled(tensor) or not engine().host.keeps_addresses
     return tensor
 
 

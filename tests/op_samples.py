@@ -89,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="all operators by default")
     parser.add_argument("--slice", type=int, help="take this many operators, drawn with a fixed seed")
-    parser.add_argument("--samples", type=int, default=6, help="for each operator, at most (default: %(default)s)")
+    parser.add_argument("--samples", type=int, default=sys.maxsize, help="for each operator, at most; all by default")
     options = parser.parse_args()
     names = options.names or random.Random(0).sample(list(OPERATORS), options.slice or len(OPERATORS))
     failed, spilled, tiled = [], 0, 0

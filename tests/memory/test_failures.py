@@ -11,7 +11,9 @@ import torch
 from forcing import ROOMY, in_large_storage, tiling_everything
 
 import outsize
+from outsize.memory.engine import engine
 from outsize.memory.tiers.staging import StagedFromFile
+from outsize.memory.tiers.swapping import StagedFromSlot
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,8 @@ def test_a_full_disk_in_mid_step_leaves_every_tensor_whole(tmp_path):
 
 @pytest.fixture
 def ctrl_c_in_the_first_slab(monkeypatch):
-    load, loads = StagedFromFile.load, []
+    staged = StagedFromFile if engine().host.keeps_addresses else StagedFromSlot
+    load, loads = staged.load, []
 
     def interrupting_load(self):
         if not loads:
@@ -69,7 +72,7 @@ def ctrl_c_in_the_first_slab(monkeypatch):
         loads.append(self)
         load(self)
 
-    monkeypatch.setattr(StagedFromFile, "load", interrupting_load)
+    monkeypatch.setattr(staged, "load", interrupting_load)
     return loads
 
 

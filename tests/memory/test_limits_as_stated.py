@@ -91,3 +91,9 @@ def test_an_operation_on_another_device_never_escapes_the_limit_silently():
         assert torch.empty(2**40, device="meta").is_meta
         with pytest.raises(RuntimeError, match="runs on ipu, whose memory a budget cannot bound"):
             torch.ops.aten.ones.default([3], device=torch.device("ipu"))
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda:99", r"finds \d+ GPU.*CUDA_VISIBLE"), ("gpu", "not a device")])
+def test_a_gpu_that_is_not_there(device, cause):
+    with pytest.raises(ValueError, match=cause):
+        outsize.budget("8GiB", device=device)

@@ -10,7 +10,16 @@ import pytest
 import safetensors.torch
 import torch
 from cases import seeds, shapes, tensors
-from forcing import ROOMY, evict_all, in_large_storage, is_spilled, spill, tiling_everything
+from forcing import (
+    ROOMY,
+    evict_all,
+    in_large_storage,
+    is_spilled,
+    mapped_only,
+    spill,
+    spill_if_possible,
+    tiling_everything,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,15 +64,16 @@ def test_slabs_of_any_view_are_written_without_touching_the_rest(data, seed):
 def test_numpy_aliases_see_writes_both_ways(budget):
     tensor = torch.zeros(2**18)
     array = tensor.numpy()
-    spill(tensor)
+    spill_if_possible(tensor)
     array[100_000] = 5
     assert tensor.sum() == 5
-    spill(tensor).add_(1)
+    spill_if_possible(tensor).add_(1)
     evict_all()
     assert array.sum() == 2**18 + 5
 
 
 @pytest.mark.parametrize("has_room", [True, False])
+@mapped_only
 def test_an_array_outlives_the_spilled_tensor_that_borrowed_it(budget, monkeypatch, has_room):
     array = np.arange(2**18)
     tensor = spill(torch.from_numpy(array))
@@ -77,7 +87,7 @@ def test_an_array_outlives_the_spilled_tensor_that_borrowed_it(budget, monkeypat
 
 def test_two_storages_on_one_array_stay_one(budget):
     array = np.zeros(2**18)
-    first, second = spill(torch.from_numpy(array)), torch.from_numpy(array[1000:])
+    first, second = spill_if_possible(torch.from_numpy(array)), torch.from_numpy(array[1000:])
     second.add_(1)
     evict_all()
     first.add_(1)
@@ -96,8 +106,8 @@ def test_a_writable_memmap_keeps_its_writes(budget, tmp_path):
 def test_weights_mapped_from_a_file_never_write_through_to_it(budget, tmp_path):
     torch.save(torch.ones(2**18), tmp_path / "weights.pt")
     before = (tmp_path / "weights.pt").read_bytes()
-    weights = spill(torch.load(tmp_path / "weights.pt", mmap=True))
-    spill(weights.mul_(3))
+    weights = spill_if_possible(torch.load(tmp_path / "weights.pt", mmap=True))
+    spill_if_possible(weights.mul_(3))
     assert (tmp_path / "weights.pt").read_bytes() == before
     assert weights.sum() == 3 * 2**18
 
@@ -187,6 +197,7 @@ def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
         assert (tensor == 2).all()
 
 
+@mapped_only
 def test_the_disk_is_given_back(tmp_path):
     with outsize.budget(ROOMY, spill_dir=tmp_path):
         tensor = spill(torch.ones(2**20))
@@ -231,6 +242,7 @@ def test_a_dlpack_alias_that_is_seen_first_does_not_zero_its_owner():
             engine().host.release_unused()
 
 
+@mapped_only
 def test_slices_of_an_array_that_was_left_on_the_spill_file(budget, monkeypatch):
     array = np.ones((8, 2**18), np.float32)
     whole = spill(torch.from_numpy(array))
@@ -244,6 +256,7 @@ def test_slices_of_an_array_that_was_left_on_the_spill_file(budget, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@mapped_only
 def test_a_child_cannot_write_to_memory_that_was_left_on_the_spill_file(budget, monkeypatch):
     array = np.ones(2**18)
     tensor = spill(torch.from_numpy(array))
@@ -258,6 +271,7 @@ def test_a_child_cannot_write_to_memory_that_was_left_on_the_spill_file(budget, 
 
 
 @pytest.mark.parametrize("offset", [1, 2, 3])
+@mapped_only
 def test_weights_at_an_odd_address_as_in_older_safetensors_files(offset):
     values = torch.randn(2**17)
     memory = bytearray(offset) + values.numpy().tobytes()

@@ -1,5 +1,7 @@
 """The limit holds, by the kernel's count, in a fresh process."""
 
+import platform
+
 import fresh_process
 import pytest
 
@@ -151,3 +153,26 @@ def test_it_runs_inside(prepare, operation, tmp_path):
         answer(peak=status("VmHWM") - base)
         """
     assert fresh_process.run(code, tmp_path)["peak"] <= 130 * MIB
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the filter names a system call by its number")
+def test_where_a_sandbox_forbids_remapping_the_portable_path_takes_over(tmp_path):
+    found = fresh_process.run(
+        """
+        import ctypes, struct
+        os.environ.pop("OUTSIZE_PORTABLE", None)
+        # A seccomp filter for this process: `mremap` fails with EPERM, and all else is allowed.
+        rules = [(0x20, 0, 0, 0), (0x15, 0, 1, 25), (0x06, 0, 0, 0x50001), (0x06, 0, 0, 0x7FFF0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+        prctl = ctypes.CDLL(None).prctl
+        assert not prctl(38, 1, 0, 0, 0) and not prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(code)))
+        base = start_measuring()
+        with outsize.budget(base + 80 * MIB):
+            kept = [torch.full([MIB], float(n)) for n in range(60)]
+            total = float(sum(tensor.roll(1).mean() for tensor in kept))
+        answer(total=total, peak=status("VmHWM") - base)
+        """,
+        tmp_path,
+    )
+    assert found["total"] == sum(range(60))
+    assert found["peak"] <= 80 * MIB

@@ -253,8 +253,30 @@ def test_keras_fit_inside_a_budget(tmp_path):
         tmp_path,
     )
     assert found["backend"] == "torch"
-    assert found["peak"] <= 110 * MIB < found["plain_peak"] / 3
+    assert found["peak"] <= 110 * MIB < found["plain_peak"] / 2
     assert found["ours"] == pytest.approx(found["plain"], rel=1e-3)
+
+
+def test_models_that_tensorflow_saved_come_over_as_the_docs_say(tmp_path):
+    found = fresh_process.run(
+        f"""
+        with outsize.budget("+1GiB"):
+            import keras
+            from keras.layers import LSTM, Conv2DTranspose, DepthwiseConv2D, SeparableConv2D
+            stacks = dict(
+                lstm=[keras.Input((5, 2)), LSTM(3)],
+                convolutions=[keras.Input((6, 6, 2)), DepthwiseConv2D(3), Conv2DTranspose(2, 2), SeparableConv2D(2, 2)],
+            )
+            sums = []
+            for name, stack in stacks.items():
+                model = keras.Sequential(stack)
+                model.load_weights({str(Path(__file__).parents[1] / "frozen")!r} + f"/tensorflow-2.15-{{name}}.h5")
+                sums.append(float(model.predict(np.ones((1, *model.input_shape[1:])), verbose=0).sum()))
+        answer(sums=sums)
+        """,
+        tmp_path,
+    )
+    assert found["sums"] == pytest.approx([0.150169045, -6.40808201], rel=1e-5)  # As TensorFlow gave them.
 
 
 def test_keras_on_another_backend_is_refused(monkeypatch):

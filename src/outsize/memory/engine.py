@@ -204,8 +204,7 @@ class Engine:
         """Take charge of a storage that was filled outside any operation, as by `torch.load`."""
         if _is_large(tensor) and tensor.device in self.pagers:
             with self.exclusively(call):
-                self.pagers.use([tensor])
-                self.pagers[tensor.device].make_room(0, spare_bytes=tensor.untyped_storage().nbytes())  # For the next.
+                self.pagers[tensor.device].welcome(tensor)
 
     def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
         if storage.device in self.pagers and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:

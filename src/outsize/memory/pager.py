@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -52,6 +52,7 @@ class Pager:
         self._dropper = dropper
         self._policy: Policy[Block] = Policy(tier.link)
         self._blocks: dict[int, Block] = {}
+        self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._dead: deque[Block] = deque()
 
     # Which storages there are
@@ -75,6 +76,17 @@ class Pager:
             self._read_in(block, storage)
         self._note_use(block)
         return block
+
+    def welcome(self, tensor: Tensor) -> None:
+        """Take in a storage that was filled outside any operation, and make room for the next."""
+        nbytes = tensor.untyped_storage().nbytes()
+        if self.tier.keeps_addresses or tensor.untyped_storage().resizable():
+            self.use(tensor)
+        else:  # Whether anything else shares it shows only once the running call has let go of it.
+            earlier, self._newcomer = self._newcomer(), weakref.ref(tensor)
+            if earlier is not None:
+                self.use(earlier)
+        self.make_room(0, spare_bytes=nbytes)
 
     def lend(self, tensor: Tensor, *, for_good: bool) -> None:
         """Somebody takes the tensor's address. It holds while the tensor lives, or with `for_good` the storage."""
