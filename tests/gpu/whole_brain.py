@@ -14,7 +14,6 @@ stand_in.state.capacity = 1024 * MIB
 ours = measure(Setup(brain, device=str(device), room_bytes=1024 * MIB))
 on_cpu = measure(Setup(brain, room_bytes=4096 * MIB))
 error = relative_error(ours.gradients, on_cpu.gradients)
-print(
-    f"peak {ours.peak_bytes // MIB} of 1024 MiB, losses {ours.losses} against {on_cpu.losses}, gradients off by {error:.0e}"
-)
+print(f"peak {ours.peak_bytes // MIB} of 1024 MiB")
+print(f"losses {ours.losses} against {on_cpu.losses}, gradients off by {error:.0e}")
 sys.exit(not error < 5e-3)
