@@ -15,7 +15,8 @@ from outsize.memory.bounds import Tiling
 from outsize.memory.engine import Engine, engine
 from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager
-from outsize.memory.policy import Link, Throughput
+from outsize.memory.policy import Throughput
+from outsize.memory.shortcut import Shortcut
 from outsize.memory.tiling import slabs
 
 ROOMY = "+8GiB"
@@ -30,6 +31,7 @@ def evict_all(*roots):
         engine().recomputer.roots = list(roots)
         for pager in engine().pagers.values():  # The host's first, or it would send a GPU's storages on to disk.
             pager.make_room(0, spare_bytes=2**62)
+            pager._recent_needs[-1] = 0
 
 
 def spill(tensor):
@@ -55,8 +57,8 @@ def is_spilled(tensor):
 def slow_disk():
     """Make the policy believe that computing anything again is cheaper than writing it."""
     with (
-        mock.patch.object(Link, "seconds_to_read", return_value=0.0),
-        mock.patch.object(Throughput, "seconds_for", return_value=1e9),
+        mock.patch.object(Shortcut, "learn", lambda *_: False),  # What takes it leaves no recipe.
+        mock.patch.object(Throughput, "seconds_for", lambda *_: 1e9),
     ):
         yield
 

@@ -274,6 +274,7 @@ def _module():
         Stream=Stream,
         Event=Event,
         stream=on_stream,
+        device=contextlib.nullcontext,
         current_stream=lambda device=None: COMPUTE,
         synchronize=synchronize,
         empty_cache=lambda: None,

@@ -15,15 +15,20 @@ def disk(gigabytes_a_second):
     )
 
 
+def never(key):
+    return False
+
+
 def replay(trace, sizes, capacity, link, remake=lambda key: None):
     """Run a trace, a list of the storages that each operation uses. Gives the evictions."""
     policy, resident, evictions = Policy(link), set(), []
     last_use = {key: at for at, keys in enumerate(trace) for key in keys}
     for at, keys in enumerate(trace):
+        policy.begin(hash(tuple(str(key).partition("@")[0] for key in keys)))
         while sum(sizes[key] for key in resident | set(keys)) > capacity:
-            victim, how = policy.choose(set(keys), remake)
+            victim, how = policy.choose(set(keys), remake, never)
             assert victim in resident - set(keys)
-            policy.forget(victim)
+            policy.remove(victim)
             resident.remove(victim)
             evictions.append((victim, how))
         for key in keys:
@@ -80,16 +85,25 @@ def test_the_disks_speed_decides_between_spilling_and_recomputing(speed, expecte
 def test_a_cheap_result_goes_before_a_slightly_older_costly_one():
     policy = Policy(disk(1))
     for key in ("convolution", "relu", "newest"):
+        policy.begin(hash(key))
         policy.use(key, GB)
-    assert policy.choose(set(), lambda key: Remake(0.01, 0) if key == "relu" else None) == ("relu", Eviction.DROP)
+    choice = policy.choose(set(), lambda key: Remake(0.01, 0) if key == "relu" else None, never)
+    assert choice == ("relu", Eviction.DROP)
+
+
+def test_weights_that_every_step_goes_through_are_evicted_as_an_oracle_would_and_not_in_turn():
+    trace = [[f"w{layer}", f"a{layer}@{step}"] for step in range(12) for layer in range(20)]
+    evictions = len(replay(trace, unit_sizes(trace), 16 * GB, disk(1)))
+    by_age_alone = len(trace) - 15
+    assert evictions <= 1.5 * fewest_evictions(trace, 16) < by_age_alone / 2
 
 
 def test_before_the_disk_is_measured_it_spills_the_oldest():
     policy = Policy(Link())
     for key in "abc":
         policy.use(key, GB)
-    assert policy.choose(set(), lambda key: Remake(0.0, 0)) == ("a", Eviction.SPILL)
-    assert policy.choose(set("abc"), lambda key: None) is None
+    assert policy.choose(set(), lambda key: Remake(0.0, 0), never) == ("a", Eviction.SPILL)
+    assert policy.choose(set("abc"), lambda key: None, never) is None
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -104,5 +118,5 @@ def test_the_work_of_a_choice_does_not_grow_with_the_model():
     policy, asked = Policy(disk(1)), []
     for key in range(10_000):
         policy.use(key, GB)
-    policy.choose(set(), asked.append)
+    policy.choose(set(), asked.append, never)
     assert len(asked) <= 16

@@ -1,4 +1,4 @@
-"""Hearing of the calls that hand out or free a storage's memory, which no dispatch mode sees.
+"""Hearing of the calls that make, hand out or free a storage's memory, which no dispatch mode sees.
 
 The wrappers stay once they are installed, since evicted storages outlive the budget.
 """
@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 
@@ -20,6 +21,20 @@ def watch_resizing(before: Callable[[UntypedStorage, int], None]) -> None:
         return resize(storage, size)
 
     UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+
+
+def watch_allocating(allocate: Callable[[int, torch.device], UntypedStorage | None]) -> None:
+    """`deepcopy` and `torch.load` make bare storages. Where `allocate` gives `None`, torch makes it."""
+    new = UntypedStorage.__new__
+
+    def allocating(kind: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
+        if kind is UntypedStorage and [type(each) for each in args] == [int] and kwargs.keys() <= {"device"}:
+            storage = allocate(args[0], torch.device(kwargs.get("device") or "cpu"))
+            if storage is not None:
+                return storage
+        return new(kind, *args, **kwargs)
+
+    UntypedStorage.__new__ = staticmethod(allocating)  # type: ignore[method-assign,assignment]
 
 
 def watch_loans(before: Callable[[Tensor, bool], None]) -> None:

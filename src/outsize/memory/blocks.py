@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from outsize.memory import private
 from outsize.memory.sizes import KIB
@@ -24,6 +24,8 @@ class Block:
         unread: It is a private mapping of a file, which takes memory only once it is read.
         parked: The tier's note of where the bytes are while they are evicted, else `None`.
         writes: How many in-place operations have changed it.
+        last_use: The policy's clock when an operation last used it.
+        witness: For an activation, an empty tensor that shares its version counter.
         recipe: How to compute it again, if that is known.
         holders: The handles through which autograd keeps it for backward.
         loans: Weak references to the tensors whose address was asked for.
@@ -40,6 +42,8 @@ class Block:
     unread: bool = False
     parked: Any = None
     writes: int = 0
+    last_use: int = 0
+    witness: Tensor | None = None
     recipe: Any = None
     holders: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     loans: dict[int, Any] = field(default_factory=dict)

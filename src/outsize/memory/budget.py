@@ -18,6 +18,7 @@ from outsize.memory.scopes import USE_THE_CPU, Scope, active
 from outsize.memory.sizes import MIB, format_size, parse_limit
 from outsize.memory.tiers import cuda
 from outsize.memory.tiers.disk import choose_folder
+from outsize.memory.timeline import ACTIVITIES, timeline
 
 _LEAST_ROOM = 8 * MIB
 
@@ -131,7 +132,11 @@ class Budget:
         """What the budget has done so far. It may be called inside the block too."""
         active.settle_accounts()
         scope = self._scope
+        waits = {activity: scope.counts[activity] / 1e6 for activity in ACTIVITIES}
+        events = [e for e in timeline.events.copy() if scope.first_entered <= e.start <= scope.last_active]
         return Report(
+            seconds={"computing": max(0.0, scope.counts["microseconds"] / 1e6 - sum(waits.values())), **waits},
+            events=events,
             device=str(scope.device),
             limit_bytes=self.limit_bytes,
             peak_bytes=scope.peak_bytes[scope.device],

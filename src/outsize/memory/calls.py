@@ -15,7 +15,9 @@ from outsize.memory.private import OpOverload
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
 # These change their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
-_OVER_ALL_PARAMETERS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_OVER_ALL_PARAMETERS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_SEQUENCES, _INEXACT = (list, tuple), (float, complex)
+_PLAIN = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,7 @@ class Operator:
     """What the schema and the tags say of an operator."""
 
     func: OpOverload
+    kernel: Callable[..., Any]
     name: str
     positions: dict[str, int]
     defaults: dict[str, Any]
@@ -31,6 +34,7 @@ class Operator:
     is_composite: bool
     is_random: bool
     is_collective: bool
+    takes_tensors: bool
     takes_all_parameters: bool
 
 
@@ -43,6 +47,7 @@ def describe(func: OpOverload) -> Operator:
     is_composite = private.is_composite(func)
     return Operator(
         func=func,
+        kernel=private.kernel_of(func),
         name=name,
         positions={argument.name: position for position, argument in enumerate(schema.arguments)},
         defaults={argument.name: argument.default_value for argument in schema.arguments},
@@ -51,6 +56,7 @@ def describe(func: OpOverload) -> Operator:
         is_composite=is_composite,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_collective="c10d" in func.namespace,
+        takes_tensors=any("Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments),
         takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
     )
 
@@ -60,16 +66,16 @@ class Call:
 
     Attributes:
         tensors: The arguments that have an ordinary storage.
-        has_unusual_tensors: Some argument is a tensor that has none, such as a sparse one.
+        unusual: The tensors among the arguments that have none, such as sparse ones.
         signature: Equal for calls that take equal memory.
     """
 
-    __slots__ = ("args", "has_unusual_tensors", "kwargs", "op", "signature", "tensors")
+    __slots__ = ("args", "kwargs", "op", "signature", "tensors", "unusual")
 
     def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.tensors: list[Tensor] = []
-        self.has_unusual_tensors = False
+        self.unusual: list[Tensor] = []
         self.signature: Hashable = (
             op,
             self._sign(args),
@@ -94,6 +100,10 @@ class Call:
             return self.tensors
         return tensors_in([self[name] for name in self.op.written])
 
+    def hidden_tensors(self) -> list[Tensor]:
+        """The ordinary tensors that the unusual ones are made of."""
+        return [part for tensor in self.unusual for part in private.parts_of(tensor)]
+
     def run(self, /, **changes: Any) -> Any:
         """Run the kernel, with some arguments replaced."""
         return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
@@ -107,13 +117,13 @@ class Call:
                     size = value.untyped_storage().nbytes()
                     parts.append((value.shape, value.stride(), value.dtype, value.device, size))
                 else:
-                    self.has_unusual_tensors = True
+                    self.unusual.append(value)
                     parts.append(value.layout)
-            elif isinstance(value, list | tuple):
+            elif isinstance(value, _SEQUENCES):
                 parts.append(self._sign(value))
-            elif isinstance(value, float | complex) and self.tensors:
+            elif isinstance(value, _INEXACT) and self.tensors:
                 parts.append(type(value))  # A learning rate changes at each step, and no size depends on it.
-            elif isinstance(value, int | float | str | torch.dtype | torch.device | torch.memory_format | torch.layout):
+            elif isinstance(value, _PLAIN):
                 parts.append((type(value), value))
             else:
                 parts.append(type(value))
@@ -124,7 +134,7 @@ def tensors_in(value: Any) -> list[Tensor]:
     """The tensors that have an ordinary storage, in an argument or a result."""
     if isinstance(value, Tensor):
         return [value] if private.has_plain_storage(value) else []
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
 
 
 def replace(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:

@@ -22,6 +22,7 @@ from outsize.memory.forecast import Forecast, forecast
 from outsize.memory.geometry import bytes_of
 from outsize.memory.pager import Pager, Pagers
 from outsize.memory.recompute import Recomputer
+from outsize.memory.shortcut import BLOCKED, Shortcut
 from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
@@ -29,13 +30,10 @@ from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 from outsize.memory.tiling import table
 from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.timeline import timeline
 from outsize.memory.whole import Whole
 
 CPU = torch.device("cpu")
-
-# Between small operations, memory is read no more often than this. Little can be taken in so short a time.
-_SECONDS_BETWEEN_READINGS = 250e-6
-_SHARE_OF_TIME_FOR_READINGS = 0.05
 
 
 @functools.cache
@@ -52,29 +50,33 @@ class Engine:
     Attributes:
         tilings: For each device that a budget bounds, how to tile there. `None` forbids it.
         on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
+        is_inherited: This is a forked child, such as a loader's worker. It has the mode, but not the budget.
     """
 
     def __init__(self, host: Tier) -> None:
         self.tilings: dict[torch.device, Tiling | None] = {}
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
-        self.tiled_ops = 0
+        self.tiled_ops, self.is_inherited = 0, False
         self.host, self.pagers = host, Pagers()
         self.recomputer = Recomputer(self.pagers.find, self._replay, self.exclusively)
         self._lock = threading.RLock()
-        self._next_reading = 0.0
+        self._is_busy = False
+        self.shortcut = Shortcut(self.pagers, self._lock)
         self._add(host)
         addresses.watch_resizing(self._before_resizing)
+        addresses.watch_loans(self._before_lending)
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=lambda: setattr(self, "is_inherited", True))
 
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
             if device not in self.pagers:
                 self._add(gpu := Gpu(device, self.pagers[CPU]))
+                gpu.stop_errands = self.pagers[device].courier.close
                 self.pagers[CPU].guests.append(gpu)
         return self.pagers[device].tier
 
     def _add(self, tier: Tier) -> None:
-        if not tier.keeps_addresses and all(pager.tier.keeps_addresses for pager in self.pagers.values()):
-            addresses.watch_loans(self._before_lending)
         self.pagers[tier.device] = Pager(tier, self.recomputer)
 
     # One operation
@@ -86,37 +88,46 @@ class Engine:
             self.on_unbounded_device(expected.device, call)
             if expected.device not in self.pagers:
                 return call.run()
-        if expected.is_small and self._is_within_limits():
-            return call.run()
-        if call.op.takes_all_parameters and len(call.args[0]) > 1:
+        if call.op.takes_all_parameters and len(call.args[0]) > 1 and not expected.is_small:
             return splitting.run_one_by_one(call, self.run)
-
+        tiling = self._tiling_for(call, expected)
+        is_new = self.shortcut.learn(call, expected, tiling.whole_bytes if tiling else UNLIMITED)
+        if is_new and (results := self.shortcut.run(call.op, call.args, call.kwargs)) is not BLOCKED:
+            return results
         with self.exclusively(call):
+            started, pager = time.perf_counter(), self.pagers[expected.device]
             if expected.depends_on_data:
-                expected = replace(
-                    expected, new_bytes=expected.new_bytes + data_dependent.counted_bytes(call, self.run)
-                )
-            blocks = self.pagers.use(call.tensors)
-            ingredients = self._note_ingredients(call, expected)
-            self._prepare_to_write(call)
-            with self.pagers[expected.device].tier.stopwatch() as seconds:
-                results, slab_bytes = self._execute(call, expected, blocks, self._tiling_for(call, expected))
-            blocks |= self.pagers.use(tensors_in(results))
-            if call.op.is_collective:  # Its threads go on using the memory after it has returned.
-                for block in blocks:
-                    self.pagers[block.device].leave_in_place(block)
-            if ingredients:
-                self.recomputer.record(call.op, ingredients, results, slab_bytes, seconds)
+                counted_bytes = data_dependent.counted_bytes(call, self.run)
+                expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
+            results, was_tiled = self._run_and_record(call, expected, tiling)
+            timeline.add(call.op.name + " (tiled)" * was_tiled, started, pager.used_bytes(), is_operation=True)
+            self.shortcut.distrust_reading()
             return results
 
-    def _is_within_limits(self) -> bool:
-        if (started := time.perf_counter()) < self._next_reading:
-            return True
-        if any(pager.free_bytes() < 0 for pager in list(self.pagers.values())):
-            return False
-        pause = max(_SECONDS_BETWEEN_READINGS, (time.perf_counter() - started) / _SHARE_OF_TIME_FOR_READINGS)
-        self._next_reading = started + min(pause, 10 * _SECONDS_BETWEEN_READINGS)
-        return True
+    def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, bool]:
+        pager = self.pagers[expected.device]
+        if not expected.is_small:
+            pager.begin(hash(call.signature))
+        blocks = self.pagers.use(call.tensors + call.hidden_tensors())
+        # A custom function's forward runs without grad mode, and may write through raw pointers.
+        is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
+        ingredients = self._note_ingredients(call, expected)
+        for tensor in call.written():
+            if block := self.pagers.find(tensor):
+                self.pagers[block.device].prepare_to_write(block)
+        with pager.tier.stopwatch() as seconds:
+            results, slab_bytes = self._execute(call, expected, blocks, tiling)
+        for result in tensors_in(results):
+            if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
+                if is_differentiated and block not in blocks and not pager.is_calm:
+                    self.pagers[block.device].vouch_for(block, result)
+                blocks.add(block)
+        if call.op.is_collective:  # Its threads go on using the memory after it has returned.
+            for block in blocks:
+                self.pagers[block.device].leave_in_place(block)
+        if ingredients:
+            self.recomputer.record(call.op, ingredients, results, slab_bytes, seconds)
+        return results, bool(slab_bytes)
 
     def _tiling_for(self, call: Call, expected: Forecast) -> Tiling | None:
         """A copy between two devices has to suit both."""
@@ -128,8 +139,9 @@ class Engine:
         self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
     ) -> tuple[Any, int | None]:
         """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""
-        rule, whole = table.rule_for(call, expected) if tiling else None, Whole(self.pagers, call, expected, blocks)
-        if rule and tiling and (expected.total_bytes > tiling.whole_bytes or not whole.fits()):
+        is_large = tiling and expected.total_bytes > tiling.whole_bytes
+        wants_tiles = is_large or not Whole(self.pagers, call, expected, blocks).fits()
+        if tiling and wants_tiles and (rule := table.rule_for(call, expected)):
 
             def tile() -> tuple[Any, int]:
                 tiler = Tiler(self.pagers, call, expected, blocks, tiling.slab_bytes)
@@ -165,30 +177,16 @@ class Engine:
                 raise pager.no_room(wanted, keep)
             expected.learn(min(wanted, pager.free_bytes()))
 
-    def _prepare_to_write(self, call: Call) -> None:
-        for tensor in call.written():
-            if block := self.pagers.find(tensor):
-                self._before_change(block)
-
-    def _before_change(self, block: Block) -> None:
-        for dropped in list(block.dependents):
-            dropped.restore()
-        if block.parked:
-            self.pagers[block.device].tier.prepare_to_write(block)
-        block.writes += 1
-        block.recipe = None
-
     # Recomputing
 
     def _note_ingredients(self, call: Call, expected: Forecast) -> dict[str, Any] | None:
-        # A custom function's forward runs without grad mode, and may write through raw pointers.
         if not (torch.is_grad_enabled() and table.is_repeatable(call, expected)):
             return None
         return self.recomputer.note_ingredients(call, sum(result.nbytes for result in tensors_in(expected.results)))
 
     def _replay(self, call: Call, slab_bytes: int | None) -> Any:
         """Run an operation again just as it ran before, so that it rounds alike."""
-        with self.exclusively(call):
+        with self.exclusively(call), timeline.doing("recomputing"):
             blocks, expected = self.pagers.use(call.tensors), _forecast(call)
             if slab_bytes:
                 tiling: Tiling | None = Tiling(slab_bytes, whole_bytes=0)
@@ -206,17 +204,29 @@ class Engine:
             with self.exclusively(call):
                 self.pagers[tensor.device].welcome(tensor)
 
+    def allocate(self, nbytes: int, device: torch.device) -> UntypedStorage | None:
+        """A bare storage for the user's code, or `None` if it is of no concern."""
+        device = cuda.with_index(device)
+        if nbytes < SMALLEST_BLOCK or device not in self.tilings or self.is_inherited:
+            return None
+        with self._lock:
+            if self._is_busy:
+                return None
+            with self.exclusively():
+                return self.pagers[device].allocate(nbytes, (), 0)
+
     def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
         if storage.device in self.pagers and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
             with self.exclusively():
                 if block := self.pagers.find(bytes_of(storage)):
-                    self._before_change(block)
                     self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
 
     def _before_lending(self, tensor: Tensor, for_good: bool) -> None:
         with private.bare_kernels():
             pager = self.pagers.get(tensor.device)
-            if pager is None or pager.tier.keeps_addresses or not _is_large(tensor):
+            if pager is None or self.is_inherited or not _is_large(tensor):
+                return
+            if pager.tier.keeps_addresses and getattr(pager.find(tensor), "witness", None) is None:
                 return
         with self.exclusively():
             pager.lend(tensor, for_good=for_good)
@@ -225,7 +235,8 @@ class Engine:
     def exclusively(self, call: Call | None = None) -> Iterator[None]:
         """Keep other threads, signals and torch's own machinery out while storages move."""
         with signals.deferred(), self._lock, private.bare_kernels():
-            outer_roots, self.recomputer.roots = self.recomputer.roots, call.tensors if call else []
+            outer = self.recomputer.roots, self._is_busy
+            self.recomputer.roots, self._is_busy = call.tensors if call else [], True
             try:
                 yield
             except NoRoom as no_room:
@@ -233,7 +244,7 @@ class Engine:
                     raise no_room.explain("Bringing a storage back", "") from None
                 raise no_room.explain(_name(call), self._advice(call)) from None
             finally:
-                self.recomputer.roots = outer_roots
+                self.recomputer.roots, self._is_busy = outer
 
     def _advice(self, call: Call) -> str:
         expected = _forecast(call)

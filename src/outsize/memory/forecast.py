@@ -76,8 +76,8 @@ def _work_out(call: Call) -> Forecast:
         workspace_bytes=known,
         spare_bytes=spare,
         total_bytes=stored + new_bytes + known,
-        depends_on_data=not call.has_unusual_tensors and data_dependent.depends_on_data(call),
-        may_be_any_size=call.op.name in ("bincount", "repeat_interleave"),
+        depends_on_data=not call.unusual and data_dependent.depends_on_data(call),
+        may_be_any_size=bool(call.unusual) or call.op.name in ("bincount", "repeat_interleave"),
     )
 
 
@@ -85,7 +85,7 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
     def to_meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    if call.has_unusual_tensors:
+    if call.unusual:
         raise LookupError("only strided tensors have a meta twin")
     if call.op.is_collective:
         raise LookupError("the other processes would not take part")
@@ -109,5 +109,5 @@ def _device_of(call: Call) -> torch.device:
     """Where the results go."""
     if isinstance(asked := call.get("device"), torch.device):
         return torch.device("cpu") if asked.type == "cpu" else asked
-    devices = [tensor.device for tensor in call.written() or call.tensors]
+    devices = [tensor.device for tensor in call.written() or call.tensors + call.unusual]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

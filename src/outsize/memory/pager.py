@@ -1,4 +1,4 @@
-"""Keeping one tier within its limit: which storages it holds, and making room in it."""
+"""Keeping one tier within its limit: reading how much room there is, and making more."""
 
 import weakref
 from collections import deque
@@ -8,17 +8,21 @@ from typing import Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import private, signals
+from outsize.memory import private
 from outsize.memory.blocks import SMALLEST_BLOCK, Block
+from outsize.memory.courier import Courier
 from outsize.memory.errors import NoRoom
 from outsize.memory.geometry import Geometry, new_storage
+from outsize.memory.ledger import Ledger
 from outsize.memory.policy import Eviction, Policy, Remake
 from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 
 # Two runs of one program differ by about this much in what they hold besides tensors.
-_SLACK_BETWEEN_RUNS = 16 * MIB
+SLACK_BETWEEN_RUNS = 16 * MIB
+# Reading ahead leaves room for the largest of this many operations.
+_RECENT_OPERATIONS = 24
 
 
 class Dropper(Protocol):
@@ -43,39 +47,66 @@ class Guest(Protocol):
 
 
 class Pager:
-    """Decides by the tier's own reading of its memory, so that what torch did not allocate counts too."""
+    """Decides by the tier's own reading of its memory, so that what torch did not allocate counts too.
+
+    Attributes:
+        is_calm: Nothing has had to be evicted, so every storage is where a kernel expects it.
+    """
 
     def __init__(self, tier: Tier, dropper: Dropper) -> None:
-        self.tier = tier
-        self.peak_bytes = 0
+        self.tier, self.ledger, self.courier = tier, Ledger(tier), Courier(tier)
+        self.peak_bytes, self.is_calm = 0, True
         self.guests: list[Guest] = []
         self._dropper = dropper
         self._policy: Policy[Block] = Policy(tier.link)
-        self._blocks: dict[int, Block] = {}
+        self._lent: set[Block] = set()
         self._newcomer: Callable[[], Tensor | None] = lambda: None
-        self._dead: deque[Block] = deque()
+        self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
 
-    # Which storages there are
+    # What operations do to storages
+
+    def begin(self, signature: int) -> None:
+        """An operation begins."""
+        self._policy.begin(signature)
+        self._recent_needs.append(0)
+        self._catch_up()
 
     def find(self, tensor: Tensor) -> Block | None:
-        storage = tensor.untyped_storage()
-        block = self._blocks.get(private.storage_id(storage))
-        if block and not block.describes(storage):
-            self._retire(block, address_is_valid=False)
-            return None
-        return block
+        return self.ledger.find(tensor.untyped_storage())
 
     def use(self, tensor: Tensor) -> Block | None:
         """Note that the tensor's storage is in use now. A small one has no block."""
         storage = tensor.untyped_storage()
         if storage.nbytes() < SMALLEST_BLOCK:
             return None
-        self._forget_dead()
-        block = self.find(tensor) or self._adopt(storage)
+        block = self.ledger.find(storage) or self.ledger.adopt(storage)
+        self.courier.receive(block)
         if block.unread:
             self._read_in(block, storage)
         self._note_use(block)
         return block
+
+    def vouch_for(self, block: Block, activation: Tensor) -> None:
+        """Autograd watches this storage for writes, so it may be moved in the background."""
+        block.witness = private.version_witness(activation)
+        self._note_use(block)
+        if block.parked:
+            self.courier.note_evicted(block)
+
+    def prepare_to_write(self, block: Block) -> None:
+        for dropped in list(block.dependents):
+            dropped.restore()
+        self.courier.forget(block)
+        if block.parked:
+            self.tier.prepare_to_write(block)
+        block.recipe, block.writes = None, block.writes + 1
+        self._note_use(block)
+
+    def leave_in_place(self, block: Block) -> None:
+        block.movable = False
+        self._note_use(block)
+
+    # What happens to them outside any operation
 
     def welcome(self, tensor: Tensor) -> None:
         """Take in a storage that was filled outside any operation, and make room for the next."""
@@ -92,49 +123,65 @@ class Pager:
         """Somebody takes the tensor's address. It holds while the tensor lives, or with `for_good` the storage."""
         block = self.use(tensor)
         assert block
-        for dropped in list(block.dependents):  # They may write through it.
-            dropped.restore()
-        is_out_of_reach = self.tier.bytes_to_use_in_place(block, tensor) is None
-        # What is lent cannot go again, so it must not take the room that operations need.
-        if is_out_of_reach and self.tier.can_move(block) and self.can_fit(block.nbytes + self.tier.limit_bytes // 4):
-            self.make_room(block.nbytes)
-            self.fetch(block)
+        self.prepare_to_write(block)
+        block.witness = None
+        if self.tier.keeps_addresses:
+            return
+        if self.tier.bytes_to_use_in_place(block, tensor) is None and self.tier.can_move(block):
+            # What is lent cannot go again, so it must not take the room that operations need.
+            if self.can_fit(block.nbytes + self.tier.limit_bytes // 4):
+                self.make_room(block.nbytes)
+                self.fetch(block)
+            else:
+                self.tier.put_within_reach(block)
         block.loans.update([private.weak_reference(tensor)])
         block.movable &= not for_good
-        block.recipe, block.writes = None, block.writes + 1
-        self._note_use(block)
-
-    def leave_in_place(self, block: Block) -> None:
-        block.movable = False
+        self._lent.add(block)
         self._note_use(block)
 
     def give_up(self, block: Block, *, keep_bytes: bool) -> None:
-        """The storage is about to get other memory, outside any operation."""
+        """The storage is about to get other memory."""
         if block.parked and keep_bytes:
             self.make_room(2 * block.nbytes)
             self.fetch(block)
-        self._retire(block, address_is_valid=True)
+        self.prepare_to_write(block)
+        self.ledger.retire(block, address_is_valid=True)
+
+    def calm_down(self) -> None:
+        self.is_calm = not any(block.parked or block.dependents for block in list(self.ledger.blocks.values()))
 
     def close(self) -> None:
+        self._catch_up(adopt=False)
+        self.courier.close()
         self.tier.close()
-        for block in list(self._blocks.values()):  # It may have brought some back.
-            if not block.parked and block not in self._policy:
-                self._note_use(block)
+        for block in list(self.ledger.blocks.values()):  # It may have brought some back.
+            self._admit(block)
 
     def _note_use(self, block: Block) -> None:
-        if not block.parked and self.tier.can_move(block):
-            self._policy.use(block, block.nbytes)
-        else:
-            self._policy.forget(block)
+        is_evictable = not block.parked and self.tier.can_move(block)
+        self._policy.use(block, block.nbytes, is_evictable=is_evictable)
+        block.last_use = self._policy.clock
+        self.courier.unwritten.pop(block, None)
+        if is_evictable and block.witness is not None and not self.courier.is_copied(block):
+            self.courier.unwritten[block] = None
 
-    def _adopt(self, storage: UntypedStorage) -> Block:
-        identity = private.storage_id(storage)
-        reference = weakref.ref(storage, lambda _: self._on_death(identity))
-        address, nbytes = storage.data_ptr(), storage.nbytes()
-        block = Block(reference, identity, self.tier.device, address, nbytes, borrowed=not storage.resizable())
-        self.tier.inspect(block, storage)
-        self._blocks[identity] = block
-        return block
+    def _admit(self, block: Block) -> None:
+        if not block.parked and block not in self._policy and self.tier.can_move(block):
+            self._policy.admit(block, block.nbytes, block.last_use)
+
+    def _catch_up(self, *, adopt: bool = True) -> None:
+        """Hear of the storages that have died, arrived or been used since the last time."""
+        for block in self.ledger.take_dead():
+            self._policy.forget(block)
+            self.courier.forget(block)
+            self._lent.discard(block)
+        for block in self.courier.collect(wait=False):
+            self._admit(block)
+        if adopt and self.ledger.glimpsed:
+            for storage in list(self.ledger.glimpsed.values()):
+                if storage.nbytes() >= SMALLEST_BLOCK and not self.ledger.find(storage):
+                    self._note_use(self.ledger.adopt(storage))
+            self.ledger.glimpsed.clear()
 
     def _read_in(self, block: Block, storage: UntypedStorage) -> None:
         """Make a mapped file resident or evicted, since the accounts know nothing in between."""
@@ -142,27 +189,9 @@ class Pager:
             self.make_room(block.nbytes)
             Geometry(torch.uint8, 0, [block.nbytes // PAGE], [PAGE]).on(storage).max()
         else:
-            self.tier.evict(block)
+            self.is_calm = False
+            self.courier.evict(block)
         block.unread = False
-
-    def _on_death(self, identity: int) -> None:
-        if block := self._blocks.get(identity):
-            self._retire(block, address_is_valid=private.address_of(identity) == block.address)
-
-    def _retire(self, block: Block, *, address_is_valid: bool) -> None:
-        # This may interrupt the policy or run in another thread, so the policy hears of it later.
-        self._blocks.pop(block.identity, None)
-        self._dead.append(block)
-        block.recipe = None
-        if block.parked:
-            with signals.deferred(deliver_at_end=False):
-                self.tier.discard(block, address_is_valid=address_is_valid)
-        else:
-            self.tier.discard(block, address_is_valid=address_is_valid)
-
-    def _forget_dead(self) -> None:
-        while self._dead:
-            self._policy.forget(self._dead.pop())
 
     # How much room there is
 
@@ -172,36 +201,50 @@ class Pager:
         return used
 
     def free_bytes(self) -> int:
-        return self.tier.limit_bytes - self.tier.margin - self.used_bytes()
+        return self.tier.limit_bytes - self.tier.margin - self.courier.incoming_bytes - self.used_bytes()
 
     def is_free(self, nbytes: int, *, or_evictable: int = 0) -> bool:
         """Whether that much is free, once the allocator has given back what it does not need."""
-        if self.free_bytes() + or_evictable < nbytes:
-            self.tier.release_unused()
+        if self.free_bytes() + or_evictable >= nbytes:
+            return True
+        self.tier.release_unused()
         return self.free_bytes() + or_evictable >= nbytes
 
     def can_fit(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
-        return self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
+        keep = set(keep)
+        if self.is_free(nbytes, or_evictable=self._evictable_bytes(keep)):
+            return True
+        return self._find_more_to_evict() and self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
 
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
-        stays = self.used_bytes() - self._evictable_bytes(keep)
-        needed = stays + nbytes + self.tier.largest_margin + _SLACK_BETWEEN_RUNS
+        stays = self.used_bytes() - self._evictable_bytes(set(keep))
+        needed = stays + nbytes + self.tier.largest_margin + SLACK_BETWEEN_RUNS
         is_host_limit = any(guest.limit_bytes != UNLIMITED for guest in self.guests)
         return NoRoom(nbytes, self.tier.limit_bytes, needed, "host_limit" if is_host_limit else "limit")
 
-    def _evictable_bytes(self, keep: Iterable[Block]) -> int:
-        self._forget_dead()
-        return self._policy.evictable_bytes(set(keep)) + sum(guest.guest_bytes() for guest in self.guests)
+    def _evictable_bytes(self, keep: set[Block]) -> int:
+        self._catch_up()
+        return self._policy.evictable_bytes(keep) + sum(guest.guest_bytes() for guest in self.guests)
+
+    def _find_more_to_evict(self) -> bool:
+        """Reads that are under way, and loans that have ended."""
+        had_incoming, returned = bool(self.courier.incoming_bytes), [b for b in self._lent if not b.is_lent()]
+        self._lent.difference_update(returned)
+        for block in [*self.courier.collect(wait=True), *returned]:
+            self._admit(block)
+        return had_incoming or bool(returned)
 
     # Making room
 
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
         """Free `nbytes` or raise `NoRoom`, and `spare_bytes` more as far as that is possible."""
+        self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
         if self.is_free(nbytes + spare_bytes):
             return
         keep = set(keep)
         if not self.can_fit(nbytes, keep):
             raise self.no_room(nbytes, keep)
+        self.is_calm = False
         self._dropper.find_droppable()
         while self.free_bytes() < nbytes + spare_bytes and self._evict_one(keep):
             pass
@@ -209,7 +252,7 @@ class Pager:
             raise self.no_room(nbytes, keep)
 
     def fetch(self, block: Block) -> None:
-        self.tier.fetch(block)
+        self.courier.fetch(block)
         self._note_use(block)
 
     def allocate(self, nbytes: int, keep: Iterable[Block], spare_bytes: int) -> UntypedStorage:
@@ -217,28 +260,68 @@ class Pager:
         if nbytes < SMALLEST_BLOCK:
             return new_storage(nbytes, self.tier.device)
         if not self.can_fit(nbytes + spare_bytes, keep):
-            return self.tier.allocate_evicted(nbytes, self._adopt)
+            self.is_calm = False
+            return self.tier.allocate_evicted(nbytes, self.ledger.adopt)
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)
         storage = new_storage(nbytes, self.tier.device)
         self.tier.touch(storage)
         return storage
 
     def _evict_one(self, keep: set[Block]) -> bool:
-        self._forget_dead()
-        choice = self._policy.choose(keep, self._dropper.cost)
+        self._catch_up()
+        choice = self._policy.choose(keep, self._dropper.cost, self.courier.is_copied)
         if choice is None:
-            has_left = any(guest.leave() for guest in self.guests)
+            has_more = self._find_more_to_evict() or any(guest.leave() for guest in self.guests)
             self.tier.release_unused()
-            return has_left
+            return has_more
         block, eviction = choice
         if eviction is Eviction.DROP:
+            self.courier.forget(block)
             self._dropper.drop(block)
             self.tier.release_unused()
         elif block.describes(storage := block.storage()) and self.tier.can_move(block):
-            self.tier.evict(block)
+            self.courier.evict(block)
             del storage  # Held until here, so that it could not die half moved.
-        self._policy.forget(block)
+        self._policy.remove(block)
         return True
+
+    # Working ahead
+
+    def work_ahead(self, keep: set[Block]) -> None:
+        """Start the transfers that can run beside the kernel which is about to."""
+        if self.is_calm or self.tier.limit_bytes == UNLIMITED:
+            return
+        if private.is_in_backward():
+            self._read_ahead()
+        elif self.courier.unwritten and torch.is_grad_enabled():
+            self._write_behind(keep)
+
+    def _write_behind(self, keep: set[Block]) -> None:
+        """Copy the oldest activations, until half of the room could be had without waiting."""
+        free = self.free_bytes()
+        while free + self.courier.copied_bytes < (free + self._policy.resident_bytes) // 2:
+            block = next((block for block in self.courier.unwritten if block not in keep), None)
+            if block is None or (block in self._policy and self._policy.wait_of(block) < 4):
+                return
+            self._dropper.find_droppable()
+            if self._policy.cheapest(block.nbytes, self._dropper.cost(block))[1] is Eviction.DROP:
+                del self.courier.unwritten[block]
+            else:
+                self.courier.start_writing(block)
+
+    def _read_ahead(self) -> None:
+        """Backward needs the last evicted first. They come back as fast as room becomes free."""
+        reserve = max(self._recent_needs)
+        while block := self.courier.next_to_read():
+            if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
+                self.courier.pass_over()
+            elif self.is_free(block.nbytes + reserve):
+                try:
+                    self.courier.start_reading(block)
+                except torch.OutOfMemoryError:
+                    return
+            else:
+                return
 
 
 class Pagers(dict[torch.device, Pager]):

@@ -20,6 +20,20 @@ __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 _C: Any = torch._C
 
 
+class Mode(TorchDispatchMode):
+    """A mode that sees higher-order operators too, and costs as little as torch allows."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or torch would not trace the branches of `torch.cond`.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and the wrapper that keeps the compiler out is slow.
+
+
 def load_lazy_modules() -> None:
     """Import what the first operation under a mode would, so that it counts before the limit is set."""
     importlib.import_module("torch._dynamo")
@@ -97,6 +111,11 @@ def schema(func: OpOverload) -> Any:
     return func._schema
 
 
+def kernel_of(func: OpOverload) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return func._op
+
+
 def is_composite(func: OpOverload) -> bool:
     """Whether the operator is only a sequence of others. Such ones reach a mode under `inference_mode`."""
     name = func.name()
@@ -140,6 +159,17 @@ def has_own_dispatch(kind: type[Tensor]) -> bool:
 
 def has_plain_storage(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor._is_zerotensor())
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors inside a sparse or nested one."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested else []
 
 
 # Storages
@@ -220,7 +250,9 @@ def _fields() -> _Fields:
     allocators = [at for at in allocators if not _word(foreign, at).value]
     if len(differing) != 1 or len(allocators) != 1:
         raise RuntimeError(f"outsize does not know the storages of torch {torch.__version__}. Install torch 2.13.")
-    return _Fields(data, data + size, after_size + differing[0], allocators[0])
+    # The deleter and its context follow, in an order that depends on the C++ library. Here the context is the data.
+    deleter = data + (size if _word(own, data + size).value != own.data_ptr() else 2 * size)
+    return _Fields(data, deleter, after_size + differing[0], allocators[0])
 
 
 @functools.cache
@@ -258,6 +290,15 @@ def alias_sharing_version(tensor: Tensor) -> Tensor:
     """`detach`, for use inside a mode, where it would otherwise start a version counter of its own."""
     with _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
         return tensor.detach()
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """A tensor whose version moves with this one's, and which keeps no memory alive."""
+    return alias_sharing_version(tensor).set_(tensor.new_empty(0).untyped_storage(), 0, [0], [1])
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
 
 
 def producer(tensor: Tensor) -> torch.autograd.graph.Node | None:

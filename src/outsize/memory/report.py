@@ -1,8 +1,11 @@
 """What a budget did."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import InitVar, dataclass, field
 
 from outsize.memory.sizes import format_size
+from outsize.memory.timeline import Event, write_trace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,7 @@ class Report:
         recomputed_ops: The operations that ran again because their result had been dropped.
         tiled_ops: The operations that ran slab by slab.
         spill_dir: The folder that holds the spill file.
+        seconds: Where the time went: `"computing"`, waiting for `"writing"` and `"reading"`, and `"recomputing"`.
     """
 
     limit_bytes: int
@@ -30,6 +34,15 @@ class Report:
     device: str = "cpu"
     host_limit_bytes: int = 0
     host_peak_bytes: int = 0
+    seconds: dict[str, float] = field(default_factory=dict, hash=False)
+    events: InitVar[Sequence[Event]] = ()
+
+    def __post_init__(self, events: Sequence[Event]) -> None:
+        object.__setattr__(self, "events", events)  # Not a field, so that `asdict` stays short.
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Save the latest operations, transfers and readings of memory as JSON, for https://ui.perfetto.dev."""
+        write_trace(vars(self)["events"], path)
 
     def __str__(self) -> str:
         rows, place = {"peak memory": _peak(self.peak_bytes, self.limit_bytes)}, self.spill_dir
@@ -41,6 +54,7 @@ class Report:
             "spilled": f"{format_size(self.spilled_bytes)} to {place}" if self.spilled_bytes else "nothing",
             "recomputed": _operations(self.recomputed_ops),
             "tiled": _operations(self.tiled_ops),
+            "time": _time(self.seconds),
         }
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
 
@@ -51,6 +65,13 @@ def _peak(peak_bytes: int, limit_bytes: int) -> str:
         return text
     excess = format_size(peak_bytes - limit_bytes)
     return f"{text}, over by {excess} (memory was taken where the budget could not foresee it)"
+
+
+def _time(seconds: dict[str, float]) -> str:
+    total = sum(seconds.values())
+    names = {"writing": "waiting to write", "reading": "waiting to read"}
+    shares = [f"{part / total:.0%} {names.get(name, name)}" for name, part in seconds.items() if part > total / 200]
+    return f"{total:.1f} s" + f": {', '.join(shares)}" * (len(shares) > 1)
 
 
 def _operations(count: int) -> str:

@@ -1,6 +1,7 @@
 """The budgets that are entered now. The strictest of their bounds hold, and each counts all that happens."""
 
 import functools
+import time
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from outsize.memory.calls import Call
 from outsize.memory.engine import CPU, engine
 from outsize.memory.sizes import Limit
 from outsize.memory.tiers import cuda
+from outsize.memory.timeline import timeline
 
 USE_THE_CPU = (
     "Keep the model and the data on the CPU (for Keras, set KERAS_TORCH_DEVICE=cpu). "
@@ -38,6 +40,8 @@ class Scope:
     device: torch.device = CPU
     peak_bytes: Counter[torch.device] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
+    first_entered: float = 0.0
+    last_active: float = 0.0
 
     def extend_to(self, gpu: torch.device) -> None:
         if self.limit is None or gpu in self.bounds:
@@ -55,11 +59,15 @@ class ActiveScopes:
 
     def add(self, scope: Scope) -> None:
         with engine().exclusively():
-            engine().on_unbounded_device = self._bound_or_refuse
+            engine().on_unbounded_device, engine().is_inherited = self._bound_or_refuse, False
             for gpu in cuda.devices_in_use():
                 scope.extend_to(gpu)
             self.settle_accounts()
+            if not self._scopes and not scope.counts["spilled_bytes"]:
+                for pager in engine().pagers.values():
+                    pager.calm_down()
             self._scopes.append(scope)
+            scope.first_entered = scope.first_entered or time.perf_counter()
             self._apply()
 
     def remove(self, scope: Scope) -> None:
@@ -74,9 +82,12 @@ class ActiveScopes:
             spilled_bytes=sum(pager.tier.link.writes.nbytes for _, pager in pagers),
             recomputed_ops=engine().recomputer.recomputed_ops,
             tiled_ops=engine().tiled_ops,
+            microseconds=round(time.perf_counter() * 1e6),
+            **{activity: round(seconds * 1e6) for activity, seconds in timeline.seconds.items()},
         )
         for scope in scopes:
             scope.counts += counts - self._counts
+            scope.last_active = time.perf_counter()
         self._counts = counts
         for device, pager in pagers:
             # The system's high-water mark is exact, but tells of this stretch only if it rose during it.
@@ -98,6 +109,7 @@ class ActiveScopes:
             self._apply()
 
     def _apply(self) -> None:
+        engine().shortcut.reset()
         before, engine().tilings = engine().tilings, {}
         for device, pager in engine().pagers.items():
             if bounds := [scope.bounds[device] for scope in self._scopes if device in scope.bounds]:

@@ -23,7 +23,7 @@ class Whole:
         self._to_fetch: list[Block] = []
         self._to_stage: list[tuple[Block, Tensor]] = []
         views: dict[Block, dict[int, Tensor]] = {}
-        for tensor in table.tensors_read(call):
+        for tensor in table.tensors_read(call) + call.hidden_tensors():
             if block := pagers.find(tensor):
                 views.setdefault(block, {})[id(tensor)] = tensor
         for block, own in views.items():
@@ -39,14 +39,14 @@ class Whole:
             each.make_room(self._needed[device], self._blocks, spare_bytes=expected.spare_bytes * (each is pager))
         for block in self._to_fetch:
             self._pagers[block.device].fetch(block)
-        before = pager.used_bytes()
+        pager.work_ahead(self._blocks)
+        before, incoming = pager.used_bytes(), pager.courier.incoming_bytes
         results = self._run_staged() if self._to_stage else call.run()
         if not any(block.parked or not block.movable for block in self._blocks):
-            expected.learn(pager.used_bytes() - before)
+            expected.learn(pager.used_bytes() - before - incoming)
         if call.op.name in table.UNINITIALISED:
             for result in tensors_in(results):
                 pager.tier.touch(result.untyped_storage())
-        pager.used_bytes()
         return results
 
     def _plan(self, block: Block, views: list[Tensor]) -> int:
@@ -75,7 +75,13 @@ class Whole:
         op, expected = self._call.op, self._expected
         may_resize = bool(op.written) and (expected.results is None or expected.new_bytes > 0)
         is_marked = any(view.is_conj() or view.is_neg() or view.is_quantized for view in views)
-        return may_resize or is_marked or op.is_collective or op.name.startswith(("as_strided", "resize"))
+        return (
+            may_resize
+            or is_marked
+            or bool(self._call.unusual)
+            or op.is_collective
+            or op.name.startswith(("as_strided", "resize"))
+        )
 
     def _run_staged(self) -> Any:
         staged = {id(view): self._pagers[block.device].tier.stage(block, view) for block, view in self._to_stage}

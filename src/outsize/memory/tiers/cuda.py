@@ -110,7 +110,8 @@ class Device:
     def transferring(self) -> Iterator[None]:
         """Copies that are started in the block run beside the computation, and are done when it ends."""
         try:
-            with self._module.stream(self._side):
+            # Without the first, leaving the second would start CUDA on GPU 0, which a new thread takes for its own.
+            with self._module.device(self._index), self._module.stream(self._side):
                 yield
         finally:
             self._side.synchronize()

@@ -51,6 +51,7 @@ class Gpu(SwappingTier):
         self._stranded: list[Block] = []
         self._undo = ExitStack()
         self._users_cap = 1.0
+        self.stop_errands: Callable[[], None] = lambda: None
 
     # The limit
 
@@ -153,11 +154,16 @@ class Gpu(SwappingTier):
             return self._pinned[-1].take(nbytes)
         return None
 
+    def put_within_reach(self, block: Block) -> None:
+        if isinstance(block.parked.shelf, FileShelf) and (storage := block.storage()) is not None:
+            self._try_to_pin(block, storage, self._host.is_free)
+
     def guest_bytes(self) -> int:
         return sum(shelf.extents.size for shelf in self._pinned)
 
     def leave(self) -> bool:
         """Move one shelf of pinned memory to disk."""
+        self.stop_errands()  # They hold slots too.
         freed = self._vacate_a_shelf()
         cuda.unpin_unused()
         return freed
@@ -185,7 +191,7 @@ class Gpu(SwappingTier):
         for block, storage in sorted(self._parked_storages(), key=lambda pair: pair[0].nbytes):
             if self.can_move(block) and self._try_to_fetch(block):
                 continue
-            if isinstance(block.parked.shelf, PinnedShelf) or self._try_to_pin(block, storage):
+            if isinstance(block.parked.shelf, PinnedShelf) or self._try_to_pin(block, storage, _machine_has_room):
                 on_host += block.nbytes
             else:
                 private.forbid_access(storage, _ON_DISK)
@@ -198,18 +204,27 @@ class Gpu(SwappingTier):
         if self.used_bytes() + block.nbytes + self.margin > self.limit_bytes:
             return False
         try:
-            self.fetch(block)
+            fetching = self.begin_fetching(block)
         except torch.OutOfMemoryError:
             return False
+        fetching.run()
+        way_back = fetching.commit()
+        assert way_back
+        way_back.abandon()
         return True
 
-    def _try_to_pin(self, block: Block, storage: UntypedStorage) -> bool:
-        slot = self._pinned_slot(block.nbytes, lambda size: size < machine.available_bytes() // 2)
+    def _try_to_pin(self, block: Block, storage: UntypedStorage, has_room: Callable[[int], bool]) -> bool:
+        slot = self._pinned_slot(block.nbytes, has_room)
         if slot:
             self.wait(None)  # A kernel may still be reading what lay there before.
-            block.parked.shelf.read(block.parked.offset, system.bytes_at(slot.address, block.nbytes))
+            with self._bus:
+                block.parked.shelf.read(block.parked.offset, system.bytes_at(slot.address, block.nbytes))
             self._park(block, storage, slot)
         return bool(slot)
+
+
+def _machine_has_room(nbytes: int) -> bool:
+    return nbytes < machine.available_bytes() // 2
 
 
 def _left_behind(device: torch.device, on_disk: int) -> str:

@@ -24,7 +24,7 @@ from outsize.memory.tiers.heap import Heap
 from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
-from outsize.memory.tiers.tier import UNLIMITED
+from outsize.memory.tiers.tier import UNLIMITED, Move
 
 # The ragged ends of huge pages, and the 16 MiB that khugepaged may fill in at any moment.
 _HUGE_PAGE_MARGIN = 20 * MIB
@@ -130,13 +130,24 @@ class MappedHost:
         self._map(block, self._reserve(len(_pages(block))))
         return storage
 
-    def evict(self, block: Block) -> None:
+    def begin_evicting(self, block: Block) -> Move:
         pages = _pages(block)
         extent = self._reserve(len(pages))
-        # Reading a borrowed file mapping makes it resident, so that goes a piece at a time.
-        step = _CHUNK if block.borrowed else len(pages)
-        for done in range(0, len(pages), step):
-            length = min(step, len(pages) - done)
+        if block.borrowed:
+            return Move(lambda: self._evict_in_pieces(block, extent), lambda: None, lambda: None)
+        return self._way_down(block, extent)
+
+    def _way_down(self, block: Block, extent: Extent) -> Move:
+        def write() -> None:
+            extent.file.write(extent.offset, system.bytes_at(_pages(block).start, extent.length))
+
+        return Move(write, lambda: self._map(block, extent), lambda: extent.file.release(extent))
+
+    def _evict_in_pieces(self, block: Block, extent: Extent) -> None:
+        """Borrowed memory may be a mapped file, and reading all of that at once would make it resident."""
+        pages = _pages(block)
+        for done in range(0, len(pages), _CHUNK):
+            length = min(_CHUNK, len(pages) - done)
             try:
                 extent.file.write(extent.offset + done, system.bytes_at(pages.start + done, length))
             except OSError:
@@ -146,21 +157,27 @@ class MappedHost:
             linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
         block.parked = extent
 
-    def fetch(self, block: Block) -> None:
+    def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
         pages, extent = _pages(block), block.parked
-        aside = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
-        lead = (pages.start - aside) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
-        linux.unmap(aside, lead)
-        linux.unmap(aside + lead + len(pages), HUGE_PAGE - lead)
-        try:
-            extent.file.read(extent.offset, system.bytes_at(aside + lead, len(pages)))
-            linux.move_pages(aside + lead, len(pages), to=pages.start)
-        except OSError:
-            linux.unmap(aside + lead, len(pages))
-            raise
-        block.parked = None
-        extent.file.release(extent)
+        start = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
+        lead = (pages.start - start) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
+        aside = start + lead
+        linux.unmap(start, lead)
+        linux.unmap(aside + len(pages), HUGE_PAGE - lead)
+
+        def commit() -> Move:
+            linux.move_pages(aside, len(pages), to=pages.start)
+            block.parked = None
+            return self._way_down(block, extent)
+
+        def read() -> None:
+            extent.file.read(extent.offset, system.bytes_at(aside, len(pages)))
+
+        return Move(read, commit, lambda: linux.unmap(aside, len(pages)))
+
+    def put_within_reach(self, block: Block) -> None:
+        """It always is."""
 
     def prepare_to_write(self, block: Block) -> None:
         old: Extent = block.parked
@@ -188,7 +205,9 @@ class MappedHost:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
         elif address_is_valid and self._has_room_for(block.nbytes):
-            self.fetch(block)
+            (fetching := self.begin_fetching(block)).run()
+            fetching.commit()
+            extent.file.release(extent)
         else:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))

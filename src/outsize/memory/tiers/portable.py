@@ -61,8 +61,8 @@ class PortableHost(SwappingTier):
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
         return host.bytes_mapped_in(block, view) if block.parked or block.borrowed else 0
 
-    def evict(self, block: Block) -> None:
-        super().evict(block)
+    def _park(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
+        super()._park(block, storage, slot)
         system.trim_allocator()
 
     def prepare_to_write(self, block: Block) -> None:

@@ -4,6 +4,7 @@ So it stays readable to code that the engine does not see. But its address chang
 address somebody else holds has to stay where it is.
 """
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from outsize.memory.geometry import Geometry, bytes_of, new_storage
 from outsize.memory.policy import Link
 from outsize.memory.runs import Runs
 from outsize.memory.tiers.shelves import Files, Slot
-from outsize.memory.tiers.tier import UNLIMITED
+from outsize.memory.tiers.tier import UNLIMITED, Move
 
 # Kernels choose their path by alignment, so a staged view keeps its own up to that of any allocator.
 _ALIGNMENT = 512
@@ -48,7 +49,7 @@ class SwappingTier(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.link, self.limit_bytes = device, Link(), UNLIMITED
-        self._files = Files()
+        self._files, self._bus = Files(), threading.Lock()
         self._parked: set[Block] = set()
 
     @abstractmethod
@@ -85,20 +86,36 @@ class SwappingTier(ABC):
         self._note_place(adopt(storage), storage, slot)
         return storage
 
-    def evict(self, block: Block) -> None:
-        storage, slot = _storage_of(block), self._take_slot(block.nbytes)
-        try:
-            self.move(Transfer(slot, bytes_of(storage), [(0, 0)], block.nbytes, None), outwards=True)
-        except BaseException:
-            slot.release()
-            raise
-        self._park(block, storage, slot)
+    def begin_evicting(self, block: Block) -> Move:
+        return self._way_down(block, self._take_slot(block.nbytes))
 
-    def fetch(self, block: Block) -> None:
-        storage, memory = _storage_of(block), new_storage(block.nbytes, self.device)
-        self.move(Transfer(block.parked, bytes_of(memory), [(0, 0)], block.nbytes, None), outwards=False)
-        private.swap_memory(storage, memory)
-        self._note_place(block, storage, None)
+    def _way_down(self, block: Block, slot: Slot) -> Move:
+        def write() -> None:
+            self._move_whole(_storage_of(block), slot, outwards=True)
+
+        def commit() -> None:
+            self.wait(None)  # Kernels on any stream may still be reading the memory that is freed here.
+            self._park(block, _storage_of(block), slot)
+
+        return Move(write, commit, slot.release)
+
+    def begin_fetching(self, block: Block) -> Move:
+        slot, memory = block.parked, [new_storage(block.nbytes, self.device)]
+
+        def commit() -> Move:
+            private.swap_memory(storage := _storage_of(block), memory.pop())
+            self._parked.discard(block)
+            block.parked, block.address = None, storage.data_ptr()
+            return self._way_down(block, slot)
+
+        return Move(lambda: self._move_whole(memory[0], slot, outwards=False), commit, memory.clear)
+
+    def _move_whole(self, storage: UntypedStorage, slot: Slot, *, outwards: bool) -> None:
+        with private.bare_kernels():
+            self.move(Transfer(slot, bytes_of(storage), [(0, 0)], storage.nbytes(), None), outwards=outwards)
+
+    def put_within_reach(self, block: Block) -> None:  # noqa: B027
+        pass
 
     def prepare_to_write(self, block: Block) -> None:  # noqa: B027
         pass
@@ -114,10 +131,11 @@ class SwappingTier(ABC):
 
     def move(self, transfer: Transfer, *, outwards: bool) -> None:
         self.wait(transfer.queue)
-        started = time.perf_counter()
-        self.copy(transfer, outwards=outwards)
-        speed = self.link.writes if outwards else self.link.reads
-        speed.record(len(transfer.runs) * transfer.length, time.perf_counter() - started)
+        with self._bus:  # Transfers share the files' positions and a buffer.
+            started = time.perf_counter()
+            self.copy(transfer, outwards=outwards)
+            speed = self.link.writes if outwards else self.link.reads
+            speed.record(len(transfer.runs) * transfer.length, time.perf_counter() - started)
 
     def _take_slot(self, nbytes: int) -> Slot:
         return self._files.take(nbytes)
@@ -131,11 +149,10 @@ class SwappingTier(ABC):
         private.point_at(storage, slot.address, block.nbytes)
         self._note_place(block, storage, slot)
 
-    def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot | None) -> None:
+    def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
         self.discard(block, address_is_valid=False)
         block.parked, block.address = slot, storage.data_ptr()
-        if slot:
-            self._parked.add(block)
+        self._parked.add(block)
 
 
 class StagedFromSlot:

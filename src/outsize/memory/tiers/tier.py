@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,6 +28,20 @@ class Staged(Protocol):
     def load(self) -> None: ...
 
     def store(self) -> None: ...
+
+
+class Move(NamedTuple):
+    """A storage's way down or back, in steps. Until the commit it lies whole where it was.
+
+    Attributes:
+        run: Copies the bytes. It may be called from another thread.
+        commit: Lets the copy take over. A fetch gives the way back, which needs no `run` while the bytes stay.
+        abandon: Frees the copy instead.
+    """
+
+    run: Callable[[], None]
+    commit: Callable[[], "Move | None"]
+    abandon: Callable[[], None]
 
 
 class Tier(Protocol):
@@ -87,11 +101,14 @@ class Tier(Protocol):
     def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
         """A new storage that starts out evicted, however large it is."""
 
-    def evict(self, block: Block) -> None:
-        """Move the bytes down and set `block.parked`. On failure they stay whole."""
+    def begin_evicting(self, block: Block) -> Move:
+        """Its commit sets `block.parked`."""
 
-    def fetch(self, block: Block) -> None:
-        """Bring the bytes back and clear `block.parked`. On failure they stay whole."""
+    def begin_fetching(self, block: Block) -> Move:
+        """Its commit clears `block.parked`."""
+
+    def put_within_reach(self, block: Block) -> None:
+        """If possible, move an evicted storage to where a kernel that the engine does not see can read it."""
 
     def prepare_to_write(self, block: Block) -> None:
         """Do all that could fail, before an evicted storage is changed."""

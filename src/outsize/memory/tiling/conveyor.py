@@ -1,7 +1,7 @@
 """Feeding slabs to a kernel: the next one loads and the last one is stored while this one computes."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling.slabs import Box
+from outsize.memory.timeline import timeline
 
 
 @dataclass
@@ -43,12 +44,12 @@ def convey(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
             loading += start([staged.load for staged in slab.late_loads])
             following = next(remaining, None)
             prefetching = start([staged.load for staged in following.early_loads] if following else [])
-            _finish(loading)
+            _finish(loading, "reading")
             compute(slab)
-            _finish(storing)
+            _finish(storing, "writing")
             storing = start([staged.store for staged in slab.stores])
             if following is None:
-                return _finish(storing)
+                return _finish(storing, "writing")
             slab, loading = following, prefetching
 
 
@@ -60,6 +61,9 @@ def _calm_openmp() -> None:
     torch.zeros(2**16, dtype=torch.uint8, device="cpu")
 
 
-def _finish(transfers: list[Future[None]]) -> None:
+def _finish(transfers: list[Future[None]], activity: str) -> None:
+    if not all(transfer.done() for transfer in transfers):
+        with timeline.doing(activity):
+            wait(transfers)
     for transfer in transfers:
         transfer.result()

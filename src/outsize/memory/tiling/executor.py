@@ -14,6 +14,7 @@ from outsize.memory.forecast import Forecast
 from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager, Pagers
 from outsize.memory.sizes import MIB
+from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.conveyor import Slab, convey
 from outsize.memory.tiling.slabs import Box, Cut, Grid, Layout
@@ -102,6 +103,7 @@ class Tiler:
         blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in operands]
         for pager in self._involved:
             self._make_room(pager, grid, [block for block in blocks if block and block.device == pager.tier.device])
+        self._pager.work_ahead(self._blocks)
 
         def compute(slab: Slab) -> None:
             # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
@@ -129,13 +131,21 @@ class Tiler:
         for block in to_fetch:
             pager.fetch(block)
 
+    def _stage(self, block: Block, piece: Tensor, in_use: list[Block | None]) -> Staged:
+        pager = self._pagers[block.device]
+        try:
+            return pager.tier.stage(block, piece)
+        except torch.OutOfMemoryError:  # A GPU's free memory is in pieces, and stopping could leave a write half done.
+            pager.make_room(0, filter(None, in_use), spare_bytes=pager.tier.limit_bytes)
+            return pager.tier.stage(block, piece)
+
     def _gather(self, grid: Grid, box: Box, operands: Sequence[Operand], blocks: list[Block | None]) -> Slab:
         slab = Slab(box)
         written = {block for block, operand in zip(blocks, operands, strict=True) if operand.access is not Access.READ}
         for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
             if piece is not None and block and block.parked and piece.numel():
-                staged = self._pagers[block.device].tier.stage(block, piece)
+                staged = self._stage(block, piece, blocks)
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):
                     slab.late_loads.append(staged)

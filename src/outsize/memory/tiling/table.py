@@ -100,7 +100,7 @@ _RULES = {name: rule for rule, names in _TABLE.items() for name in names}
 
 def rule_for(call: Call, expected: Forecast) -> Rule | None:
     rule = _rule_of(call.op)
-    if not rule or expected.results is None or call.get("pin_memory") or call.has_unusual_tensors:
+    if not rule or expected.results is None or call.get("pin_memory") or call.unusual:
         return None
     if call.get("layout") not in (None, torch.strided):
         return None

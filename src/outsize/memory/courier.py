@@ -1,0 +1,184 @@
+"""Writing behind and reading ahead, on a thread of their own, and keeping the copies that are still good.
+
+User code runs while these transfers do, and may write to a tensor in ways that the engine cannot see. So
+they are only for activations, where autograd forbids that, and each is checked against the version counter.
+"""
+
+import heapq
+import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from outsize.memory import private
+from outsize.memory.blocks import Block
+from outsize.memory.tiers.tier import Move, Tier
+from outsize.memory.timeline import timeline
+
+
+class _Errand(NamedTuple):
+    """A move that is begun and not committed. It is good while the block's `stamp` stays."""
+
+    move: Move
+    arrival: Future[None] | None
+    stamp: tuple[int, int]
+
+
+class Courier:
+    """Carries out every eviction and fetch of one tier.
+
+    Attributes:
+        unwritten: Resident activations that have no copy below, the longest idle first.
+        copied_bytes: The resident bytes that have a copy below, or are getting one.
+    """
+
+    def __init__(self, tier: Tier) -> None:
+        self.unwritten: dict[Block, None] = {}
+        self.copied_bytes = 0
+        self._tier = tier
+        self._outgoing: dict[Block, _Errand] = {}
+        self._incoming: dict[Block, _Errand] = {}
+        self._waiting: list[tuple[int, int, Block]] = []  # Evicted activations, the last used on top.
+        self._serials = itertools.count()
+        self._thread: ThreadPoolExecutor | None = None
+
+    @property
+    def incoming_bytes(self) -> int:
+        return sum(block.nbytes for block in self._incoming)
+
+    def is_copied(self, block: Block) -> bool:
+        return block in self._outgoing and self._outgoing[block].stamp == _stamp(block)
+
+    # In the background
+
+    def start_writing(self, block: Block) -> None:
+        self.unwritten.pop(block, None)
+        if _stamp(block) and block not in self._outgoing and block.describes(block.storage()):
+            with suppress(OSError):  # A full disk is an error only once the room is needed.
+                self._keep_copy(block, self._start(block, self._tier.begin_evicting(block), "write"))
+
+    def next_to_read(self) -> Block | None:
+        while self._waiting:
+            block = self._waiting[0][-1]
+            if block.parked and block not in self._incoming and _stamp(block) and self._tier.can_move(block):
+                return block
+            heapq.heappop(self._waiting)
+        return None
+
+    def pass_over(self) -> None:
+        heapq.heappop(self._waiting)
+
+    def start_reading(self, block: Block) -> None:
+        self._incoming[block] = self._start(block, self._tier.begin_fetching(block), "read")
+
+    def collect(self, *, wait: bool) -> list[Block]:
+        """Commit the reads that have arrived, and give those blocks."""
+        ready = [
+            block for block, errand in self._incoming.items() if wait or (errand.arrival and errand.arrival.done())
+        ]
+        return [block for block in ready if self.receive(block)]
+
+    def receive(self, block: Block) -> bool:
+        """If a block is on its way in, see it through. Gives whether it has come."""
+        errand, storage = self._incoming.pop(block, None), block.storage()
+        if errand is None:
+            return False
+        is_wanted = block.describes(storage) and errand.stamp == _stamp(block)
+        if _settle(errand, "reading", is_wanted=is_wanted):
+            self._commit_fetch(block, errand.move)
+        return is_wanted and not block.parked
+
+    # At once
+
+    def evict(self, block: Block) -> None:
+        is_copied, errand = self.is_copied(block), self._take_copy(block)
+        self.unwritten.pop(block, None)
+        if errand and _settle(errand, "writing", is_wanted=is_copied):
+            errand.move.commit()
+        else:
+            _carry_out(self._tier.begin_evicting(block), "writing").commit()
+        self.note_evicted(block)
+
+    def fetch(self, block: Block) -> None:
+        if not self.receive(block):
+            self._commit_fetch(block, _carry_out(self._tier.begin_fetching(block), "reading"))
+
+    def note_evicted(self, block: Block) -> None:
+        if _stamp(block):
+            heapq.heappush(self._waiting, (-block.last_use, next(self._serials), block))
+
+    def forget(self, block: Block) -> None:
+        """It is about to change, or has died."""
+        self.unwritten.pop(block, None)
+        for errand in (self._take_copy(block), self._incoming.pop(block, None)):
+            if errand:
+                _settle(errand, "writing", is_wanted=False)
+
+    def close(self) -> None:
+        for block in [*self._outgoing, *self._incoming]:
+            self.forget(block)
+        self._waiting = [entry for entry in self._waiting if entry[-1].parked]
+        heapq.heapify(self._waiting)
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None
+
+    def _start(self, block: Block, move: Move, name: str) -> _Errand:
+        def run() -> None:
+            storage = block.storage()  # Held, so that it cannot die under the transfer.
+            if not block.describes(storage):
+                raise LookupError("it has died in the queue")
+            with timeline.event(name, block.nbytes):
+                move.run()
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "outsize-courier")
+        stamp = _stamp(block)
+        assert stamp
+        return _Errand(move, self._thread.submit(run), stamp)
+
+    def _commit_fetch(self, block: Block, move: Move) -> None:
+        way_back = move.commit()
+        assert way_back
+        if stamp := _stamp(block):
+            self._keep_copy(block, _Errand(way_back, None, stamp))
+        else:
+            way_back.abandon()
+
+    def _keep_copy(self, block: Block, errand: _Errand) -> None:
+        self._outgoing[block] = errand
+        self.copied_bytes += block.nbytes
+
+    def _take_copy(self, block: Block) -> _Errand | None:
+        self.copied_bytes -= block.nbytes * (block in self._outgoing)
+        return self._outgoing.pop(block, None)
+
+
+def _stamp(block: Block) -> tuple[int, int] | None:
+    """Changes whenever the bytes do. `None` if they could change unnoticed."""
+    storage = block.storage()
+    if block.witness is None or storage is None or not storage.resizable() or not block.movable or block.is_lent():
+        return None
+    return block.writes, private.version(block.witness)
+
+
+def _settle(errand: _Errand, activity: str, *, is_wanted: bool) -> bool:
+    """Whether the move is ready to commit. If not it is abandoned, and one that failed is left to be tried afresh."""
+    arrival = errand.arrival
+    # One that has not started would wait behind the others, so it is cheaper to begin again.
+    if arrival and not arrival.done() and not arrival.cancel():
+        with timeline.doing(activity):
+            arrival.exception()
+    if is_wanted and (arrival is None or not (arrival.cancelled() or arrival.exception())):
+        return True
+    errand.move.abandon()
+    return False
+
+
+def _carry_out(move: Move, activity: str) -> Move:
+    try:
+        with timeline.doing(activity):
+            move.run()
+    except BaseException:
+        move.abandon()
+        raise
+    return move

@@ -1,0 +1,59 @@
+"""Which storages one tier has, from when an operation first touches them until they die."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from torch import UntypedStorage
+
+from outsize.memory import private, signals
+from outsize.memory.blocks import Block
+from outsize.memory.tiers.tier import Tier
+
+
+class Ledger:
+    """Finalizers change it at any moment and from any thread, so others hear of a death only through `take_dead`.
+
+    Attributes:
+        glimpsed: Storages that were used while there was room to spare, and have no block yet.
+    """
+
+    def __init__(self, tier: Tier) -> None:
+        self.blocks: dict[int, Block] = {}
+        self.glimpsed: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
+        self._tier = tier
+        self._dead: deque[Block] = deque()
+
+    def find(self, storage: UntypedStorage) -> Block | None:
+        block = self.blocks.get(private.storage_id(storage))
+        if block and not block.describes(storage):
+            self.retire(block, address_is_valid=False)
+            return None
+        return block
+
+    def adopt(self, storage: UntypedStorage) -> Block:
+        identity = private.storage_id(storage)
+        reference = weakref.ref(storage, lambda _: self._on_death(identity))
+        address, nbytes = storage.data_ptr(), storage.nbytes()
+        block = Block(reference, identity, self._tier.device, address, nbytes, borrowed=not storage.resizable())
+        self._tier.inspect(block, storage)
+        self.blocks[identity] = block
+        return block
+
+    def retire(self, block: Block, *, address_is_valid: bool) -> None:
+        self.blocks.pop(block.identity, None)
+        self._dead.append(block)
+        block.recipe = None
+        if block.parked:
+            with signals.deferred(deliver_at_end=False):
+                self._tier.discard(block, address_is_valid=address_is_valid)
+        else:
+            self._tier.discard(block, address_is_valid=address_is_valid)
+
+    def take_dead(self) -> Iterator[Block]:
+        while self._dead:
+            yield self._dead.pop()
+
+    def _on_death(self, identity: int) -> None:
+        if block := self.blocks.get(identity):
+            self.retire(block, address_is_valid=private.address_of(identity) == block.address)
