@@ -73,10 +73,7 @@ def measure(setup: Setup) -> Measurement:
 
     torch.manual_seed(0)
     workload = setup.workload()
-    # What sampling and optimizers import belongs to the base.
-    _sample([("", torch.ones(2, 2))])
-    _momentum([torch.zeros(1, requires_grad=True)]).step()
-    base, seconds, losses = _start_measuring(setup.device), [], []
+    base, seconds, losses = start_measuring(setup.device), [], []
     limit = setup.room_bytes and base + setup.room_bytes
     with outsize.budget(limit, device=setup.device) if limit else contextlib.nullcontext():
         model = workload.model().to(setup.device)
@@ -108,7 +105,10 @@ def relative_error(got: Values, want: Values) -> float:
     return gap / (math.hypot(*map(np.linalg.norm, want.values())) or 1)
 
 
-def _start_measuring(device: str) -> int:
+def start_measuring(device: str) -> int:
+    # What sampling and optimizers import belongs to the base.
+    _sample([("", torch.ones(2, 2))])
+    _momentum([torch.zeros(1, requires_grad=True)]).step()
     if device != "cpu":
         torch.get_device_module(device).reset_peak_memory_stats()
         return torch.get_device_module(device).memory_reserved()

@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import outsize
-from outsize.memory.blocks import SMALLEST_BLOCK
 from outsize.memory.bounds import Tiling
 from outsize.memory.engine import Engine, engine
 from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager
 from outsize.memory.policy import Throughput
-from outsize.memory.shortcut import Shortcut
+from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling import slabs
 
 ROOMY = "+8GiB"
@@ -57,8 +56,8 @@ def is_spilled(tensor):
 def slow_disk():
     """Make the policy believe that computing anything again is cheaper than writing it."""
     with (
-        mock.patch.object(Shortcut, "learn", lambda *_: False),  # What takes it leaves no recipe.
-        mock.patch.object(Throughput, "seconds_for", lambda *_: 1e9),
+        mock.patch.object(Pager, "calm_down", lambda self: setattr(self, "is_calm", False)),  # Or no recipe is kept.
+        mock.patch.object(Throughput, "seconds_for", return_value=1e9),
     ):
         yield
 

@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from outsize.training.job import Job
     from outsize.training.run import Run
     from outsize.workflows.fit import fit
+    from outsize.workflows.plan import plan
+    from outsize.workflows.plan_result import Plan
 
-__all__ = ["BudgetError", "Job", "Run", "budget", "fit"]
+__all__ = ["BudgetError", "Job", "Plan", "Run", "budget", "fit", "plan"]
 
 # Each name is imported on first use, so that `outsize --help` does not wait for torch.
 _HOMES = {
     "BudgetError": "outsize.memory.errors",
     "Job": "outsize.training.job",
+    "Plan": "outsize.workflows.plan_result",
     "Run": "outsize.training.run",
     "budget": "outsize.memory.budget",
     "fit": "outsize.workflows.fit",
+    "plan": "outsize.workflows.plan",
 }
 
 

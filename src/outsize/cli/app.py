@@ -1,6 +1,7 @@
 """The `outsize` command. Results go to stdout and progress to stderr; it exits with 1 on failure, 2 on a wrong call."""
 
 import dataclasses
+import importlib.util
 import json
 import math
 import sys
@@ -31,6 +32,18 @@ def _checked_limit(limit: str) -> str:
     return limit
 
 
+def _checked_picture(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter(f"{path} has to end in .png, .svg or .pdf.")
+    if path and not path.parent.is_dir():
+        raise typer.BadParameter(f"The folder {path.parent} does not exist.")
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise typer.BadParameter('It needs matplotlib: pip install "outsize[plot]"')
+    return path
+
+
+JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")]
 SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory the limit is for: cpu or cuda.")]
@@ -47,7 +60,7 @@ def _outsize() -> None:
 
 @app.command()
 def train(
-    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")],
+    file: JobFile,
     memory: Memory = "auto",
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many epochs.")] = None,
@@ -58,7 +71,7 @@ def train(
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
     exact: Exact = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Train the job that FILE defines, inside a memory limit, and save the model."""
     if steps is None and epochs is None:
@@ -72,6 +85,29 @@ def train(
             run_dir = run_dir or Path("runs") / file.stem
             run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir, device=device)
     print(_as_json(run) if as_json else _as_text(run))
+
+
+@app.command()
+def plan(
+    file: JobFile,
+    memory: Memory = "auto",
+    device: Device = None,
+    spill_dir: SpillDir = None,
+    exact: Exact = False,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, callback=_checked_picture, help="Draw time against memory there.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell what the job that FILE defines needs, and how fast it will be, without training it."""
+    import outsize
+
+    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+        scope = _budget(memory, device, "auto", spill_dir, exact)
+        found = outsize.plan(load_job(file), memory=scope, device=device)
+    print(json.dumps(dataclasses.asdict(found)) if as_json else found)
+    if plot:
+        found.plot(plot)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

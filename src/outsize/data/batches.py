@@ -32,9 +32,9 @@ class Batches:
         length = len(self.source)
         for start in range(0, length, self.batch_size):
             positions = range(start, min(start + self.batch_size, length))
-            yield self._load([shuffled_index(p, length, self.seed, epoch) if self.shuffle else p for p in positions])
+            yield self.load([shuffled_index(p, length, self.seed, epoch) if self.shuffle else p for p in positions])
 
-    def _load(self, indices: list[int]) -> Any:
+    def load(self, indices: list[int]) -> Any:
         samples = [self._sample(index) for index in indices]
         if self.collate_fn:
             return self.collate_fn(samples)

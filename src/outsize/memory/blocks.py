@@ -8,10 +8,6 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import private
-from outsize.memory.sizes import KIB
-
-# Smaller storages stay where they are: each spilled one costs two of a process's 65,000 mappings.
-SMALLEST_BLOCK = 128 * KIB
 
 
 @dataclass(eq=False)

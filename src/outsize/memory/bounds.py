@@ -7,6 +7,8 @@ from outsize.memory.sizes import MIB, Limit
 from outsize.memory.tiers.tier import Tier
 
 _SMALLEST_SLAB, _LARGEST_HOST_SLAB = 4 * MIB, 256 * MIB
+# What Python, torch and a library of models take.
+_USUAL_BASE = 400 * MIB
 
 
 class Tiling(NamedTuple):
@@ -37,7 +39,8 @@ class Bound:
         if tier.device.type != "cpu":  # A GPU gains nothing from small pieces.
             return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=4 * slab_bytes))
         slab_bytes = min(slab_bytes, _LARGEST_HOST_SLAB)
-        return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=slab_bytes))
+        room = int(limit.amount) if limit.kind == "extra" else limit_bytes - _USUAL_BASE
+        return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=max(slab_bytes, room // 3)))
 
     def stricter(self, other: "Bound") -> "Bound":
         tiling = min(self.tiling, other.tiling) if self.tiling and other.tiling else None

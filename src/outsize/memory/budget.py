@@ -109,6 +109,15 @@ class Budget:
     def limit_bytes(self) -> int:
         return self._scope.bounds[self.device].limit_bytes
 
+    @property
+    def exact(self) -> bool:
+        return self._scope.exact
+
+    def bound_on(self, device: torch.device) -> Bound:
+        if device not in self._scope.bounds:
+            raise ValueError(f"This budget does not bound {device}. Give `budget` and the job the same device.")
+        return self._scope.bounds[device]
+
     def __enter__(self) -> "Budget":
         with signals.deferred(deliver_at_end=False), ExitStack() as undo:
             undo.enter_context(keras_on_torch())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import addresses, data_dependent, private, signals, splitting
-from outsize.memory.blocks import SMALLEST_BLOCK, Block
+from outsize.memory.blocks import Block
 from outsize.memory.bounds import Tiling
 from outsize.memory.calls import Call, tensors_in
 from outsize.memory.errors import NoRoom
@@ -23,6 +23,7 @@ from outsize.memory.geometry import bytes_of
 from outsize.memory.pager import Pager, Pagers
 from outsize.memory.recompute import Recomputer
 from outsize.memory.shortcut import BLOCKED, Shortcut
+from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
@@ -101,7 +102,6 @@ class Engine:
                 expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
             results, was_tiled = self._run_and_record(call, expected, tiling)
             timeline.add(call.op.name + " (tiled)" * was_tiled, started, pager.used_bytes(), is_operation=True)
-            self.shortcut.distrust_reading()
             return results
 
     def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, bool]:
@@ -180,7 +180,7 @@ class Engine:
     # Recomputing
 
     def _note_ingredients(self, call: Call, expected: Forecast) -> dict[str, Any] | None:
-        if not (torch.is_grad_enabled() and table.is_repeatable(call, expected)):
+        if self.pagers.are_calm() or not (torch.is_grad_enabled() and table.is_repeatable(call, expected)):
             return None
         return self.recomputer.note_ingredients(call, sum(result.nbytes for result in tensors_in(expected.results)))
 
@@ -245,6 +245,7 @@ class Engine:
                 raise no_room.explain(_name(call), self._advice(call)) from None
             finally:
                 self.recomputer.roots, self._is_busy = outer
+                self.shortcut.distrust_reading()
 
     def _advice(self, call: Call) -> str:
         expected = _forecast(call)

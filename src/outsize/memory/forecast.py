@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from outsize.memory import data_dependent, workspace
-from outsize.memory.blocks import SMALLEST_BLOCK
 from outsize.memory.calls import Call, replace, tensors_in
+from outsize.memory.sizes import SMALLEST_BLOCK
 
 _REMEMBERED = 4096
 

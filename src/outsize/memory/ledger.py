@@ -20,7 +20,8 @@ class Ledger:
 
     def __init__(self, tier: Tier) -> None:
         self.blocks: dict[int, Block] = {}
-        self.glimpsed: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
+        self.glimpsed: dict[int, weakref.ref[UntypedStorage]] = {}
+        self._sweep_at = 1024
         self._tier = tier
         self._dead: deque[Block] = deque()
 
@@ -30,6 +31,20 @@ class Ledger:
             self.retire(block, address_is_valid=False)
             return None
         return block
+
+    def glimpse(self, storage: UntypedStorage) -> bool:
+        """False for somebody else's memory, which has to be adopted at once."""
+        identity = private.storage_id(storage)
+        if identity not in self.blocks:
+            if not storage.resizable():
+                return False
+            reference = self.glimpsed.get(identity)
+            if reference is None or reference() is None:
+                self.glimpsed[identity] = weakref.ref(storage)
+            if len(self.glimpsed) > self._sweep_at:
+                self.glimpsed = {key: each for key, each in self.glimpsed.items() if each() is not None}
+                self._sweep_at = 2 * len(self.glimpsed) + 1024
+        return True
 
     def adopt(self, storage: UntypedStorage) -> Block:
         identity = private.storage_id(storage)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import private
-from outsize.memory.blocks import SMALLEST_BLOCK, Block
+from outsize.memory.blocks import Block
 from outsize.memory.courier import Courier
 from outsize.memory.errors import NoRoom
 from outsize.memory.geometry import Geometry, new_storage
 from outsize.memory.ledger import Ledger
 from outsize.memory.policy import Eviction, Policy, Remake
 from outsize.memory.runs import PAGE
-from outsize.memory.sizes import MIB
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 
 # Two runs of one program differ by about this much in what they hold besides tensors.
@@ -149,6 +149,8 @@ class Pager:
 
     def calm_down(self) -> None:
         self.is_calm = not any(block.parked or block.dependents for block in list(self.ledger.blocks.values()))
+        for block in list(self.ledger.blocks.values()) if self.is_calm else []:
+            block.recipe = None
 
     def close(self) -> None:
         self._catch_up(adopt=False)
@@ -178,8 +180,8 @@ class Pager:
         for block in self.courier.collect(wait=False):
             self._admit(block)
         if adopt and self.ledger.glimpsed:
-            for storage in list(self.ledger.glimpsed.values()):
-                if storage.nbytes() >= SMALLEST_BLOCK and not self.ledger.find(storage):
+            for storage in [reference() for reference in self.ledger.glimpsed.values()]:
+                if storage is not None and storage.nbytes() >= SMALLEST_BLOCK and not self.ledger.find(storage):
                     self._note_use(self.ledger.adopt(storage))
             self.ledger.glimpsed.clear()
 
@@ -311,7 +313,7 @@ class Pager:
 
     def _read_ahead(self) -> None:
         """Backward needs the last evicted first. They come back as fast as room becomes free."""
-        reserve = max(self._recent_needs)
+        reserve = max(self._recent_needs) * 3 // 2  # Gradients pile up meanwhile.
         while block := self.courier.next_to_read():
             if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
                 self.courier.pass_over()
@@ -326,6 +328,9 @@ class Pager:
 
 class Pagers(dict[torch.device, Pager]):
     """The pager of each device, the host's first."""
+
+    def are_calm(self) -> bool:
+        return all(pager.is_calm for pager in self.values())
 
     def find(self, tensor: Tensor) -> Block | None:
         pager = self.get(tensor.device)

@@ -1,8 +1,10 @@
 """Every private API of torch that outsize uses. Check this module first when torch has a new release."""
 
+import copy
 import ctypes
 import functools
 import importlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -12,8 +14,9 @@ from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensor, FakeTensorMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
@@ -73,6 +76,35 @@ def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None
             return usual(tensor, indent)
 
     printing._tensor_str = values_as_text
+
+
+# Fake tensors
+
+
+@contextmanager
+def fake_tensors() -> Iterator[Callable[[Any], Any]]:
+    """Make tensors that have shapes and no data. Gives a `deepcopy` that makes fake ones of real ones."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def copy_as_fake(value: Any) -> Any:
+        with _disable_current_modes(), FakeCopyMode(mode):
+            return copy.deepcopy(value)
+
+    logger = logging.getLogger(FakeTensorMode.__module__)  # It logs each error that it raises.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with mode:
+            yield copy_as_fake
+    finally:
+        logger.disabled = was_disabled
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def is_faking() -> bool:
+    return is_active(FakeTensorMode)
 
 
 # Compiling

@@ -38,9 +38,8 @@ class Heap:
         self.huge_pages = False
 
     def tune(self, *, huge_pages: bool) -> None:
-        policy = _read("/sys/kernel/mm/transparent_hugepage/enabled")
-        self._advised = huge_pages and "[madvise]" in policy
-        self.huge_pages = self._advised or "[always]" in policy
+        self.huge_pages = gets_huge_pages(asked=huge_pages)
+        self._advised = self.huge_pages and not gets_huge_pages(asked=False)
         self.return_freed_memory()
         self.trims = self._is_glibc and self._is_in_use()
         if self.trims and _address_space_is_free():
@@ -90,6 +89,11 @@ class Heap:
             self.fresh_pages(len(area), at=area.start)  # Unreserved, so that `fork` is not refused.
         for chunk in chunks:
             self._libc.free(chunk)
+
+
+def gets_huge_pages(*, asked: bool) -> bool:
+    policy = _read("/sys/kernel/mm/transparent_hugepage/enabled")
+    return "[always]" in policy or (asked and "[madvise]" in policy)
 
 
 def _address_of(library: ctypes.CDLL, function: str) -> int | None:

@@ -20,7 +20,7 @@ from outsize.memory.policy import Link
 from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import host, linux, system
-from outsize.memory.tiers.heap import Heap
+from outsize.memory.tiers.heap import Heap, gets_huge_pages
 from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
@@ -76,6 +76,10 @@ class MappedHost:
 
     def spill_to(self, folder: Path) -> None:
         self._folder = folder
+
+    def usual_margin(self, room_bytes: int) -> int:
+        has_huge_pages = gets_huge_pages(asked=room_bytes >= _LEAST_ROOM_FOR_HUGE_PAGES)
+        return system.MARGIN + _HUGE_PAGE_MARGIN * has_huge_pages
 
     def used_bytes(self) -> int:
         return self._residency.total_and_file_bytes()[0]

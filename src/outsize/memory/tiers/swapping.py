@@ -46,6 +46,7 @@ class SwappingTier(ABC):
     """The part of a `Tier` that is the same for a GPU and for a process that cannot map over its memory."""
 
     keeps_addresses = False
+    margin: int
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.link, self.limit_bytes = device, Link(), UNLIMITED
@@ -62,6 +63,9 @@ class SwappingTier(ABC):
 
     def wait(self, queue: Any) -> None:  # noqa: B027
         """Return once the work in that queue is done. `None` stands for all the work of the device."""
+
+    def usual_margin(self, room_bytes: int) -> int:
+        return self.margin
 
     def set_limit(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes

@@ -71,6 +71,9 @@ class Tier(Protocol):
     def close(self) -> None:
         """The last budget on this memory ends. Every tensor has to stay valid without the engine."""
 
+    def usual_margin(self, room_bytes: int) -> int:
+        """What `margin` is under a limit that leaves this much room."""
+
     def used_bytes(self) -> int:
         """What the limit bounds, as the system counts it."""
 

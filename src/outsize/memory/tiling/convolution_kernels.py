@@ -1,8 +1,8 @@
 """Convolution of one slab.
 
 oneDNN is called directly, since torch would send a thin slab to a fallback that is many times slower
-and unfolds its input into a huge matrix. Data runs fastest channels-last, and the weight gradient in
-oneDNN's own blocked layout.
+and unfolds its input into a huge matrix. Each piece keeps its layout, since oneDNN reorders
+it several times faster than torch can transpose it.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def narrow_from_wide(
 ) -> Tensor:
     groups, (stride, dilation) = wide.shape[1] // weight.shape[1], _steps(slides)
     if private.onednn_takes(wide):
-        wide, padding = _padded(wide, slides, box, _channels_last(wide))
+        wide, padding = _padded(wide, slides, box, _layout(wide))
         bias = None if bias is None else bias.contiguous()  # The kernel ignores its stride.
         return torch.mkldnn_convolution(wide, weight.contiguous(), bias, padding, stride, dilation, groups)
     wide, padding = _padded(wide, slides, box, torch.contiguous_format)
@@ -48,7 +48,7 @@ def wide_from_narrow(
     computed = [range(frame.start + pad, frame.stop - pad) for frame, pad in zip(covered, padding, strict=True)]
     stride, dilation = _steps(slides)
     if private.onednn_takes(narrow):
-        narrow = narrow.contiguous(memory_format=_channels_last(narrow))
+        narrow = narrow.contiguous(memory_format=_layout(narrow))
         result = private.onednn_transposed_convolution(narrow, weight.contiguous(), stride, padding, dilation, groups)
     else:
         result = torch.convolution(narrow, weight, None, stride, padding, dilation, True, [0] * len(slides), groups)
@@ -61,11 +61,13 @@ def weight_from_both(
     wide: Tensor, narrow: Tensor, shape: torch.Size, slides: list[Slide], box: Sequence[range]
 ) -> Tensor:
     groups, (stride, dilation) = wide.shape[1] // shape[1], _steps(slides)
-    wide, padding = _padded(wide, slides, box, torch.contiguous_format)
-    if private.onednn_takes(wide):
-        wide = wide.to_mkldnn()
+    layout = _layout(wide) if private.onednn_takes(wide) else torch.contiguous_format
+    wide, padding = _padded(wide, slides, box, layout)
+    if private.onednn_takes(wide) and (layout == torch.contiguous_format or not _goes_to_onednn(wide, shape, slides)):
+        wide, layout = wide.contiguous().to_mkldnn(), torch.contiguous_format
+    narrow = narrow.contiguous(memory_format=layout)
     settings = (stride, padding, dilation, False, [0] * len(slides), groups, [False, True, False])
-    gradients = torch.ops.aten.convolution_backward(narrow.contiguous(), wide, narrow.new_empty(shape), None, *settings)
+    gradients = torch.ops.aten.convolution_backward(narrow, wide, narrow.new_empty(shape), None, *settings)
     return gradients[1]
 
 
@@ -96,5 +98,14 @@ def _steps(slides: list[Slide]) -> tuple[list[int], list[int]]:
     return [slide.stride for slide in slides], [slide.dilation for slide in slides]
 
 
-def _channels_last(tensor: Tensor) -> torch.memory_format:
-    return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+def _layout(piece: Tensor) -> torch.memory_format:
+    if piece.shape[1] == 1 or piece.stride(1) != 1:
+        return torch.contiguous_format
+    return torch.channels_last if piece.dim() == 4 else torch.channels_last_3d
+
+
+def _goes_to_onednn(wide: Tensor, shape: torch.Size, slides: list[Slide]) -> bool:
+    (stride, dilation), none = _steps(slides), [0] * len(slides)
+    padding = [slide.kernel * slide.dilation for slide in slides]  # Any that makes the call valid.
+    settings = (stride, padding, dilation, False, none, wide.shape[1] // shape[1])
+    return bool(private.convolution_backend(wide, wide.new_empty(shape), *settings).name == "Mkldnn")

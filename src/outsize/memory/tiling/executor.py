@@ -19,7 +19,7 @@ from outsize.memory.tiling import slabs
 from outsize.memory.tiling.conveyor import Slab, convey
 from outsize.memory.tiling.slabs import Box, Cut, Grid, Layout
 
-_LEAST_SLAB = MIB
+LEAST_SLAB = MIB
 
 
 class CannotTile(Exception):
@@ -50,7 +50,7 @@ class Tiler:
         self._may_stop_midway = not call.op.written
         self.device = expected.device
         # The one place where a reading of memory can change the rounding. The other choice is to fail.
-        while slab_bytes > _LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
+        while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
         self.slab_bytes = slab_bytes
 
@@ -92,14 +92,7 @@ class Tiler:
         """
         if 0 in sizes:
             return
-        layouts = tuple(
-            Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
-            for tensor, cuts, _ in operands
-            if tensor is not None
-        )
-        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
-        if grid.nbytes > max(self.slab_bytes, self._expected.total_bytes):
-            raise CannotTile  # It cannot be cut far enough to take less than running whole.
+        grid = self._grid(sizes, operands, scratch, grains)
         blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in operands]
         for pager in self._involved:
             self._make_room(pager, grid, [block for block in blocks if block and block.device == pager.tier.device])
@@ -115,6 +108,19 @@ class Tiler:
 
         convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
+
+    def _grid(
+        self, sizes: Sequence[int], operands: Sequence[Operand], scratch: float, grains: Sequence[int] | None
+    ) -> Grid:
+        layouts = tuple(
+            Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
+            for tensor, cuts, _ in operands
+            if tensor is not None
+        )
+        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
+        if grid.nbytes > max(self.slab_bytes, self._expected.total_bytes):
+            raise CannotTile  # It cannot be cut far enough to take less than running whole.
+        return grid
 
     def _make_room(self, pager: Pager, grid: Grid, blocks: list[Block]) -> None:
         # Weights and statistics are needed by slab after slab, so they come back once.

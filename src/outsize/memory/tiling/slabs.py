@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from outsize.memory.blocks import SMALLEST_BLOCK
 from outsize.memory.runs import PAGE, Runs
-from outsize.memory.sizes import KIB, MIB
+from outsize.memory.sizes import KIB, MIB, SMALLEST_BLOCK
 
 # The work of starting one transfer and one slab, as the bytes that would move in that time. These shape
 # the slabs and thus the rounding, so they cannot be measured.

@@ -1,0 +1,97 @@
+"""`Plan`: what `plan` found, as numbers, as a table and as a picture."""
+
+import os
+from dataclasses import dataclass, field
+
+from outsize.memory.sizes import GIB, MIB, format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The result of `plan`. Sizes are the whole process's, or on a GPU the device's.
+
+    Attributes:
+        plain_bytes: The peak with no budget.
+        plain_parts: What that is made of: `base` (what is held before the model), `weights`, `gradients`,
+            `optimizer`, `activations` and `workspace`.
+        largest_operation: The one whose arguments, results and workspace take the most.
+        least_bytes: The lowest limit that works.
+        least_operation: The one that needs it.
+        fits: The job runs in `limit_bytes`, and its spill file fits on the disk.
+        seconds_per_step: In `limit_bytes`, or in `least_bytes` if that is more. Loading the data is left out.
+        disk_bytes: The size of the spill file. On a GPU, what goes to the host and the disk together.
+        largest_batch: The largest that runs in the limit and on the disk. 0 if none does.
+        largest_plain_batch: The largest that plain PyTorch runs in the limit, so that nothing is spilled.
+        curve: Pairs of a limit and the seconds for a step in it.
+        samples_seen: Among how many of the `samples` the largest was looked for.
+        real_step_reason: Why fake tensors would not do and one real step was run, or `None`.
+    """
+
+    device: str
+    limit_bytes: int
+    plain_bytes: int
+    plain_parts: dict[str, int]
+    largest_operation: str
+    largest_operation_bytes: int
+    least_bytes: int
+    least_operation: str
+    fits: bool
+    seconds_per_step: float
+    disk_bytes: int
+    free_disk_bytes: int
+    largest_batch: int
+    largest_plain_batch: int
+    curve: list[tuple[int, float]] = field(repr=False)
+    samples_seen: int
+    samples: int
+    real_step_reason: str | None
+
+    def __str__(self) -> str:
+        limit, disk = format_size(self.limit_bytes), f"{format_size(self.disk_bytes)} of disk"
+        verdict = f"yes, in {limit}" + f" on {self.device}" * (self.device != "cpu")
+        if self.least_bytes > self.limit_bytes:
+            verdict = f'no, not in {limit}. Raise the limit to "{self.least_bytes // MIB}MiB" or more.'
+        elif not self.fits:
+            verdict = (
+                f"no: it needs {disk}, and {format_size(self.free_disk_bytes)} are free. Choose another spill folder."
+            )
+        rows = [
+            ("fits", verdict),
+            (
+                "a step",
+                f"about {self.seconds_per_step:.2g} s"
+                if self.seconds_per_step < 10
+                else f"about {self.seconds_per_step:.0f} s",
+            ),
+            ("spills", f"to {disk}" if self.disk_bytes else "nothing"),
+            ("plain PyTorch", format_size(self.plain_bytes)),
+            *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
+            ("largest operation", f"{format_size(self.largest_operation_bytes)}: {self.largest_operation}"),
+            ("least limit", f"{format_size(self.least_bytes)}, for {self.least_operation}"),
+            ("largest batch", f"{self.largest_batch:,}, or {self.largest_plain_batch:,} without spilling"),
+        ]
+        if self.samples_seen < self.samples:
+            rows.append(("note", f"planned for the largest of {self.samples_seen:,} samples, out of {self.samples:,}"))
+        if self.real_step_reason:
+            rows.append(("note", f"planned from one real step ({self.real_step_reason})"))
+        return "\n".join(f"{name:<18} {value}" for name, value in rows)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the time of a step against the limit. The file's suffix gives the format."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            raise ImportError('Drawing a plan needs matplotlib: pip install "outsize[plot]"') from None
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.plot([limit / GIB for limit, _ in self.curve], [seconds for _, seconds in self.curve], marker=".")
+        marks = {"least limit": (self.least_bytes, "C3"), "plain PyTorch": (self.plain_bytes, "grey")}
+        for name, (nbytes, colour) in marks.items():
+            axes.axvline(nbytes / GIB, color=colour, linestyle="--", label=f"{name}: {format_size(nbytes)}")
+        if self.least_bytes <= self.limit_bytes <= self.curve[-1][0]:
+            label = f"your limit: {format_size(self.limit_bytes)}"
+            axes.plot(self.limit_bytes / GIB, self.seconds_per_step, "o", color="C1", label=label)
+        axes.set(xlabel="Memory limit (GiB)", ylabel="Seconds a step, predicted", xlim=(0, None))
+        axes.set_ylim(0, 1.15 * max(seconds for _, seconds in self.curve))
+        axes.legend(loc="lower center")
+        figure.savefig(path, dpi=150)
