@@ -88,6 +88,8 @@ def tiling_everything(seed=0, *, spilled=True, device=None):
         )
 
     def allocate_large(pager, nbytes, keep, spare_bytes):
+        if nbytes <= 16 and pager.tier.device.type != "cpu":  # Rules read their own scalars directly.
+            return allocate(pager, nbytes, keep, spare_bytes)
         return allocate(pager, max(nbytes, SMALLEST_BLOCK), keep, 2**62 if spilled else spare_bytes)
 
     def record(self, call, *arguments):

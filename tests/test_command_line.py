@@ -112,3 +112,14 @@ def test_run_shows_the_scripts_own_traceback(call):
     done = call("run jobs/broken.py")
     assert done.returncode == 1
     assert re.match(r'Traceback.*\n  File "jobs/broken.py", line 1', done.stderr)
+
+
+def test_plan_prints_json_and_draws(call, tmp_path):
+    done = call("plan jobs/tiny.py --memory 2GiB --json --plot plan.png")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["fits"]
+    assert found["plain_parts"]["weights"] == 20
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    assert not (tmp_path / "runs").exists()
+    assert call("plan jobs/tiny.py --plot plan.txt").returncode == 2

@@ -1,6 +1,7 @@
 """The same tests run on CUDA, and with `--stand-in` on a device that is as strict."""
 
 import collections
+import copy
 import gc
 import random
 
@@ -43,7 +44,7 @@ def below(request, gpu, monkeypatch):
         tier = engine().tier(gpu)
         while tier.leave():
             pass
-        monkeypatch.setattr(engine().pagers[torch.device("cpu")], "is_free", lambda nbytes, **_: nbytes < 2**30)
+        monkeypatch.setattr(tier, "_take_slot", tier._files.take)
     return {"pinned": PinnedShelf, "disk": FileShelf}[request.param]
 
 
@@ -196,6 +197,26 @@ def test_an_address_that_was_handed_out_holds_while_its_tensor_lives(gpu, below)
         assert spill(tensor).sum() == MIB
 
 
+def test_a_deep_copy_and_a_checkpoint_find_room(gpu, below, tmp_path):
+    limit = room(gpu, 32 * MIB)
+    with outsize.budget(limit, device=gpu):
+        twin = copy.deepcopy(torch.ones(30 * MIB, device=gpu))
+        torch.save(twin.add_(1), tmp_path / "twin.pt")
+    assert peak(gpu) <= limit
+    assert torch.load(tmp_path / "twin.pt", map_location="cpu").mean() == 2
+
+
+def test_plan_on_a_gpu(gpu):
+    x = torch.randn(8192, 256)
+    job = outsize.Job(lambda: deep(dropout=0.0), [(x, x)], loss=F.mse_loss, optimizer=lambda p: torch.optim.SGD(p, 0.1))
+    limit = room(gpu, 150 * MIB)
+    plan = outsize.plan(job, memory=limit, device=gpu)
+    assert peak(gpu) <= limit
+    assert (plan.device, plan.fits) == (str(gpu), True)
+    step(job.model, x, gpu)
+    assert plan.plain_bytes == pytest.approx(peak(gpu), rel=0.1)
+
+
 def test_an_unforeseen_workspace_is_made_room_for(gpu):
     limit = room(gpu, 400 * MIB)
     with outsize.budget(limit, device=gpu):
@@ -234,8 +255,8 @@ def test_cudnns_batch_norm_is_tiled(gpu, training):
     torch.testing.assert_close(ours, run(), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_transformer_with_every_operation_tiled(gpu, seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_a_transformer_with_every_operation_tiled(gpu, below, seed):
     def run():
         torch.manual_seed(seed)
         layer = nn.TransformerEncoderLayer(128, 4, 256, dropout=0.0, activation="gelu", batch_first=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import fresh_process
 import pytest
+import safetensors.torch
 import torch
 from cases import seeds
 from forcing import ROOMY, evict_all, is_spilled, slow_disk, spill, tiling_everything
@@ -173,6 +174,21 @@ def test_memory_that_a_collective_works_on_stays_in_place(tmp_path):
             assert gathered.sum() == 2**20
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_saving_with_safetensors_leaves_the_weights_movable(tmp_path):
+    with outsize.budget("+160MiB", exact=True):
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(20)))
+        safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
+        assert torch.ones(24 * MIB).mean() == 1
+
+
+def test_a_gradient_scaler_unscales_one_gradient_at_a_time():
+    with outsize.budget("+100MiB"):
+        gradients, found = [torch.full([4 * MIB], 8.0) for _ in range(10)], torch.zeros(1)
+        gradients[6][5] = torch.inf
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, torch.tensor(0.25))
+        assert (found.item(), [gradient.min().item() for gradient in gradients]) == (1, [2] * 10)
 
 
 def test_threads_that_each_enter_the_budget():

@@ -20,7 +20,7 @@ from outsize.memory.tiers import cuda
 from outsize.memory.tiers.disk import choose_folder
 from outsize.memory.timeline import ACTIVITIES, timeline
 
-_LEAST_ROOM = 8 * MIB
+LEAST_ROOM = 8 * MIB
 
 
 def budget(
@@ -158,9 +158,9 @@ class Budget:
     def _check_room(self, device: torch.device) -> None:
         pager = engine().pagers[device]
         with engine().exclusively():
-            if pager.can_fit(_LEAST_ROOM):
-                return pager.make_room(_LEAST_ROOM)
-        needed, held = pager.no_room(_LEAST_ROOM).needed_bytes, format_size(pager.used_bytes())
+            if pager.can_fit(LEAST_ROOM):
+                return pager.make_room(LEAST_ROOM)
+        needed, held = pager.no_room(LEAST_ROOM).needed_bytes, format_size(pager.used_bytes())
         limit = f"The {'limit' if device == self.device else 'host_limit'} of {format_size(pager.tier.limit_bytes)}"
         cause = f"{device} already holds {held}, and {format_size(pager.tier.margin)} have to stay free"
         if device == CPU:

@@ -145,7 +145,7 @@ class Engine:
 
             def tile() -> tuple[Any, int]:
                 tiler = Tiler(self.pagers, call, expected, blocks, tiling.slab_bytes)
-                return rule(tiler, call), tiler.slab_bytes
+                return rule(tiler, tiler.with_small_arguments_at_hand(call)), tiler.slab_bytes
 
             try:
                 # One that has begun to write cannot start again.

@@ -65,6 +65,9 @@ class Ledger:
         else:
             self._tier.discard(block, address_is_valid=address_is_valid)
 
+    def parked_bytes(self) -> int:
+        return sum(block.nbytes for block in list(self.blocks.values()) if block.parked)
+
     def take_dead(self) -> Iterator[Block]:
         while self._dead:
             yield self._dead.pop()

@@ -191,8 +191,7 @@ class Pager:
             self.make_room(block.nbytes)
             Geometry(torch.uint8, 0, [block.nbytes // PAGE], [PAGE]).on(storage).max()
         else:
-            self.is_calm = False
-            self.courier.evict(block)
+            self.evict(block)
         block.unread = False
 
     # How much room there is
@@ -252,6 +251,12 @@ class Pager:
             pass
         if self.free_bytes() < nbytes:
             raise self.no_room(nbytes, keep)
+
+    def evict(self, block: Block) -> None:
+        """The caller holds the storage."""
+        self.is_calm = False
+        self.courier.evict(block)
+        self._policy.remove(block)
 
     def fetch(self, block: Block) -> None:
         self.courier.fetch(block)

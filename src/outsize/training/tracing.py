@@ -24,12 +24,17 @@ _SECONDS_FOR_SAMPLES = 10.0
 
 
 class TracedStep(NamedTuple):
-    """`own_bytes` are the weights of a model that exists already, and so are held twice over by the trace."""
+    """
+    Attributes:
+        own_bytes: The weights of a model that exists already. They are in the process and in the trace.
+        input_bytes: The samples that the step reads from memory, and that can then be moved out.
+    """
 
     trace: Trace
     examples: dict[Kernel, Example]
     device: torch.device
     own_bytes: int
+    input_bytes: int
     real_step_reason: str | None
 
 
@@ -83,7 +88,7 @@ def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.
             optimizer.step()
         optimizer.zero_grad()
         del batch
-    return TracedStep(recorder.finish(), recorder.examples, device, own_bytes, None)
+    return TracedStep(recorder.finish(), recorder.examples, device, own_bytes, sum(recorder.inputs.values()), None)
 
 
 def _state(model: nn.Module) -> list[Tensor]:

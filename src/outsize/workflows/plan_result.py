@@ -13,7 +13,7 @@ class Plan:
     Attributes:
         plain_bytes: The peak with no budget.
         plain_parts: What that is made of: `base` (what is held before the model), `weights`, `gradients`,
-            `optimizer`, `activations` and `workspace`.
+            `optimizer`, `activations`, `workspace` and `fragmentation` (what the allocator holds unused).
         largest_operation: The one whose arguments, results and workspace take the most.
         least_bytes: The lowest limit that works.
         least_operation: The one that needs it.
@@ -21,7 +21,7 @@ class Plan:
         seconds_per_step: In `limit_bytes`, or in `least_bytes` if that is more. Loading the data is left out.
         disk_bytes: The size of the spill file. On a GPU, what goes to the host and the disk together.
         largest_batch: The largest that runs in the limit and on the disk. 0 if none does.
-        largest_plain_batch: The largest that plain PyTorch runs in the limit, so that nothing is spilled.
+        largest_unspilled_batch: The largest that needs no spilling.
         curve: Pairs of a limit and the seconds for a step in it.
         samples_seen: Among how many of the `samples` the largest was looked for.
         real_step_reason: Why fake tensors would not do and one real step was run, or `None`.
@@ -40,7 +40,7 @@ class Plan:
     disk_bytes: int
     free_disk_bytes: int
     largest_batch: int
-    largest_plain_batch: int
+    largest_unspilled_batch: int
     curve: list[tuple[int, float]] = field(repr=False)
     samples_seen: int
     samples: int
@@ -68,7 +68,7 @@ class Plan:
             *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
             ("largest operation", f"{format_size(self.largest_operation_bytes)}: {self.largest_operation}"),
             ("least limit", f"{format_size(self.least_bytes)}, for {self.least_operation}"),
-            ("largest batch", f"{self.largest_batch:,}, or {self.largest_plain_batch:,} without spilling"),
+            ("largest batch", f"{self.largest_batch:,}, or {self.largest_unspilled_batch:,} without spilling"),
         ]
         if self.samples_seen < self.samples:
             rows.append(("note", f"planned for the largest of {self.samples_seen:,} samples, out of {self.samples:,}"))

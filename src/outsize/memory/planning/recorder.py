@@ -13,6 +13,7 @@ from outsize.memory import private, splitting
 from outsize.memory.calls import Call, Operator, describe, replace, tensors_in
 from outsize.memory.geometry import Geometry
 from outsize.memory.planning.trace import Kernel, Operation, Purpose, Storage, Trace
+from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling import table
 
 
@@ -37,12 +38,14 @@ class Recorder(private.Mode):
 
     Attributes:
         purpose: What the storages that are made now are for.
+        inputs: The sizes of the large storages that the step reads, and that were there before the recording.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.purpose = Purpose.WEIGHTS
         self.examples: dict[Kernel, Example] = {}
+        self.inputs: dict[int, int] = {}
         self._device = device
         self._alive: dict[int, Storage] = {}
         self._kernels: dict[Hashable, Kernel] = {}
@@ -99,6 +102,9 @@ class Recorder(private.Mode):
             self._storage(t.untyped_storage()) for t in fresh if private.storage_id(t.untyped_storage()) not in given
         ]
         if self._operations is not None:
+            for storage in [t.untyped_storage() for t in call.tensors if not self.knows(t)]:
+                if storage.nbytes() >= SMALLEST_BLOCK and storage.resizable() and storage.device == self._device:
+                    self.inputs[private.storage_id(storage)] = storage.nbytes()
             reads, writes = self._known(table.tensors_read(call)), self._known(call.written())
             operation = Operation(
                 self._kernel(call), reads, writes, list(dict.fromkeys(makes)), private.is_in_backward()

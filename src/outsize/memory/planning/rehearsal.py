@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import private
-from outsize.memory.calls import Call, replace
+from outsize.memory.calls import Call, describe, replace
 from outsize.memory.engine import engine
 from outsize.memory.forecast import Forecast, forecast
 from outsize.memory.geometry import Geometry, new_storage
 from outsize.memory.planning.recorder import Example, Placeholder
+from outsize.memory.planning.replay import Costs
 from outsize.memory.planning.trace import Kernel
 from outsize.memory.policy import Link
 from outsize.memory.runs import Runs
@@ -41,6 +42,7 @@ def weigh(kernel: Kernel, example: Example) -> None:
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
         if not expected.is_small and (sampler := _sample(call, expected, LEAST_SLAB, None)):
             kernel.least_bytes = max(sampler.most_bytes, LEAST_SLAB)
+            kernel.volume_bytes = int(sampler.volume)
 
 
 def time_kernel(kernel: Kernel, example: Example, device: torch.device, *, is_tight: bool) -> None:
@@ -74,8 +76,8 @@ def time_kernel(kernel: Kernel, example: Example, device: torch.device, *, is_ti
                 kernel.seconds = timed(_call(example, with_data=True).run)
 
 
-def measure_link(device: torch.device) -> Link:
-    """Move one storage down and back a few times."""
+def measure_costs(device: torch.device) -> Costs:
+    """Move one storage down and back a few times, and then pass over it in the smallest slabs."""
     pager = engine().pagers[device]
     link, before = Link(), [(each.nbytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)]
     tensor = torch.ones(max(MIB, min(64 * MIB, pager.free_bytes() // 3)), dtype=torch.uint8, device=device)
@@ -84,11 +86,20 @@ def measure_link(device: torch.device) -> Link:
         assert block
         for _ in range(6):
             if not block.parked:
-                pager.courier.evict(block)
+                pager.evict(block)
             pager.fetch(block)
-    for own, total, (nbytes, seconds) in zip(vars(link).values(), vars(pager.tier.link).values(), before, strict=True):
-        own.record(total.nbytes - nbytes, total.seconds - seconds)
-    return link
+    for own, total, (nbytes, spent) in zip(vars(link).values(), vars(pager.tier.link).values(), before, strict=True):
+        own.record(total.nbytes - nbytes, total.seconds - spent)
+    with engine().exclusively():
+        pager.evict(block)
+    with engine().exclusively(), pager.tier.stopwatch() as seconds:
+        part, visited = tensor[: 8 * MIB], []
+        call = Call(describe(torch.ops.aten.neg_.default), [part], {})
+        tiler = Tiler(engine().pagers, call, forecast(call), {block}, LEAST_SLAB)
+        tiler.sweep(
+            part.shape, [Operand(part, [0], Access.UPDATE)], lambda box, piece: visited.append(piece.neg_().shape)
+        )
+    return Costs(link, seconds() / len(visited))
 
 
 class _Sampler(Tiler):
@@ -98,7 +109,7 @@ class _Sampler(Tiler):
         self, expected: Forecast, slab_bytes: int, timed: Callable[[Callable[[], object]], float] | None
     ) -> None:
         self._expected, self.device, self.slab_bytes = expected, cuda.with_index(expected.device), slab_bytes
-        self.most_bytes, self.read_bytes, self.seconds = 0, 0.0, 0.0
+        self.most_bytes, self.volume, self.read_bytes, self.seconds = 0, 0.0, 0.0, 0.0
         self._timed = timed
 
     def empty_like(self, meta: Tensor) -> Tensor:
@@ -117,9 +128,11 @@ class _Sampler(Tiler):
             return
         grid = self._grid(sizes, operands, scratch, grains)
         self.most_bytes = max(self.most_bytes, grid.nbytes)
+        count = math.prod(sizes) / math.prod(grid.extents)
+        self.volume += count * grid.nbytes
         if not self._timed:
             return
-        box, count = next(iter(grid)), math.prod(sizes) / math.prod(grid.extents)
+        box = next(iter(grid))
         pieces = [None if t is None else _staged(t[slabs.index(tuple(cuts), box)]) for t, cuts, _ in operands]
         self.seconds += count * self._timed(lambda: kernel(box, *pieces))
         read = [piece for piece, operand in zip(pieces, operands, strict=True) if operand.access is not Access.WRITE]

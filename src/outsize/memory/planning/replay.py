@@ -12,6 +12,13 @@ _STEPS = 3
 _UNHIDDEN = 0.35
 
 
+class Costs(NamedTuple):
+    """Measured on this machine."""
+
+    link: Link
+    seconds_per_slab: float
+
+
 class Outcome(NamedTuple):
     seconds: float
     disk_bytes: int
@@ -30,10 +37,10 @@ def least_room(trace: Trace, *, exact: bool) -> tuple[int, Operation]:
     return max(needs, key=lambda pair: pair[0])
 
 
-def replay(trace: Trace, room_bytes: int, slab_bytes: int, whole_bytes: int, link: Link) -> Outcome:
+def replay(trace: Trace, room_bytes: int, slab_bytes: int, whole_bytes: int, costs: Costs) -> Outcome:
     """A later step's time, and the most that lies on disk. It never recomputes, which could only be faster."""
     small = max(held.total() for _, held in trace.alive(below=SMALLEST_BLOCK))
-    memory = _Memory(room_bytes - small, link)
+    memory = _Memory(room_bytes - small, costs)
     for storage in _large(trace.lasting):
         memory.make_room(storage.nbytes, set())
         memory.policy.use(storage, storage.nbytes)
@@ -49,10 +56,10 @@ def replay(trace: Trace, room_bytes: int, slab_bytes: int, whole_bytes: int, lin
 
 
 class _Memory:
-    def __init__(self, room_bytes: int, link: Link) -> None:
-        self.policy: Policy[Storage] = Policy(link)
+    def __init__(self, room_bytes: int, costs: Costs) -> None:
+        self.policy: Policy[Storage] = Policy(costs.link)
         self.most_on_disk = 0
-        self._room, self._link = room_bytes, link
+        self._room, self._link, self._seconds_per_slab = room_bytes, *costs
         self._on_disk: set[Storage] = set()
         self._disk_bytes = 0
         self._waited = self._beside = 0.0
@@ -65,7 +72,10 @@ class _Memory:
         if reads or makes:
             self.policy.begin(id(kernel))
         absent = [storage for storage in reads if storage not in self.policy]
-        if kernel.least_bytes is not None and kernel.total_bytes > whole_bytes:
+        if slab_bytes and kernel.least_bytes is not None and kernel.total_bytes > min(whole_bytes, self._room):
+            while slab_bytes > max(self._room, kernel.least_bytes):
+                slab_bytes //= 2
+            self._waited += kernel.volume_bytes / slab_bytes * self._seconds_per_slab
             for storage in makes:
                 if (
                     self._room - self.policy.resident_bytes + self.policy.evictable_bytes(keep)

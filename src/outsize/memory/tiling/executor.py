@@ -13,7 +13,7 @@ from outsize.memory.calls import Call, replace
 from outsize.memory.forecast import Forecast
 from outsize.memory.geometry import Geometry
 from outsize.memory.pager import Pager, Pagers
-from outsize.memory.sizes import MIB
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.conveyor import Slab, convey
@@ -53,6 +53,22 @@ class Tiler:
         while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
         self.slab_bytes = slab_bytes
+
+    def with_small_arguments_at_hand(self, call: Call) -> Call:
+        """Rules read scalars and statistics directly, and those may lie in a storage that a GPU cannot reach."""
+
+        def at_hand(tensor: Tensor) -> Tensor:
+            block = self._pagers.find(tensor) if 0 < tensor.nbytes < SMALLEST_BLOCK else None
+            if not block or (tier := self._pagers[block.device].tier).bytes_to_use_in_place(block, tensor) is not None:
+                return tensor
+            if any(tensor is target for target in call.written()):
+                return tensor
+            (staged := tier.stage(block, tensor)).load()
+            return staged.tensor
+
+        if all(pager.tier.device.type == "cpu" for pager in self._involved):
+            return call
+        return Call(call.op, replace(call.args, Tensor, at_hand), replace(call.kwargs, Tensor, at_hand))
 
     def results(self) -> Any:
         """Empty results, with the shapes and strides that plain PyTorch gives them."""

@@ -1,0 +1,100 @@
+"""Transfers in the background, and copies that are kept, never bring back stale bytes."""
+
+import ctypes
+import threading
+
+import pytest
+import torch
+from forcing import ROOMY, evict_all, is_spilled, spill
+
+import outsize
+from outsize.memory.engine import CPU, engine
+from outsize.memory.timeline import timeline
+
+MIB = 2**20
+
+
+@pytest.fixture
+def copied():
+    """A resident activation of twos, which has a copy on disk."""
+    with outsize.budget(ROOMY, exact=True):
+        evict_all()
+        activation = spill(torch.ones(MIB, requires_grad=True) * 2)
+        activation.detach().roll(1)
+        assert engine().pagers[CPU].courier.is_copied(engine().pagers.find(activation))
+        yield activation
+
+
+def test_a_clean_activation_is_not_written_twice(copied):
+    evict_all()
+    before = engine().host.link.writes.nbytes
+    assert copied.detach().mean() == 2
+    assert not is_spilled(copied)
+    evict_all()
+    assert is_spilled(copied)
+    assert engine().host.link.writes.nbytes == before
+
+
+class AddOneUnseen(torch.autograd.Function):
+    """As an extension's kernel would."""
+
+    @staticmethod
+    def forward(context, x):
+        with torch.utils._python_dispatch._disable_current_modes():
+            x.data.add_(1)
+        context.mark_dirty(x)
+        return x
+
+
+def in_another_thread(x):
+    (thread := threading.Thread(target=x.detach().add_, args=[1])).start()
+    thread.join()
+
+
+def through_its_address(x):
+    memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+    memory[:] = [3.0] * x.numel()
+
+
+WRITES = {
+    "an operation": lambda x: x.add_(1),
+    "data": lambda x: x.data.add_(1),
+    "numpy": lambda x: x.detach().numpy().fill(3),
+    "a custom function": AddOneUnseen.apply,
+    "another thread": in_another_thread,
+    "its address": through_its_address,
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+def test_any_write_makes_the_copy_stale(copied, way):
+    WRITES[way](copied)
+    evict_all()
+    assert copied.detach().mean() == 3
+
+
+def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
+    def gradient():
+        hidden = weight
+        for _ in range(60):
+            hidden = (hidden * 1.01).sin()
+        return torch.autograd.grad(hidden.sum(), weight)[0]
+
+    weight = torch.randn(MIB, requires_grad=True)
+    timeline.events.clear()
+    with outsize.budget("+150MiB", exact=True):
+        ours = [gradient() for _ in range(2)]
+    assert {event.name for event in timeline.events if "courier" in event.thread} == {"write", "read"}
+    assert not any("outsize" in thread.name for thread in threading.enumerate())
+    assert all(torch.equal(each, gradient()) for each in ours)
+
+
+def test_with_room_to_spare_operations_take_the_shortcut_and_their_results_can_still_be_evicted(monkeypatch):
+    with outsize.budget(ROOMY):
+        pager, x = engine().pagers[CPU], torch.ones(MIB)
+        monkeypatch.setattr(pager, "is_calm", True)  # Earlier tests may have left tensors on disk.
+        kept, clock = [x + 1], pager._policy.clock
+        kept += [x + 1 for _ in range(20)]
+        assert pager._policy.clock == clock
+        evict_all()
+        assert all(is_spilled(tensor) and tensor.mean() == 2 for tensor in kept)
