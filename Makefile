@@ -23,15 +23,15 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 benchmark: .venv/has-benchmark
-	$(BIN)/python benchmarks/against_plain.py
+	$(BIN)/python benchmarks/against_peers.py
 
 zoo: .venv/has-benchmark
-	$(BIN)/python benchmarks/zoo.py
+	$(BIN)/python benchmarks/zoo.py --plan
 
 gpu: .venv/has-test .venv/has-benchmark
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
 	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/python benchmarks/against_plain.py --device cuda
+	$(BIN)/python benchmarks/against_peers.py --device cuda
 
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'

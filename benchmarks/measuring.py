@@ -1,18 +1,20 @@
 """One run of a workload in a process of its own, measured by the system and not by outsize."""
 
-import contextlib
 import hashlib
 import math
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
+import peers
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +35,7 @@ class Workload(NamedTuple):
     inputs: list[Tensor]
     loss: Callable[..., Tensor]
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] = _momentum
+    blocks: Callable[[nn.Module], Iterable[nn.Module]] = nn.Module.children
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Setup:
     Attributes:
         room_bytes: The limit, above the base. `None` is plain PyTorch.
         nudged: Change the weights in their last bits, to see how far rounding alone moves the results.
+        peer: One of `peers`.
     """
 
     workload: Callable[[], Workload]
@@ -49,6 +53,7 @@ class Setup:
     device: str = "cpu"
     room_bytes: int | None = None
     nudged: bool = False
+    peer: str | None = None
 
 
 class Measurement(NamedTuple):
@@ -57,15 +62,18 @@ class Measurement(NamedTuple):
     base_bytes: int
     peak_bytes: int
     seconds: float
+    first_seconds: float
     losses: list[float]
     gradients: Values
     buffers: Values
     random_state: str
 
 
-def in_fresh_process(setup: Setup) -> Measurement:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(measure, setup).result()
+def in_fresh_process(setup: Setup, task: Callable[[Setup], Any] | None = None) -> Any:
+    """`measure`, or another task."""
+    environment = mock.patch.dict(os.environ, peers.ENVIRONMENTS.get(setup.peer, {}))
+    with environment, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(task or measure, setup).result()
 
 
 def measure(setup: Setup) -> Measurement:
@@ -75,8 +83,9 @@ def measure(setup: Setup) -> Measurement:
     workload = setup.workload()
     base, seconds, losses = start_measuring(setup.device), [], []
     limit = setup.room_bytes and base + setup.room_bytes
-    with outsize.budget(limit, device=setup.device) if limit else contextlib.nullcontext():
+    with outsize.budget(limit, device=setup.device) if limit else peers.scope(setup.peer):
         model = workload.model().to(setup.device)
+        model = peers.prepare(setup.peer, model, list(workload.blocks(model)))
         if setup.nudged:
             _nudge(model)
         optimizer = workload.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
@@ -88,13 +97,15 @@ def measure(setup: Setup) -> Measurement:
             optimizer.step()
             losses.append(loss.item())
             seconds.append(time.perf_counter() - started)
+            if setup.peer == "compile" and len(seconds) == 1:
+                start_measuring(setup.device)  # The compiler's own peak does not count against it.
         gradients = _sample((name, parameter.grad) for name, parameter in model.named_parameters())
         # Keras keeps moving statistics and seeds as parameters that take no gradient.
         frozen = [(name, parameter) for name, parameter in model.named_parameters() if not parameter.requires_grad]
         buffers = _sample([*model.named_buffers(), *frozen])
     peak = _high_water(setup.device) - base
     typical = statistics.median(seconds[1:] or seconds)
-    return Measurement(base, peak, typical, losses, gradients, buffers, _random_state(setup.device))
+    return Measurement(base, peak, typical, seconds[0], losses, gradients, buffers, _random_state(setup.device))
 
 
 def relative_error(got: Values, want: Values) -> float:

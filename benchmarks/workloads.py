@@ -1,5 +1,7 @@
 """The workloads that are timed."""
 
+import os
+
 import torch
 import torch.nn.functional as F
 from measuring import Workload
@@ -21,29 +23,97 @@ def brain() -> Workload:
     )
 
 
-def image() -> Workload:
-    """A small fully convolutional network on one image of 4000 x 4000 pixels."""
+def resnet50() -> Workload:
+    """At batch 32, with batch norm in training mode."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    return Workload(
+        lambda: ResNetForImageClassification(ResNetConfig(num_labels=1000)),
+        [torch.randn(32, 3, 224, 224), torch.randint(1000, (32,))],
+        lambda model, images, labels: model(images, labels=labels).loss,
+        blocks=lambda model: [
+            model.resnet.embedder,
+            *(b for stage in model.resnet.encoder.stages for b in stage.layers),
+        ],
+    )
+
+
+def gpt2() -> Workload:
+    """The small one, with dropout and AdamW, on two texts of 512 tokens."""
+    return _gpt2((2, 512))
+
+
+def dynamic() -> Workload:
+    """Twenty residual blocks, each picked out of four by the data."""
+
+    def block() -> nn.Module:
+        return nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+
+    def loss(blocks: nn.ModuleList, x: torch.Tensor) -> torch.Tensor:
+        for _ in range(20):
+            x = x + blocks[int(x[0].argmax()) % 4](x)
+        return x.square().mean()
+
+    return Workload(lambda: nn.ModuleList(block() for _ in range(4)), [torch.randn(13_000, 256)], loss)
+
+
+def keras3d() -> Workload:
+    """Three 3D convolutions with batch norm in Keras, on 128^3 voxels."""
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+    from keras import layers
+
+    def block() -> nn.Module:
+        return keras.Sequential([layers.Conv3D(16, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()])
 
     def model() -> nn.Module:
-        layers = [nn.Conv2d(3, 16, 3, padding=1)]
-        for _ in range(2):
-            layers += [nn.GroupNorm(4, 16), nn.SiLU(), nn.Conv2d(16, 16, 3, padding=1)]
-        return nn.Sequential(*layers, nn.Conv2d(16, 3, 1))
+        head = [layers.GlobalAveragePooling3D(), layers.Dense(2)]
+        return keras.Sequential([keras.Input((128, 128, 128, 1)), block(), block(), block(), *head])
 
-    return Workload(model, [torch.randn(1, 3, 4000, 4000)], lambda model, picture: F.mse_loss(model(picture), picture))
+    return Workload(
+        model,
+        [torch.randn(1, 128, 128, 128, 1)],
+        lambda model, volume: model(volume, training=True).square().mean(),
+        blocks=lambda model: model.layers[:3],
+    )
+
+
+def cells() -> Workload:
+    """A thousand steps of a small GRU cell. Everything fits, so this shows the cost of an operation."""
+
+    def loss(cell: nn.Module, sequence: torch.Tensor) -> torch.Tensor:
+        state = torch.zeros(16, 128, device=sequence.device)
+        for item in sequence:
+            state = cell(item, state)
+        return state.square().mean()
+
+    return Workload(lambda: nn.GRUCell(64, 128), [torch.randn(1000, 16, 64)], loss)
 
 
 def gpt2_xl() -> Workload:
     """GPT-2 XL from its configuration, with AdamW: 25 GB of weights, gradients and moments."""
+    return _gpt2((1, 256), n_embd=1600, n_layer=48, n_head=25)
+
+
+def _gpt2(shape: tuple[int, int], **settings: int) -> Workload:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    configuration = GPT2Config(n_embd=1600, n_layer=48, n_head=25)
+    configuration = GPT2Config(use_cache=False, **settings)
     return Workload(
         lambda: GPT2LMHeadModel(configuration),
-        [torch.randint(configuration.vocab_size, (1, 256))],
+        [torch.randint(configuration.vocab_size, shape)],
         lambda model, tokens: model(tokens, labels=tokens).loss,
         lambda parameters: torch.optim.AdamW(parameters, lr=1e-5),
+        blocks=lambda model: model.transformer.h,
     )
 
 
-WORKLOADS = {workload.__name__: workload for workload in (brain, image)}
+# Each with the peers that suit it, and outsize's limits as shares of plain PyTorch's peak.
+WORKLOADS = {
+    "brain": (brain, ["tuned", "checkpoint", "compile"], [0.05, 0.1]),
+    "resnet50": (resnet50, ["tuned", "checkpoint", "compile"], [0.33, 2]),
+    "gpt2": (gpt2, ["tuned", "checkpoint", "compile"], [0.25]),
+    "dynamic": (dynamic, ["tuned", "checkpoint"], [0.2]),
+    "keras3d": (keras3d, ["tuned", "checkpoint"], [0.2]),
+    "cells": (cells, ["empty mode"], [20]),
+}

@@ -8,33 +8,71 @@ import argparse
 import sys
 from dataclasses import replace
 
+import torch
 from architectures import ARCHITECTURES
-from measuring import MIB, Measurement, Setup, in_fresh_process, relative_error
+from measuring import MIB, Measurement, Setup, in_fresh_process, relative_error, start_measuring
+
+import outsize
 
 _TOLERANCE = 2e-3
+_COLUMNS = ["Architecture", "Plain, MiB", "Room", "Used", "Error of gradients", "Error of buffers"]
+_PLAN_COLUMNS = ["Planned peak", "Planned time", "Least room, MiB"]
 
 
 def errors(run: Measurement, plain: Measurement) -> dict[str, float]:
     return {kind: relative_error(getattr(run, kind), getattr(plain, kind)) for kind in ("gradients", "buffers")}
 
 
-def row(setup: Setup, fraction: float) -> tuple[list[str], list[str]]:
+def plan(setup: Setup) -> tuple[outsize.Plan, int]:
+    """The plan, and what the process held before it."""
+    torch.manual_seed(0)
+    workload = setup.workload()
+    job = outsize.Job(
+        workload.model,
+        [workload.inputs],
+        step=lambda model, inputs: workload.loss(model, *inputs),
+        optimizer=workload.optimizer,
+        collate_fn=lambda samples: samples[0],
+    )
+    base = start_measuring(setup.device)
+    return outsize.plan(job, memory=base + setup.room_bytes, device=setup.device), base
+
+
+def try_least(setup: Setup, room: int) -> str:
+    def outcome(room_bytes: int) -> str:
+        try:
+            run = in_fresh_process(replace(setup, steps=1, room_bytes=room_bytes))
+        except outsize.BudgetError:
+            return "refused"
+        return "runs" if run.peak_bytes <= room_bytes else "overshoots"
+
+    return f" ({outcome(room)}; four fifths: {outcome(room * 4 // 5)})"
+
+
+def row(setup: Setup, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     """The cells, and what failed."""
     plain = in_fresh_process(setup)
-    room = int(plain.peak_bytes * fraction)
+    room = int(plain.peak_bytes * options.fraction)
     cells = [str(plain.peak_bytes // MIB), str(room // MIB)]
     try:
         ours = in_fresh_process(replace(setup, room_bytes=room))
     except Exception as error:
-        return [*cells, "", "", ""], [f"{type(error).__name__}: {str(error).splitlines()[0]}"]
+        return [*cells, *[""] * (3 + 3 * options.plan)], [f"{type(error).__name__}: {str(error).splitlines()[0]}"]
     found = errors(ours, plain)
     noise = dict.fromkeys(found, 0.0)
     if not all(error <= _TOLERANCE for error in found.values()):
         noise = errors(in_fresh_process(replace(setup, nudged=True)), plain)
     failed = [kind for kind, error in found.items() if not error <= max(_TOLERANCE, 4 * noise[kind])]
     failed += ["memory"] * (ours.peak_bytes > room) + ["random state"] * (ours.random_state != plain.random_state)
-    shown = [f"{found[kind]:.0e}" + (f" (nudged: {noise[kind]:.0e})" if noise[kind] else "") for kind in found]
-    return [*cells, str(ours.peak_bytes // MIB), *shown], failed
+    cells.append(str(ours.peak_bytes // MIB))
+    cells += [f"{found[kind]:.0e}" + (f" (nudged: {noise[kind]:.0e})" if noise[kind] else "") for kind in found]
+    if options.plan:
+        planned, base = in_fresh_process(replace(setup, room_bytes=room), plan)
+        least = planned.least_bytes - base
+        cells.append(f"{planned.plain_bytes / (plain.base_bytes + plain.peak_bytes):.2f}")
+        cells.append(f"{planned.seconds_per_step / ours.seconds:.2f}")
+        cells.append(f"{least // MIB}" + (try_least(setup, least) if options.least else ""))
+    return cells, failed
 
 
 def main() -> bool:
@@ -42,13 +80,16 @@ def main() -> bool:
     parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(ARCHITECTURES)}")
     parser.add_argument("--fraction", type=float, default=0.25)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--plan", action="store_true", help="add what `plan` predicts, as ratios to what is measured")
+    parser.add_argument("--least", action="store_true", help="also take a step in the least limit, which is slow")
     options = parser.parse_args()
+    options.plan |= options.least
 
-    print("| Architecture | Plain, MiB | Room | Used | Error of gradients | Error of buffers | Verdict |")
-    print("|---" * 7 + "|")
+    columns = [*_COLUMNS, *_PLAN_COLUMNS * options.plan, "Verdict"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     any_failed = False
     for name in options.names or ARCHITECTURES:
-        cells, failed = row(Setup(ARCHITECTURES[name], device=options.device), options.fraction)
+        cells, failed = row(Setup(ARCHITECTURES[name], device=options.device), options)
         print(f"| {' | '.join([name, *cells])} | {'FAILS: ' + ', '.join(failed) if failed else 'holds'} |", flush=True)
         any_failed |= bool(failed)
     return any_failed

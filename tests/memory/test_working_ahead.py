@@ -14,12 +14,15 @@ from outsize.memory.timeline import timeline
 MIB = 2**20
 
 
-@pytest.fixture
-def copied():
+@pytest.fixture(params=["made directly", "reshaped by matmul"])
+def copied(request):
     """A resident activation of twos, which has a copy on disk."""
     with outsize.budget(ROOMY, exact=True):
         evict_all()
-        activation = spill(torch.ones(MIB, requires_grad=True) * 2)
+        if request.param == "made directly":
+            activation = spill(torch.ones(MIB, requires_grad=True) * 2)
+        else:  # Its result has another version counter than the kernel's.
+            activation = spill(torch.ones(4, 512, 2, requires_grad=True) @ torch.ones(2, 512))
         activation.detach().roll(1)
         assert engine().pagers[CPU].courier.is_copied(engine().pagers.find(activation))
         yield activation
@@ -87,6 +90,23 @@ def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
     assert {event.name for event in timeline.events if "courier" in event.thread} == {"write", "read"}
     assert not any("outsize" in thread.name for thread in threading.enumerate())
     assert all(torch.equal(each, gradient()) for each in ours)
+
+
+def test_a_storage_that_backward_changes_on_disk_is_not_read_ahead_meanwhile():
+    def change(gradient):
+        pager = engine().pagers[CPU]
+        pager._recent_needs.extend([0] * 100)
+        spill(activation).detach()[0].add_(1)
+        reading.append(engine().pagers.find(activation) in pager.courier._incoming)
+
+    with outsize.budget(ROOMY, exact=True):
+        evict_all()
+        weight, reading = torch.ones(64, MIB // 16, requires_grad=True), []
+        loss, activation = weight.sum(), weight * 2
+        loss.register_hook(change)
+        loss.backward()
+        assert activation.detach().roll(1, 0).mean(1)[:3].tolist() == [2, 3, 2]
+    assert reading == [False]
 
 
 def test_with_room_to_spare_operations_take_the_shortcut_and_their_results_can_still_be_evicted(monkeypatch):

@@ -13,6 +13,8 @@ from outsize.memory.private import OpOverload
 
 # These allocate nothing, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
+# These give a storage a tensor with a version counter of its own.
+NEW_OWNERS = frozenset({"set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
 # These change their running statistics, though their schemas do not say so.
 _UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _OVER_ALL_PARAMETERS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,7 +16,8 @@ from torch import Tensor, UntypedStorage
 from outsize.memory import addresses, data_dependent, private, signals, splitting
 from outsize.memory.blocks import Block
 from outsize.memory.bounds import Tiling
-from outsize.memory.calls import Call, tensors_in
+from outsize.memory.calls import Call, Operator, tensors_in
+from outsize.memory.courier import Courier
 from outsize.memory.errors import NoRoom
 from outsize.memory.forecast import Forecast, forecast
 from outsize.memory.geometry import bytes_of
@@ -67,7 +68,7 @@ class Engine:
         addresses.watch_resizing(self._before_resizing)
         addresses.watch_loans(self._before_lending)
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=lambda: setattr(self, "is_inherited", True))
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
@@ -79,6 +80,11 @@ class Engine:
 
     def _add(self, tier: Tier) -> None:
         self.pagers[tier.device] = Pager(tier, self.recomputer)
+
+    def _after_fork(self) -> None:
+        self.is_inherited = True
+        for pager in self.pagers.values():
+            pager.courier = Courier(pager.tier)  # Its thread stayed with the parent.
 
     # One operation
 
@@ -198,11 +204,19 @@ class Engine:
 
     # What happens to storages outside any operation
 
-    def notice(self, call: Call, tensor: Tensor) -> None:
-        """Take charge of a storage that was filled outside any operation, as by `torch.load`."""
-        if _is_large(tensor) and tensor.device in self.pagers:
-            with self.exclusively(call):
-                self.pagers[tensor.device].welcome(tensor)
+    def notice(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        """A storage has a new tensor on it. With `set_`, it may have been filled outside any operation."""
+        if (pager := self.pagers.get(args[0].device)) is None or (pager.is_calm and op.name != "set_"):
+            return
+        if _is_large(args[0]):
+            with self.exclusively(Call(op, args, kwargs)):
+                if (block := pager.find(args[0])) and block.witness is not None:
+                    pager.courier.forget(block)
+                    block.witness = None
+                    if op.name == "_unsafe_view":  # It takes the place of its argument.
+                        pager.vouch_for(block, result)
+                if op.name == "set_":
+                    pager.welcome(result)
 
     def allocate(self, nbytes: int, device: torch.device) -> UntypedStorage | None:
         """A bare storage for the user's code, or `None` if it is of no concern."""
@@ -216,12 +230,14 @@ class Engine:
                 return self.pagers[device].allocate(nbytes, (), 0)
 
     def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
-        if storage.device in self.pagers and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
+        if not self.is_inherited and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
             with self.exclusively():
                 if block := self.pagers.find(bytes_of(storage)):
                     self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
 
     def _before_lending(self, tensor: Tensor, for_good: bool) -> None:
+        if not self.tilings and not any(pager.ledger.blocks for pager in self.pagers.values()):
+            return
         with private.bare_kernels():
             pager = self.pagers.get(tensor.device)
             if pager is None or self.is_inherited or not _is_large(tensor):

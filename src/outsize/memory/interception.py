@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from outsize.memory import addresses, compiling, private
-from outsize.memory.calls import Call, Operator, describe
+from outsize.memory.calls import NEW_OWNERS, Call, Operator, describe
 from outsize.memory.engine import Engine, engine
 from outsize.memory.shortcut import BLOCKED
 
@@ -39,8 +39,8 @@ class Interception(private.Mode):
             return op.kernel(*args, **kwargs)
         if op.is_view:
             result = op.kernel(*args, **kwargs)
-            if op.name == "set_":
-                self._engine.notice(Call(op, args, kwargs), result)
+            if op.name in NEW_OWNERS:
+                self._engine.notice(op, args, kwargs, result)
             return result
         if (result := self._shortcut(op, args, kwargs)) is not BLOCKED:
             return result

@@ -299,7 +299,7 @@ class Pager:
         if self.is_calm or self.tier.limit_bytes == UNLIMITED:
             return
         if private.is_in_backward():
-            self._read_ahead()
+            self._read_ahead(keep)
         elif self.courier.unwritten and torch.is_grad_enabled():
             self._write_behind(keep)
 
@@ -316,10 +316,10 @@ class Pager:
             else:
                 self.courier.start_writing(block)
 
-    def _read_ahead(self) -> None:
+    def _read_ahead(self, keep: set[Block]) -> None:
         """Backward needs the last evicted first. They come back as fast as room becomes free."""
         reserve = max(self._recent_needs) * 3 // 2  # Gradients pile up meanwhile.
-        while block := self.courier.next_to_read():
+        while (block := self.courier.next_to_read()) and block not in keep:  # The kernel may write where that lies.
             if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
                 self.courier.pass_over()
             elif self.is_free(block.nbytes + reserve):

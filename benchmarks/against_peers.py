@@ -1,0 +1,85 @@
+"""Time against peak memory: outsize, plain PyTorch, and the other ways to save memory or time.
+
+Each run is a fresh process. Memory is counted above what the process held once its imports and inputs were
+loaded, and the time is the median of the steps after the first. outsize runs at shares of plain PyTorch's
+peak, and at the peak that checkpointing reaches. Run nothing else meanwhile.
+"""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from measuring import MIB, Measurement, Setup, in_fresh_process
+from workloads import WORKLOADS
+
+PEERS = {"tuned": "s", "checkpoint": "^", "compile": "D", "empty mode": "x"}
+Row = tuple[str, str, Measurement | None]
+
+
+def runs(setup: Setup, peers: list[str], shares: list[float]) -> Iterator[Row]:
+    """The contender, a remark, and what was measured."""
+    plain = in_fresh_process(setup)
+    yield "plain", "", plain
+    rooms = {f"{share:g} of plain": int(share * plain.peak_bytes) for share in shares}
+    for peer in peers:
+        try:
+            run = in_fresh_process(replace(setup, peer=peer))
+        except Exception as error:
+            yield peer, f"fails: {type(error).__name__}", None
+            continue
+        yield peer, "", run
+        if peer == "checkpoint":
+            rooms["as checkpoint"] = run.peak_bytes
+    for remark, room in rooms.items():
+        yield "outsize", f"{remark}, {room // MIB} MiB", in_fresh_process(replace(setup, room_bytes=room))
+
+
+def draw(results: dict[str, list[Row]], path: Path) -> None:
+    columns = min(3, len(results))
+    rows = -(-len(results) // columns)
+    figure, legend = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 0.4), layout="constrained"), {}
+    for position, (name, measured) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(rows, columns, position)
+        for colour, (who, marker) in enumerate({"outsize": "o-", "plain": "*", **PEERS}.items()):
+            points = sorted((run.peak_bytes / 2**30, run.seconds) for w, _, run in measured if w == who and run)
+            if points:
+                (legend[who],) = axes.plot(*zip(*points, strict=True), marker, color=f"C{colour}", markersize=8)
+        axes.set(title=name, xlabel="Peak memory above the base (GiB)", ylabel="Seconds a step")
+        axes.set(xlim=(0, 1.05 * axes.get_xlim()[1]), ylim=(0, 1.1 * axes.get_ylim()[1]))
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, those that suit each workload")
+    parser.add_argument("--shares", nargs="+", type=float, help="of plain PyTorch's peak; each workload has defaults")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--plot", type=Path, default=Path("runs/against_peers.png"))
+    options = parser.parse_args()
+
+    print("| Workload | Contender | Limit above the base | Peak, MiB | Seconds a step | Ratio to plain | First step |")
+    print("|---" * 7 + "|")
+    results: dict[str, list[Row]] = {}
+    for name in options.workloads:
+        workload, peers, shares = WORKLOADS[name]
+        setup, rows = Setup(workload, options.steps, options.device), results.setdefault(name, [])
+        for who, remark, run in runs(
+            setup, peers if options.peers is None else options.peers, options.shares or shares
+        ):
+            rows.append((who, remark, run))
+            cells = [""] * 4
+            if run:
+                ratio = run.seconds / rows[0][2].seconds
+                cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.2f}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
+            print(f"| {' | '.join([name, who, remark, *cells])} |", flush=True)
+        draw(results, options.plot)
+
+
+if __name__ == "__main__":
+    main()
