@@ -110,7 +110,7 @@ def _gpt2(shape: tuple[int, int], **settings: int) -> Workload:
 
 # Each with the peers that suit it, and outsize's limits as shares of plain PyTorch's peak.
 WORKLOADS = {
-    "brain": (brain, ["tuned", "checkpoint", "compile"], [0.05, 0.1]),
+    "brain": (brain, ["tuned", "checkpoint"], [0.05, 0.1]),
     "resnet50": (resnet50, ["tuned", "checkpoint", "compile"], [0.33, 2]),
     "gpt2": (gpt2, ["tuned", "checkpoint", "compile"], [0.25]),
     "dynamic": (dynamic, ["tuned", "checkpoint"], [0.2]),
