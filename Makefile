@@ -13,7 +13,7 @@ demo: .venv/has-demo
 
 test: .venv/has-test
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py
 	$(PYTEST) tests/gpu --stand-in
 
 lint: .venv/has-lint

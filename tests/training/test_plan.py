@@ -13,9 +13,10 @@ import outsize
 
 MIB = 2**20
 
+# No convolution, since what oneDNN takes for one depends on the processor, and the plan has only a bound on it.
 JOB = """
         def model():
-            return nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 16, 3, padding=1))
+            return nn.Sequential(nn.Linear(640, 1280), nn.ReLU(), nn.Linear(1280, 640))
         data = [(torch.randn(16, 640, 640), torch.randn(16, 640, 640))] * 2
         job = outsize.Job(model, data, loss=LOSS, optimizer=torch.optim.Adam, batch_size=2)
         torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
@@ -35,14 +36,16 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     found = run_job(
         """
         plan = outsize.plan(job, memory=base + 150 * MIB)
-        peak = status("VmHWM") - base
-        network, (x, y) = model(), torch.utils.data.default_collate(data)
-        F.mse_loss(network(x), y).backward()
-        answer(predicted=plan.plain_bytes, true=status("VmHWM"), peak=peak, disk=plan.disk_bytes, fits=plan.fits)
+        answer(predicted=plan.plain_bytes, peak=status("VmHWM") - base, disk=plan.disk_bytes, fits=plan.fits)
         """,
         tmp_path,
     )
-    assert found["predicted"] == pytest.approx(found["true"], rel=0.1)
+    plain = """
+        network, (x, y) = model(), torch.utils.data.default_collate(data)
+        F.mse_loss(network(x), y).backward()
+        answer(peak=status("VmHWM"))
+        """
+    assert found["predicted"] == pytest.approx(run_job(plain, tmp_path)["peak"], rel=0.1)
     assert found["peak"] <= 150 * MIB
     assert found["fits"]
     assert 200 * MIB < found["disk"] < 600 * MIB

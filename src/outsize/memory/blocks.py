@@ -45,6 +45,10 @@ class Block:
     loans: dict[int, Any] = field(default_factory=dict)
     dependents: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
 
+    def overlaps(self, other: "Block") -> bool:
+        """NumPy and DLPack can put two storages on the same memory."""
+        return other.address < self.address + self.nbytes and self.address < other.address + other.nbytes
+
     def is_lent(self) -> bool:
         if self.loans:
             self.loans = {key: loan for key, loan in self.loans.items() if not loan.expired()}

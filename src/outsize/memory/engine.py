@@ -236,7 +236,7 @@ class Engine:
                     self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
 
     def _before_lending(self, tensor: Tensor, for_good: bool) -> None:
-        if not self.tilings and not any(pager.ledger.blocks for pager in self.pagers.values()):
+        if not (for_good or self.tilings or any(pager.ledger.blocks for pager in self.pagers.values())):
             return
         with private.bare_kernels():
             pager = self.pagers.get(tensor.device)

@@ -88,7 +88,7 @@ def _convolution(call: Call, outputs: list[Tensor]) -> int:
     copies += output.nbytes * (input.is_contiguous() != output.is_contiguous())
     if not private.convolution_backend(input, weight, *settings).name.startswith("Slow"):
         # oneDNN copies each tensor into blocks of channels, and each thread sums a weight gradient of its own.
-        blocked = _blocked_bytes(input) * (1 + backward) + _blocked_bytes(output) * (1 + call["transposed"])
+        blocked = blocked_bytes(input) * (1 + backward) + blocked_bytes(output) * (1 + call["transposed"])
         return int(copies + blocked + weight.nbytes * (2 + backward * min(torch.get_num_threads(), 8)))
     # The fallback unfolds every window of the input into a column of one matrix.
     wide, narrow = (output, input) if call["transposed"] else (input, output)
@@ -97,6 +97,6 @@ def _convolution(call: Call, outputs: list[Tensor]) -> int:
     return int(copies + per_group + columns * input.itemsize // call["groups"])
 
 
-def _blocked_bytes(tensor: Tensor) -> int:
+def blocked_bytes(tensor: Tensor) -> int:
     channels = max(tensor.shape[1], 1)
     return tensor.nbytes // channels * (channels + -channels % _ONEDNN_CHANNEL_BLOCK)

@@ -103,11 +103,8 @@ class MappedHost:
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         block.borrowed |= storage.is_shared()
         addresses = range(block.address, block.address + block.nbytes)
-        # NumPy and DLPack can put two storages on the same memory. Only the first may move it.
-        others = list(self._blocks if block.borrowed else self._borrowed)
-        is_alias = any(
-            other.address < addresses.stop and block.address < other.address + other.nbytes for other in others
-        )
+        # Of two storages on the same memory, only the first may move it.
+        is_alias = any(map(block.overlaps, list(self._blocks if block.borrowed else self._borrowed)))
         block.movable = not is_alias and not storage.is_pinned()
         self._blocks.add(block)
         if not block.borrowed:

@@ -51,6 +51,8 @@ class SwappingTier(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device, self.link, self.limit_bytes = device, Link(), UNLIMITED
         self._files, self._bus = Files(), threading.Lock()
+        self._blocks: set[Block] = set()
+        self._borrowed: set[Block] = set()
         self._parked: set[Block] = set()
 
     @abstractmethod
@@ -78,7 +80,13 @@ class SwappingTier(ABC):
         if block.borrowed and private.tensors_on(storage) == 1 and private.is_from_cpu_allocator(storage):
             private.make_resizable(storage)
             block.borrowed = False
-        block.movable = not block.borrowed
+        aliases = [other for other in list(self._blocks if block.borrowed else self._borrowed) if block.overlaps(other)]
+        block.movable = not (block.borrowed or aliases)
+        for other in aliases:
+            other.movable = False
+        self._blocks.add(block)
+        if block.borrowed:
+            self._borrowed.add(block)
 
     def can_move(self, block: Block) -> bool:
         storage = block.storage()
@@ -128,6 +136,11 @@ class SwappingTier(ABC):
         return StagedFromSlot(self, block.parked, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        self._blocks.discard(block)
+        self._borrowed.discard(block)
+        self._leave_slot(block)
+
+    def _leave_slot(self, block: Block) -> None:
         self._parked.discard(block)
         if slot := block.parked:
             block.parked = None
@@ -154,7 +167,7 @@ class SwappingTier(ABC):
         self._note_place(block, storage, slot)
 
     def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
-        self.discard(block, address_is_valid=False)
+        self._leave_slot(block)
         block.parked, block.address = slot, storage.data_ptr()
         self._parked.add(block)
 

@@ -20,6 +20,7 @@ from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
+from outsize.memory.workspace import blocked_bytes
 
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 # The axes of a pass are the batch, the channels (or the groups, if there are several), and then space.
@@ -158,8 +159,9 @@ class _Link:
         sizes = [side.shape[0], self.groups if self.groups > 1 else side.shape[1], *side.shape[2:]]
         grains = [1, _CHANNELS_PER_VECTOR, *[1] * len(self.slides)]
         scratch = copies
-        if private.onednn_takes(side):  # It pads channels to whole vectors.
-            scratch *= max(1.0, _CHANNELS_PER_VECTOR / (self.wide.shape[1] + self.narrow.shape[1]))
+        if private.onednn_takes(side):  # Besides dense copies, it makes ones with channels padded to whole vectors.
+            sides = (self.wide, self.narrow)
+            scratch = max(copies, 1 + sum(map(blocked_bytes, sides)) / sum(each.nbytes for each in sides))
         elif side.is_cpu:  # The fallback unfolds every window.
             scratch += 1 + math.prod(self.weight.shape[2:]) / math.prod(slide.stride for slide in self.slides)
         self.tiler.sweep(sizes, operands, kernel, scratch=scratch, grains=grains)
