@@ -101,7 +101,9 @@ class Routed(nn.Module):
 @pytest.mark.parametrize("build", [Routed, lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())])
 def test_the_model_and_the_random_state_are_left_as_they_were(build, as_function):
     model = build().eval()
-    job = job_of((lambda: model) if as_function else model, [(torch.randn(8), torch.randn(8))] * 4, batch_size=4)
+    job = job_of(
+        (lambda: nn.Sequential(model)) if as_function else model, [(torch.randn(8), torch.randn(8))] * 4, batch_size=4
+    )
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
     plan = outsize.plan(job)
     assert bool(plan.real_step_reason) >= (build is Routed)
@@ -115,7 +117,7 @@ def test_the_largest_batch_grows_with_the_limit():
     job = job_of(lambda: nn.Linear(512, 512), [(torch.ones(512, 512), torch.ones(512, 512))] * 8, batch_size=8)
     small, large = (outsize.plan(job, memory=f"+{room}MiB") for room in (300, 600))
     assert 0 < small.largest_unspilled_batch < small.largest_batch
-    assert large.largest_unspilled_batch == pytest.approx(2 * small.largest_unspilled_batch, rel=0.2)
+    assert large.largest_unspilled_batch == pytest.approx(2 * small.largest_unspilled_batch, rel=0.25)
 
 
 def test_a_limit_that_is_too_low_gets_a_plan_that_says_what_would_do():

@@ -104,7 +104,9 @@ def plan(
 
     with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         scope = _budget(memory, device, "auto", spill_dir, exact)
-        found = outsize.plan(load_job(file), memory=scope, device=device)
+        with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
+            job = load_job(file)
+        found = outsize.plan(job, memory=scope, device=device)
     print(json.dumps(dataclasses.asdict(found)) if as_json else found)
     if plot:
         found.plot(plot)

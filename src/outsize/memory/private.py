@@ -103,10 +103,6 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def is_faking() -> bool:
-    return is_active(FakeTensorMode)
-
-
 # Compiling
 
 

@@ -26,7 +26,8 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
     """The bytes that the kernel is known to take, and those that it may take besides."""
     name, inputs, outputs = call.op.name, call.tensors, tensors_in(results)
     if name in ("convolution", "convolution_backward") and results is not None:
-        return _convolution(call, outputs), 0
+        known = _convolution(call, outputs)
+        return known, known // 4
     if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not inputs:
         return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
     if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
@@ -90,11 +91,11 @@ def _convolution(call: Call, outputs: list[Tensor]) -> int:
         # oneDNN copies each tensor into blocks of channels, and each thread sums a weight gradient of its own.
         blocked = blocked_bytes(input) * (1 + backward) + blocked_bytes(output) * (1 + call["transposed"])
         return int(copies + blocked + weight.nbytes * (2 + backward * min(torch.get_num_threads(), 8)))
-    # The fallback unfolds every window of the input into a column of one matrix.
+    # The fallback unfolds every window of the input into a column of one matrix, and backward does so twice.
     wide, narrow = (output, input) if call["transposed"] else (input, output)
     columns = narrow.shape[0] * wide.shape[1] * math.prod(weight.shape[2:]) * math.prod(narrow.shape[2:])
     per_group = (input.nbytes + output.nbytes) * (call["groups"] > 1)
-    return int(copies + per_group + columns * input.itemsize // call["groups"])
+    return int(copies + per_group + (1 + backward) * columns * input.itemsize // call["groups"])
 
 
 def blocked_bytes(tensor: Tensor) -> int:

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,27 +15,12 @@ from outsize.data.batches import Batches, Source
 from outsize.data.order import shuffled_index
 from outsize.memory import private
 from outsize.memory.budget import Budget
-from outsize.memory.planning.recorder import Example, Recorder
-from outsize.memory.planning.trace import Kernel, Purpose, Trace
+from outsize.memory.planning.recorder import Recorder, Recording
+from outsize.memory.planning.trace import Purpose
 from outsize.training.job import Job
 from outsize.training.placing import moved
 
 _SECONDS_FOR_SAMPLES = 10.0
-
-
-class TracedStep(NamedTuple):
-    """
-    Attributes:
-        own_bytes: The weights of a model that exists already. They are in the process and in the trace.
-        input_bytes: The samples that the step reads from memory, and that can then be moved out.
-    """
-
-    trace: Trace
-    examples: dict[Kernel, Example]
-    device: torch.device
-    own_bytes: int
-    input_bytes: int
-    real_step_reason: str | None
 
 
 def largest_sample(data: Source) -> tuple[int, int]:
@@ -47,31 +32,32 @@ def largest_sample(data: Source) -> tuple[int, int]:
     return largest[1], seen
 
 
-def trace_step(job: Job, index: int, scope: Budget, named: torch.device | None) -> TracedStep:
-    """A step on a batch that is made of that sample."""
+def record_step(job: Job, index: int, scope: Budget, named: torch.device | None) -> tuple[Recording, str | None]:
+    """A step on a batch that is made of that sample, and the reason if it had to be a real one."""
     device = named or scope.device
     reason = "Keras keeps state that fake tensors would spoil"
     if "keras" not in sys.modules:
         try:
             with warnings.catch_warnings(action="ignore"), private.fake_tensors() as copy_as_fake:
-                return _record(job, index, device, copy_as_fake)
+                return _record(job, index, device, copy_as_fake), None
         except Exception as error:  # If the mistake is the job's own, the real step raises it again.
             reason = f"{type(error).__name__} on fake tensors"
     with scope:
-        return _record(job, index, device, copy.deepcopy)._replace(real_step_reason=reason)
+        return _record(job, index, device, copy.deepcopy), reason
 
 
-def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.Module], nn.Module]) -> TracedStep:
-    recorder, gpu, own_bytes = Recorder(device), None if device.type == "cpu" else device, 0
+def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.Module], nn.Module]) -> Recording:
+    recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
         model = job.build_model()
-    existing = [tensor for tensor in _state(model) if not recorder.knows(tensor) and not private.is_fake(tensor)]
-    if isinstance(job.model, nn.Module) or (existing and job.build_model() is model):
-        own_bytes = sum(tensor.nbytes for tensor in existing if tensor.device.type == device.type)
+    existing = [
+        (private.weak_reference(tensor)[1], tensor.nbytes * (tensor.device.type == device.type))
+        for tensor in _state(model)
+        if not recorder.knows(tensor) and not private.is_fake(tensor)
+    ]
+    if existing:  # The user may hold these too.
         model = duplicate(model)
-    elif existing and private.is_faking():
-        model = duplicate(model)
-    del existing
+    own_bytes = sum(nbytes for reference, nbytes in existing if not reference.expired())
     with recorder:
         model = (model.to(gpu) if gpu else model).train()
         recorder.label(_state(model), Purpose.WEIGHTS)
@@ -88,7 +74,7 @@ def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.
             optimizer.step()
         optimizer.zero_grad()
         del batch
-    return TracedStep(recorder.finish(), recorder.examples, device, own_bytes, sum(recorder.inputs.values()), None)
+    return Recording(recorder.finish(), recorder.examples, device, own_bytes, sum(recorder.inputs.values()))
 
 
 def _state(model: nn.Module) -> list[Tensor]:

@@ -33,6 +33,20 @@ class Example(NamedTuple):
     arguments: dict[str, Any]
 
 
+class Recording(NamedTuple):
+    """
+    Attributes:
+        own_bytes: The weights of a model that exists already. They are in the process and in the trace.
+        input_bytes: The samples that the step reads from memory, and that can then be moved out.
+    """
+
+    trace: Trace
+    examples: dict[Kernel, Example]
+    device: torch.device
+    own_bytes: int
+    input_bytes: int
+
+
 class Recorder(private.Mode):
     """Follows the storages on one kind of device.
 

@@ -15,6 +15,7 @@ from outsize.memory.calls import Call, describe, replace
 from outsize.memory.engine import engine
 from outsize.memory.forecast import Forecast, forecast
 from outsize.memory.geometry import Geometry, new_storage
+from outsize.memory.pager import Pager
 from outsize.memory.planning.recorder import Example, Placeholder
 from outsize.memory.planning.replay import Costs
 from outsize.memory.planning.trace import Kernel
@@ -27,6 +28,7 @@ from outsize.memory.tiling.executor import LEAST_SLAB, Access, CannotTile, Opera
 
 _LARGEST_WHOLE, _LARGEST_SLAB = 384 * MIB, 128 * MIB
 _MAP_NORESERVE = 0x4000
+_LOADED = (Access.READ, Access.UPDATE)
 
 
 def weigh(kernel: Kernel, example: Example) -> None:
@@ -42,7 +44,6 @@ def weigh(kernel: Kernel, example: Example) -> None:
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
         if not expected.is_small and (sampler := _sample(call, expected, LEAST_SLAB, None)):
             kernel.least_bytes = max(sampler.most_bytes, LEAST_SLAB)
-            kernel.volume_bytes = int(sampler.volume)
 
 
 def time_kernel(kernel: Kernel, example: Example, device: torch.device, *, is_tight: bool) -> None:
@@ -69,7 +70,7 @@ def time_kernel(kernel: Kernel, example: Example, device: torch.device, *, is_ti
                 slab_bytes = min(tiling.slab_bytes if tiling else sys.maxsize, _LARGEST_SLAB)
                 pager.make_room(0, spare_bytes=slab_bytes)
                 if sampler := _sample(call, forecast(call), slab_bytes, timed):
-                    kernel.seconds = sampler.seconds
+                    kernel.seconds, kernel.transfers = sampler.seconds, sampler.transfers
                     kernel.rereads = sampler.read_bytes / max(1, sum(t.nbytes for t in call.tensors))
         elif kernel.total_bytes <= 2 * _LARGEST_WHOLE:
             with torch.no_grad():
@@ -99,7 +100,15 @@ def measure_costs(device: torch.device) -> Costs:
         tiler.sweep(
             part.shape, [Operand(part, [0], Access.UPDATE)], lambda box, piece: visited.append(piece.neg_().shape)
         )
-    return Costs(link, seconds() / len(visited))
+    return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes))
+
+
+def _seconds_per_fresh_byte(pager: Pager, nbytes: int) -> float:
+    with engine().exclusively():
+        pager.tier.release_unused()
+        with pager.tier.stopwatch() as seconds:
+            pager.allocate(nbytes, (), 0)
+    return seconds() / nbytes
 
 
 class _Sampler(Tiler):
@@ -109,7 +118,7 @@ class _Sampler(Tiler):
         self, expected: Forecast, slab_bytes: int, timed: Callable[[Callable[[], object]], float] | None
     ) -> None:
         self._expected, self.device, self.slab_bytes = expected, cuda.with_index(expected.device), slab_bytes
-        self.most_bytes, self.volume, self.read_bytes, self.seconds = 0, 0.0, 0.0, 0.0
+        self.most_bytes, self.transfers, self.read_bytes, self.seconds = 0, 0.0, 0.0, 0.0
         self._timed = timed
 
     def empty_like(self, meta: Tensor) -> Tensor:
@@ -129,13 +138,14 @@ class _Sampler(Tiler):
         grid = self._grid(sizes, operands, scratch, grains)
         self.most_bytes = max(self.most_bytes, grid.nbytes)
         count = math.prod(sizes) / math.prod(grid.extents)
-        self.volume += count * grid.nbytes
         if not self._timed:
             return
         box = next(iter(grid))
         pieces = [None if t is None else _staged(t[slabs.index(tuple(cuts), box)]) for t, cuts, _ in operands]
         self.seconds += count * self._timed(lambda: kernel(box, *pieces))
-        read = [piece for piece, operand in zip(pieces, operands, strict=True) if operand.access is not Access.WRITE]
+        large = [p for p, o in zip(pieces, operands, strict=True) if p is not None and _is_large(o.tensor)]
+        self.transfers += count * sum(Runs(piece.shape, piece.stride(), piece.itemsize).count for piece in large)
+        read = [piece for piece, operand in zip(pieces, operands, strict=True) if operand.access in _LOADED]
         self.read_bytes += count * sum(piece.nbytes for piece in read if piece is not None)
 
 
@@ -189,6 +199,10 @@ def _filled_like(geometry: Geometry, device: torch.device) -> Tensor:
     runs = Runs(geometry.shape, geometry.strides, geometry.dtype.itemsize)
     storage = _filled(runs.staged_bytes, geometry.dtype, device)
     return geometry._replace(offset=0, strides=runs.staged_strides).on(storage)
+
+
+def _is_large(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.nbytes >= _LARGEST_SLAB // 32
 
 
 def _staged(piece: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from outsize.memory.sizes import SMALLEST_BLOCK
 _STEPS = 3
 # Of a transfer and a kernel that run side by side, this share of the shorter is not hidden.
 _UNHIDDEN = 0.35
+# Two slabs are in flight, and the kernel has scratch. Each is cut, loaded, computed and stored.
+_SLAB_OVER_PIECES, _STEPS_OF_A_SLAB = 3, 4
 
 
 class Costs(NamedTuple):
@@ -17,6 +19,7 @@ class Costs(NamedTuple):
 
     link: Link
     seconds_per_slab: float
+    seconds_per_fresh_byte: float
 
 
 class Outcome(NamedTuple):
@@ -59,7 +62,7 @@ class _Memory:
     def __init__(self, room_bytes: int, costs: Costs) -> None:
         self.policy: Policy[Storage] = Policy(costs.link)
         self.most_on_disk = 0
-        self._room, self._link, self._seconds_per_slab = room_bytes, *costs
+        self._room, self._link, self._costs = room_bytes, costs.link, costs
         self._on_disk: set[Storage] = set()
         self._disk_bytes = 0
         self._waited = self._beside = 0.0
@@ -75,7 +78,7 @@ class _Memory:
         if slab_bytes and kernel.least_bytes is not None and kernel.total_bytes > min(whole_bytes, self._room):
             while slab_bytes > max(self._room, kernel.least_bytes):
                 slab_bytes //= 2
-            self._waited += kernel.volume_bytes / slab_bytes * self._seconds_per_slab
+            self._waited += _SLAB_OVER_PIECES * kernel.total_bytes / slab_bytes * self._costs.seconds_per_slab
             for storage in makes:
                 if (
                     self._room - self.policy.resident_bytes + self.policy.evictable_bytes(keep)
@@ -86,10 +89,13 @@ class _Memory:
                     self.make_room(storage.nbytes + slab_bytes, keep)
                     self.policy.use(storage, storage.nbytes)
                     keep.add(storage)
+                    self._waited += storage.nbytes * self._costs.seconds_per_fresh_byte
             self.make_room(slab_bytes, keep)
             absent += [storage for storage in makes if storage not in self.policy]
             streamed += sum(self._link.seconds_to_read(s.nbytes) * kernel.rereads for s in absent if s in reads)
             streamed += sum(self._link.writes.seconds_for(s.nbytes) for s in absent if s in writes or s in makes)
+            evicted_share = sum(s.nbytes for s in absent) / max(1, sum(s.nbytes for s in reads + makes))
+            streamed += kernel.transfers * evicted_share * self._costs.seconds_per_slab / _STEPS_OF_A_SLAB
         else:
             self.make_room(sum(s.nbytes for s in absent + makes) + kernel.workspace_bytes + kernel.spare_bytes, keep)
             for storage in absent:

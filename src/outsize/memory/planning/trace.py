@@ -26,7 +26,7 @@ class Kernel:
     Attributes:
         total_bytes: Its arguments, results and workspace.
         least_bytes: What it takes when it is cut as far as it goes. `None` if it cannot be tiled.
-        volume_bytes: What all the slabs of a tiled run take together.
+        transfers: How many runs of bytes a tiled run moves, if all its tensors are evicted.
         rereads: How many times a tiled run goes over its arguments.
     """
 
@@ -35,7 +35,7 @@ class Kernel:
     spare_bytes: int = 0
     total_bytes: int = 0
     least_bytes: int | None = None
-    volume_bytes: int = 0
+    transfers: float = 0.0
     rereads: float = 1.0
     seconds: float = 0.0
 

@@ -30,6 +30,7 @@ class Access(Enum):
     READ = "read"
     WRITE = "write"  # The kernel fills the whole piece, and does not read it.
     UPDATE = "update"
+    SUM = "sum"  # The first slab that meets a piece fills it, and any later one updates it.
 
 
 class Operand(NamedTuple):
@@ -171,7 +172,7 @@ class Tiler:
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):
                     slab.late_loads.append(staged)
-                elif access is not Access.WRITE:
+                elif access in (Access.READ, Access.UPDATE):
                     slab.early_loads.append(staged)
                 if access is not Access.READ:
                     slab.stores.append(staged)

@@ -29,7 +29,7 @@ def matrix_product(tiler: Tiler, call: Call) -> Tensor:
         Operand(left, [*batch, rows, inner]),
         Operand(right, [*batch, inner, columns]),
         Operand(term, [*batch, rows, columns]),
-        Operand(result, [*batch, rows, columns], Access.UPDATE),
+        Operand(result, [*batch, rows, columns], Access.SUM),
     ]
     # Partial sums kept in half precision would lose too much.
     grains = [1] * result.dim() + [1 if result.itemsize >= 4 else left.shape[-1]]

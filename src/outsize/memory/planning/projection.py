@@ -1,0 +1,96 @@
+"""A recorded step together with this machine's measurements, and what follows from them under any limit."""
+
+import gc
+import math
+import platform
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from outsize.memory.bounds import Bound
+from outsize.memory.budget import LEAST_ROOM, Budget, budget
+from outsize.memory.engine import engine
+from outsize.memory.pager import SLACK_BETWEEN_RUNS
+from outsize.memory.planning import rehearsal
+from outsize.memory.planning.fragmentation import peak_under_glibc
+from outsize.memory.planning.recorder import Recording
+from outsize.memory.planning.replay import Costs, Outcome, least_room, replay
+from outsize.memory.planning.trace import Trace
+from outsize.memory.sizes import MIB, parse_limit
+from outsize.memory.tiers.tier import UNLIMITED, Tier
+
+_ROOM_TO_REHEARSE = 128 * MIB
+
+
+class Holdings(NamedTuple):
+    """What each device holds, and has evicted."""
+
+    resident: Counter[torch.device]
+    parked: Counter[torch.device]
+
+    @classmethod
+    def now(cls) -> "Holdings":
+        gc.collect()
+        holdings = cls(Counter(), Counter())
+        for device, pager in engine().pagers.items():
+            pager.tier.release_unused()
+            holdings.resident[device], holdings.parked[device] = pager.used_bytes(), pager.ledger.parked_bytes()
+        return holdings
+
+
+@dataclass(frozen=True)
+class Projection:
+    """
+    Attributes:
+        base_bytes: What is held besides the trace's storages, the kernels' code and caches included.
+        fixed_bytes: The part of that which cannot be moved out.
+        entry_bytes: What is held when a budget would be entered.
+    """
+
+    trace: Trace
+    costs: Costs
+    tier: Tier
+    exact: bool
+    base_bytes: int
+    fixed_bytes: int
+    entry_bytes: int
+
+    @classmethod
+    def measure(cls, recording: Recording, scope: Budget, before: Holdings) -> "Projection":
+        device, trace, tier = recording.device, recording.trace, engine().tier(recording.device)
+        for kernel, example in recording.examples.items():
+            rehearsal.weigh(kernel, example)
+        room = scope.bound_on(device).limit_bytes - tier.used_bytes() + recording.own_bytes
+        is_tight = sum(trace.peak().values()) + tier.largest_margin > room
+        has_room = least_room(trace, exact=scope.exact)[0] + _ROOM_TO_REHEARSE <= room
+        with scope if has_room else budget(f"+{_ROOM_TO_REHEARSE}", device=device):
+            costs = rehearsal.measure_costs(device)
+            for kernel, example in recording.examples.items():
+                rehearsal.time_kernel(kernel, example, device, is_tight=is_tight)
+        after = Holdings.now()
+        base = after.resident[device] + after.parked[device] - before.parked[device] - recording.own_bytes
+        return cls(trace, costs, tier, scope.exact, base, base - recording.input_bytes, before.resident[device])
+
+    def plain_parts(self) -> dict[str, int]:
+        parts = self.trace.peak()
+        is_on_glibc = self.tier.device.type == "cpu" and platform.libc_ver()[0] == "glibc"
+        unused = max(0, peak_under_glibc(self.trace) - sum(parts.values())) if is_on_glibc else 0
+        return {"base": self.base_bytes, **parts, "fragmentation": unused}
+
+    def unspilled_bytes(self, batches: float) -> int:
+        """The limit in which a batch of that many times the size needs no spilling."""
+        return self.base_bytes + sum(self.trace.scaled(batches).peak().values()) + self.tier.largest_margin
+
+    def least_bytes(self, batches: float = 1) -> int:
+        room = least_room(self.trace.scaled(batches), exact=self.exact)[0]
+        least = max(self.fixed_bytes + room, self.entry_bytes + LEAST_ROOM) + self.tier.usual_margin(room)
+        return math.ceil((least + SLACK_BETWEEN_RUNS // 4) / MIB) * MIB
+
+    def under(self, bound: Bound | int) -> Outcome:
+        if isinstance(bound, int):
+            bound = Bound.resolve(parse_limit(bound), self.tier, exact=self.exact)
+        room = bound.limit_bytes - self.fixed_bytes
+        slab_bytes, whole_bytes = bound.tiling or (0, UNLIMITED)
+        return replay(self.trace, room - self.tier.usual_margin(room), slab_bytes, whole_bytes, self.costs)
