@@ -144,6 +144,7 @@ def as_cpu(tensor):
 def device_storage(memory):
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device(NAME, 0), memory.nbytes())
     storage.allocation = Allocation(memory)
+    forbidden.pop(storage._cdata, None)  # The mark of a dead storage that had this address.
     cuda.private._set_resizable(storage)
     return storage
 
