@@ -213,8 +213,10 @@ def test_plan_on_a_gpu(gpu):
     plan = outsize.plan(job, memory=limit, device=gpu)
     assert peak(gpu) <= limit
     assert (plan.device, plan.fits) == (str(gpu), True)
+    torch.get_device_module(gpu).empty_cache()
+    base = torch.get_device_module(gpu).memory_reserved()
     step(job.model, x, gpu)
-    assert plan.plain_bytes == pytest.approx(peak(gpu), rel=0.1)
+    assert plan.plain_bytes - plan.plain_parts["base"] == pytest.approx(peak(gpu) - base, rel=0.1)
 
 
 def test_an_unforeseen_workspace_is_made_room_for(gpu):
