@@ -6,7 +6,8 @@ everyone else's reach, and asking a handle is the one way back to it.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +103,7 @@ class Recomputer:
     ) -> None:
         self.roots: list[Tensor] = []
         self.recomputed_ops = 0
+        self._may_drop = True
         self._find, self._replay, self._exclusively = find, replay, exclusively
 
     # Recording
@@ -135,6 +137,15 @@ class Recomputer:
 
     # Dropping
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Drop nothing, so that every storage lives as long as it does in plain PyTorch."""
+        before, self._may_drop = self._may_drop, False
+        try:
+            yield
+        finally:
+            self._may_drop = before
+
     def find_droppable(self) -> None:
         """Put handles on the part of the graph that has grown since room last ran short."""
         nodes = [private.producer(tensor) for tensor in self.roots]
@@ -149,7 +160,7 @@ class Recomputer:
                     _put_handle(slot, Handle(tensor, node.name()), block)
 
     def cost(self, block: Block) -> Remake | None:
-        if not block.recipe or block.dependents or not _only_autograd_reaches(block):
+        if not self._may_drop or not block.recipe or block.dependents or not _only_autograd_reaches(block):
             return None
         return _trace_to_sources(block.recipe, {})
 

@@ -15,6 +15,7 @@ from outsize.data.batches import Batches, Source
 from outsize.data.order import shuffled_index
 from outsize.memory import private
 from outsize.memory.budget import Budget
+from outsize.memory.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
 from outsize.training.job import Job
@@ -42,7 +43,7 @@ def record_step(job: Job, index: int, scope: Budget, named: torch.device | None)
                 return _record(job, index, device, copy_as_fake), None
         except Exception as error:  # If the mistake is the job's own, the real step raises it again.
             reason = f"{type(error).__name__} on fake tensors"
-    with scope:
+    with scope, engine().recomputer.paused():
         return _record(job, index, device, copy.deepcopy), reason
 
 
