@@ -1,5 +1,6 @@
 """`budget`: the public face of the engine."""
 
+import dataclasses
 import os
 import threading
 from contextlib import ExitStack
@@ -108,6 +109,12 @@ class Budget:
     @property
     def limit_bytes(self) -> int:
         return self._scope.bounds[self.device].limit_bytes
+
+    @limit_bytes.setter
+    def limit_bytes(self, nbytes: int) -> None:
+        """It holds from the next time that the budget is entered."""
+        bounds = self._scope.bounds
+        bounds[self.device] = dataclasses.replace(bounds[self.device], limit_bytes=nbytes)
 
     @property
     def exact(self) -> bool:

@@ -1,5 +1,6 @@
 """Keeping one tier within its limit: reading how much room there is, and making more."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,6 +24,7 @@ from outsize.memory.tiers.tier import UNLIMITED, Tier
 SLACK_BETWEEN_RUNS = 16 * MIB
 # Reading ahead leaves room for the largest of this many operations.
 _RECENT_OPERATIONS = 24
+_SHARE_OF_TIME_FOR_RELEASING = 0.04
 
 
 class Dropper(Protocol):
@@ -62,6 +64,7 @@ class Pager:
         self._lent: set[Block] = set()
         self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
+        self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
 
     # What operations do to storages
 
@@ -204,11 +207,21 @@ class Pager:
     def free_bytes(self) -> int:
         return self.tier.limit_bytes - self.tier.margin - self.courier.incoming_bytes - self.used_bytes()
 
-    def is_free(self, nbytes: int, *, or_evictable: int = 0) -> bool:
-        """Whether that much is free, once the allocator has given back what it does not need."""
-        if self.free_bytes() + or_evictable >= nbytes:
+    def is_free(self, nbytes: int, *, or_evictable: int = 0, roughly: bool = False) -> bool:
+        """Whether that much is free, once the allocator has given back what it does not need.
+
+        Asking it means a walk over its free chunks, and a deep model leaves thousands. So `roughly` may say no
+        without asking, while the last walk is recent and moving the missing bytes is quicker than another.
+        """
+        if (missing := nbytes - self.free_bytes() - or_evictable) <= 0:
             return True
+        started, walk = time.perf_counter(), min(self._recent_releases)
+        is_recent = started - self._last_release < walk / _SHARE_OF_TIME_FOR_RELEASING
+        if roughly and is_recent and not self.is_calm and self.tier.link.writes.seconds_for(missing) < 4 * walk:
+            return False
         self.tier.release_unused()
+        self._last_release = time.perf_counter()
+        self._recent_releases.append(self._last_release - started)
         return self.free_bytes() + or_evictable >= nbytes
 
     def can_fit(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
@@ -240,7 +253,7 @@ class Pager:
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
         """Free `nbytes` or raise `NoRoom`, and `spare_bytes` more as far as that is possible."""
         self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
-        if self.is_free(nbytes + spare_bytes):
+        if self.is_free(nbytes + spare_bytes, roughly=True):
             return
         keep = set(keep)
         if not self.can_fit(nbytes, keep):
@@ -322,7 +335,7 @@ class Pager:
         while (block := self.courier.next_to_read()) and block not in keep:  # The kernel may write where that lies.
             if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
                 self.courier.pass_over()
-            elif self.is_free(block.nbytes + reserve):
+            elif self.is_free(block.nbytes + reserve, roughly=True):
                 try:
                     self.courier.start_reading(block)
                 except torch.OutOfMemoryError:
