@@ -14,10 +14,12 @@ ENVIRONMENTS = {"tuned": {"THP_MEM_ALLOC_ENABLE": "1"}}
 
 
 def prepare(peer: str | None, model: nn.Module, blocks: list[nn.Module]) -> nn.Module:
+    is_keras = hasattr(model, "trainable_weights")
     if peer == "tuned":
         layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(max(p.dim() for p in model.parameters()))
-        is_keras = hasattr(model, "trainable_weights")  # It is channels-last already.
-        return model.to(memory_format=layout) if layout and not is_keras else model
+        return model.to(memory_format=layout) if layout and not is_keras else model  # Keras has it already.
+    if peer == "checkpoint" and is_keras:
+        return _CheckpointedKeras(model, blocks)
     if peer == "checkpoint":
         for block in blocks:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -25,6 +27,19 @@ def prepare(peer: str | None, model: nn.Module, blocks: list[nn.Module]) -> nn.M
         torch._functorch.config.activation_memory_budget = 0.3
         model.compile()
     return model
+
+
+class _CheckpointedKeras(nn.Module):
+    """A Keras layer has to be run again through its `__call__`, which sets up the context of the call."""
+
+    def __init__(self, sequential: nn.Module, blocks: list[nn.Module]) -> None:
+        super().__init__()
+        self.sequential, self.blocks = sequential, blocks
+
+    def forward(self, x: torch.Tensor, training: bool) -> torch.Tensor:
+        for layer in self.sequential.layers:
+            x = checkpoint(layer, x, training=training, use_reentrant=False) if layer in self.blocks else layer(x)
+        return x
 
 
 class _EmptyMode(TorchDispatchMode):

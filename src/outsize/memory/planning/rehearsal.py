@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import statistics
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -100,7 +101,26 @@ def measure_costs(device: torch.device) -> Costs:
         tiler.sweep(
             part.shape, [Operand(part, [0], Access.UPDATE)], lambda box, piece: visited.append(piece.neg_().shape)
         )
-    return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes))
+    return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
+
+
+def _overheads(pager: Pager) -> tuple[float, float]:
+    """The seconds for an operation on the smallest storage, and for moving that, with the caches cold as in a step."""
+    small, large = (torch.ones(n, dtype=torch.uint8, device=pager.tier.device) for n in (SMALLEST_BLOCK, 8 * MIB))
+    operations, moves = [], []
+    for _ in range(9):
+        large.neg_()
+        with pager.tier.stopwatch() as seconds:
+            small.neg()
+        operations.append(seconds())
+        large.neg_()
+        with engine().exclusively(), pager.tier.stopwatch() as seconds:
+            block = pager.use(small)
+            assert block
+            pager.evict(block)
+            pager.fetch(block)
+        moves.append(seconds() / 2)
+    return statistics.median(operations), statistics.median(moves)
 
 
 def _seconds_per_fresh_byte(pager: Pager, nbytes: int) -> float:

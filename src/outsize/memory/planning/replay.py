@@ -20,6 +20,8 @@ class Costs(NamedTuple):
     link: Link
     seconds_per_slab: float
     seconds_per_fresh_byte: float
+    seconds_per_operation: float  # The engine's own, once it has had to evict.
+    seconds_per_move: float  # Besides the bytes.
 
 
 class Outcome(NamedTuple):
@@ -74,6 +76,7 @@ class _Memory:
         keep, streamed = set(reads), 0.0
         if reads or makes:
             self.policy.begin(id(kernel))
+            self._waited += self._costs.seconds_per_operation * bool(self.most_on_disk)
         absent = [storage for storage in reads if storage not in self.policy]
         if slab_bytes and kernel.least_bytes is not None and kernel.total_bytes > min(whole_bytes, self._room):
             while slab_bytes > max(self._room, kernel.least_bytes):
@@ -124,6 +127,7 @@ class _Memory:
             self._take_off_disk(storage)
 
     def _spend(self, seconds: float, storage: Storage, *, is_foreseen: bool) -> None:
+        self._waited += self._costs.seconds_per_move
         if is_foreseen and storage.purpose is Purpose.ACTIVATIONS:
             self._beside += seconds
         else:

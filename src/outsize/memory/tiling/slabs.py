@@ -12,7 +12,7 @@ from outsize.memory.sizes import KIB, MIB, SMALLEST_BLOCK
 
 # The work of starting one transfer and one slab, as the bytes that would move in that time. These shape
 # the slabs and thus the rounding, so they cannot be measured.
-_RUN_COST, _SLAB_COST = 64 * KIB, MIB
+_RUN_COST, _SLAB_COST = 256 * KIB, MIB
 # One slab is moved while another is computed.
 _IN_FLIGHT = 2
 
