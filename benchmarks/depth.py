@@ -15,8 +15,8 @@ def chain(depth: int) -> Workload:
 
 
 if __name__ == "__main__":
-    print("| Layers | Plain, ms a layer | In 100 MiB | Ratio |\n|---|---|---|---|")
-    for depth in (200, 2000):
+    print("| Layers | Plain, ms a layer | In 200 MiB | Ratio |\n|---|---|---|---|")
+    for depth in (300, 3000):
         workload = functools.partial(chain, depth)
-        plain, ours = (in_fresh_process(Setup(workload, 3, room_bytes=room)).seconds for room in (None, 100 * MIB))
+        plain, ours = (in_fresh_process(Setup(workload, 3, room_bytes=room)).seconds for room in (None, 200 * MIB))
         print(f"| {depth} | {plain / depth * 1000:.2f} | {ours / depth * 1000:.2f} | {ours / plain:.2f} |", flush=True)
