@@ -4,29 +4,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from outsize import data
+    from outsize.data.loading.loader import Loader
     from outsize.memory.budget import budget
     from outsize.memory.errors import BudgetError
+    from outsize.nn.augment import Augment
+    from outsize.nn.ragged import ragged
     from outsize.training.job import Job
     from outsize.training.run import Run
     from outsize.workflows.fit import fit
     from outsize.workflows.plan import plan
     from outsize.workflows.plan_result import Plan
 
-__all__ = ["BudgetError", "Job", "Plan", "Run", "budget", "fit", "plan"]
+__all__ = ["Augment", "BudgetError", "Job", "Loader", "Plan", "Run", "budget", "data", "fit", "plan", "ragged"]
 
 # Each name is imported on first use, so that `outsize --help` does not wait for torch.
 _HOMES = {
+    "Augment": "outsize.nn.augment",
     "BudgetError": "outsize.memory.errors",
     "Job": "outsize.training.job",
+    "Loader": "outsize.data.loading.loader",
     "Plan": "outsize.workflows.plan_result",
     "Run": "outsize.training.run",
     "budget": "outsize.memory.budget",
     "fit": "outsize.workflows.fit",
     "plan": "outsize.workflows.plan",
+    "ragged": "outsize.nn.ragged",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "data":
+        return importlib.import_module("outsize.data")
     if name not in _HOMES:
         raise AttributeError(f"module 'outsize' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -7,12 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import outsize
-from outsize.data.order import shuffled_index
 
 X, Y = torch.linspace(-1, 1, 40).view(10, 4), torch.arange(10) % 3
 
@@ -67,16 +64,6 @@ def test_the_seed_fixes_the_run_and_the_callers_random_numbers_go_on():
     assert first.tolist() == again.tolist() != other.tolist()
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
-
-
-@given(st.integers(1, 300), st.integers(0, 2**70), st.integers(0, 9))
-def test_an_epoch_has_each_sample_once(length, seed, epoch):
-    assert sorted(shuffled_index(position, length, seed, epoch) for position in range(length)) == list(range(length))
-
-
-def test_any_sample_is_as_likely_to_come_first():
-    counts = np.bincount([shuffled_index(0, 5, 0, epoch) for epoch in range(2000)])
-    assert abs(counts - 400).max() < 70
 
 
 def test_every_form_of_sample_and_of_loss_gives_the_same_run():

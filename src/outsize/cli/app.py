@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outsize.cli.job_file import load_job
+from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
 from outsize.memory.sizes import parse_limit
 from outsize.weights.run_folder import RunFolderError
@@ -112,6 +113,27 @@ def plan(
         found.plot(plot)
 
 
+@app.command()
+def pack(
+    source: Annotated[str, typer.Argument(help="A Python file that defines `job`, or a path that data.open takes.")],
+    folder: Annotated[Path, typer.Argument(file_okay=False, help="Where the pack goes.")],
+    size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Resize the images or scans of a path.")] = None,
+    compress: Annotated[bool, typer.Option("--compress", help="With gzip, each array by itself.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a pack that is there.")] = False,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out samples that cannot be read.")] = False,
+    memory: Memory = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Preprocess the data of SOURCE once, into a few large files. After a kill, the same call goes on."""
+    if size and source.endswith(".py"):
+        raise typer.BadParameter("It is for a path. In a job, give `size` to data.open.", param_hint="--size")
+    from outsize.cli.packing import pack_source
+
+    with _plain_failures(), redirect_stdout(sys.stderr), _budget(memory, "cpu", "auto", None, False):
+        result = pack_source(source, folder, size, compress=compress, overwrite=overwrite, skip_bad=skip_bad)
+    print(json.dumps(result) if as_json else "\n".join(f"{name:<12} {value}" for name, value in result.items()))
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
@@ -148,8 +170,8 @@ def _plain_failures() -> Iterator[None]:
     """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
     try:
         yield
-    except (BudgetError, SpillError, RunFolderError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except (BudgetError, SpillError, RunFolderError, DataError, WorkerError) as error:
+        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None
 
 
@@ -157,15 +179,20 @@ def _as_text(run: "Run") -> str:
     rows = {
         "stopped": f"after step {run.step} ({run.stop_reason})",
         "loss": f"{run.losses[0]:.4g} at first, {run.losses[-1]:.4g} at last",
+        "validation": ", ".join(f"{loss:.4g} after step {n}" for n, loss in list(run.validation_losses.items())[-2:]),
         "model": run.weights_path,
     }
-    return "\n".join([*(f"{name:<12} {value}" for name, value in rows.items()), str(run.report)])
+    return "\n".join(
+        [*(f"{name:<12} {value}" for name, value in rows.items() if value), str(run.report), str(run.loading)]
+    )
 
 
 def _as_json(run: "Run") -> str:
     losses = [loss if math.isfinite(loss) else None for loss in run.losses.tolist()]
     result = {"step": run.step, "stop_reason": run.stop_reason, "losses": losses, "weights_path": str(run.weights_path)}
-    return json.dumps(result | {"report": dataclasses.asdict(run.report)})
+    held_out = {step: loss if math.isfinite(loss) else None for step, loss in run.validation_losses.items()}
+    reports = {"report": dataclasses.asdict(run.report), "loading": dataclasses.asdict(run.loading)}
+    return json.dumps(result | {"validation_losses": held_out} | reports)
 
 
 def main() -> None:

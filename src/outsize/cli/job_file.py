@@ -5,6 +5,7 @@ import types
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import cloudpickle
 import typer
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ def load_job(file: Path) -> "Job":
         raise typer.BadParameter(f"{file} is not a Python file. Give a .py file that defines `job`.", param_hint="FILE")
     module = sys.modules["__job__"] = types.ModuleType("__job__")
     module.__file__ = str(file.resolve())
+    cloudpickle.register_pickle_by_value(module)  # A loader's worker process could not import it.
     sys.path.insert(0, str(file.resolve().parent))
     exec(compile(file.read_bytes(), module.__file__, "exec"), vars(module))
     job = vars(module).get("job")

@@ -1,24 +1,112 @@
 """The order of samples: a pure function of the seed, the epoch and the position, which costs no memory."""
 
+import functools
 import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
 
 _ROUNDS = 8
+_SAMPLES_AT_ONCE = 2**15
+# Samples are sorted by length among this many batches, and echoed among this many.
+_BATCHES_TO_SORT, BATCHES_TO_ECHO = 64, 8
+_EPOCH_OF_THE_SPLIT = -1
 
 
-def shuffled_index(position: int, length: int, seed: int, epoch: int) -> int:
-    """The sample at a position of an epoch. Over all positions, each sample comes once.
+def seed_of(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
+
+
+def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:
+    """The samples at some positions of an epoch. Over all positions, each sample comes once.
 
     A Feistel network permutes the numbers below a power of four. Applying it again until the result is
     below `length` turns that into a permutation of `range(length)`.
     """
     half_bits = max(2, ((length - 1).bit_length() + 1) // 2)
-    mask = (1 << half_bits) - 1
-    index = position
-    while True:
-        left, right = index >> half_bits, index & mask
-        for round_ in range(_ROUNDS):
-            digest = hashlib.blake2b(f"{seed},{epoch},{round_},{right}".encode(), digest_size=8).digest()
-            left, right = right, (left + int.from_bytes(digest, "little")) & mask
-        index = left << half_bits | right
-        if index < length:
-            return index
+    mask, tables = (1 << half_bits) - 1, _round_functions(half_bits, seed, epoch)
+    indices, outside = np.array(positions, np.int64), np.arange(len(positions))
+    while len(outside):
+        left, right = indices[outside] >> half_bits, indices[outside] & mask
+        for table in tables:
+            left, right = right, (left + table.take(right)) & mask
+        indices[outside] = found = left << half_bits | right
+        outside = outside[found >= length]
+    return indices
+
+
+@functools.lru_cache(maxsize=4)
+def _round_functions(half_bits: int, seed: int, epoch: int) -> list[Indices]:
+    size = 1 << half_bits
+    return [np.array([seed_of(seed, epoch, round_, n) % size for n in range(size)]) for round_ in range(_ROUNDS)]
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """Which samples each batch has.
+
+    Attributes:
+        share: The part of the seed's own shuffle that is used, where some samples are held out.
+        lengths: For each sample, to put those of like length together.
+        echo: How often each sample comes.
+    """
+
+    source_length: int
+    batch_size: int
+    shuffle: bool
+    seed: int
+    drop_last: bool = False
+    share: range | None = None
+    lengths: NDArray[np.integer] | None = None
+    echo: int = 1
+
+    @property
+    def samples(self) -> int:
+        return self.source_length if self.share is None else len(self.share)
+
+    def __len__(self) -> int:
+        positions = self.samples * self.echo
+        return positions // self.batch_size if self.drop_last else -(-positions // self.batch_size)
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[Indices]:
+        """From any batch on. Each stretch of batches is worked out by itself."""
+        size, count = self.batch_size, len(self)
+        stretch = _BATCHES_TO_SORT * max(1, _SAMPLES_AT_ONCE // size // _BATCHES_TO_SORT)
+        per_stretch = stretch * self.echo
+        for number in range(start // per_stretch, -(-count // per_stretch)):
+            indices = self._stretch(epoch, number, stretch * size)
+            for at in range(max(0, start - number * per_stretch), min(per_stretch, count - number * per_stretch)):
+                yield indices[at * size : (at + 1) * size]
+
+    def _stretch(self, epoch: int, number: int, samples: int) -> Indices:
+        indices = np.arange(number * samples, min((number + 1) * samples, self.samples))
+        if self.shuffle:
+            indices = shuffled(indices, self.samples, self.seed, epoch)
+        if self.share is not None:
+            indices = shuffled(indices + self.share.start, self.source_length, self.seed, _EPOCH_OF_THE_SPLIT)
+        if self.lengths is None and self.echo == 1:
+            return indices
+        # NumPy keeps the streams of `RandomState` the same from release to release.
+        generator = np.random.RandomState(seed_of(self.seed, epoch, "stretch", number) % 2**32)
+        if self.lengths is not None:
+            indices = np.concatenate([self._grouped(w, generator) for w in self._windows(indices, _BATCHES_TO_SORT)])
+        if self.echo > 1:
+            windows = self._windows(indices, BATCHES_TO_ECHO)
+            mix = generator.permutation if self.shuffle and self.lengths is None else np.asarray
+            indices = np.concatenate([mix(w) if again else w for w in windows for again in range(self.echo)])
+        return indices
+
+    def _windows(self, indices: Indices, batches: int) -> list[Indices]:
+        step = batches * self.batch_size
+        return [indices[at : at + step] for at in range(0, len(indices), step)]
+
+    def _grouped(self, window: Indices, generator: np.random.RandomState) -> Indices:
+        assert self.lengths is not None
+        # The short last batch is set aside first, or `drop_last` would always drop the longest samples.
+        full, rest = np.split(window, [len(window) - len(window) % self.batch_size])
+        rows = full[np.argsort(self.lengths[full], kind="stable")].reshape(-1, self.batch_size)
+        return np.concatenate([(generator.permutation(rows) if self.shuffle else rows).ravel(), rest])

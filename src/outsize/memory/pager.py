@@ -18,6 +18,7 @@ from outsize.memory.ledger import Ledger
 from outsize.memory.policy import Eviction, Policy, Remake
 from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
+from outsize.memory.tenants import tenants
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 
 # Two runs of one program differ by about this much in what they hold besides tensors.
@@ -59,6 +60,7 @@ class Pager:
         self.tier, self.ledger, self.courier = tier, Ledger(tier), Courier(tier)
         self.peak_bytes, self.is_calm = 0, True
         self.guests: list[Guest] = []
+        self._tenants = tenants if tier.device.type == "cpu" else []
         self._dropper = dropper
         self._policy: Policy[Block] = Policy(tier.link)
         self._lent: set[Block] = set()
@@ -200,12 +202,17 @@ class Pager:
     # How much room there is
 
     def used_bytes(self) -> int:
-        used = self.tier.used_bytes()
+        used = self.tier.used_bytes() + sum(tenant.child_bytes for tenant in self._tenants)
         self.peak_bytes = max(self.peak_bytes, used)
         return used
 
     def free_bytes(self) -> int:
-        return self.tier.limit_bytes - self.tier.margin - self.courier.incoming_bytes - self.used_bytes()
+        promised = self.courier.incoming_bytes + sum(tenant.promised_bytes for tenant in self._tenants)
+        return self.tier.limit_bytes - self.tier.margin - promised - self.used_bytes()
+
+    def room_bytes(self) -> int:
+        self.tier.release_unused()
+        return self.free_bytes() + self._evictable_bytes(set())
 
     def is_free(self, nbytes: int, *, or_evictable: int = 0, roughly: bool = False) -> bool:
         """Whether that much is free, once the allocator has given back what it does not need.
@@ -231,14 +238,16 @@ class Pager:
         return self._find_more_to_evict() and self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
 
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
-        stays = self.used_bytes() - self._evictable_bytes(set(keep))
+        promised = sum(tenant.promised_bytes for tenant in self._tenants)
+        stays = self.used_bytes() + promised - self._evictable_bytes(set(keep))
         needed = stays + nbytes + self.tier.largest_margin + SLACK_BETWEEN_RUNS
         is_host_limit = any(guest.limit_bytes != UNLIMITED for guest in self.guests)
         return NoRoom(nbytes, self.tier.limit_bytes, needed, "host_limit" if is_host_limit else "limit")
 
     def _evictable_bytes(self, keep: set[Block]) -> int:
         self._catch_up()
-        return self._policy.evictable_bytes(keep) + sum(guest.guest_bytes() for guest in self.guests)
+        others = sum(guest.guest_bytes() for guest in self.guests) + sum(tenant.nbytes for tenant in self._tenants)
+        return self._policy.evictable_bytes(keep) + others
 
     def _find_more_to_evict(self) -> bool:
         """Reads that are under way, and loans that have ended."""
@@ -255,15 +264,21 @@ class Pager:
         self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
         if self.is_free(nbytes + spare_bytes, roughly=True):
             return
+        if caching := [tenant for tenant in self._tenants if tenant.cached_bytes]:
+            caching[0].drop_cache()
+            return self.make_room(nbytes, keep, spare_bytes=spare_bytes)
         keep = set(keep)
-        if not self.can_fit(nbytes, keep):
+        if self.can_fit(nbytes, keep):
+            self.is_calm = False
+            self._dropper.find_droppable()
+            while self.free_bytes() < nbytes + spare_bytes and self._evict_one(keep):
+                pass
+            if self.is_free(nbytes):
+                return
+        if not (staying := [tenant for tenant in self._tenants if tenant.nbytes]):
             raise self.no_room(nbytes, keep)
-        self.is_calm = False
-        self._dropper.find_droppable()
-        while self.free_bytes() < nbytes + spare_bytes and self._evict_one(keep):
-            pass
-        if self.free_bytes() < nbytes:
-            raise self.no_room(nbytes, keep)
+        staying[0].leave()
+        self.make_room(nbytes, keep, spare_bytes=spare_bytes)
 
     def evict(self, block: Block) -> None:
         """The caller holds the storage."""
@@ -279,7 +294,8 @@ class Pager:
         """A new storage: resident if it fits beside `keep` and `spare_bytes`, and else evicted from the start."""
         if nbytes < SMALLEST_BLOCK:
             return new_storage(nbytes, self.tier.device)
-        if not self.can_fit(nbytes + spare_bytes, keep):
+        at_work = sum(tenant.nbytes - tenant.cached_bytes for tenant in self._tenants)
+        if not self.can_fit(nbytes + spare_bytes + at_work, keep):
             self.is_calm = False
             return self.tier.allocate_evicted(nbytes, self.ledger.adopt)
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)

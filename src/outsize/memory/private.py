@@ -49,6 +49,16 @@ def is_active(mode: type[TorchDispatchMode]) -> bool:
 
 
 @contextmanager
+def in_this_thread_alone(mode: TorchDispatchMode) -> Iterator[None]:
+    """Entering a mode in the usual way also sets flags that every thread sees."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
 def bare_kernels() -> Iterator[None]:
     """Run operations as they are, with no mode, subclass, autograd or autocast in the way."""
     with (

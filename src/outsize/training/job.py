@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from outsize.data.batches import Source
+from outsize.data.errors import check_count
+from outsize.data.loading.loader import Loader
+from outsize.data.loading.settings import Settings
+from outsize.data.sources import Source
+from outsize.memory import private
+from outsize.nn.extents import loss_without_padding
+from outsize.training.feeding import training_settings, with_validation
 
 Loss = Tensor | tuple[Tensor, Any]
+_FOR_THE_LOADER = ("batch_size", "collate_fn", "shuffle", "seed", "transform", "batch_transform")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,38 +31,37 @@ class Job:
 
     Attributes:
         model: A module, or a function that builds one. The function is called under the seed and the budget.
-        data: Anything with a length that can be indexed. For `loss`, a sample is `(input, target)`,
+        data: A `Loader`, or any source that one takes. For `loss`, a sample is `(input, target)`,
             `(input, target, weight)`, or a dict with those keys.
         optimizer: Takes the parameters. Returns an optimizer, or it and a scheduler to step after each step.
         loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, or `(mean, count)`.
         step: In place of `loss`: `step(model, batch)`, which runs the model itself and returns the same.
         batch_size: The samples in one step.
         collate_fn: Makes a batch of a list of samples. By default they are stacked, as in a `DataLoader`.
+        transform: Makes a sample of a sample, in the loader's workers. It also runs on those for validation.
+        batch_transform: Makes a batch of a batch, on the device. A module is in `eval()` mode for validation.
+        validation: Data to take the loss on after each epoch, or the share of `data` to hold out for that.
         shuffle: Take the samples in another order in each epoch.
         seed: Fixes the order, and the random numbers of torch, NumPy and `random`.
     """
 
     model: nn.Module | Callable[[], nn.Module]
-    data: Source
+    data: Source | Loader
     _: KW_ONLY
     optimizer: Callable[[Iterable[nn.Parameter]], Optimizer | tuple[Optimizer, LRScheduler]]
     loss: Callable[..., Loss] | None = None
     step: Callable[[nn.Module, Any], Loss] | None = None
     batch_size: int = 1
     collate_fn: Callable[[list[Any]], Any] | None = None
+    transform: Callable[[Any], Any] | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+    validation: Source | Loader | float | None = None
     shuffle: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"`model` is a torch module or a function that builds one, not {_kind(self.model)}.")
-        if isinstance(self.data, str | bytes) or not all(hasattr(self.data, m) for m in ("__len__", "__getitem__")):
-            raise TypeError(
-                f"`data` needs a length and indexing, as a list or a torch Dataset has, and {_kind(self.data)} "
-                "will not do. For a DataLoader, pass its `.dataset`."
-            )
-        if not len(self.data):
-            raise ValueError("`data` has no samples. Check the path or the filter that made it.")
         if (self.loss is None) == (self.step is None):
             raise TypeError("Give a job either `loss(output, target)` or `step(model, batch)`, and not both.")
         if not callable(self.optimizer):
@@ -64,6 +71,16 @@ class Job:
             )
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
+        _ = self.loading
+
+    @cached_property
+    def loading(self) -> tuple[Settings, Settings | None]:
+        """Of the loaders for training and for validation."""
+        # A `step` or a `collate_fn` may take a bare array for a sample, so for those a tuple is one of samples.
+        data = list(self.data) if type(self.data) is tuple and (self.step or self.collate_fn) else self.data
+        options = {name: getattr(self, name) for name in _FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
+        defaults = {name: getattr(Job, name) for name in _FOR_THE_LOADER}
+        return with_validation(training_settings(data, options, defaults), self.validation)
 
     def build_model(self) -> nn.Module:
         model = self.model if isinstance(self.model, nn.Module) else self.model()
@@ -81,22 +98,27 @@ class Job:
         return optimizer, scheduler
 
     def mean_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return self.loss_and_count(model, batch)[0]
+
+    def loss_and_count(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
         if self.step:
             loss = self.step(model, batch)
         else:
-            assert self.loss
             input, *rest = _parts(batch)
-            loss = self.loss(model(input), *rest)
+            loss = self._loss_of(model(input), *rest)
         mean = loss[0] if isinstance(loss, tuple) else loss
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             got = f"a tensor of shape {list(mean.shape)}" if isinstance(mean, Tensor) else _kind(mean)
             raise TypeError(f"The loss is {got}. It has to be a tensor with one number in it, such as `losses.mean()`.")
-        return mean
+        return mean, loss[1] if isinstance(loss, tuple) and len(loss) > 1 else None
 
-
-def check_count(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise ValueError(f"`{name}` has to be a whole number of at least {least}, not {value!r}.")
+    def _loss_of(self, output: Any, target: Any, *weight: Any) -> Loss:
+        assert self.loss
+        paddings = [each.samples.records.padding for each in self.loading if each and each.samples.records]
+        are_grids = all(isinstance(each, Tensor) and each.dim() > 2 for each in (output, target))
+        if (padding := next(filter(None, paddings), None)) and are_grids and not private.is_fake(output):
+            return loss_without_padding(self.loss, output, target, *weight, channels_last=padding.channels_last)
+        return self.loss(output, target, *weight)
 
 
 def _parts(batch: Any) -> list[Any]:

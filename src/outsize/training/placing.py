@@ -1,11 +1,7 @@
-"""Putting the model and its batches on a GPU."""
-
-from typing import Any
+"""Putting the model on a GPU."""
 
 import torch
 from torch import nn
-
-from outsize.memory import private
 
 
 def place_on_gpu(model: nn.Module, named: torch.device | None, bounded: torch.device) -> torch.device | None:
@@ -20,14 +16,3 @@ def place_on_gpu(model: nn.Module, named: torch.device | None, bounded: torch.de
         return named
     home = next((parameter.device for parameter in model.parameters()), bounded)
     return home if named is None and home.type == bounded.type != "cpu" else None
-
-
-def moved(batch: Any, device: torch.device | None) -> Any:
-    """Whatever has a `to` is moved by it: tensors, packed sequences, a tokenizer's output, a batch of graphs."""
-    if device is None:
-        return batch
-
-    def can_move(value: Any) -> bool:
-        return callable(getattr(value, "to", None))
-
-    return private.map_leaves(lambda leaf: leaf.to(device) if can_move(leaf) else leaf, batch, is_leaf=can_move)

@@ -7,26 +7,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from outsize.training.job import check_count
+from outsize.data.errors import check_count
 
 
 class Stopping:
-    """The first rule to be met ends the run."""
+    """The first rule to be met ends the run.
 
-    def __init__(self, steps: int | None, epochs: int | None, steps_per_epoch: int) -> None:
+    Attributes:
+        last_step: `None` if that depends on how long a stream is.
+    """
+
+    def __init__(self, steps: int | None, epochs: int | None, steps_per_epoch: int | None) -> None:
         rules = {name: count for name, count in (("steps", steps), ("epochs", epochs)) if count is not None}
         if not rules:
             raise ValueError("Say when to stop: give `steps`, `epochs` or both.")
         for name, count in rules.items():
             check_count(name, count, least=1)
-        last_steps = {name: count * (steps_per_epoch if name == "epochs" else 1) for name, count in rules.items()}
-        self._rule = min(last_steps, key=last_steps.__getitem__)
-        self.last_step = last_steps[self._rule]
-        self._interrupted = False
+        last_of_epochs = epochs * steps_per_epoch if epochs and steps_per_epoch else None
+        self.last_step = min(filter(None, [steps, last_of_epochs]), default=None)
+        self._steps, self._epochs, self._interrupted = steps, epochs, False
 
-    def reason(self, step: int) -> str | None:
+    def reason(self, step: int, epochs_done: int) -> str | None:
         """Why the run ends after this step, if it does."""
-        return self._rule if step >= self.last_step else "interrupted" if self._interrupted else None
+        if step == self._steps:
+            return "steps"
+        if step == self.last_step or epochs_done == self._epochs:
+            return "epochs"
+        return "interrupted" if self._interrupted else None
 
     @contextmanager
     def on_interrupt(self) -> Iterator[None]:

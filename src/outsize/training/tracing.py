@@ -1,6 +1,7 @@
 """Recording one step of a job, on fake tensors if the model allows, and without changing the model."""
 
 import copy
+import functools
 import sys
 import time
 import warnings
@@ -10,44 +11,75 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import default_collate
 
-from outsize.data.batches import Batches, Source
-from outsize.data.order import shuffled_index
+from outsize.data.arrays import as_tensor
+from outsize.data.buffers import Buffers
+from outsize.data.collating import Collation
+from outsize.data.loading.loader import loader_with
+from outsize.data.loading.settings import Settings
+from outsize.data.moving import moved
+from outsize.data.trees import map_leaves
 from outsize.memory import private
 from outsize.memory.budget import Budget
 from outsize.memory.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
 from outsize.training.job import Job
-from outsize.training.placing import moved
 
 _SECONDS_FOR_SAMPLES = 10.0
 
 
-def largest_sample(data: Source) -> tuple[int, int]:
-    """Its index, and how many samples there was time to look at."""
-    deadline, largest, seen = time.monotonic() + _SECONDS_FOR_SAMPLES, (-1, 0), 0
-    while seen < len(data) and (not seen or time.monotonic() < deadline):
-        index = shuffled_index(seen, len(data), 0, 0)
-        largest, seen = max(largest, (_size(data[index]), index)), seen + 1
+def largest_sample(settings: Settings) -> tuple[Any, int]:
+    """After the transform, and how many samples there was time to look at."""
+    deadline, largest, seen = time.monotonic() + _SECONDS_FOR_SAMPLES, (-1, None), 0
+    bare = {"batch_transform": None, "device": None, "lengths": None, "echo": 1, "keep": False, "share": None}
+    is_shuffled = not settings.samples.stream
+    with loader_with(settings, batch_size=1, shuffle=is_shuffled, collate_fn=list, num_workers=0, **bare) as loader:
+        for seen, (sample,) in enumerate(loader, 1):  # noqa: B007
+            largest = max(largest, (_size(sample), sample), key=lambda each: each[0])
+            if time.monotonic() > deadline:
+                break
+    if not seen:
+        raise ValueError("`data` has no samples. Check the path or the filter that made it.")
     return largest[1], seen
 
 
-def record_step(job: Job, index: int, scope: Budget, named: torch.device | None) -> tuple[Recording, str | None]:
+def batch_size_of(settings: Settings) -> int:
+    size = settings.samples_per_batch
+    return size if settings.samples.stream else min(size, len(settings.samples))
+
+
+def _batch_maker(settings: Settings, sample: Any) -> Callable[[], Any]:
+    """What it gives can be called on fake tensors, where a batch takes no memory."""
+    padding, count = settings.samples.records and settings.samples.records.padding, batch_size_of(settings)
+    if settings.collate_fn:
+        return functools.partial(settings.collate_fn, [sample] * count)
+    if not padding and not settings.are_batches:
+        return functools.partial(default_collate, [map_leaves(as_tensor, sample)] * count)
+    one = Collation([sample], Buffers(), padding or None, are_batches=settings.are_batches)
+    for fill in one.copies:
+        fill()
+    return lambda: map_leaves(lambda leaf: torch.cat([leaf] * count) if isinstance(leaf, Tensor) else leaf, one.batch)
+
+
+def record_step(job: Job, sample: Any, scope: Budget, named: torch.device | None) -> tuple[Recording, str | None]:
     """A step on a batch that is made of that sample, and the reason if it had to be a real one."""
-    device = named or scope.device
+    device, make_batch = named or scope.device, _batch_maker(job.loading[0], sample)
     reason = "Keras keeps state that fake tensors would spoil"
     if "keras" not in sys.modules:
         try:
             with warnings.catch_warnings(action="ignore"), private.fake_tensors() as copy_as_fake:
-                return _record(job, index, device, copy_as_fake), None
+                return _record(job, make_batch, device, copy_as_fake), None
         except Exception as error:  # If the mistake is the job's own, the real step raises it again.
             reason = f"{type(error).__name__} on fake tensors"
     with scope, engine().recomputer.paused():
-        return _record(job, index, device, copy.deepcopy), reason
+        return _record(job, make_batch, device, copy.deepcopy), reason
 
 
-def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.Module], nn.Module]) -> Recording:
+def _record(
+    job: Job, make_batch: Callable[[], Any], device: torch.device, duplicate: Callable[[nn.Module], nn.Module]
+) -> Recording:
     recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
         model = job.build_model()
@@ -67,8 +99,9 @@ def _record(job: Job, index: int, device: torch.device, duplicate: Callable[[nn.
         _make_state(optimizer)
         recorder.start()
         recorder.purpose = Purpose.ACTIVATIONS
-        batches = Batches(job.data, job.batch_size, False, job.seed, job.collate_fn)
-        batch = moved(batches.load([index] * min(job.batch_size, len(job.data))), gpu)
+        batch = moved(make_batch(), gpu)
+        if transform := job.loading[0].batch_transform:
+            batch = transform(batch)
         job.mean_loss(model, batch).backward()
         recorder.purpose = Purpose.OPTIMIZER
         if not isinstance(optimizer, torch.optim.LBFGS):

@@ -1,12 +1,13 @@
 """`fit`: train a job inside a memory limit."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from outsize.data.batches import Batches
+from outsize.data.loading.loader import loader_with
 from outsize.memory.budget import Budget, budget, checked_device
 from outsize.training.job import Job
 from outsize.training.loop import train
@@ -47,8 +48,8 @@ def fit(
     """
     if not isinstance(job, Job):
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
-    batches = Batches(job.data, job.batch_size, job.shuffle, job.seed, job.collate_fn)
-    stopping = Stopping(steps, epochs, len(batches))
+    training = job.loading[0]
+    stopping = Stopping(steps, epochs, None if training.samples.stream else len(loader_with(training)))
     named = None if device is None else checked_device(device)
     scope = memory if isinstance(memory, Budget) else budget(memory, device=named)
     weights_path = None if run_dir is None else claim_weights_path(Path(run_dir).expanduser())
@@ -59,15 +60,21 @@ def fit(
         if weights_path:
             safetensors_file.check_storable(model.state_dict())  # Now, and not after hours of training.
         with stopping.on_interrupt():
-            with show_progress(stopping.last_step, scope.report) as after_step:
-                losses, stop_reason = train(job, model, batches, stopping, after_step, gpu)
+            with ExitStack() as stack:
+                loaders = [stack.enter_context(loader_with(s, device=gpu or s.device)) for s in job.loading if s]
+                show = stack.enter_context(show_progress(stopping.last_step, scope.report))
+                held_out = loaders[1] if len(loaders) > 1 else None
+                history, stop_reason = train(job, model, loaders[0], held_out, stopping, show)
+                loading = loaders[0].report()
             if weights_path:
                 safetensors_file.save(model.state_dict(), weights_path)
     return Run(
         model=model,
-        losses=np.array(losses),
-        step=len(losses),
+        losses=np.array(history.losses),
+        step=len(history.losses),
         stop_reason=stop_reason,
         report=scope.report(),
         weights_path=weights_path,
+        validation_losses=history.validation_losses,
+        loading=loading,
     )

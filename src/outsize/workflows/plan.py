@@ -11,7 +11,8 @@ from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
 from outsize.training.job import Job
 from outsize.training.seeding import seeded
-from outsize.training.tracing import largest_sample, record_step
+from outsize.training.tracing import batch_size_of, largest_sample, record_step
+from outsize.workflows.epochs import epoch_figures
 from outsize.workflows.plan_result import Plan
 
 _POINTS_ON_THE_CURVE = 12
@@ -38,16 +39,16 @@ def plan(job: Job, *, memory: int | str | Budget = "auto", device: str | torch.d
         raise TypeError(f"`plan` takes an outsize.Job, not an object of type {type(job).__name__}.")
     named = None if device is None else checked_device(device)
     scope = memory if isinstance(memory, Budget) else budget(memory, device=named)
-    before = Holdings.now()
+    before, loading = Holdings.now(), job.loading[0]
     with seeded(job.seed):
-        index, samples_seen = largest_sample(job.data)
-        recording, real_step_reason = record_step(job, index, scope, named)
+        sample, samples_seen = largest_sample(loading)
+        recording, real_step_reason = record_step(job, sample, scope, named)
         projection = Projection.measure(recording, scope, before)
 
     bound, least_bytes, parts = scope.bound_on(recording.device), projection.least_bytes(), projection.plain_parts()
     limit_bytes, free_disk_bytes = bound.limit_bytes, shutil.disk_usage(scope.report().spill_dir).free
     outcome = projection.under(bound if least_bytes <= limit_bytes else least_bytes)
-    batch_size = min(job.batch_size, len(job.data))
+    batch_size = batch_size_of(loading)
     largest = max((operation.kernel for operation in recording.trace.operations), key=lambda each: each.total_bytes)
 
     def runs(size: int) -> bool:
@@ -71,8 +72,9 @@ def plan(job: Job, *, memory: int | str | Budget = "auto", device: str | torch.d
         largest_unspilled_batch=_largest(lambda size: projection.unspilled_bytes(size / batch_size) <= limit_bytes),
         curve=[(limit, projection.under(limit).seconds) for limit in _limits(least_bytes, sum(parts.values()))],
         samples_seen=samples_seen,
-        samples=len(job.data),
+        samples=samples_seen if loading.samples.stream else len(loading.samples),
         real_step_reason=real_step_reason,
+        **epoch_figures(loading, outcome.seconds, shares_cores=recording.device.type == "cpu"),
     )
 
 

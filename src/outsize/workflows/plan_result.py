@@ -1,9 +1,12 @@
 """`Plan`: what `plan` found, as numbers, as a table and as a picture."""
 
+import math
 import os
 from dataclasses import dataclass, field
 
 from outsize.memory.sizes import GIB, MIB, format_size
+
+_WORTH_PACKING = 0.85
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,9 @@ class Plan:
         curve: Pairs of a limit and the seconds for a step in it.
         samples_seen: Among how many of the `samples` the largest was looked for.
         real_step_reason: Why fake tensors would not do and one real step was run, or `None`.
+        epoch_seconds: With the loading. `None` for a stream.
+        packed_epoch_seconds: The same if the data were packed on a local disk. `None` if it is in memory, or cannot be.
+        pack_bytes: The disk that the pack would take.
     """
 
     device: str
@@ -45,6 +51,13 @@ class Plan:
     samples_seen: int
     samples: int
     real_step_reason: str | None
+    epoch_seconds: float | None = None
+    packed_epoch_seconds: float | None = None
+    pack_bytes: int | None = None
+
+    @property
+    def packing_pays(self) -> bool:
+        return (self.packed_epoch_seconds or math.inf) < _WORTH_PACKING * (self.epoch_seconds or 0)
 
     def __str__(self) -> str:
         limit, disk = format_size(self.limit_bytes), f"{format_size(self.disk_bytes)} of disk"
@@ -57,12 +70,7 @@ class Plan:
             )
         rows = [
             ("fits", verdict),
-            (
-                "a step",
-                f"about {self.seconds_per_step:.2g} s"
-                if self.seconds_per_step < 10
-                else f"about {self.seconds_per_step:.0f} s",
-            ),
+            ("a step", _about(self.seconds_per_step)),
             ("spills", f"to {disk}" if self.disk_bytes else "nothing"),
             ("plain PyTorch", format_size(self.plain_bytes)),
             *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
@@ -70,6 +78,11 @@ class Plan:
             ("least limit", f"{format_size(self.least_bytes)}, for {self.least_operation}"),
             ("largest batch", f"{self.largest_batch:,}, or {self.largest_unspilled_batch:,} without spilling"),
         ]
+        if self.epoch_seconds is not None:
+            rows.append(("an epoch", _about(self.epoch_seconds)))
+        if self.packed_epoch_seconds is not None:
+            cost = f"an epoch in {_about(self.packed_epoch_seconds)}, for {format_size(self.pack_bytes or 0)} of disk"
+            rows.append(("packing", f"{'pays' if self.packing_pays else 'does not pay'}: {cost}"))
         if self.samples_seen < self.samples:
             rows.append(("note", f"planned for the largest of {self.samples_seen:,} samples, out of {self.samples:,}"))
         if self.real_step_reason:
@@ -95,3 +108,7 @@ class Plan:
         axes.set_ylim(0, 1.15 * max(seconds for _, seconds in self.curve))
         axes.legend(loc="lower center")
         figure.savefig(path, dpi=150)
+
+
+def _about(seconds: float) -> str:
+    return f"about {seconds:.2g} s" if seconds < 10 else f"about {seconds:,.0f} s"

@@ -1,0 +1,82 @@
+"""Data with a file for each sample, and perhaps another for its mask."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outsize.data.errors import DataError
+from outsize.data.formats import dicom, images, nifti, npy
+from outsize.data.formats.reader import Reader
+from outsize.data.storage.names import Names
+from outsize.data.storage.store import Store, is_url, shown
+
+SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
+# Between the files of a DICOM series, in the name of their sample.
+SERIES_SEPARATOR = "\1"
+
+
+def is_sample(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def read_file(store: Store, root: str, name: str) -> Any:
+    path, lower = below(root, name), name.lower()
+    if SERIES_SEPARATOR in name or lower.endswith(dicom.SUFFIXES):
+        return dicom.read_series(store, _paths(root, name))
+    if lower.endswith(images.SUFFIXES):
+        return images.Encoded(path, store.read(path))
+    if lower.endswith(nifti.SUFFIXES):
+        return nifti.read_nifti(store, path)
+    return npy.read_npy(store, path) if lower.endswith(".npy") else npy.decode_npz(path, store.read(path))
+
+
+def below(root: str, name: str) -> str:
+    return name if is_url(name) else posixpath.join(root, name)
+
+
+def _paths(root: str, name: str) -> list[str]:
+    return [below(root, each) for each in name.split(SERIES_SEPARATOR) if each]
+
+
+class Files(Reader):
+    def __init__(
+        self,
+        store: Store,
+        root: str,
+        inputs: Names,
+        targets: Names | NDArray[Any] | None = None,
+        classes: list[str] | None = None,
+    ) -> None:
+        self._store, self._root, self._inputs, self._targets, self.classes = store, root, inputs, targets, classes
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        return self._targets if isinstance(self._targets, np.ndarray) else np.empty(0)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def read(self, index: int) -> dict[str, Any]:
+        found = read_file(self._store, self._root, self._inputs[index])
+        record = found if isinstance(found, dict) else {"input": found}
+        if isinstance(self._targets, Names):
+            record["target"] = mask = read_file(self._store, self._root, self._targets[index])
+            if isinstance(mask, dict):
+                if len(mask) != 1:
+                    raise DataError(f"{shown(self._targets[index])} has several arrays, and a mask has to be one.")
+                (record["target"],) = mask.values()
+        elif self._targets is not None:
+            target = self._targets[index]
+            record.setdefault("target", int(target) if isinstance(target, np.integer) else target)
+        return record
+
+    def locate(self, index: int) -> str:
+        lists = [names for names in (self._inputs, self._targets) if isinstance(names, Names)]
+        return " with ".join(shown(_paths(self._root, names[index])[0]) for names in lists)
+
+    def files(self) -> Iterator[str]:
+        lists = [names for names in (self._inputs, self._targets) if isinstance(names, Names)]
+        return (path for names in lists for name in names for path in _paths(self._root, name))

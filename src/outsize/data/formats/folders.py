@@ -1,0 +1,123 @@
+"""Telling from a folder's layout which files are inputs, and what their targets are."""
+
+import itertools
+import json
+import posixpath
+import re
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from outsize.data.errors import DataError, some
+from outsize.data.formats import dicom
+from outsize.data.formats.files import SERIES_SEPARATOR, SUFFIXES, Files, below, is_sample
+from outsize.data.formats.reader import parsing
+from outsize.data.formats.text import open_text
+from outsize.data.storage.names import Names
+from outsize.data.storage.store import Store, shown
+
+_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+_INPUT_FOLDERS = ("images", "imagestr", "image", "imgs", "img", "scans", "volumes")
+_MASK_FOLDERS = ("masks", "labelstr", "labels", "mask", "label", "segmentations", "annotations")
+_NOT_DICOM = re.compile(r".*\.[a-z][a-z0-9]{0,9}|(.*/)?(dicomdir|readme|license)", re.IGNORECASE | re.DOTALL)
+_ROLE = re.compile(
+    r"(?:^|[_.-])(?:masks?|labels?|seg|segmentation|gt|images?|img|volume|0000$)(?=[_.-]|$)", re.IGNORECASE
+)
+_UNSUPPORTED_IMAGES = (".heic", ".heif", ".avif", ".jp2", ".jxl")
+
+
+def samples_among(store: Store, root: str, names: Iterable[str]) -> Iterator[str]:
+    """The names of the samples. That of a DICOM series has all its files in it."""
+    for folder, group in itertools.groupby(names, posixpath.dirname):
+        slices = []
+        for name in group:
+            if is_sample(name) and not name.lower().endswith(dicom.SUFFIXES):
+                yield name
+            elif name.lower().endswith(_UNSUPPORTED_IMAGES):
+                raise DataError(
+                    f"{shown(below(root, name))} is in a format that is not read. Convert it to JPEG or PNG."
+                )
+            elif (is_sample(name) or not _NOT_DICOM.fullmatch(name)) and dicom.is_dicom(store, below(root, name)):
+                slices.append(posixpath.basename(name))
+        for series in dicom.series_in(store, below(root, folder), slices) if slices else ():
+            yield "".join(posixpath.join(folder, name) + SERIES_SEPARATOR for name in series)
+
+
+def by_class(store: Store, root: str, samples: Iterable[str], classes: list[str] | None) -> Files:
+    """Each folder right below the root is a class."""
+    names, numbers, folders = Names(), array("i"), dict[str, int]()
+    for name in samples:
+        first = name.partition(SERIES_SEPARATOR)[0]
+        parts = (posixpath.dirname(first) if name.count(SERIES_SEPARATOR) > 1 else first).split("/", 1)
+        names.append(name)
+        numbers.append(folders.setdefault(parts[0] if len(parts) > 1 else "", len(folders)))
+    if not folders.keys() - {""}:
+        return Files(store, root, names)
+    if "" in folders:
+        stray = names[numbers.index(folders[""])].partition(SERIES_SEPARATOR)[0]
+        raise DataError(
+            f"{shown(below(root, stray))} lies beside the folders of the classes. Move it into one, or away."
+        )
+    if classes is None and _SPLITS.issuperset(map(str.lower, folders)):
+        raise DataError(f"The folders of {shown(root)} are splits and not classes: {some(folders)}. Open one of them.")
+    classes = classes or sorted(folders)
+    if unknown := folders.keys() - set(classes):
+        raise DataError(f"{shown(root)} has folders that are not among `classes`: {some(sorted(unknown))}.")
+    places = {name: at for at, name in enumerate(classes)}
+    return Files(store, root, names, np.array([places[name] for name in folders], np.int32)[numbers], classes)
+
+
+def with_masks_inside(store: Store, root: str) -> Files | None:
+    """The Medical Segmentation Decathlon's layout, or a folder of images beside one of masks."""
+    entries = {name.lower(): name for name in store.entries(root)}
+    description = {}
+    if "dataset.json" in entries:
+        with parsing(name := below(root, entries["dataset.json"]), "JSON"), open_text(store, name, None) as file:
+            description = found if isinstance(found := json.load(file), dict) else {}
+            if description.get("training"):
+                pairs = [
+                    [posixpath.normpath(pair[key]) for pair in description["training"]] for key in ("image", "label")
+                ]
+                return Files(store, root, Names(pairs[0]), Names(pairs[1]), _label_names(description))
+    inputs, masks = (
+        next((entries[f"{n}/"] for n in usual if f"{n}/" in entries), "") for usual in (_INPUT_FOLDERS, _MASK_FOLDERS)
+    )
+    if not inputs or not masks:
+        return None
+    found = [samples_among(store, root, store.walk(below(root, folder[:-1]), folder)) for folder in (inputs, masks)]
+    return paired(store, root, *found, _label_names(description))
+
+
+def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str], classes: list[str] | None) -> Files:
+    """By their names, less the suffix and words such as `_mask`. Never by their order."""
+    by_key, masks_by_key = _by_key(root, list(inputs)), _by_key(root, list(masks))
+    if alone := [name.partition(SERIES_SEPARATOR)[0] for key, name in by_key.items() if key not in masks_by_key]:
+        raise DataError(
+            f"No mask has the name of {some(alone)}. The masks are {some(masks_by_key.values(), 3) or 'none'}. "
+            "Name them alike, or list the pairs in a text file."
+        )
+    return Files(store, root, Names(by_key.values()), Names(masks_by_key[key] for key in by_key), classes)
+
+
+def _by_key(root: str, names: list[str]) -> dict[str, str]:
+    paths = [posixpath.dirname(n.partition(SERIES_SEPARATOR)[0]) if SERIES_SEPARATOR in n else n for n in names]
+    common = posixpath.dirname(posixpath.commonprefix(paths))
+    found = defaultdict(list)
+    for name, path in zip(names, paths, strict=True):
+        suffix = max((suffix for suffix in SUFFIXES if path.lower().endswith(suffix)), key=len, default="")
+        folder, stem = posixpath.split(path[len(common) : len(path) - len(suffix)].lstrip("/"))
+        found[f"{folder}/{_ROLE.sub('', stem).strip('_.-')}"].append(name)
+    if alike := next((each for each in found.values() if len(each) > 1), None):
+        raise DataError(
+            f"Below {shown(root)}, {some(alike)} would have the same partner. List the pairs in a text file."
+        )
+    return {key: name for key, (name,) in found.items()}
+
+
+def _label_names(description: dict[str, object]) -> list[str] | None:
+    if not isinstance(labels := description.get("labels"), dict):
+        return None
+    names = {str(key): str(value) for key, value in labels.items()} | {str(v): str(k) for k, v in labels.items()}
+    return [names[str(n)] for n in range(len(labels))] if all(str(n) in names for n in range(len(labels))) else None

@@ -1,0 +1,191 @@
+"""Tables are stored by column and trained on by row. Each part is turned round on its first use, onto the disk."""
+
+import bisect
+import itertools
+import pickle
+import posixpath
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from outsize.data.errors import DataError
+from outsize.data.formats.files import is_sample, read_file
+from outsize.data.formats.reader import Reader
+from outsize.data.formats.rows import chosen
+from outsize.data.order import Indices
+from outsize.data.picking import Picks
+from outsize.data.storage.scratch import Scratch
+from outsize.data.storage.store import Store, shown
+
+_MOST_CLASSES = 10**6
+_PLACE = np.dtype([("start", "i8"), ("size", "i8")])
+
+
+class Part(NamedTuple):
+    """Attributes:
+    load: Takes the names of columns, and gives Arrow batches.
+    """
+
+    name: str
+    first_row: int
+    rows: int
+    load: Callable[[list[str]], Iterable[Any]]
+
+
+class Table(Reader):
+    """Rows of any types.
+
+    Attributes:
+        picks: With the input filled in, if only the target was named.
+    """
+
+    is_portable = False
+
+    def __init__(self, store: Store, schema: Any, parts: list[Part], picks: Picks, notes: Mapping[str, str]) -> None:
+        self._store, self._parts, self._schema = store, parts, schema
+        self._starts = [0, *itertools.accumulate(part.rows for part in parts)]
+        self._unturned, self._lock = set(range(len(parts))), threading.Lock()
+        self._rows, self._objects, self._layout = Scratch(), Scratch(), _PLACE
+        name = parts[0].name
+        chosen(name, schema.names, picks.fields)
+        if picks.target and not picks.input:
+            rest = [
+                c for c in schema.names if c not in picks.fields and not c.startswith(("Unnamed: ", "__index_level"))
+            ]
+            picks = picks._replace(input=rest[0] if len(rest) == 1 else rest)
+        self.picks, self._columns = picks, chosen(name, schema.names, picks.fields)
+        for column in picks.fields:
+            is_label = column == picks.target and picks.classes
+            if not is_label and (column in notes or (column in picks.joined and _is_text(schema.field(column).type))):
+                raise DataError(
+                    f"The column {column!r:.60} of {shown(name)} is text and not numbers: "
+                    f"{notes.get(column, 'it has words')}. Correct that, or leave it out of `input`. "
+                    "For a target with names, give `classes`."
+                )
+        self.classes = picks.classes
+        if isinstance(picks.target, str) and _is_text(schema.field(picks.target).type) and not self.classes:
+            self.classes = self._distinct(picks.target)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def read(self, index: int) -> dict[str, Any]:
+        start, size = self._stored([index])[0].item()
+        record = pickle.loads(self._objects.read(start, size))  # Our own, from a file that has no name.
+        for column in (self.picks.input, self.picks.target):
+            if isinstance(column, str) and isinstance(value := record[column], str) and is_sample(value):
+                root = posixpath.dirname(self._parts[self._part_of(index)].name)
+                record[column] = read_file(self._store, root, value.replace("\\", "/"))
+        return record
+
+    def locate(self, index: int) -> str:
+        part = self._parts[at := self._part_of(index)]
+        return f"{shown(part.name)}, row {part.first_row + index - self._starts[at]}"
+
+    def files(self) -> list[str]:
+        return list(dict.fromkeys(part.name for part in self._parts))
+
+    def _part_of(self, index: int) -> int:
+        return bisect.bisect_right(self._starts, index) - 1
+
+    def _stored(self, indices: list[int]) -> NDArray[Any]:
+        size = self._layout.itemsize
+        for at in sorted(self._unturned.intersection(map(self._part_of, indices))) if self._unturned else ():
+            with self._lock:
+                if at in self._unturned:
+                    row = self._starts[at]
+                    for batch in self._parts[at].load(self._columns):
+                        self._rows.write(row * size, self._turned(batch).tobytes())
+                        row += len(batch)
+                    self._unturned.remove(at)
+                    pa.default_memory_pool().release_unused()
+        return np.frombuffer(self._rows.gather([index * size for index in indices], size), self._layout)
+
+    def _turned(self, batch: Any) -> NDArray[Any]:
+        columns = [
+            c.cast(pa.timestamp("us", c.type.tz), safe=False) if pa.types.is_timestamp(c.type) else c for c in batch
+        ]
+        rows = [pickle.dumps(row) for row in pa.record_batch(columns, batch.schema.names).to_pylist()]
+        places = np.empty(len(rows), _PLACE)
+        places["size"] = list(map(len, rows))
+        places["start"] = self._objects.append(b"".join(rows)) + places["size"].cumsum() - places["size"]
+        return places
+
+    def _distinct(self, column: str) -> list[str] | None:
+        found: set[str] = set()
+        for batch in (batch for part in self._parts for batch in part.load([column])):
+            found.update(filter(None, batch[column].unique().to_pylist()))
+            if any(map(is_sample, itertools.islice(found, 1))):
+                return None
+            if len(found) > _MOST_CLASSES:
+                raise DataError(f"The column {column!r:.60} has over {_MOST_CLASSES:,} values: too many for classes.")
+        return sorted(found)
+
+
+class Numbers(Table):
+    """A table whose picked columns hold one number or class each. A batch of it is one gather."""
+
+    def __init__(self, table: Table) -> None:
+        vars(self).update(vars(table))
+        self._roles, self.picks = table.picks.roles, Picks()
+        layout = []
+        for role, columns in self._roles.items():
+            is_scalar = isinstance(columns, str) and role != "input"
+            is_whole = is_scalar and role == "target" and not pa.types.is_floating(self._schema.field(columns).type)
+            layout.append((role, "i8" if is_whole else "f4", () if is_scalar else (len(_listed(columns)),)))
+        self._layout = np.dtype([*layout, ("gap", "i4")])
+
+    @staticmethod
+    def suits(table: Table) -> bool:
+        def is_plain(column: str) -> bool:
+            kind = table._schema.field(column).type
+            if column == table.picks.target and table.classes:
+                return _is_text(kind)
+            return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+        return bool(table.picks.fields) and all(map(is_plain, table.picks.fields))
+
+    def read(self, index: int) -> dict[str, Any]:
+        return {
+            role: rows[0].item() if rows.dtype == "i8" else rows[0]
+            for role, rows in self.take(np.array([index])).items()
+        }
+
+    def take(self, indices: Indices) -> dict[str, NDArray[Any]]:
+        rows = self._stored(indices.tolist())
+        if rows["gap"].any():
+            at = rows["gap"].nonzero()[0][0]
+            column = self._columns[rows["gap"][at] - 1]
+            or_class = ", or one that is not among `classes`" * (
+                column == self._roles.get("target") and bool(self.classes)
+            )
+            raise DataError(
+                f"{self.locate(int(indices[at]))} has no value in the column {column!r:.60}{or_class}. Fill it in."
+            )
+        return {role: rows[role].copy() for role in self._roles}
+
+    def _turned(self, batch: Any) -> NDArray[Any]:
+        rows, numbers = np.zeros(len(batch), self._layout), {column: at for at, column in enumerate(self._columns, 1)}
+        for role, columns in self._roles.items():
+            for at, name in enumerate(_listed(columns)):
+                column = batch[name]
+                if _is_text(column.type):
+                    column = pc.index_in(column.cast(pa.string()), pa.array(self.classes, pa.string()))
+                rows["gap"][column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = numbers[name]
+                values = column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column
+                rows[role][(slice(None), at)[: rows[role].ndim]] = values.to_numpy(zero_copy_only=False)
+        return rows
+
+
+def _listed(columns: str | list[str]) -> list[str]:
+    return [columns] if isinstance(columns, str) else columns
+
+
+def _is_text(kind: Any) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)

@@ -1,0 +1,48 @@
+"""Opening a text file that a person has typed or saved."""
+
+import codecs
+import gzip
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from outsize.data.errors import DataError
+from outsize.data.storage.store import Store, shown
+
+LONGEST_LINE = 2**24
+
+
+@contextmanager
+def open_text(store: Store, name: str, encoding: str | None) -> Iterator[IO[str]]:
+    """UTF-8, unless a byte order mark says UTF-16. Any other encoding could only be guessed."""
+    with store.open(name) as stored:
+        binary: IO[bytes] = gzip.GzipFile(fileobj=stored) if name.lower().endswith(".gz") else stored  # type: ignore[assignment]
+        is_wide = binary.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        binary.seek(0)
+        is_utf8 = not encoding or codecs.lookup(encoding).name == "utf-8"
+        chosen = "utf-16" if is_wide and not encoding else "utf-8-sig" if is_utf8 else encoding
+        try:
+            with io.TextIOWrapper(binary, chosen, newline="") as file:
+                yield file
+        except UnicodeError as error:
+            near = (
+                error.object[max(0, error.start - 20) : error.end + 20] if isinstance(error, UnicodeDecodeError) else ""
+            )
+            raise _wrong_encoding(name, f"near {near!r}") from None
+
+
+def lines_of(file: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+        if len(line) == LONGEST_LINE:
+            raise DataError(f"{shown(name)}, line {number}, has over {LONGEST_LINE:,} characters. That is the most.")
+        if "\0" in line:
+            raise _wrong_encoding(name, f"line {number} has a zero byte")
+        yield line
+
+
+def _wrong_encoding(name: str, where: str) -> DataError:
+    return DataError(
+        f"{shown(name)} is not text in the expected encoding ({where}). Save it as UTF-8, or give its `encoding`, "
+        'such as "cp1252" for a file from Excel, or "utf-16-le".'
+    )

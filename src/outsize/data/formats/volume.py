@@ -1,0 +1,53 @@
+"""`Volume`: a scan, and where it lies in space."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+# Two grids agree if no corner is further from its partner than this share of a voxel.
+_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """A scan.
+
+    Attributes:
+        voxels: Three spatial dimensions, and a fourth for time or channels if there is one. Any rescaling is applied.
+        affine: 4 x 4. Takes an index to millimetres towards the right, the front and the top (RAS).
+    """
+
+    voxels: Tensor
+    affine: NDArray[np.float64]
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
+
+    @property
+    def nbytes(self) -> int:
+        return self.voxels.nbytes
+
+    def in_ras(self) -> "Volume":
+        """With its axes swapped and flipped, to run as nearly to the right, the front and the top as they can."""
+        directions = self.affine[:3, :3] / self.spacing
+        order = max(itertools.permutations(range(3)), key=lambda order: np.abs(directions[range(3), order]).sum())
+        array, affine = self.voxels.numpy().transpose(*order, *range(3, self.voxels.dim())), self.affine[:, [*order, 3]]
+        flipped = [axis for axis in range(3) if affine[axis, axis] < 0]
+        for axis in flipped:
+            affine[:, 3] += affine[:, axis] * (array.shape[axis] - 1)
+            affine[:, axis] *= -1
+        return Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine)
+
+    def disagreement(self, other: "Volume") -> str | None:
+        """How their grids differ, if they do."""
+        shape, other_shape = list(self.voxels.shape[:3]), list(other.voxels.shape[:3])
+        if shape != other_shape:
+            return f"their shapes are {shape} and {other_shape}"
+        corners = np.array([[*corner, 1] for corner in itertools.product(*((0, size) for size in shape))])
+        gap = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
+        return None if gap <= _TOLERANCE * min(self.spacing) else f"their affines put them up to {gap:.3g} mm apart"

@@ -1,0 +1,296 @@
+"""`Loader`: batches that depend on the seed alone."""
+
+import dataclasses
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from outsize.data.errors import DataError, WorkerError, check_count
+from outsize.data.loading.crew import Crew
+from outsize.data.loading.epoch import Epoch, Indexed
+from outsize.data.loading.generators import Generators
+from outsize.data.loading.recipe import Made
+from outsize.data.loading.report import LoaderReport
+from outsize.data.loading.settings import Settings
+from outsize.data.loading.streams import Stream
+from outsize.data.moving import moved
+from outsize.data.order import Order
+from outsize.data.sources import Source, samples_of
+
+_STATE_VERSION = 1
+_MOST_ERRORS = 100
+
+
+class Loader:
+    """Batches from any source, made ahead by workers within the enclosing budget. Each iteration is the next epoch.
+
+    ```python
+    loader = outsize.Loader(outsize.data.open("pets/", size=224), batch_size=32, shuffle=True)
+    for batch in loader:
+        loss_fn(model(batch["input"]), batch["target"]).backward()
+    print(loader.report())
+    ```
+
+    Args:
+        source: Anything with a length and indexing, a tuple or dict of arrays, a Keras `PyDataset`, or a stream:
+            a generator function or an iterable.
+        batch_size: `None` if each sample is a batch already. Batches of a `PyDataset` are joined, that many at a time.
+        shuffle: Take the samples in another order in each epoch.
+        seed: Fixes the order, and every random number that the source and the functions below draw.
+        transform: Makes a sample of a sample.
+        num_workers: By default as many as help. With 0, the caller does all the work.
+        collate_fn: Makes a batch of a list of samples. By default they are stacked, as in a `DataLoader`.
+        drop_last: Leave out a last batch that is smaller.
+        worker_kind: `"threads"` vouches that the code can run in several at once.
+        batch_transform: Makes a batch of a batch, on `device`.
+        device: Where to put the batches.
+        lengths: Put samples of like length in one batch. One number for each sample, or a function of a sample.
+        shuffle_buffer: Among how many samples a stream is shuffled. By default 64 MiB of them, up to 10,000.
+        echo: Use each sample this often for one read, each time transformed anew. An epoch is that many times as long.
+        keep: Keep samples in RAM. By default, those of `data.open` if all fit in a quarter of the room.
+        on_error: With `"skip"`, a sample that raises is left out of its batch and counted.
+        timeout: After this many seconds on a few samples, a worker counts as hung.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        *,
+        seed: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        num_workers: int | Literal["auto"] = "auto",
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        drop_last: bool = False,
+        worker_kind: Literal["auto", "threads", "processes"] = "auto",
+        batch_transform: Callable[[Any], Any] | None = None,
+        device: str | torch.device | None = None,
+        lengths: Sequence[int] | Callable[[Any], int] | None = None,
+        shuffle_buffer: int | Literal["auto"] = "auto",
+        echo: int = 1,
+        keep: bool | Literal["auto"] = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        timeout: float = 600,
+    ) -> None:
+        named = None if device is None else torch.device(device)
+        as_dataloader = (batch_size, shuffle, seed, transform, num_workers, collate_fn, drop_last)
+        own = (worker_kind, batch_transform, named, lengths, shuffle_buffer, echo, keep, on_error, timeout)
+        self._set_up(Settings(samples_of(source), *as_dataloader, *own))
+
+    def _set_up(self, settings: Settings) -> None:
+        self._settings = settings
+        self._crew: Crew | None = None
+        self._running: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._epoch, self._batch, self._is_begun, self._epochs_announced = 0, 0, False, 0
+        self._batches = self._samples = self._skipped = 0
+        self._seconds, self._workers = 0.0, (0, 0)
+        self._waited: defaultdict[str, float] = defaultdict(float)
+        self._errors: list[str] = []
+
+    def __len__(self) -> int:
+        """The batches in an epoch. A stream has no length."""
+        return len(self._order(lengths=None))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self._stop_running()
+        if self._is_begun:
+            self._epoch, self._batch = self._epoch + 1, 0
+        self._is_begun = True
+        batches = self._run()
+        self._running = weakref.ref(batches)
+        return batches
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where it stands, as plain numbers."""
+        return {"version": _STATE_VERSION, "epoch": self._epoch, "batch": self._batch, **self._what_fixes_the_order()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next iteration gives the rest of that epoch, whatever the workers."""
+        if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"This is not the `state_dict` of a Loader of this release or an earlier one: {state!r:.100}"
+            )
+        own = self._what_fixes_the_order()
+        if differences := [
+            f"{key} was {state.get(key)!r} and is {own[key]!r}" for key in own if state.get(key) != own[key]
+        ]:
+            raise ValueError(
+                f"The state is that of other batches: {', '.join(differences)}. Make the loader as it was."
+            )
+        for name in ("epoch", "batch"):
+            check_count(name, state.get(name), least=0)
+        self._stop_running()
+        self._epoch, self._batch, self._is_begun = int(state["epoch"]), int(state["batch"]), False
+
+    def report(self) -> LoaderReport:
+        """How long the caller has waited, and for what."""
+        crew, records = self._crew, self._settings.samples.records
+        hits, reads = records.cache_counts if records else (0, 0)
+        return LoaderReport(
+            batches=self._batches,
+            samples=self._samples,
+            seconds=self._seconds,
+            waited=dict(self._waited),
+            threads=self._workers[0],
+            processes=self._workers[1],
+            kept_bytes=crew.kept.nbytes if crew else 0,
+            cache_hits=hits,
+            cache_reads=reads,
+            skipped=self._skipped,
+            errors=list(self._errors),
+            notes=list(crew.notes.values()) if crew else [],
+        )
+
+    def close(self) -> None:
+        """Stop the workers now, and not when the loader is collected. It can be used again."""
+        self._stop_running()
+        if self._crew:
+            self._crew.close()
+            self._crew = None
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _stop_running(self) -> None:
+        if running := self._running():
+            running.close()
+
+    def _run(self) -> Generator[Any, None, None]:
+        settings, last = self._settings, time.perf_counter()
+        if self._crew is None:
+            self._crew = Crew(settings)
+            weakref.finalize(self, self._crew.close)
+        crew, good_before, skipped_before = self._crew, self._samples, self._skipped
+        crew.begin_epoch(has_changed=self._announce_epoch())
+        key = f"{settings.seed},{self._epoch}"
+        finish = self._finisher(key)
+        try:
+            with closing(Epoch(crew, self._tickets(key))) as epoch:
+                asked = last
+                for made in epoch:
+                    self._batch += 1
+                    batches = [finish(made)] if made.content else []
+                    self._count(made, time.perf_counter() - asked, crew)
+                    self._seconds, last = self._seconds + (now := time.perf_counter()) - last, now
+                    del made
+                    if batches:
+                        yield batches.pop()  # Not held here, or it would lie beside the next one.
+                    asked = time.perf_counter()
+        except (WorkerError, KeyboardInterrupt):
+            self._crew = None
+            crew.close()
+            raise
+        finally:
+            self._seconds += time.perf_counter() - last
+        self._epoch, self._batch, self._is_begun = self._epoch + 1, 0, False
+        if self._samples == good_before and self._skipped - skipped_before >= self._samples_in_epoch():
+            raise DataError(f"Every sample of the epoch was bad. The first: {self._errors[0]}")
+
+    def _samples_in_epoch(self) -> int:
+        return 1 if self._settings.samples.stream else max(1, self._order(lengths=None).samples)
+
+    def _tickets(self, key: str) -> Indexed | Stream:
+        if self._settings.samples.stream:
+            return Stream(self._settings, key, self._batch)
+        return Indexed(self._order(self._lengths()), self._epoch, self._batch)
+
+    def _finisher(self, key: str) -> Callable[[Made], Any]:
+        transform, device = self._settings.batch_transform, self._settings.device
+        if not transform:
+            return lambda made: moved(made.content.pop(), device)
+        on_gpu = {}
+        if device and device.type == "cuda" and torch.backends.cuda.is_built():
+            torch.cuda.init()
+            on_gpu["gpu"] = torch.cuda.default_generators[torch.empty(0, device=device).device.index]
+        generators = Generators(transform, besides=on_gpu)
+
+        def finish(made: Made) -> Any:
+            started = time.perf_counter()
+            with generators.seeded(f"{key},batch,{self._batch}"):
+                batch = transform(moved(made.content.pop(), device))
+            made.own_seconds = time.perf_counter() - started
+            return batch
+
+        return finish
+
+    def _count(self, made: Made, waited: float, crew: Crew) -> None:
+        good = made.samples - len(made.skipped)
+        self._batches, self._samples = self._batches + bool(good), self._samples + good
+        self._workers = crew.threads.wanted, crew.processes.ready
+        if made.skipped:
+            self._skipped += len(made.skipped)
+            self._errors += made.skipped[: _MOST_ERRORS - len(self._errors)]
+        if made.own_seconds:
+            self._waited["batch_transform"] += made.own_seconds
+        share = (waited - made.own_seconds) / (sum(made.seconds.values()) or 1)
+        for stage, seconds in made.seconds.items():
+            self._waited[stage] += seconds * share
+
+    def _announce_epoch(self) -> bool:
+        """Call the hooks of a Keras dataset for every epoch up to this one, since they often shuffle it."""
+        source = self._settings.samples.source
+        if not (self._settings.samples.are_batches and hasattr(source, "on_epoch_end")):
+            return False
+        generators = Generators(source)
+        for epoch in range(self._epochs_announced, self._epoch + 1):
+            with generators.seeded(f"{self._settings.seed},{epoch},hooks"):
+                if epoch:
+                    source.on_epoch_end()
+                source.on_epoch_begin()
+        self._epochs_announced = max(self._epochs_announced, self._epoch + 1)
+        return True
+
+    def _order(self, lengths: NDArray[np.integer] | None) -> Order:
+        s = self._settings
+        return Order(len(s.samples), s.samples_per_batch, s.shuffle, s.seed, s.drop_last, s.share, lengths, s.echo)
+
+    def _lengths(self) -> NDArray[np.integer] | None:
+        settings = self._settings
+        if (lengths := settings.lengths) is None:
+            return None
+        if callable(measure := lengths):
+            source = settings.samples.source
+            with Loader(source, 256, seed=settings.seed, transform=measure, collate_fn=np.array) as measuring:
+                lengths = np.concatenate([each.astype(np.int32) for each in measuring])
+            self._settings = dataclasses.replace(settings, lengths=lengths)
+        found = np.asarray(lengths)
+        if found.shape != (len(settings.samples),) or found.dtype.kind not in "iuf":
+            raise ValueError(f"`lengths` needs a number for each of the {len(settings.samples):,} samples.")
+        return found
+
+    def _what_fixes_the_order(self) -> dict[str, Any]:
+        s, is_stream = self._settings, bool(self._settings.samples.stream)
+        return {
+            "samples": None if is_stream else self._order(lengths=None).samples,
+            "batch_size": int(s.samples_per_batch),
+            "shuffle": bool(s.shuffle),
+            "seed": int(s.seed),
+            "echo": int(s.echo),
+            "by_length": s.lengths is not None,
+            "shuffle_buffer": s.shuffle_buffer if is_stream else None,
+        }
+
+
+def settings_of(loader: Loader) -> Settings:
+    return loader._settings
+
+
+def loader_with(settings: Settings, **changes: Any) -> Loader:
+    """A new one, at the start of its first epoch."""
+    loader = Loader.__new__(Loader)
+    loader._set_up(dataclasses.replace(settings, **changes))
+    return loader

@@ -1,0 +1,72 @@
+"""A loader's options, checked."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from outsize.data.errors import check_choice, check_count
+from outsize.data.sources import Samples
+
+MOST_WORKERS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """The arguments of `Loader`, and two that only `fit` sets.
+
+    Attributes:
+        share: The part of the seed's own shuffle of the source that is used.
+        is_evaluating: The source's own random crop is left out.
+    """
+
+    samples: Samples
+    batch_size: int | None
+    shuffle: bool
+    seed: int
+    transform: Callable[[Any], Any] | None
+    num_workers: int | Literal["auto"]
+    collate_fn: Callable[[list[Any]], Any] | None
+    drop_last: bool
+    worker_kind: Literal["auto", "threads", "processes"]
+    batch_transform: Callable[[Any], Any] | None
+    device: torch.device | None
+    lengths: Sequence[int] | Callable[[Any], int] | None
+    shuffle_buffer: int | Literal["auto"]
+    echo: int
+    keep: bool | Literal["auto"]
+    on_error: Literal["raise", "skip"]
+    timeout: float
+    share: range | None = None
+    is_evaluating: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", 1 if self.batch_size is None else self.batch_size, least=1)
+        check_count("seed", self.seed, least=0)
+        check_count("echo", self.echo, least=1)
+        for name, least in (("num_workers", 0), ("shuffle_buffer", 1)):
+            if (value := getattr(self, name)) != "auto":
+                check_count(name, value, least=least)
+        if self.num_workers != "auto" and self.num_workers > MOST_WORKERS:
+            raise ValueError(f'`num_workers` can be {MOST_WORKERS} at most. "auto" finds the number that helps.')
+        check_choice("shuffle", self.shuffle, [False, True])
+        check_choice("worker_kind", self.worker_kind, ["auto", "threads", "processes"])
+        check_choice("keep", self.keep, ["auto", False, True])
+        check_choice("on_error", self.on_error, ["raise", "skip"])
+        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < math.inf:
+            raise ValueError(f"`timeout` is a number of seconds above 0, not {self.timeout!r:.60}.")
+        for name in ("transform", "collate_fn", "batch_transform"):
+            if (code := getattr(self, name)) is not None and not callable(code):
+                raise TypeError(f"`{name}` has to be a function, not an object of type {type(code).__name__}.")
+        if self.samples.stream and (self.lengths is not None or self.keep is True or self.echo > 1):
+            raise ValueError("`lengths`, `keep` and `echo` need a source that can be indexed. `data.pack` makes one.")
+
+    @property
+    def samples_per_batch(self) -> int:
+        return self.batch_size or 1
+
+    @property
+    def are_batches(self) -> bool:
+        return self.batch_size is None or self.samples.are_batches

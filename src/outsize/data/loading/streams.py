@@ -1,0 +1,137 @@
+"""Taking batches from a stream, through a bounded shuffle."""
+
+import itertools
+import queue
+import random
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from outsize.data.errors import WorkerError
+from outsize.data.loading.generators import Generators
+from outsize.data.loading.recipe import Ticket
+from outsize.data.loading.settings import Settings
+from outsize.data.loading.threads import one_torch_thread, stack_of
+from outsize.data.order import seed_of
+from outsize.data.trees import copied, size_of
+from outsize.memory import room
+from outsize.memory.sizes import MIB
+
+_BUFFER_BYTES, _MOST_IN_BUFFER = 64 * MIB, 10_000
+_BATCHES_AHEAD = 2
+
+
+class Stream:
+    """The tickets of one epoch. To start in the middle, it runs the stream up to there.
+
+    Its random numbers are seeded anew for each batch. If it draws none for the first, it moves to a thread.
+    """
+
+    def __init__(self, settings: Settings, epoch_key: str, start: int) -> None:
+        self._settings, self._epoch_key = settings, epoch_key
+        self._generators = Generators(settings.samples.stream)
+        self._ahead: queue.Queue[Ticket | BaseException | None] = queue.Queue(_BATCHES_AHEAD)
+        self._thread: threading.Thread | None = None
+        self._is_closed, self._draws, self._sample_bytes = False, False, 0
+        self._may_move = settings.num_workers != 0 and room.other_threads_may_read_tensors()
+        self._begin(start)
+
+    def is_ready(self) -> bool:
+        return self._thread is None or not self._ahead.empty()
+
+    def next(self) -> Ticket | None:
+        if self._thread is None:
+            ticket = self._next_here()
+            fits = (_BATCHES_AHEAD + 1) * self._settings.samples_per_batch * self._sample_bytes * 8 <= self._room_bytes
+            if ticket and self._may_move and fits and not self._draws:
+                self._moved_at, self._thread = self._number, threading.Thread(target=self._work_ahead, daemon=True)
+                self._thread.start()
+            self._may_move = False
+            return ticket
+        try:
+            outcome = self._ahead.get(timeout=self._settings.timeout)
+        except queue.Empty:
+            raise WorkerError(
+                f"The stream gave no batch for {self._settings.timeout:g} s. If it is only slow, raise the loader's "
+                f"`timeout`. It is at:\n{stack_of(self._thread.ident)}"
+            ) from None
+        if isinstance(outcome, Exception) and self._number == self._moved_at:
+            self._thread = None  # It may be bound to its thread, as SQLite's connections are.
+            self._begin(self._number)
+            return self._next_here()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._thread and self._thread is not threading.current_thread():
+            while not self._ahead.empty():
+                self._ahead.get()
+            self._thread.join(1)
+
+    def _begin(self, start: int) -> None:
+        self._samples, self._number, self._room_bytes = self._mixed(), 0, room.room_bytes()
+        while self._number < start and self._next_here():
+            pass
+
+    def _next_here(self) -> Ticket | None:
+        room.make_room(2 * self._settings.samples_per_batch * self._sample_bytes)
+        with self._generators.seeded(f"{self._epoch_key},stream,{self._number}"), one_torch_thread():
+            seeded = self._generators.states() if self._may_move else None
+            ticket = self._take()
+            self._draws |= self._may_move and self._generators.states() != seeded
+        return ticket
+
+    def _work_ahead(self) -> None:
+        outcome: Ticket | BaseException | None
+        with one_torch_thread():
+            while not self._is_closed:
+                try:
+                    outcome = self._take()
+                except BaseException as error:
+                    outcome = error
+                self._ahead.put(outcome)
+                if not isinstance(outcome, Ticket):
+                    return
+
+    def _take(self) -> Ticket | None:
+        size, started = self._settings.samples_per_batch, time.perf_counter()
+        taken = list(itertools.islice(self._samples, size))
+        if len(taken) < (size if self._settings.drop_last else 1):
+            return None
+        indices, samples = zip(*taken, strict=True)
+        number, self._number, seconds = self._number, self._number + 1, time.perf_counter() - started
+        return Ticket(self._epoch_key, number, np.array(indices), number * size, list(samples), seconds=seconds)
+
+    def _numbered(self) -> Iterator[tuple[int, Any]]:
+        assert self._settings.samples.stream
+        index = -1
+        try:
+            for index, sample in enumerate(self._settings.samples.stream()):
+                self._sample_bytes = self._sample_bytes or size_of(sample)
+                yield index, copied(sample)  # Many a generator fills the same array again.
+        except Exception as error:
+            error.add_note(f"This happened while reading sample {index + 1} of the stream.")
+            raise
+
+    def _mixed(self) -> Iterator[tuple[int, Any]]:
+        samples = self._numbered()
+        if not self._settings.shuffle:
+            yield from samples
+            return
+        buffer, length = list(itertools.islice(samples, 1)), self._settings.shuffle_buffer
+        if length == "auto":
+            length = max(2, min(_BUFFER_BYTES // max(1, self._sample_bytes), _MOST_IN_BUFFER))
+        room.require_room(length * self._sample_bytes, "The shuffle buffer", ", or lower `shuffle_buffer`")
+        room.make_room(length * self._sample_bytes)
+        buffer += itertools.islice(samples, length - 1)
+        generator = random.Random(seed_of(self._epoch_key, "shuffle"))
+        for sample in samples:
+            at = int(generator.random() * len(buffer))
+            yield buffer[at]
+            buffer[at] = sample
+        yield from sorted(buffer, key=lambda _: generator.random())

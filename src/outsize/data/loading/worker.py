@@ -1,0 +1,159 @@
+"""A worker process. It is started afresh and never forked, so it inherits no lock and runs no script again."""
+
+import ctypes
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from outsize.data.loading import wire
+from outsize.data.loading.steps import Failure, Keys, Spent, Step
+from outsize.data.trees import copied
+from outsize.memory.tiers import system
+
+_PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_READINGS = 0.5
+
+
+class Parcel(NamedTuple):
+    """The user's code for one step.
+
+    Attributes:
+        shared: The offset and length of each large array, in the file that all workers map.
+        trial: An argument for which it has to give the same result twice.
+    """
+
+    stage: str
+    is_foreign: bool
+    body: bytes
+    shared: list[tuple[int, int]]
+    trial: list[Any]
+
+
+class Load(NamedTuple):
+    parcels: list[Parcel]
+    default_dtype: str
+
+
+class Run(NamedTuple):
+    stages: list[str]
+    values: list[Any]
+    keys: Keys
+
+
+class Reply(NamedTuple):
+    result: Any
+    error: Exception | None
+    held_bytes: int
+
+
+class _Worker:
+    def __init__(self, timeout: float, shared_file: int, crash_file: int) -> None:
+        self._timeout, self._shared_file, self._crash_file = timeout, shared_file, crash_file
+        self._has_torch, self._default_dtype = False, "float32"
+        self._steps: dict[str, Step] = {}
+        self._held_bytes, self._next_reading = 0, 0.0
+
+    def answer(self, parts: list[Any]) -> Any:
+        message = wire.decode(parts)
+        if isinstance(message, Load):
+            return self._load(message)
+        faulthandler.dump_traceback_later(self._timeout, exit=True, file=self._crash_file)
+        try:
+            self._notice_torch()
+            if not self._has_torch:
+                # The code may import torch as it runs, and draw from it unseeded. Then it has to run again.
+                result = self._run(message._replace(values=copied(message.values)))
+                if not self._notice_torch():
+                    return result
+            return self._run(message)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _load(self, message: Load) -> None:
+        self._default_dtype, self._steps = message.default_dtype, {}
+        for parcel in message.parcels:
+            memory = memoryview(mmap.mmap(self._shared_file, 0, access=mmap.ACCESS_COPY) if parcel.shared else b"")
+            function = pickle.loads(parcel.body, buffers=[memory[at : at + size] for at, size in parcel.shared])
+            self._steps[parcel.stage] = Step(parcel.stage, function, is_foreign=parcel.is_foreign)
+        self._notice_torch()
+        for parcel in message.parcels:
+            trial = Run([parcel.stage], parcel.trial, Keys("", [0], [0]))
+            if parcel.trial and wire.encode(self._run(trial)[0]) != wire.encode(self._run(trial)[0]):
+                raise ValueError("it keeps a state of its own, and gave two results for one sample")
+
+    def _run(self, message: Run) -> tuple[list[Any], list[Spent]]:
+        values, spent = message.values, []
+        for stage in message.stages:
+            values, cost = self._steps[stage].run(values, message.keys, owns_generators=True)
+            spent.append(cost)
+        return [Failure(_sendable(v.error), v.stage) if type(v) is Failure else v for v in values], spent
+
+    def _notice_torch(self) -> bool:
+        """Whether it has been imported since the last time."""
+        if self._has_torch or not (torch := sys.modules.get("torch")):
+            return False
+        self._has_torch = True
+        torch.set_default_dtype(getattr(torch, self._default_dtype))
+        for step in self._steps.values():
+            step.look_again()
+        return True
+
+    def held_bytes(self, *, is_due: bool) -> int:
+        """Its share of the memory, and the most that its work has taken on top of that."""
+        if is_due or time.monotonic() > self._next_reading:
+            usage = psutil.Process().memory_full_info()
+            self._held_bytes = getattr(usage, "pss", usage.uss) + max(0, system.high_water_bytes() - usage.rss)
+            self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
+        return self._held_bytes
+
+
+def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None:
+    _die_with(parent)
+    inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # What the user's code prints must not mix with the replies.
+    faulthandler.enable(crash_file)
+    worker = _Worker(timeout, shared_file, crash_file)
+    with suppress(EOFError, BrokenPipeError):
+        for served in range(sys.maxsize):
+            parts = wire.receive(inbox)
+            try:
+                reply = wire.encode(Reply(worker.answer(parts), None, worker.held_bytes(is_due=served < 3)))
+            except Exception as error:
+                reply = wire.encode(Reply(None, _sendable(error), worker.held_bytes(is_due=False)))
+            wire.send(outbox, reply)
+            del parts, reply
+
+
+def _sendable(error: Exception) -> Exception:
+    where = "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
+    try:
+        error = wire.decode(wire.encode(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(where)
+    return error
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":  # This holds even if the user's code never lets go of the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,181 @@
+"""`data.open` and `data.read_volume`."""
+
+import codecs
+import math
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from outsize.data.errors import DataError, check_choice, check_count
+from outsize.data.finding import FORMATS, Finder
+from outsize.data.formats import dicom, nifti
+from outsize.data.formats.files import read_file
+from outsize.data.formats.folders import samples_among
+from outsize.data.formats.volume import Volume
+from outsize.data.packing.packed import Packed
+from outsize.data.padding import Padding
+from outsize.data.picking import Fields, Picker, Picks
+from outsize.data.records import Records
+from outsize.data.shaping import Shaping
+from outsize.data.storage.cache import Cache
+from outsize.data.storage.store import is_url, shown, store_of
+from outsize.memory.sizes import parse_limit
+from outsize.memory.tiers import disk
+
+Path = str | os.PathLike[str]
+_USUAL_CROP = (0.08, 1.0)
+
+
+def open(
+    path: Path,
+    *,
+    input: str | Sequence[str] | None = None,
+    target: str | Sequence[str] | None = None,
+    weight: str | None = None,
+    masks: Path | None = None,
+    classes: Sequence[str] | None = None,
+    size: int | Sequence[int] | None = None,
+    random_crop: bool | tuple[float, float] = False,
+    spacing: float | Sequence[float] | None = None,
+    pad: int | None = None,
+    channels: Literal[1, 3, 4] = 3,
+    channels_last: bool = False,
+    raw: bool = False,
+    cache: int | str | None = "auto",
+    retries: int = 3,
+    storage_options: Mapping[str, Any] | None = None,
+    format: str | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    skip_rows: int = 0,
+) -> Records:
+    """Open data as it is, and load none of it.
+
+    ```python
+    photos = outsize.data.open("pets/", size=224)
+    scans = outsize.data.open("Task04_Hippocampus/", spacing=1.0, pad=16)
+    rows = outsize.data.open("s3://bucket/sales/*.parquet", target="price")
+    ```
+
+    Args:
+        path: A file, a folder, a pattern or an fsspec URL.
+        input: The field that is the input, or several to join into a vector. In a table, by default all but the target.
+        target: Likewise.
+        weight: The field that is a sample's weight.
+        masks: A folder or a pattern, with a mask for each input, named alike.
+        classes: The names of the targets, in their order. By default those found, sorted.
+        size: Resize each input and its mask to this.
+        random_crop: Resize a random part of each image: 8 to 100% of its area, or the shares given.
+        spacing: Resample each scan to voxels of this many millimetres.
+        pad: Pad the samples of a batch to their largest, and on to a multiple of this. A job's loss leaves that out.
+        channels: Make every input image grey (1), RGB (3) or RGBA (4).
+        channels_last: The channels come last, as Keras wants them.
+        raw: Keep the stored type. Otherwise images are float32 from 0 to 1, scans float32, and masks int64.
+        cache: Keep this much of what is read on the local disk. By default a tenth of the free disk for a URL.
+        retries: How often a read that fails is tried again.
+        storage_options: For fsspec, such as credentials.
+        format: `"csv"`, `"parquet"`, `"hdf5"`, `"tar"`, `"tfrecord"`, `"list"`, `"rows"` (of `.npy` or `.npz` files)
+            or `"files"` (each is a sample). By default the names tell.
+        encoding: Of a CSV file or a list. By default UTF-8.
+        delimiter: Of a CSV file. By default the one that splits its lines alike.
+        decimal: The mark in a CSV file's numbers, if they do not tell.
+        header: Whether a CSV file has one, if its first line has numbers.
+        skip_rows: The lines before that.
+
+    Raises:
+        DataError: The data is missing, damaged or ambiguous.
+    """
+    check_count("retries", retries, least=0)
+    check_choice("format", format, [None, *FORMATS])
+    check_choice("channels", channels, [1, 3, 4])
+    if pad is not None:
+        check_count("pad", pad := 1 if pad is True else pad, least=1)
+    if classes is not None and (isinstance(classes, str) or len(set(map(str, classes))) != len(classes)):
+        raise ValueError(f"`classes` is a list of names, each of them once, not {classes!r:.80}.")
+    picks = Picks(_fields("input", input), _fields("target", target), _fields("weight", weight))
+    picks = picks._replace(classes=None if classes is None else list(map(str, classes)))
+    shaping = Shaping(*_checked_geometry(size, random_crop, spacing), channels, channels_last, raw)
+    dialect = _checked_dialect(encoding, delimiter, decimal, header, skip_rows)
+
+    store, name = store_of(path, storage_options, retries)
+    store.cache = _cache(cache, is_remote=store.is_remote)
+    finder = Finder(store, picks, format, dialect)
+    if masks is not None and is_url(os.fspath(masks)) != store.is_remote:
+        raise ValueError("The inputs and `masks` have to be on the same storage.")
+    reader = finder.find(name) if masks is None else finder.find_pairs(name, store_of(masks, storage_options)[1])
+    if not len(reader):
+        raise DataError(f"{shown(name)} has no samples. Check the path.")
+
+    names = reader.classes or picks.classes
+    picker = Picker(finder.picks, names, unwraps=finder.format == "tfrecord") if finder.picks.roles else None
+    padding = Padding(pad, channels_last) if pad else None
+    if isinstance(reader, Packed):
+        return Records(store, reader, picker, shaping if size else None, padding or reader.padding, names)
+    return Records(store, reader, picker, shaping, padding, names)
+
+
+def read_volume(path: Path) -> Volume:
+    """A NIfTI file, a DICOM file or a folder with one DICOM series, with its axes as they are stored."""
+    store, name = store_of(path)
+    if name.lower().endswith((*nifti.SUFFIXES, ".img", ".img.gz")):
+        return nifti.read_nifti(store, name)
+    if not name.lower().endswith(dicom.SUFFIXES) and store.is_folder(name):
+        found = [each for each in samples_among(store, name, store.walk(name)) if each.endswith("\1")]
+        if len(found) != 1:
+            raise DataError(
+                f"{shown(name)} has {len(found)} DICOM series, and not one. `data.open` gives each by itself."
+            )
+        return read_file(store, name, found[0])
+    if not dicom.is_dicom(store, name):
+        raise DataError(f"{shown(name)} is neither NIfTI nor DICOM. Convert it to one of them.")
+    return dicom.read_series(store, [name])
+
+
+def _fields(role: str, fields: Any) -> Fields:
+    if fields is None or isinstance(fields, str):
+        return fields
+    if not hasattr(fields, "__len__") or not len(fields) or not all(isinstance(field, str) for field in fields):
+        raise TypeError(f"`{role}` is the name of a field or a list of names, not {fields!r:.80}.")
+    return list(fields)
+
+
+def _checked_geometry(size: Any, crop: Any, spacing: Any) -> tuple[Any, Any, Any]:
+    if size is not None:
+        sizes = list(size) if hasattr(size, "__len__") and len(size) in (1, 2, 3) else [size]
+        for each in sizes:
+            check_count("size", each, least=1)
+        size = tuple(map(int, sizes)) if hasattr(size, "__len__") else int(size)
+    if spacing is not None:
+        given, spacing = spacing, tuple(spacing) if hasattr(spacing, "__len__") else (spacing,) * 3
+        if len(spacing) != 3 or not all(hasattr(mm, "__float__") and 0 < mm < math.inf for mm in spacing):
+            raise ValueError(f"`spacing` is one number of millimetres above 0, or three, not {given!r:.80}.")
+        if size:
+            raise ValueError("Give `size` or `spacing`, and not both. `pad` lets scans of one spacing be stacked.")
+    crop = _USUAL_CROP if crop is True else crop or None
+    if crop and not (size and isinstance(crop, tuple | list) and len(crop) == 2 and 0 < crop[0] <= crop[1] <= 1):
+        raise ValueError("`random_crop` needs a `size`, and is True or two shares of the area, such as (0.5, 1.0).")
+    return size, crop, spacing
+
+
+def _checked_dialect(encoding: Any, delimiter: Any, decimal: Any, header: Any, skip_rows: Any) -> dict[str, Any]:
+    check_choice("decimal", decimal, [None, ".", ","])
+    check_count("skip_rows", skip_rows, least=0)
+    if header is not None and not isinstance(header, bool):
+        raise ValueError(f"`header` is True or False, not {header!r:.60}. `skip_rows` skips the lines before it.")
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1):
+        raise ValueError(f"`delimiter` is one character, not {delimiter!r:.60}.")
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f'`encoding` is a name such as "utf-8" or "cp1252", not {encoding!r:.60}.') from None
+    return {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "header": header, "skip_rows": skip_rows}
+
+
+def _cache(size: int | str | None, *, is_remote: bool) -> Cache | None:
+    if not size or (size == "auto" and not is_remote):
+        return None
+    free_bytes = shutil.disk_usage(disk.choose_folder(None)).free
+    return Cache(parse_limit("10%" if size == "auto" else size).resolve(0, free_bytes))

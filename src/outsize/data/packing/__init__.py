@@ -1,0 +1,1 @@
+"""Preprocessing once, into a few large shards."""

@@ -1,0 +1,78 @@
+"""A digest of a source or a transform, which is the same in every process for as long as they are."""
+
+import hashlib
+import os
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from outsize.data.loading.reachable import is_array, is_plain, is_users_code, reachable
+from outsize.data.records import Records
+from outsize.data.storage.store import Store
+
+_BYTES_AT_ONCE = 2**24
+
+
+def fingerprint(thing: Any) -> str:
+    """Of its values, of the user's code in it, and of the sizes and times of the files that it names."""
+    digest = hashlib.blake2b(digest_size=16)
+    for way, value in reachable(thing, everything=True):
+        for trait in (way, *(() if isinstance(value, np.ndarray) else [type(value).__qualname__])):
+            digest.update(trait.encode(errors="surrogatepass"))
+        for trait in _traits(value):
+            digest.update(trait if isinstance(trait, bytes) else ascii(trait).encode())
+    return digest.hexdigest()
+
+
+def _traits(value: Any) -> Iterator[Any]:
+    if isinstance(value, Records):
+        options = value.shaping and vars(value.shaping) | {"most_bytes": 0}
+        yield len(value), value.classes, value.padding, options, value.picker and vars(value.picker)
+        yield from (value.store.stamp(name) + name for name in value.reader.files())
+        yield from _traits(np.asarray(getattr(value.reader, "labels", ())))
+    elif isinstance(value, str | os.PathLike):
+        yield os.fspath(value)
+        if len(os.fspath(value)) < 4096 and os.path.isfile(value):  # noqa: PTH113
+            yield Store().stamp(os.fspath(value))
+    elif is_plain(value):
+        yield value
+    elif isinstance(value, np.memmap) and value.filename:
+        yield value.shape, value.dtype, Store().stamp(str(value.filename))
+    elif is_array(value):
+        yield tuple(value.shape), str(value.dtype)
+        yield from _contents(value)
+    elif isinstance(value, set | frozenset):
+        yield sorted(repr(each) for each in value if is_plain(each))
+    elif isinstance(value, types.FunctionType | types.BuiltinFunctionType | type):
+        yield _code(value.__code__) if is_users_code(value) else value.__qualname__  # type: ignore[union-attr]
+    elif type(value).__module__.startswith("h5py") and hasattr(value, "file"):
+        yield value.name, Store().stamp(value.file.filename)
+    elif isinstance(value, torch.dtype | np.dtype | re.Pattern | slice | np.ufunc):
+        yield repr(value)
+
+
+def _contents(array: Any) -> Iterator[bytes]:
+    rows = array if array.ndim else array[None]
+    step = max(1, len(rows) * _BYTES_AT_ONCE // max(1, rows.nbytes))
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step]
+        if isinstance(part, torch.Tensor):
+            part = part.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        yield ascii(part.tolist()).encode() if part.dtype.hasobject else part.tobytes()
+
+
+def _code(code: types.CodeType) -> Any:
+    """Without its place in the file, so that a comment changes nothing."""
+    constants = [
+        _code(each)
+        if isinstance(each, types.CodeType)
+        else sorted(map(repr, each))
+        if isinstance(each, frozenset)
+        else each
+        for each in code.co_consts
+    ]
+    return code.co_code, code.co_names, constants

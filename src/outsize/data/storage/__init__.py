@@ -1,0 +1,1 @@
+"""Where the bytes come from: local and remote files, a cache, and scratch space."""

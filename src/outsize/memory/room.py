@@ -1,0 +1,48 @@
+"""What the parts above the engine may ask of the process's limit. With no budget, `"auto"` stands in."""
+
+from outsize.memory import machine
+from outsize.memory.engine import CPU, engine
+from outsize.memory.pager import Pager
+from outsize.memory.sizes import parse_limit
+
+
+def room_bytes() -> int:
+    """What would be free if all that can be moved out had gone."""
+    if pager := _bounded_host():
+        with engine().exclusively():
+            return pager.room_bytes()
+    return parse_limit("auto").resolve(0, machine.available_bytes())
+
+
+def make_room(nbytes: int = 0) -> None:
+    """Free what the tenants were promised and `nbytes` more, as far as that is possible."""
+    if (pager := _bounded_host()) and pager.free_bytes() < nbytes:
+        with engine().exclusively():
+            pager.make_room(min(0, pager.free_bytes()), spare_bytes=nbytes - min(0, pager.free_bytes()))
+
+
+def require_room(nbytes: int, purpose: str, advice: str) -> None:
+    """Raise `BudgetError` if that much cannot be had."""
+    if pager := _bounded_host():
+        with engine().exclusively():
+            if not pager.can_fit(nbytes):
+                raise pager.no_room(nbytes).explain(purpose, advice)
+
+
+def is_short() -> bool:
+    """Whether tensors have had to be evicted from the process's memory."""
+    return _has_engine() and not engine().pagers[CPU].is_calm
+
+
+def other_threads_may_read_tensors() -> bool:
+    """Not where evicting a tensor takes its address away."""
+    return not _has_engine() or engine().host.keeps_addresses
+
+
+def _has_engine() -> bool:
+    return bool(engine.cache_info().currsize)  # Making one takes a second.
+
+
+def _bounded_host() -> Pager | None:
+    is_bounded = _has_engine() and CPU in engine().tilings and not engine().is_inherited
+    return engine().pagers[CPU] if is_bounded else None

@@ -1,0 +1,1 @@
+"""Layers and losses in plain torch, for batches whose samples differ in size."""

@@ -1,0 +1,138 @@
+"""`Augment`: random rotation, shift, scale, flip and crop of a whole batch, on its device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import affine_grid, grid_sample
+
+from outsize.memory import private
+from outsize.nn.extents import extent_of, is_padding
+
+
+class Augment(nn.Module):
+    """A `batch_transform` for 2D and 3D batches. Each sample is moved in its own way, and its mask along with it.
+
+    ```python
+    outsize.Loader(scans, 4, batch_transform=outsize.Augment(rotate=15, scale=0.1, flip=[0]), device="cuda")
+    ```
+
+    It takes a tensor, `[input, target, ...]` or a dict with those keys. What comes in from outside is 0.
+    After `eval()`, it only crops, in the middle.
+
+    Args:
+        rotate: Up to this many degrees either way, about each axis.
+        shift: Up to this share of the size either way, along each axis.
+        scale: Enlarge or shrink by up to this share, or by a factor between two.
+        flip: The spatial axes to flip, half of the time each. `True` is the last: left with right.
+        crop: Take a part of this size, at a random place.
+        channels_last: Where the channels are.
+    """
+
+    def __init__(
+        self,
+        *,
+        rotate: float = 0,
+        shift: float = 0,
+        scale: float | tuple[float, float] = 0,
+        flip: bool | Sequence[int] = False,
+        crop: int | Sequence[int] | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        super().__init__()
+        self.scale = (1 - scale, 1 + scale) if isinstance(scale, int | float) else tuple(scale)
+        if not (0 <= rotate <= 180 and 0 <= shift <= 1 and len(self.scale) == 2 and 0 < self.scale[0] <= self.scale[1]):
+            raise ValueError(
+                "`rotate` is 0 to 180 degrees, `shift` 0 to 1, and `scale` below 1 or two factors above 0."
+            )
+        if not isinstance(flip, bool | Sequence):
+            raise TypeError(f"`flip` is True or a list of axes, such as [{flip!r:.20}].")
+        self.flip = [-1] * flip if isinstance(flip, bool) else list(flip)
+        self.rotate, self.shift, self.crop, self.channels_last = rotate, shift, crop, channels_last
+
+    def forward(self, batch: Any) -> Any:
+        if isinstance(batch, Tensor):
+            return self._moved([batch])[0]
+        is_named = isinstance(batch, Mapping)
+        if is_named and "input" not in batch:
+            raise ValueError(f"Augment needs a batch with an `input`, and this has the keys {list(batch)}.")
+        keys = [key for key in ("input", "target", "weight") if key in batch] if is_named else range(min(3, len(batch)))
+        result: Any = dict(batch) if is_named else list(batch)
+        for key, tensor in zip(keys, self._moved([batch[key] for key in keys]), strict=True):
+            result[key] = tensor
+        return result
+
+    def _moved(self, parts: list[Any]) -> list[Any]:
+        if not isinstance(parts[0], Tensor) or parts[0].dim() not in (4, 5):
+            got = list(parts[0].shape) if isinstance(parts[0], Tensor) else type(parts[0]).__name__
+            raise ValueError(f"Augment takes batches with channels and 2 or 3 spatial dimensions, not {got}.")
+        if not self.training and self.crop is None:
+            return parts
+        size = self._channels_first(parts[0], parts[0].dim()).shape[2:]
+        grids = {at: self._channels_first(p, len(size) + 2) for at, p in enumerate(parts) if isinstance(p, Tensor)}
+        grids = {at: grid for at, grid in grids.items() if grid.shape[2:] == size}
+        if 1 in grids and not private.is_fake(grids[1]) and is_padding(grids[1]).any():
+            moved = self._each_in_its_extent(grids)
+        else:
+            moved = self._resampled(grids)
+        return [self._as_given(moved[at], part) if at in moved else part for at, part in enumerate(parts)]
+
+    def _each_in_its_extent(self, grids: dict[int, Tensor]) -> dict[int, Tensor]:
+        """So that the padding stays where a loss expects it."""
+        rows = []
+        for row, target in enumerate(grids[1]):
+            own = (slice(None), slice(None), *map(slice, extent_of(target, target.dim() - 1, channels_last=False)))
+            rows.append(moved := self._resampled({at: grid[row : row + 1][own] for at, grid in grids.items()}))
+            for at in grids if self.crop is None else ():
+                inside, moved[at] = moved[at], grids[at][row : row + 1].clone()
+                moved[at][own] = inside
+        return {at: torch.cat([moved[at] for moved in rows]) for at in grids}
+
+    def _resampled(self, grids: dict[int, Tensor]) -> dict[int, Tensor]:
+        count, _, *size = grids[0].shape
+        crop = size if self.crop is None else [self.crop] * len(size) if isinstance(self.crop, int) else list(self.crop)
+        if len(crop) != len(size) or min(crop) < 1 or not all(-len(size) <= axis < len(size) for axis in self.flip):
+            raise ValueError(f"`crop` and `flip` have to suit the {len(size)} spatial dimensions of the batch.")
+        dtype = torch.promote_types(grids[0].dtype, torch.float32) if grids[0].is_floating_point() else torch.float32
+        theta = self._draw(count, size, crop).to(grids[0].device, dtype)
+        with torch.autocast(theta.device.type, enabled=False):
+            points = affine_grid(theta, [count, 1, *crop], align_corners=False)
+        moved = {}
+        for at, grid in grids.items():
+            values = grid_sample(grid.to(dtype), points, "nearest" if at else "bilinear", align_corners=False)
+            moved[at] = (values if grid.is_floating_point() else values.round()).to(grid.dtype)
+        return moved
+
+    def _draw(self, count: int, size: list[int], crop: list[int]) -> Tensor:
+        """From the output's points to the input's. Drawn on the CPU, so that it is the same for every device."""
+        axes = len(size)
+        own, part = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (size, crop))
+        matrix, centre = torch.diag_embed(own.new_ones(count, axes)), (own - part) % 2 / -2 + own.new_zeros(count, axes)
+        if self.training:
+            angles, shifts, places, flips, factors = torch.rand(5, count, axes, dtype=torch.float64, device="cpu")
+            for at, (one, other) in enumerate([(0, 1), (0, 2), (1, 2)][: 1 if axes == 2 else 3]):
+                angle, turn = (
+                    (2 * angles[:, at] - 1) * math.radians(self.rotate),
+                    torch.diag_embed(torch.ones_like(angles)),
+                )
+                turn[:, one, one], turn[:, one, other] = angle.cos(), -angle.sin()
+                turn[:, other, one], turn[:, other, other] = angle.sin(), angle.cos()
+                matrix = matrix @ turn
+            for axis in self.flip:
+                matrix[:, :, axis] *= 1 - 2 * (flips[:, axis, None] < 0.5).double()
+            matrix /= self.scale[0] + (self.scale[1] - self.scale[0]) * factors[:, :1, None]
+            slack = (own - part).abs()
+            centre = (places * (slack + 1)).floor() - slack / 2 + (2 * shifts - 1) * self.shift * own
+        # Up to here in voxels, or a rotation would shear what is not square. The grid has its axes in reverse.
+        theta = torch.cat([(matrix * part / own[:, None]).flip(2), (2 * centre / own)[:, :, None]], 2)
+        return theta.flip(1)
+
+    def _channels_first(self, tensor: Tensor, dimensions: int) -> Tensor:
+        if tensor.dim() == dimensions - 1:
+            return tensor[:, None]
+        return tensor.movedim(-1, 1) if self.channels_last and tensor.dim() == dimensions else tensor
+
+    def _as_given(self, moved: Tensor, given: Tensor) -> Tensor:
+        return moved[:, 0] if moved.dim() > given.dim() else moved.movedim(1, -1) if self.channels_last else moved

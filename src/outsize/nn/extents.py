@@ -1,0 +1,55 @@
+"""How padding is marked in a target, and a loss that leaves it out."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# What `cross_entropy` ignores by default. A target of floats is padded with NaN.
+IGNORED = -100
+
+
+def is_padding(target: Tensor) -> Tensor:
+    if target.is_floating_point():
+        return target.isnan()
+    return target == IGNORED if target.dtype.is_signed else torch.zeros_like(target, dtype=torch.bool)
+
+
+def loss_without_padding(
+    loss: Callable[..., Any], output: Tensor, target: Tensor, *weight: Tensor, channels_last: bool = False
+) -> Tensor:
+    """Any loss, on each sample's own extent alone. The samples count by their sizes.
+
+    Args:
+        loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, or `(mean, count)`.
+        output: The model's, with a dimension of channels.
+        target: As a loader has padded it.
+        weight: For each sample, or for each point.
+        channels_last: Where the channels are.
+    """
+    dimensions = output.dim() - 2
+
+    def cut(batch: Tensor, row: int, extent: list[int]) -> Tensor:
+        if batch.dim() <= dimensions:
+            return batch[row : row + 1]
+        lead = [slice(None)] * (batch.dim() > dimensions + 1 and not channels_last)
+        return batch[(slice(row, row + 1), *lead, *map(slice, extent))]
+
+    total, counts = output.new_zeros(()), 0
+    for row in range(len(target)):
+        if all(extent := extent_of(target[row], dimensions, channels_last)):
+            found = loss(*(cut(batch, row, extent) for batch in (output, target, *weight)))
+            mean, count = found if isinstance(found, tuple) else (found, math.prod(extent))
+            total, counts = total + mean * count, counts + count
+    return total / max(counts, 1)
+
+
+def extent_of(target: Tensor, dimensions: int, channels_last: bool) -> list[int]:
+    """One sample's sizes before it was padded."""
+    is_real = ~is_padding(target)
+    if is_real.dim() > dimensions:
+        is_real = is_real.any(-1 if channels_last else 0)
+    lines = [is_real.any([d for d in range(dimensions) if d != axis]) for axis in range(dimensions)]
+    return [int((line * torch.arange(1, len(line) + 1, device=line.device)).max()) for line in lines]

@@ -1,0 +1,116 @@
+import dataclasses
+import os
+
+import nibabel
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+
+import outsize
+from outsize import Job, Loader, data, fit
+
+
+def frozen(parameters):
+    return torch.optim.SGD(parameters, lr=0)
+
+
+@pytest.fixture
+def pets(tmp_path):
+    for n in range(20):
+        (folder := tmp_path / "pets" / ["dark", "light"][n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (200 + n, 300 - n), (n + 200 * (n % 2),) * 3).save(folder / f"{n}.jpg")
+    return tmp_path / "pets"
+
+
+def test_photos_of_mixed_sizes_train_and_plan(pets):
+    job = Job(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 2)),
+        data.open(pets, size=8),
+        batch_size=6,
+        validation=0.1,
+        batch_transform=outsize.Augment(flip=True),
+        loss=F.cross_entropy,
+        optimizer=lambda parameters: torch.optim.Adam(parameters, 0.02),
+    )
+    run = fit(job, epochs=8)
+    assert (list(run.validation_losses), run.loading.samples) == (list(range(3, 25, 3)), 8 * 18)
+    assert run.validation_losses[24] < 0.7 * run.validation_losses[3]
+    plan = outsize.plan(job)
+    packed = data.pack(job.data, pets.parent / "pack")
+    assert plan.pack_bytes == sum(file.stat().st_size for file in pets.parent.glob("pack/shard-*"))
+    assert (plan.real_step_reason, "packing" in str(plan)) == (None, True)
+    assert fit(dataclasses.replace(job, data=packed), epochs=8).losses.tolist() == run.losses.tolist()
+
+
+def test_a_keras_model_takes_channels_last(pets):
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Conv2D(2, 8), keras.layers.Flatten()])
+    photos = data.open(pets, size=8, channels_last=True)
+    run = fit(Job(model, photos, batch_size=20, loss=F.cross_entropy, optimizer=torch.optim.Adam), steps=9)
+    assert run.losses[-1] < run.losses[0]
+
+
+def test_padding_is_left_out_of_any_loss(tmp_path):
+    for n, shape in enumerate([(5, 6, 7), (9, 3, 4)]):
+        for folder, voxels in (("images", np.random.default_rng(n).random(shape)), ("masks", np.ones(shape))):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), tmp_path / folder / f"{n}.nii")
+    model = nn.Conv3d(1, 1, 1)
+
+    def loss(output, target):
+        return F.mse_loss(output[:, 0], target.float())
+
+    job = Job(model, data.open(tmp_path, pad=8), batch_size=2, loss=loss, optimizer=frozen)
+    outputs = torch.cat([model(scan["input"]).flatten() for scan in data.open(tmp_path)])
+    assert fit(job, steps=1).losses[0] == pytest.approx((outputs - 1).square().mean().item())
+    assert outsize.plan(job).fits
+
+
+def test_held_out_samples_are_never_trained_on_and_their_loss_is_a_mean_over_samples():
+    seen = {True: [], False: []}
+
+    def step(model, batch):
+        seen[model.training] += batch.tolist()
+        return batch.double().mean() + 0 * model.weight.sum()
+
+    run = fit(Job(nn.Linear(1, 1), range(50), step=step, batch_size=4, validation=0.2, optimizer=frozen), epochs=2)
+    assert sorted(seen[True] + seen[False]) == sorted([*range(50)] * 2)
+    assert seen[False][:10] == seen[False][10:] != list(range(10))
+    assert run.validation_losses == pytest.approx({10: np.mean(seen[False]), 20: np.mean(seen[False])})
+    assert run.model.training
+
+
+def test_validating_changes_nothing_about_the_training():
+    rows = [(torch.randn(3), torch.randn(1)) for _ in range(8)]
+
+    def losses(**options):
+        def model():
+            return nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, 1))
+
+        return fit(
+            Job(model, rows, batch_size=4, loss=F.mse_loss, optimizer=torch.optim.Adam, **options), epochs=3
+        ).losses
+
+    assert losses().tolist() == losses(validation=rows[:3]).tolist()
+
+
+def test_a_job_takes_a_stream_or_a_loader():
+    def stream():
+        yield from ((torch.ones(1), torch.ones(1)) for _ in range(7))
+
+    options = {"loss": F.mse_loss, "optimizer": frozen}
+    run = fit(job := Job(nn.Linear(1, 1), stream, batch_size=2, **options), epochs=2)
+    assert (run.step, run.stop_reason, outsize.plan(job).epoch_seconds) == (8, "epochs", None)
+    assert fit(Job(nn.Linear(1, 1), Loader(stream, 2, drop_last=True), **options), epochs=2).step == 6
+    with pytest.raises(TypeError, match="give `batch_size` to that"):
+        Job(nn.Linear(1, 1), Loader(stream), batch_size=2, **options)
+    with pytest.raises(ValueError, match="data of its own"):
+        Job(nn.Linear(1, 1), stream, validation=0.1, **options)
+    once = stream()
+    with pytest.raises(ValueError, match="no batch in epoch 2"):
+        fit(Job(nn.Linear(1, 1), lambda: once, **options), epochs=2)
