@@ -75,7 +75,7 @@ def test_webdataset_shards_as_its_own_writer_makes_them(tmp_path, suffix):
             webdataset.TarWriter(file, compress=suffix != "tar") as sink,
         ):
             for n in range(3 * shard, 3 * shard + 3):
-                fields = {"png": png(n), "cls": n, "meta.json": {"n": n}, "txt.gz": gzip.compress(b"hi"), "pyd": [n]}
+                fields = {"png": png(n), "cls": n, "meta.json": {"n": n}, "txt.gz": "hi", "pyd": [n]}
                 sink.write({"__key__": f"v1.0/{n}", **fields})
     record = data.open(tmp_path)[4]
     assert record.pop("png").unique().tolist() == [4]

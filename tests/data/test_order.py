@@ -38,4 +38,4 @@ def test_a_saved_position_of_version_1_goes_on_with_the_same_samples():
     state = {"version": 1, "epoch": 3, "batch": 199_999_999, "samples": 10**9, "batch_size": 4, "shuffle": True}
     loader = outsize.Loader(range(10**9), 4, shuffle=True, seed=7)
     loader.load_state_dict(state | {"seed": 7, "echo": 1, "by_length": False, "shuffle_buffer": None})
-    assert next(iter(loader)).tolist() == FROZEN
+    assert next(iter(loader)).tolist() == [818511393, 350832700, 566174047, 8055947]

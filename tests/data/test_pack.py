@@ -58,7 +58,8 @@ def test_it_goes_on_after_a_kill(tmp_path):
                 os.kill(os.getpid(), signal.SIGKILL)
             print(n, file=open("made", "a"))
             return torch.rand(2**18) + n
-        packed = outsize.data.pack(range(9), os.environ.get("INTO", "whole"), transform=noisy, shard_size="2MiB", num_workers=0)
+        folder = os.environ.get("INTO", "whole")
+        packed = outsize.data.pack(range(9), folder, transform=noisy, shard_size="2MiB", num_workers=0)
         answer(sums=[each.sum().item() for each in packed])
     """
     whole = run(code, tmp_path)

@@ -61,8 +61,8 @@ def test_data_is_kept_in_ram_only_if_the_budget_has_room(tmp_path):
         """
         def kept(room):
             with outsize.budget(f"+{room}MiB"), outsize.Loader(outsize.data.open("*.png"), 4) as loader:
-                for batch in loader:
-                    pass
+                for epoch in range(2):
+                    sum(1 for batch in loader)
                 return loader.report().kept_bytes
         answer(tight=kept(120), roomy=kept(600))
         """,

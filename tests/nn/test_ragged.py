@@ -63,7 +63,8 @@ def test_a_keras_layer_gives_what_it_gives_itself(kind):
     layer = keras.layers.Bidirectional(getattr(keras.layers, kind)(4, **options))
     sequences = [torch.randn(length, 3) for length in (2, 7, 4)]
     ours, theirs = outsize.ragged(layer, sequences)[0], [layer(sequence[None])[0] for sequence in sequences]
-    gradients = [torch.autograd.grad(torch.cat(each).sin().sum(), list(layer.parameters())) for each in (ours, theirs)]
+    weights = [weight.value for weight in layer.trainable_weights]
+    gradients = [torch.autograd.grad(torch.cat(each).sin().sum(), weights) for each in (ours, theirs)]
     torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]))
     with pytest.raises(ValueError, match="activation='tanh'"):
         outsize.ragged(getattr(keras.layers, kind)(4, activation="elu"), sequences)

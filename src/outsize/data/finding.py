@@ -57,6 +57,7 @@ class Finder:
                 )
             return folders.with_masks_inside(store, path) or self._among(path, store.walk(path), whole=path)
         store.size(path)
+        path = re.sub(r"\.img(\.gz)?$", r".hdr\1", path)  # A NIfTI pair goes by its header.
         if not self.format and path.lower().endswith((".npy", ".npz")):
             self.format = "rows"
         return self._among(posixpath.dirname(path), [posixpath.basename(path)], whole=path, is_named=True)

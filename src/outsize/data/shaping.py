@@ -150,9 +150,8 @@ def _resized(grid: Tensor, size: tuple[int, ...] | None) -> Tensor:
     if size is None or grid.shape[1:] == size:
         return grid
     is_native = grid.is_floating_point() or (grid.dtype == torch.uint8 and len(size) == 2)
-    batch = (
-        (grid if is_native else grid.float()).movedim(0, -1)[None].movedim(-1, 1)
-    )  # Keeps a channels-last layout plain.
+    # Moving the axes back and forth keeps a channels-last layout plain to torch.
+    batch = (grid if is_native else grid.float()).movedim(0, -1)[None].movedim(-1, 1)
     resized = interpolate(batch, size, mode=_LINEAR[len(size)], antialias=len(size) == 2)[0]
     return resized if is_native else resized.round().to(grid.dtype)
 

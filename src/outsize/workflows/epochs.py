@@ -1,5 +1,6 @@
 """How long an epoch's data takes to load, as it is and packed."""
 
+import dataclasses
 import os
 import tempfile
 import time
@@ -67,11 +68,8 @@ def _packed_pace(settings: Settings) -> tuple[Pace, int] | None:
     with loader_with(settings, batch_size=1, shuffle=True, collate_fn=list, **plain) as loader:
         for (sample,) in loader:
             few.append(sample)
-            if (
-                (nbytes := nbytes + size_of(sample)) > _BYTES_TO_PACK
-                or len(few) == _SAMPLES_TO_PACK
-                or time.perf_counter() > deadline
-            ):
+            nbytes += size_of(sample)
+            if nbytes > _BYTES_TO_PACK or len(few) == _SAMPLES_TO_PACK or time.perf_counter() > deadline:
                 break
     with tempfile.TemporaryDirectory(dir=disk.choose_folder(None), prefix="outsize-") as folder:
         try:
@@ -81,9 +79,7 @@ def _packed_pace(settings: Settings) -> tuple[Pace, int] | None:
         packed.padding = samples.records.padding if samples.records else None
         pack_bytes = sum(file.stat().st_size for file in Path(folder).glob("shard-*")) * len(samples) // len(few)
         size = min(settings.samples_per_batch, len(few))
-        found = _loading_pace(
-            Settings(**vars(settings) | {"samples": samples_of(packed), "share": None, "lengths": None})
-        )
+        found = _loading_pace(dataclasses.replace(settings, samples=samples_of(packed), share=None, lengths=None))
         scale = settings.samples_per_batch / size
         return Pace(found.seconds * scale, found.cpu_seconds * scale), pack_bytes
 

@@ -87,7 +87,7 @@ def with_masks_inside(store: Store, root: str) -> Files | None:
     if not inputs or not masks:
         return None
     found = [samples_among(store, root, store.walk(below(root, folder[:-1]), folder)) for folder in (inputs, masks)]
-    return paired(store, root, *found, _label_names(description))
+    return paired(store, root, found[0], found[1], _label_names(description))
 
 
 def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str], classes: list[str] | None) -> Files:

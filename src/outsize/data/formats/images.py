@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from outsize.data.errors import DataError
@@ -54,12 +54,12 @@ class Picture:
         with parsing(self._name, "an image"):
             try:
                 self._image: Any = Image.open(io.BytesIO(encoded.data), formats=_FORMATS)
-            except Image.UnidentifiedImageError:
+            except UnidentifiedImageError:
                 raise ValueError("it is empty" if not encoded.data else "it is in no known format") from None
             self._refuse_stacks()
             is_turned_by_pillow = self._image.format == "TIFF"
             has_exif = "exif" in self._image.info and not is_turned_by_pillow
-            self._turn = _TURNS.get(self._image.getexif().get(_ORIENTATION) if has_exif else 1, (0, 0, 0))
+            self._turn = _TURNS.get(self._image.getexif().get(_ORIENTATION, 1) if has_exif else 1, (0, 0, 0))
         self.size: tuple[int, int] = self._image.size if self._turn[0] else self._image.size[::-1]
 
     def pixels(
@@ -110,7 +110,8 @@ class Picture:
         array = array.reshape(*array.shape[:2], -1)
         if any(self._turn):
             swap, *flips = self._turn
-            array = np.flip(array.swapaxes(0, 1) if swap else array, [axis for axis in (0, 1) if flips[axis]]).copy()
+            axes = tuple(axis for axis in (0, 1) if flips[axis])
+            array = np.flip(array.swapaxes(0, 1) if swap else array, axes).copy()
         return torch.from_numpy(array).permute(2, 0, 1)
 
 

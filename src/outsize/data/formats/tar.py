@@ -44,7 +44,8 @@ class Tar(Reader):
         return len(self._starts)
 
     def read(self, index: int) -> dict[str, Any]:
-        data, record = self._blob.read(self._starts[index], self._ends[index] - self._starts[index]), {}
+        data = self._blob.read(self._starts[index], self._ends[index] - self._starts[index])
+        record: dict[str, Any] = {}
         with parsing(self.locate(index), "a sample"), tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
             for member in archive:
                 key, field = _key_and_field(member)

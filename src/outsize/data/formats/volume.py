@@ -37,7 +37,7 @@ class Volume:
         directions = self.affine[:3, :3] / self.spacing
         order = max(itertools.permutations(range(3)), key=lambda order: np.abs(directions[range(3), order]).sum())
         array, affine = self.voxels.numpy().transpose(*order, *range(3, self.voxels.dim())), self.affine[:, [*order, 3]]
-        flipped = [axis for axis in range(3) if affine[axis, axis] < 0]
+        flipped = tuple(axis for axis in range(3) if affine[axis, axis] < 0)
         for axis in flipped:
             affine[:, 3] += affine[:, axis] * (array.shape[axis] - 1)
             affine[:, axis] *= -1

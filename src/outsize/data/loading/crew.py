@@ -281,7 +281,7 @@ class Crew:
         return bool(parcels)
 
     def _for_processes(self) -> list[Placement]:
-        """The user's code. Our own reading goes there only if there is none, since threads can do many reads at once."""
+        """The user's code. Ours goes there only if there is none, since threads can do many reads at once."""
         samples, steps = self.settings.samples, self.recipe.steps
         is_local_file = samples.records is not None and samples.records.can_be_sent and len(steps) == 1
         chosen = [self.placements[step] for step in steps if step.is_foreign or is_local_file]

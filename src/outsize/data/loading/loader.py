@@ -4,7 +4,7 @@ import dataclasses
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from outsize.data.loading.epoch import Epoch, Indexed
 from outsize.data.loading.generators import Generators
 from outsize.data.loading.recipe import Made
 from outsize.data.loading.report import LoaderReport
-from outsize.data.loading.settings import Settings
+from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.streams import Stream
 from outsize.data.moving import moved
 from outsize.data.order import Order
@@ -73,17 +73,33 @@ class Loader:
         worker_kind: Literal["auto", "threads", "processes"] = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
         device: str | torch.device | None = None,
-        lengths: Sequence[int] | Callable[[Any], int] | None = None,
+        lengths: Lengths | None = None,
         shuffle_buffer: int | Literal["auto"] = "auto",
         echo: int = 1,
         keep: bool | Literal["auto"] = "auto",
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float = 600,
     ) -> None:
-        named = None if device is None else torch.device(device)
-        as_dataloader = (batch_size, shuffle, seed, transform, num_workers, collate_fn, drop_last)
-        own = (worker_kind, batch_transform, named, lengths, shuffle_buffer, echo, keep, on_error, timeout)
-        self._set_up(Settings(samples_of(source), *as_dataloader, *own))
+        settings = Settings(
+            samples=samples_of(source),
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            transform=transform,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            drop_last=drop_last,
+            worker_kind=worker_kind,
+            batch_transform=batch_transform,
+            device=None if device is None else torch.device(device),
+            lengths=lengths,
+            shuffle_buffer=shuffle_buffer,
+            echo=echo,
+            keep=keep,
+            on_error=on_error,
+            timeout=timeout,
+        )
+        self._set_up(settings)
 
     def _set_up(self, settings: Settings) -> None:
         self._settings = settings

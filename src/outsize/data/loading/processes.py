@@ -27,7 +27,7 @@ class _Process:
         self.held_bytes, self.tasks = 0, 0
         self.loaded: list[memoryview] | None = None
         self._timeout = timeout
-        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        self._sending, self._receiving, self._reading_crash = threading.Lock(), threading.Lock(), threading.Lock()
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115
         files = [shared_file.fileno(), self._crash_file.fileno()] if shared_file else []
         call = f"main({os.getpid()}, {timeout}, *{files or [-1, 2]})"
@@ -78,7 +78,7 @@ class _Process:
     def _death(self, doing: str) -> WorkerError:
         self._popen.kill()
         code, stack = self._popen.wait(), ""
-        with suppress(OSError, ValueError):
+        with self._reading_crash, suppress(OSError, ValueError):  # Each call under way reads it.
             self._crash_file.seek(0)
             stack = self._crash_file.read(2**16).decode(errors="replace").strip()
         if stack.startswith("Timeout"):

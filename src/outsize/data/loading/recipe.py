@@ -157,9 +157,8 @@ class Recipe:
         started = time.perf_counter()
         if samples and self.collate:
             keys = Keys(ticket.epoch_key, indices[:1], [ticket.number])
-            made.content = run([self.collate], [read_in(samples) if self.settings.samples.records else samples], keys)[
-                0
-            ]
+            samples = read_in(samples) if self.settings.samples.records else samples
+            made.content, _ = run([self.collate], [samples], keys)
             if type(failure := made.content[0]) is Failure:
                 raise failure.error
         elif samples:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from numpy.typing import NDArray
 
 from outsize.data.errors import check_choice, check_count
 from outsize.data.sources import Samples
 
 MOST_WORKERS = 256
+Lengths = Sequence[int] | NDArray[Any] | Callable[[Any], int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class Settings:
     worker_kind: Literal["auto", "threads", "processes"]
     batch_transform: Callable[[Any], Any] | None
     device: torch.device | None
-    lengths: Sequence[int] | Callable[[Any], int] | None
+    lengths: Lengths | None
     shuffle_buffer: int | Literal["auto"]
     echo: int
     keep: bool | Literal["auto"]

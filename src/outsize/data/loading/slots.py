@@ -34,7 +34,7 @@ class Echoes:
         self._slots: dict[int, tuple[Slot, int]] = {}
 
     def slot(self, index: int) -> Slot:
-        slot, uses_left = self._slots.pop(index, None) or (Slot(), self._echo)
+        slot, uses_left = self._slots.pop(index) if index in self._slots else (Slot(), self._echo)
         if uses_left > 1:
             self._slots[index] = slot, uses_left - 1
         return slot

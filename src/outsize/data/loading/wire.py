@@ -1,10 +1,12 @@
 """Messages between a loader and its own worker processes. Arrays cross without a copy on either side."""
 
 import io
+import marshal
 import mmap
 import pickle
 import struct
 import sys
+import types
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -28,6 +30,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind, torch = type(value), sys.modules.get("torch")
         if kind is np.ndarray:
             return NotImplemented
+        if kind is types.CodeType:  # cloudpickle would drop the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(value),)
         if torch and kind is torch.Tensor and _is_simple(value):
             # The order of the strides is kept, since a kernel may round differently for another.
             order = sorted(range(value.dim()), key=lambda dim: -value.stride(dim))
@@ -37,8 +41,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self._globals:
             return global_generator, (self._globals[id(value)],)
         if kind is np.memmap and isinstance(value.base, mmap.mmap) and value.filename and value.mode != "c":
-            order = "C" if value.flags.c_contiguous else "F"
-            return np.memmap, (value.filename, value.dtype, "c", value.offset, value.shape, order)
+            layout = "C" if value.flags.c_contiguous else "F"
+            return np.memmap, (value.filename, value.dtype, "c", value.offset, value.shape, layout)
         if kind.__module__.startswith("h5py") and kind.__name__ in ("File", "Group", "Dataset") and value:
             return _hdf5, (value.file.filename, None if kind.__name__ == "File" else value.name)
         return super().reducer_override(value)

@@ -73,7 +73,7 @@ def pack(
             raise DataError("The source has no samples to pack.")
     marks["first sample"] = fingerprint(first)  # It stands for the code and the files that are out of sight.
     records, folder = source if isinstance(source, Records) else None, Path(path).expanduser()
-    manifest = {
+    manifest: dict[str, Any] = {
         "outsize.pack": VERSION,
         "shards": [],
         "classes": getattr(source, "classes", None) if records or _are_names(source) else None,
@@ -89,7 +89,7 @@ def pack(
     with _claimed(folder):
         manifest = _earlier(folder, marks, overwrite) or manifest
         if not (folder / MANIFEST).exists():
-            with loader(manifest["batch_size"], num_workers) as batches:  # type: ignore[arg-type]
+            with loader(manifest["batch_size"], num_workers) as batches:
                 _write(folder, manifest, batches, int(limit.amount), progress or (lambda done: None))
     return opening.open(folder)
 
@@ -129,11 +129,8 @@ def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, 
     name = next((folder / name for name in (MANIFEST, PROGRESS) if (folder / name).exists()), None)
     if name and overwrite:
         name.replace(folder / PROGRESS)  # From here on, nobody takes it for whole.
-        _save(
-            {"outsize.pack": VERSION, "shards": [], "fingerprint": {}}
-            | dict.fromkeys(["classes", "padding", "compression"]),
-            folder,
-        )
+        empty = {"outsize.pack": VERSION, "shards": [], "fingerprint": {}}
+        _save(empty | dict.fromkeys(["classes", "padding", "compression"]), folder)
         for each in folder.glob("shard-*"):
             if OWN_FILES.fullmatch(each.name):
                 each.unlink()
