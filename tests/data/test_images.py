@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from PIL import Image, ImageOps
 
 from outsize import Loader, data
 from outsize.data import DataError
+from outsize.data.formats.images import Encoded, Picture
 
 
 def photo(path, size=(40, 30), **options):
@@ -45,6 +48,23 @@ def test_a_crop_decoded_small_is_the_crop_of_the_whole(tmp_path_factory, orienta
         for each in (path, path.with_suffix(".png"))
     )
     assert (small - whole).abs().mean() < 0.015
+
+
+@given(
+    options=st.fixed_dictionaries(
+        {"subsampling": st.integers(0, 2), "progressive": st.booleans(), "restart_marker_rows": st.integers(0, 2)}
+    ),
+    corner=st.tuples(st.integers(0, 140), st.integers(0, 40)),
+    trailer=st.sampled_from([b"", b"what a phone appends"]),
+)
+def test_a_jpeg_that_is_decoded_in_part_has_pillows_pixels(options, corner, trailer):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (171, 75, 3), np.uint8))
+    noise.save(file := io.BytesIO(), "JPEG", **options)
+    (top, left), content = corner, file.getvalue() + trailer
+    truth = as_tensor(Image.open(io.BytesIO(content)))[:, top : top + 31, left : left + 33]
+    assert torch.equal(Picture(Encoded("a.jpg", content)).pixels(box=(top, left, 31, 33)), truth)
+    with pytest.raises(DataError, match="truncated"):
+        Picture(Encoded("a.jpg", content[:-200])).pixels(box=(top, left, 31, 33))
 
 
 def test_class_folders_of_every_kind_of_image(tmp_path):

@@ -12,7 +12,8 @@ from torch.nn.functional import interpolate
 
 from outsize.data.arrays import Unread, as_tensor, is_numeric
 from outsize.data.errors import DataError
-from outsize.data.formats.images import Box, Encoded, Picture
+from outsize.data.formats.images import Encoded, Picture
+from outsize.data.formats.jpeg import Box
 from outsize.data.formats.volume import Volume
 
 _WIDEST_CROP = 4 / 3

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
 from outsize.data.errors import DataError
+from outsize.data.formats import jpeg
+from outsize.data.formats.jpeg import Box
 from outsize.data.formats.reader import parsing
 from outsize.data.storage.store import shown, store_of
 
@@ -22,8 +25,6 @@ _ORIENTATION = 0x0112
 _TURNS = {2: (0, 0, 1), 3: (0, 1, 1), 4: (0, 1, 0), 5: (1, 0, 0), 6: (1, 0, 1), 7: (1, 1, 1), 8: (1, 1, 0)}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LOSSLESS_DEPTHS = ("I", "F")
-
-Box = tuple[int, int, int, int]  # Top, left, height and width.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Picture:
     """
 
     def __init__(self, encoded: Encoded) -> None:
-        self._name = encoded.name
+        self._name, self._data = encoded.name, encoded.data
         with parsing(self._name, "an image"):
             try:
                 self._image: Any = Image.open(io.BytesIO(encoded.data), formats=_FORMATS)
@@ -66,20 +67,27 @@ class Picture:
         self, channels: int | None = None, box: Box | None = None, least: tuple[int, ...] | None = None
     ) -> Tensor:
         """Channels first. A JPEG is decoded at a half, a quarter or an eighth if `box` still has the `least` size."""
+        image, box = self._image, box or (0, 0, *self.size)
         with parsing(self._name, "an image"):
-            image = self._cropped(box or (0, 0, *self.size), least)
             is_deep = image.mode.startswith(_LOSSLESS_DEPTHS)
             mode = image.mode if is_deep else _MODES[channels] if channels else _own_mode(image)
-            if mode != image.mode:
-                image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-            pixels = self._upright(image)
+            array = None
+            if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+                scales = [s for s in (8, 4, 2) if least and box[2] >= s * least[0] and box[3] >= s * least[1]]
+                array = jpeg.decode(self._data, image.size[::-1], mode, self._as_stored(box), max(scales, default=1))
+            if array is None:
+                image = self._cropped(box)
+                if mode != image.mode:
+                    image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
+                array = np.array(image)
+            pixels = self._upright(array)
         return pixels.expand(channels, -1, -1) if is_deep and channels else pixels
 
     def labels(self, box: Box | None = None) -> Tensor:
         """As a mask: a palette's indices, and not its colours."""
         with parsing(self._name, "an image"):
-            image = self._cropped(box or (0, 0, *self.size), None)
-            pixels = self._upright(image)[: 1 if image.mode in ("LA", "PA") else 3]
+            image = self._cropped(box or (0, 0, *self.size))
+            pixels = self._upright(np.array(image))[: 1 if image.mode in ("LA", "PA") else 3]
         if len(pixels) > 1 and not (pixels == pixels[0]).all():
             raise DataError(f"{shown(self._name)} is a mask in colours. Save it with a palette, or as class numbers.")
         return pixels[0]
@@ -88,31 +96,25 @@ class Picture:
         if self._image.format == "TIFF" and self._image.is_animated:
             raise DataError(f"{shown(self._name)} is a stack of images. Save it as .npy or NIfTI, or page by page.")
 
-    def _cropped(self, box: Box, least: tuple[int, ...] | None) -> Any:
-        image, (swap, flip_rows, flip_columns), (top, left, height, width) = self._image, self._turn, box
+    def _as_stored(self, box: Box) -> Box:
+        (swap, flip_rows, flip_columns), (top, left, height, width) = self._turn, box
         top = self.size[0] - top - height if flip_rows else top
         left = self.size[1] - left - width if flip_columns else left
-        scale = 1
-        if least and image.format in ("JPEG", "MPO"):
-            scale = next((s for s in (8, 4, 2) if height >= s * least[0] and width >= s * least[1]), 1)
-        if swap:
-            top, left, height, width = left, top, width, height
-        if scale > 1:
-            full_width = image.width
-            scale = round(full_width / image.draft(None, (image.width // scale, image.height // scale))[1][2])
-        edges = tuple(round(edge / scale) for edge in (left, top, left + width, top + height))
-        image.load()
-        return image if box == (0, 0, *self.size) else image.crop(edges)
+        return (left, top, width, height) if swap else (top, left, height, width)
 
-    def _upright(self, image: Any) -> Tensor:
-        array = np.array(image)
+    def _cropped(self, box: Box) -> Any:
+        top, left, height, width = self._as_stored(box)
+        self._image.load()
+        return self._image if box == (0, 0, *self.size) else self._image.crop((left, top, left + width, top + height))
+
+    def _upright(self, array: NDArray[Any]) -> Tensor:
         array = array.astype(np.uint8 if array.dtype == bool else array.dtype.newbyteorder("="), copy=False)
         array = array.reshape(*array.shape[:2], -1)
         if any(self._turn):
             swap, *flips = self._turn
             axes = tuple(axis for axis in (0, 1) if flips[axis])
             array = np.flip(array.swapaxes(0, 1) if swap else array, axes).copy()
-        return torch.from_numpy(array).permute(2, 0, 1)
+        return torch.from_numpy(np.ascontiguousarray(array)).permute(2, 0, 1)
 
 
 def _own_mode(image: Any) -> str:
