@@ -109,3 +109,11 @@ def test_parquet_as_pyarrow_reads_it(tmp_path):
     for batch in Loader(data.open(tmp_path / "*.parquet", input=["x", "n"], target="n"), 16, shuffle=True):
         assert torch.equal(batch["input"], batch["target"][:, None] * torch.tensor([0.5, 1]))
     assert data.open(tmp_path, input="lists", target="x")[5]["input"].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("slip", ["Café", "café ", "cafe\u0301", "café."])
+def test_labels_that_may_be_one_class_or_two_are_refused(tmp_path, slip):
+    (path := tmp_path / "a.csv").write_text(f"size,kind\n1,café\n2,{slip}\n3,bar\n", "utf-8")
+    with pytest.raises(DataError, match="one class or two"):
+        data.open(path, target="kind")
+    assert [row["target"] for row in data.open(path, target="kind", classes=["bar", "café", slip])] == [1, 2, 0]

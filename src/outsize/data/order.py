@@ -93,15 +93,22 @@ class Order:
         # NumPy keeps the streams of `RandomState` the same from release to release.
         generator = np.random.RandomState(seed_of(self.seed, epoch, "stretch", number) % 2**32)
         if self.lengths is not None:
-            indices = np.concatenate([self._grouped(w, generator) for w in self._windows(indices, _BATCHES_TO_SORT)])
-        if self.echo > 1:
-            windows = self._windows(indices, BATCHES_TO_ECHO)
-            mix = generator.permutation if self.shuffle and self.lengths is None else np.asarray
-            indices = np.concatenate([mix(w) if again else w for w in windows for again in range(self.echo)])
-        return indices
+            indices = np.concatenate([self._grouped(w, generator) for w in self._windows(indices)])
+        return self._echoed(indices, generator) if self.echo > 1 else indices
 
-    def _windows(self, indices: Indices, batches: int) -> list[Indices]:
-        step = batches * self.batch_size
+    def _echoed(self, indices: Indices, generator: np.random.RandomState) -> Indices:
+        """New samples come at an even pace among the echoes, so that the storage is never idle."""
+        mixes = self.shuffle and self.lengths is None
+        unit = 1 if mixes else self.batch_size
+        whole, rest = np.split(indices, [len(indices) - len(indices) % unit])
+        rows, lag = whole.reshape(-1, unit), BATCHES_TO_ECHO * self.batch_size / unit / self.echo
+        times = np.arange(len(rows)) + lag * np.arange(self.echo)[:, None]
+        if mixes:
+            times[1:] += lag / 2 * generator.random_sample((self.echo - 1, len(rows)))
+        return np.concatenate([rows[np.argsort(times, None, "stable") % max(1, len(rows))].ravel(), *[rest] * self.echo])
+
+    def _windows(self, indices: Indices) -> list[Indices]:
+        step = _BATCHES_TO_SORT * self.batch_size
         return [indices[at : at + step] for at in range(0, len(indices), step)]
 
     def _grouped(self, window: Indices, generator: np.random.RandomState) -> Indices:

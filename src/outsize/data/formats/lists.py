@@ -8,7 +8,7 @@ import numpy as np
 
 from outsize.data.errors import DataError, some
 from outsize.data.formats.files import SUFFIXES, Files, is_sample
-from outsize.data.formats.text import lines_of, open_text
+from outsize.data.formats.text import classes_of, lines_of, open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store, shown
 
@@ -79,7 +79,7 @@ def _values(name: str, labels: list[str], classes: list[str] | None) -> tuple[np
                 f"In {shown(name)}, it is not clear whether labels such as {some(odd, 3)} are numbers or names. "
                 "Write the same count of numbers on each line, with decimal points, or give all names as `classes`."
             )
-    places = {label: at for at, label in enumerate(classes or sorted(labels))}
+    places = {label: at for at, label in enumerate(classes or classes_of(labels, shown(name)))}
     if unknown := [label for label in labels if label not in places]:
         raise DataError(f"{shown(name)} has labels that are not among `classes`: {some(unknown)}.")
     return np.array([places[label] for label in labels], np.int32), list(places)

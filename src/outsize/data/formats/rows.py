@@ -82,7 +82,8 @@ class RawColumn:
 def chosen(name: str, fields: Collection[str], wanted: Collection[str]) -> list[str]:
     """The `wanted` fields, or all if none is."""
     if missing := [field for field in wanted if field not in fields]:
-        raise DataError(f"{shown(name)} has no field {some(missing)}. It has {some(fields, 30) or 'none'}.")
+        hint = " If a title comes before the header, give `skip_rows`." * ("Unnamed: 2" in fields)
+        raise DataError(f"{shown(name)} has no field {some(missing)}. It has {some(fields, 30) or 'none'}.{hint}")
     return list(wanted or fields)
 
 

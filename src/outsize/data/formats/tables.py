@@ -17,6 +17,7 @@ from outsize.data.errors import DataError
 from outsize.data.formats.files import is_sample, read_file
 from outsize.data.formats.reader import Reader
 from outsize.data.formats.rows import chosen
+from outsize.data.formats.text import classes_of
 from outsize.data.order import Indices
 from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
@@ -124,7 +125,7 @@ class Table(Reader):
                 return None
             if len(found) > _MOST_CLASSES:
                 raise DataError(f"The column {column!r:.60} has over {_MOST_CLASSES:,} values: too many for classes.")
-        return sorted(found)
+        return classes_of(found, f"The column {column!r:.60} of {shown(self._parts[0].name)}")
 
 
 class Numbers(Table):

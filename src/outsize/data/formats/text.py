@@ -3,7 +3,8 @@
 import codecs
 import gzip
 import io
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -39,6 +40,19 @@ def lines_of(file: IO[str], name: str) -> Iterator[str]:
         if "\0" in line:
             raise _wrong_encoding(name, f"line {number} has a zero byte")
         yield line
+
+
+def classes_of(labels: Iterable[str], where: str) -> list[str]:
+    """Sorted. "cat" and "Cat " may be a slip or two classes, so they are refused."""
+    seen: dict[str, str] = {}
+    for label in (classes := sorted(labels)):
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+        if (other := seen.setdefault(plain, label)) != label:
+            raise DataError(
+                f"{where} has the labels {other!a:.60} and {label!a:.60}, which may be one class or two. "
+                "Spell them alike, or give all names as `classes`."
+            )
+    return classes
 
 
 def _wrong_encoding(name: str, where: str) -> DataError:
