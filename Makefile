@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test lint benchmark zoo gpu
+.PHONY: demo test lint benchmark benchmark-data zoo gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/brain_mri.py
@@ -25,6 +25,9 @@ lint: .venv/has-lint
 benchmark: .venv/has-benchmark
 	$(BIN)/python benchmarks/against_peers.py
 
+benchmark-data: .venv/has-benchmark
+	for name in loading slow_storage many_samples sequences; do $(BIN)/python benchmarks/$$name.py || exit; done
+
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan
 
@@ -32,6 +35,7 @@ gpu: .venv/has-test .venv/has-benchmark
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
 	$(BIN)/python -m pytest tests/gpu
 	$(BIN)/python benchmarks/against_peers.py --device cuda
+	$(BIN)/python benchmarks/sequences.py --device cuda
 
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import outsize
 
-SEQUENCES, ROUNDS = 1024, 3
+SEQUENCES, ROUNDS = 512, 5
 LAYERS = {
     "LSTM 128, batches of 32": (lambda: nn.LSTM(128, 128), 32),
     "LSTM 256, 2 layers, both ways, batches of 64": (lambda: nn.LSTM(128, 256, 2, bidirectional=True), 64),

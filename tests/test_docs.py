@@ -42,3 +42,18 @@ def test_the_brain_example_runs_inside_its_limit_and_draws(tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.search(r"Dice before.*Dice after.*peak memory +1\.\d\d GiB of 2\.00 GiB\n", done.stdout, re.DOTALL)
     assert (tmp_path / "runs/brain_mri.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("example", "least_accuracy"),
+    [("clothes.py --images 3000 --epochs 1", 60), ("sentences.py --sayings 300 --epochs 3", 75)],
+)
+def test_the_examples_on_real_data_learn_inside_their_limits(tmp_path, example, least_accuracy):
+    script, *options = example.split()
+    command = [sys.executable, ROOT / "examples" / script, *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    if "the data is missing" in done.stderr:
+        pytest.skip(done.stderr.splitlines()[-1])
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"accuracy +([\d.]+)%", done.stdout)[1]) > least_accuracy
+    assert "over by" not in done.stdout

@@ -105,7 +105,9 @@ class Order:
         times = np.arange(len(rows)) + lag * np.arange(self.echo)[:, None]
         if mixes:
             times[1:] += lag / 2 * generator.random_sample((self.echo - 1, len(rows)))
-        return np.concatenate([rows[np.argsort(times, None, "stable") % max(1, len(rows))].ravel(), *[rest] * self.echo])
+        return np.concatenate(
+            [rows[np.argsort(times, None, "stable") % max(1, len(rows))].ravel(), *[rest] * self.echo]
+        )
 
     def _windows(self, indices: Indices) -> list[Indices]:
         step = _BATCHES_TO_SORT * self.batch_size

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from outsize.nn import recurrent
 
 State = Tensor | tuple[Tensor, Tensor]
-# A call costs about as much as this many steps of one sequence.
-_CALL_STEPS = 160
+# A call costs about as much as this many steps of one sequence. The LSTM's kernel rearranges its weights in each.
+_LSTM_CALL_STEPS, _CALL_STEPS = 160, 40
 _MOST_CUTS = 32
 # A sigmoid of this is exactly 1, in half precision too.
 _SHUT = 1e4
@@ -50,7 +50,7 @@ def ragged(rnn: nn.Module, sequences: Sequence[Tensor], state: State | None = No
 
     lengths = [len(sequence) for sequence in sequences]
     rows = torch.cat(sequences)
-    layout = _Layout.of(lengths, rows.device)
+    layout = _Layout.of(lengths, _LSTM_CALL_STEPS if layer.kernel == "lstm" else _CALL_STEPS, rows.device)
     first = [] if state is None else [state] if isinstance(state, Tensor) else list(state)
     finals: list[list[Tensor]] = []
     for depth, directions in enumerate(layer.layers):
@@ -85,11 +85,11 @@ class _Layout(NamedTuple):
     last_rows: list[Tensor]
 
     @staticmethod
-    def of(lengths: list[int], device: torch.device) -> "_Layout":
+    def of(lengths: list[int], call_steps: int, device: torch.device) -> "_Layout":
         sizes = np.array(lengths)
         order, starts, total = np.argsort(-sizes, kind="stable"), sizes.cumsum() - sizes, sum(lengths)
         spans, steps, owners = [], [], []
-        for start, stop in _cuts(sizes):
+        for start, stop in _cuts(sizes, call_steps):
             spans.append((stop - start, alive := int((sizes > start).sum())))
             steps.append(np.arange(start, stop).repeat(alive))
             owners.append(np.tile(order[:alive], stop - start))
@@ -101,14 +101,14 @@ class _Layout(NamedTuple):
         return _Layout(spans, sorting[0], sorting[1], *rest)
 
 
-def _cuts(sizes: Any) -> list[tuple[int, int]]:
+def _cuts(sizes: Any, call_steps: int) -> list[tuple[int, int]]:
     """The spans of time with the least padding and calls together."""
     distinct = np.unique(sizes).tolist()
     times = [0, *distinct[:: -(len(distinct) // _MOST_CUTS + 1)][::-1]]
     alive = [int((sizes > time).sum()) for time in times]
     best: list[tuple[int, list[tuple[int, int]]]] = [(0, [])]
     for stop in times[1:]:
-        cost, at = min((cost + _CALL_STEPS + (stop - times[at]) * alive[at], at) for at, (cost, _) in enumerate(best))
+        cost, at = min((cost + call_steps + (stop - times[at]) * alive[at], at) for at, (cost, _) in enumerate(best))
         best.append((cost, [*best[at][1], (times[at], stop)]))
     return best[-1][1]
 

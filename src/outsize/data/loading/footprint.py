@@ -8,7 +8,7 @@ from outsize.memory.sizes import MIB
 # Reading, decoding and transforming hold about this many copies of a sample, and a thread has a heap of its own.
 _COPIES_AT_WORK, _THREAD_BYTES = 3, 2 * MIB
 # A task should take about this long, so that handing it over costs little.
-_TASK_SECONDS = 0.02
+_TASK_SECONDS = 0.05
 _LEAST_DEPTH = 2
 
 

@@ -95,6 +95,10 @@ class Tuner:
         has_paid = max(self._cpu_seconds, window.waited * self._clock / window.seconds) >= _SECONDS_BEFORE_PROCESSES
         # Under the GIL, threads keep one core busy and no more.
         is_locked = not processes and 0.6 < busy < 1.25 and self.cores > 1
+        # More processes than cores help only code that waits.
+        wants_more_processes = (
+            has_idle_cores if processes < self.cores else busy < 0.6 * self.cores and processes < 4 * self.cores
+        )
 
         if not is_starved:
             return
@@ -107,7 +111,7 @@ class Tuner:
         elif not processes and (self.needs_processes or is_locked) and can_start:
             if has_paid and window.waited / window.batches >= _LEAST_BATCH_SECONDS:
                 self.workers = Workers(threads, min(self.cores, 4))
-        elif processes and can_start and has_idle_cores and not can_grow and processes < 4 * self.cores:
+        elif processes and can_start and not can_grow and wants_more_processes:
             self.workers = Workers(threads, min(2 * processes, self.cores * math.ceil((processes + 1) / self.cores)))
         elif can_grow and has_idle_cores:
             self.workers = Workers(min(2 * threads, MOST_THREADS), processes)

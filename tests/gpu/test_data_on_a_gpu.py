@@ -1,0 +1,33 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import outsize
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_batches_arrive_on_the_device_and_are_augmented_as_on_the_cpu(gpu, num_workers):
+    def batches(device):
+        augment = outsize.Augment(rotate=20, scale=0.1, flip=True, crop=90)
+        options = {"batch_transform": augment, "device": device, "num_workers": num_workers}
+        with outsize.Loader(scans, 2, shuffle=True, **options) as loader:
+            return list(loader)
+
+    scans = [(torch.rand(1, 96, 96, 96), torch.randint(3, (96, 96, 96))) for _ in range(4)]
+    with outsize.budget("+1GiB", device=gpu):
+        found = batches(gpu)
+    for (input, mask), (true_input, true_mask) in zip(found, batches(None), strict=True):
+        assert (input.device, mask.device) == (gpu, gpu)
+        torch.testing.assert_close(input.cpu(), true_input, atol=1e-3, rtol=0)
+        assert (mask.cpu() == true_mask).float().mean() > 0.999
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_ragged_gives_what_each_sequence_gives_alone(gpu, kind):
+    if gpu.type != "cuda" and kind is not nn.RNN:
+        pytest.skip("the stand-in has no fused cells")
+    rnn, sequences = kind(3, 4, 2, bidirectional=True), [torch.randn(length, 3) for length in (5, 1, 9)]
+    outputs, _ = outsize.ragged(copy.deepcopy(rnn).to(gpu), [each.to(gpu) for each in sequences])
+    torch.testing.assert_close([each.cpu() for each in outputs], [rnn(s)[0] for s in sequences], atol=1e-3, rtol=0)
