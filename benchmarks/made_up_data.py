@@ -20,7 +20,7 @@ def write_arrays(folder: Path, count: int) -> list[Path]:
 
 
 def write_photos(folder: Path, count: int, size: tuple[int, int]) -> list[Path]:
-    """Noise whose strength falls with its frequency, as a photograph's does. At 500 x 375 it takes 110 kB, as ImageNet's do."""
+    """Noise whose strength falls with its frequency, as a photograph's does. At 500 x 375 it takes 110 kB."""
     generator, (width, height) = np.random.default_rng(0), size
     frequency = np.hypot(*np.meshgrid(np.fft.rfftfreq(width), np.fft.fftfreq(height))) + 2 / width
     contents = []
