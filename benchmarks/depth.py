@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from measuring import MIB, Setup, Workload, in_fresh_process
+from measuring import Setup, Workload, in_fresh_process
 from torch import nn
 
 
@@ -15,8 +15,10 @@ def chain(depth: int) -> Workload:
 
 
 if __name__ == "__main__":
-    print("| Layers | Plain, ms a layer | In 200 MiB | Ratio |\n|---|---|---|---|")
-    for depth in (300, 3000):
+    print("| Layers | Plain, ms a layer | In a quarter of its memory | Ratio |\n|---|---|---|---|")
+    for depth in (500, 5000):
         workload = functools.partial(chain, depth)
-        plain, ours = (in_fresh_process(Setup(workload, 3, room_bytes=room)).seconds for room in (None, 200 * MIB))
-        print(f"| {depth} | {plain / depth * 1000:.2f} | {ours / depth * 1000:.2f} | {ours / plain:.2f} |", flush=True)
+        plain = in_fresh_process(Setup(workload, 3))
+        ours = in_fresh_process(Setup(workload, 3, room_bytes=plain.peak_bytes // 4))
+        each = " | ".join(f"{found.seconds / depth * 1000:.2f}" for found in (plain, ours))
+        print(f"| {depth} | {each} | {ours.seconds / plain.seconds:.2f} |", flush=True)

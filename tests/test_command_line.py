@@ -41,9 +41,17 @@ def call(tmp_path):
 def test_train_logs_plain_lines_and_saves_the_model(call, tmp_path):
     done = call("train jobs/tiny.py --memory 2GiB --epochs 2")
     assert done.returncode == 0, done.stderr
-    assert re.match(r"step 1/6  loss [\d.]+  peak \d+ MiB of 2.00 GiB  0:00:\d\d left\n", done.stderr)
+    assert re.match(r"step 1/6  loss [\d.]+  peak \d+ MiB of 2.00 GiB  ends by epochs in 0:00:\d\d\n", done.stderr)
     assert re.search(r"after step 6 \(epochs\).*runs/tiny/model.safetensors.*peak memory", done.stdout, re.DOTALL)
     assert safetensors.torch.load_file(tmp_path / "runs/tiny/model.safetensors")["weight"].shape == (1, 4)
+
+
+def test_train_resumes_and_doctor_examines_a_job_and_its_run(call):
+    call("train jobs/tiny.py --steps 2")
+    done = call("train jobs/tiny.py --steps 4 --max-time 1h --save-every 1 --json")
+    assert (len(json.loads(done.stdout)["losses"]), "Going on after step 2" in done.stderr) == (4, True)
+    found = json.loads(call("doctor jobs/tiny.py --run-dir runs/tiny --json").stdout)
+    assert (found["findings"], "needs 3 validations" in found["notes"][0]) == ([], True)
 
 
 def test_json_is_alone_on_stdout_and_a_terminal_gets_a_bar(call):
@@ -68,6 +76,7 @@ def test_json_is_alone_on_stdout_and_a_terminal_gets_a_bar(call):
         ("jobs/missing.py --steps 1", 2, "does not exist", False),
         ("jobs/tiny.py", 2, "give --steps", False),
         ("jobs/tiny.py --steps 1 --memory 8G", 2, "GB (powers of 1000) or GiB", False),
+        ("jobs/tiny.py --max-time 90", 2, "with its unit", False),
         ("jobs/neighbour.py --steps 1", 2, "defines no `job`", False),
         ("jobs/tiny.py --steps 1 --memory 30MiB", 1, "already holds", False),
         ("jobs/tiny.py --steps 1 --spill-dir /proc", 1, "--spill-dir", False),

@@ -12,11 +12,29 @@ if TYPE_CHECKING:
     from outsize.nn.ragged import ragged
     from outsize.training.job import Job
     from outsize.training.run import Run
+    from outsize.weights.errors import WeightsError
+    from outsize.weights.loading import load_weights
+    from outsize.workflows.doctor import doctor
     from outsize.workflows.fit import fit
     from outsize.workflows.plan import plan
     from outsize.workflows.plan_result import Plan
 
-__all__ = ["Augment", "BudgetError", "Job", "Loader", "Plan", "Run", "budget", "data", "fit", "plan", "ragged"]
+__all__ = [
+    "Augment",
+    "BudgetError",
+    "Job",
+    "Loader",
+    "Plan",
+    "Run",
+    "WeightsError",
+    "budget",
+    "data",
+    "doctor",
+    "fit",
+    "load_weights",
+    "plan",
+    "ragged",
+]
 
 # Each name is imported on first use, so that `outsize --help` does not wait for torch.
 _HOMES = {
@@ -26,8 +44,11 @@ _HOMES = {
     "Loader": "outsize.data.loading.loader",
     "Plan": "outsize.workflows.plan_result",
     "Run": "outsize.training.run",
+    "WeightsError": "outsize.weights.errors",
     "budget": "outsize.memory.budget",
+    "doctor": "outsize.workflows.doctor",
     "fit": "outsize.workflows.fit",
+    "load_weights": "outsize.weights.loading",
     "plan": "outsize.workflows.plan",
     "ragged": "outsize.nn.ragged",
 }

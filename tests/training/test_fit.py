@@ -98,7 +98,7 @@ def test_ctrl_c_ends_the_step_and_saves(tmp_path):
 
 
 def test_an_earlier_model_is_never_overwritten(tmp_path):
-    saved = outsize.fit(make_job(), steps=1, run_dir=tmp_path).weights_path.read_bytes()
+    (tmp_path / "model.safetensors").write_bytes(saved := safetensors.torch.save(make_model().state_dict()))
     with pytest.raises(OSError, match="earlier run's model"):
         outsize.fit(make_job(), steps=2, run_dir=tmp_path)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [saved]

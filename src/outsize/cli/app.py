@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.util
 import json
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -16,11 +15,11 @@ from outsize.cli.job_file import load_job
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
 from outsize.memory.sizes import parse_limit
-from outsize.weights.run_folder import RunFolderError
+from outsize.training.durations import seconds_of
+from outsize.weights.errors import RunFolderError, WeightsError
 
 if TYPE_CHECKING:
     from outsize.memory.budget import Budget
-    from outsize.training.run import Run
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -31,6 +30,15 @@ def _checked_limit(limit: str) -> str:
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
     return limit
+
+
+def _checked_time(time: str | None) -> str | None:
+    try:
+        if time is not None:
+            seconds_of("It", time)
+    except ValueError as error:
+        raise typer.BadParameter(str(error).replace("`", "")) from None
+    return time
 
 
 def _checked_picture(path: Path | None) -> Path | None:
@@ -65,27 +73,95 @@ def train(
     memory: Memory = "auto",
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many epochs.")] = None,
-    run_dir: Annotated[
-        Path | None, typer.Option(help="Where to save the model. By default, runs/ and the file's name.")
+    max_time: Annotated[
+        str | None, typer.Option(callback=_checked_time, metavar="TIME", help="Stop after this long, such as 1h30m.")
     ] = None,
+    patience: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Stop after this many validations with no improvement.")
+    ] = None,
+    validate_every: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In steps. By default, after each epoch.")
+    ] = None,
+    minimize: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="What to improve. By default the loss.")
+    ] = None,
+    maximize: Annotated[str | None, typer.Option(metavar="METRIC", help="In place of --minimize.")] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(help="Where to save, and to resume from. By default, runs/ and the file's name.")
+    ] = None,
+    save_every: Annotated[str, typer.Option(metavar="N|TIME", help="Steps, or a time such as 10min.")] = "auto",
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
     device: Device = None,
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
     exact: Exact = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train the job that FILE defines, inside a memory limit, and save the model."""
-    if steps is None and epochs is None:
-        raise typer.BadParameter("Say when to stop: give --steps, --epochs or both.")
+    """Train the job that FILE defines, inside a memory limit. The same call goes on from the last checkpoint."""
+    if not (steps or epochs or max_time or patience):
+        raise typer.BadParameter("Say when to stop: give --steps, --epochs, --max-time or --patience.")
+    if minimize and maximize:
+        raise typer.BadParameter("Give --minimize or --maximize, and not both.")
+    if tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise typer.BadParameter('It needs: pip install "outsize[tensorboard]"', param_hint="--tensorboard")
+    is_steps = save_every.isdecimal() and int(save_every) > 0
+    if not is_steps and save_every != "auto":
+        _checked_time(save_every)
     from outsize import fit
+    from outsize.cli.results import run_as_json, run_as_text
 
     with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         scope = _budget(memory, device, host_limit, spill_dir, exact)
         with scope:  # What the file loads counts too.
             job = load_job(file)
-            run_dir = run_dir or Path("runs") / file.stem
-            run = fit(job, memory=scope, steps=steps, epochs=epochs, run_dir=run_dir, device=device)
-    print(_as_json(run) if as_json else _as_text(run))
+            if job.validation is None and (patience or validate_every or minimize or maximize):
+                raise typer.BadParameter(
+                    "--patience, --validate-every, --minimize and --maximize need `validation` in the job."
+                )
+            run = fit(
+                job,
+                memory=scope,
+                steps=steps,
+                epochs=epochs,
+                max_time=max_time,
+                patience=patience,
+                run_dir=run_dir or Path("runs") / file.stem,
+                device=device,
+                validate_every=validate_every,
+                minimize=minimize,
+                maximize=maximize,
+                save_every=int(save_every) if is_steps else save_every,
+                tensorboard=tensorboard,
+            )
+    print(run_as_json(run) if as_json else run_as_text(run))
+    raise typer.Exit(int(run.stop_reason == "non-finite" or (run.weights_path is None and run.step > 0)))
+
+
+@app.command()
+def doctor(
+    source: Annotated[Path, typer.Argument(exists=True, help="A Python file that defines `job`, or a run's folder.")],
+    run_dir: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, help="Also judge the job's run in this folder.")
+    ] = None,
+    memory: Memory = "auto",
+    max_time: Annotated[str, typer.Option(callback=_checked_time, metavar="TIME", help="About how long.")] = "1min",
+    device: Device = None,
+    host_limit: HostLimit = "auto",
+    spill_dir: SpillDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find out by experiment why the job of SOURCE does not learn, or learns slowly."""
+    import outsize
+
+    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+        if source.is_dir():
+            findings = outsize.doctor(source)
+        else:
+            with _budget(memory, device, host_limit, spill_dir, False) as scope:
+                job = load_job(source)
+                findings = outsize.doctor(job, run_dir=run_dir, memory=scope, device=device, max_time=max_time)
+    found = {"findings": list(map(dataclasses.asdict, findings)), "notes": findings.notes}
+    print(json.dumps(found) if as_json else findings)
 
 
 @app.command()
@@ -170,29 +246,9 @@ def _plain_failures() -> Iterator[None]:
     """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
     try:
         yield
-    except (BudgetError, SpillError, RunFolderError, DataError, WorkerError) as error:
+    except (BudgetError, SpillError, RunFolderError, WeightsError, DataError, WorkerError) as error:
         print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None
-
-
-def _as_text(run: "Run") -> str:
-    rows = {
-        "stopped": f"after step {run.step} ({run.stop_reason})",
-        "loss": f"{run.losses[0]:.4g} at first, {run.losses[-1]:.4g} at last",
-        "validation": ", ".join(f"{loss:.4g} after step {n}" for n, loss in list(run.validation_losses.items())[-2:]),
-        "model": run.weights_path,
-    }
-    return "\n".join(
-        [*(f"{name:<12} {value}" for name, value in rows.items() if value), str(run.report), str(run.loading)]
-    )
-
-
-def _as_json(run: "Run") -> str:
-    losses = [loss if math.isfinite(loss) else None for loss in run.losses.tolist()]
-    result = {"step": run.step, "stop_reason": run.stop_reason, "losses": losses, "weights_path": str(run.weights_path)}
-    held_out = {step: loss if math.isfinite(loss) else None for step, loss in run.validation_losses.items()}
-    reports = {"report": dataclasses.asdict(run.report), "loading": dataclasses.asdict(run.loading)}
-    return json.dumps(result | {"validation_losses": held_out} | reports)
 
 
 def main() -> None:

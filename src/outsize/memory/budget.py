@@ -120,6 +120,10 @@ class Budget:
     def exact(self) -> bool:
         return self._scope.exact
 
+    def held_bytes(self) -> int:
+        """What counts against the limit now."""
+        return engine().pagers[self.device].used_bytes()
+
     def bound_on(self, device: torch.device) -> Bound:
         if device not in self._scope.bounds:
             raise ValueError(f"This budget does not bound {device}. Give `budget` and the job the same device.")

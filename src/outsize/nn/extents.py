@@ -1,7 +1,7 @@
 """How padding is marked in a target, and a loss that leaves it out."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,6 +29,17 @@ def loss_without_padding(
         weight: For each sample, or for each point.
         channels_last: Where the channels are.
     """
+    total, counts = output.new_zeros(()), 0
+    for points, own in without_padding(output, target, *weight, channels_last=channels_last):
+        mean, count = found if isinstance(found := loss(*own), tuple) else (found, points)
+        total, counts = total + mean * count, counts + count
+    return total / max(counts, 1)
+
+
+def without_padding(
+    output: Tensor, target: Tensor, *weight: Tensor, channels_last: bool
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """For each sample, how many points it has, and its own part of the arguments as a batch of one."""
     dimensions = output.dim() - 2
 
     def cut(batch: Tensor, row: int, extent: list[int]) -> Tensor:
@@ -37,13 +48,9 @@ def loss_without_padding(
         lead = [slice(None)] * (batch.dim() > dimensions + 1 and not channels_last)
         return batch[(slice(row, row + 1), *lead, *map(slice, extent))]
 
-    total, counts = output.new_zeros(()), 0
     for row in range(len(target)):
         if all(extent := extent_of(target[row], dimensions, channels_last)):
-            found = loss(*(cut(batch, row, extent) for batch in (output, target, *weight)))
-            mean, count = found if isinstance(found, tuple) else (found, math.prod(extent))
-            total, counts = total + mean * count, counts + count
-    return total / max(counts, 1)
+            yield math.prod(extent), [cut(batch, row, extent) for batch in (output, target, *weight)]
 
 
 def extent_of(target: Tensor, dimensions: int, channels_last: bool) -> list[int]:

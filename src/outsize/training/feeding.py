@@ -25,7 +25,7 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
     if validation is None:
         return settings, None
     if isinstance(validation, Loader):
-        return settings, dataclasses.replace(settings_of(validation), is_evaluating=True)
+        return settings, dataclasses.replace(settings_of(validation), drop_last=False, echo=1, is_evaluating=True)
     evaluating = dataclasses.replace(settings, shuffle=False, drop_last=False, echo=1, is_evaluating=True)
     if not isinstance(validation, int | float):
         samples = samples_of(validation)

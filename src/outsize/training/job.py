@@ -3,21 +3,24 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from outsize.data.errors import check_count
+from outsize.data.errors import check_choice, check_count
 from outsize.data.loading.loader import Loader
 from outsize.data.loading.settings import Settings
-from outsize.data.sources import Source
-from outsize.memory import private
-from outsize.nn.extents import loss_without_padding
+from outsize.data.sources import Source, is_columns
+from outsize.nn.keras_models import is_keras
 from outsize.training.feeding import training_settings, with_validation
+from outsize.training.keras_optimizer import KerasOptimizer
+from outsize.training.losses import kind_of, outcome_of
+from outsize.training.metrics import Metrics, named_metrics
 
-Loss = Tensor | tuple[Tensor, Any]
+Loss = Tensor | tuple[Tensor, Any] | Mapping[str, Any]
+_AN_OPTIMIZER = "Write: optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"
 _FOR_THE_LOADER = ("batch_size", "collate_fn", "shuffle", "seed", "transform", "batch_transform")
 
 
@@ -31,16 +34,23 @@ class Job:
 
     Attributes:
         model: A module, or a function that builds one. The function is called under the seed and the budget.
+            A compiled Keras model brings its own loss, optimizer and metrics.
         data: A `Loader`, or any source that one takes. For `loss`, a sample is `(input, target)`,
             `(input, target, weight)`, or a dict with those keys.
         optimizer: Takes the parameters. Returns an optimizer, or it and a scheduler to step after each step.
-        loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, or `(mean, count)`.
-        step: In place of `loss`: `step(model, batch)`, which runs the model itself and returns the same.
+        loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, `(mean, count)`, or a
+            dict of losses: its `"loss"` is the total, or else all are summed.
+        step: In place of `loss`: `step(model, batch)`, which runs the model itself and returns the same. For
+            `metrics`, it returns a dict that also has `"output"` and `"target"`.
         batch_size: The samples in one step.
         collate_fn: Makes a batch of a list of samples. By default they are stacked, as in a `DataLoader`.
         transform: Makes a sample of a sample, in the loader's workers. It also runs on those for validation.
         batch_transform: Makes a batch of a batch, on the device. A module is in `eval()` mode for validation.
         validation: Data to take the loss on after each epoch, or the share of `data` to hold out for that.
+        metrics: For the validation, as a list or by name: functions of the output and the target that return a mean or
+            `(mean, count)`, and objects of TorchMetrics or Keras.
+        clip_norm: Scale the gradients down to this total norm.
+        precision: Run the model and the loss under autocast. For `"float16"`, the loss is scaled.
         shuffle: Take the samples in another order in each epoch.
         seed: Fixes the order, and the random numbers of torch, NumPy and `random`.
     """
@@ -48,7 +58,7 @@ class Job:
     model: nn.Module | Callable[[], nn.Module]
     data: Source | Loader
     _: KW_ONLY
-    optimizer: Callable[[Iterable[nn.Parameter]], Optimizer | tuple[Optimizer, LRScheduler]]
+    optimizer: Callable[[Iterable[nn.Parameter]], Optimizer | tuple[Optimizer, LRScheduler]] | None = None
     loss: Callable[..., Loss] | None = None
     step: Callable[[nn.Module, Any], Loss] | None = None
     batch_size: int = 1
@@ -56,19 +66,28 @@ class Job:
     transform: Callable[[Any], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
     validation: Source | Loader | float | None = None
+    metrics: Metrics | None = None
+    clip_norm: float | None = None
+    precision: Literal["bfloat16", "float16"] | None = None
     shuffle: bool = True
     seed: int = 0
 
     def __post_init__(self) -> None:
         if not callable(self.model):
-            raise TypeError(f"`model` is a torch module or a function that builds one, not {_kind(self.model)}.")
-        if (self.loss is None) == (self.step is None):
+            raise TypeError(f"`model` is a torch module or a function that builds one, not {kind_of(self.model)}.")
+        may_be_compiled = is_keras(self.model) or not isinstance(self.model, nn.Module)
+        if (self.loss is None) == (self.step is None) and (self.loss is not None or not may_be_compiled):
             raise TypeError("Give a job either `loss(output, target)` or `step(model, batch)`, and not both.")
-        if not callable(self.optimizer):
+        is_left_to_keras = is_keras(self.optimizer, "BaseOptimizer") or (self.optimizer is None and may_be_compiled)
+        if not callable(self.optimizer) and not is_left_to_keras:
             raise TypeError(
-                f"`optimizer` is a function of the parameters, not {_kind(self.optimizer)}. "
-                "Write: optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"
+                f"`optimizer` is a function of the parameters, not {kind_of(self.optimizer)}. {_AN_OPTIMIZER}"
             )
+        if named_metrics(self.metrics) and self.validation is None:
+            raise ValueError("`metrics` are taken on the `validation`. Give that data, or a share such as 0.1.")
+        if self.clip_norm is not None and not (isinstance(self.clip_norm, int | float) and self.clip_norm > 0):
+            raise ValueError(f"`clip_norm` is a number above 0, not {self.clip_norm!r:.60}.")
+        check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
         _ = self.loading
@@ -76,8 +95,10 @@ class Job:
     @cached_property
     def loading(self) -> tuple[Settings, Settings | None]:
         """Of the loaders for training and for validation."""
-        # A `step` or a `collate_fn` may take a bare array for a sample, so for those a tuple is one of samples.
-        data = list(self.data) if type(self.data) is tuple and (self.step or self.collate_fn) else self.data
+        data: Any = self.data
+        # A `step` or a `collate_fn` may take a bare array for a sample, so for those a tuple of like arrays is samples.
+        if (self.step or self.collate_fn) and type(data) is tuple and is_columns(data):
+            data = list(data) if len({(each.ndim, each.dtype) for each in data}) == 1 else data
         options = {name: getattr(self, name) for name in _FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
         defaults = {name: getattr(Job, name) for name in _FOR_THE_LOADER}
         return with_validation(training_settings(data, options, defaults), self.validation)
@@ -85,53 +106,29 @@ class Job:
     def build_model(self) -> nn.Module:
         model = self.model if isinstance(self.model, nn.Module) else self.model()
         if not isinstance(model, nn.Module):
-            raise TypeError(f"The `model` function returned {_kind(model)}. It has to return a torch module.")
+            raise TypeError(f"The `model` function returned {kind_of(model)}. It has to return a torch module.")
         return model
 
-    def build_optimizer(self, model: nn.Module) -> tuple[Optimizer, LRScheduler | None]:
-        made = self.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
+    def build_optimizer(self, model: nn.Module, *, apart: bool = False) -> tuple[Any, LRScheduler | None]:
+        """With `apart`, a compiled Keras model's own optimizer is left untouched."""
+        if self.optimizer is None:
+            if (own := getattr(model, "optimizer", None) if is_keras(model) else None) is None:
+                raise TypeError(f"Give the job an `optimizer`, or compile its Keras model with one. {_AN_OPTIMIZER}")
+            return KerasOptimizer.like(own, model) if apart else KerasOptimizer(own, model), None
+        made: Any = self.optimizer
+        if callable(made):
+            # Keras's own `parameters()` come in the order of their names, which differ from process to process.
+            parameters = [v.value for v in model.trainable_variables] if is_keras(model) else model.parameters()  # type: ignore[union-attr]
+            made = made([parameter for parameter in parameters if parameter.requires_grad])
+        if is_keras(made, "BaseOptimizer") and is_keras(model):
+            return KerasOptimizer.like(made, model), None
         optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
-                f"`optimizer` returned {_kind(made)}. It has to return an optimizer, or it and a scheduler."
+                f"`optimizer` gives {kind_of(made)}. It has to give an optimizer, or it and a scheduler. "
+                "One of Keras needs a Keras model."
             )
         return optimizer, scheduler
 
     def mean_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.loss_and_count(model, batch)[0]
-
-    def loss_and_count(self, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
-        if self.step:
-            loss = self.step(model, batch)
-        else:
-            input, *rest = _parts(batch)
-            loss = self._loss_of(model(input), *rest)
-        mean = loss[0] if isinstance(loss, tuple) else loss
-        if not isinstance(mean, Tensor) or mean.numel() != 1:
-            got = f"a tensor of shape {list(mean.shape)}" if isinstance(mean, Tensor) else _kind(mean)
-            raise TypeError(f"The loss is {got}. It has to be a tensor with one number in it, such as `losses.mean()`.")
-        return mean, loss[1] if isinstance(loss, tuple) and len(loss) > 1 else None
-
-    def _loss_of(self, output: Any, target: Any, *weight: Any) -> Loss:
-        assert self.loss
-        paddings = [each.samples.records.padding for each in self.loading if each and each.samples.records]
-        are_grids = all(isinstance(each, Tensor) and each.dim() > 2 for each in (output, target))
-        if (padding := next(filter(None, paddings), None)) and are_grids and not private.is_fake(output):
-            return loss_without_padding(self.loss, output, target, *weight, channels_last=padding.channels_last)
-        return self.loss(output, target, *weight)
-
-
-def _parts(batch: Any) -> list[Any]:
-    if isinstance(batch, Mapping) and {"input", "target"} <= batch.keys():
-        return [batch[key] for key in ("input", "target", "weight") if key in batch]
-    if isinstance(batch, list | tuple) and len(batch) in (2, 3):
-        return list(batch)
-    got = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else _kind(batch)
-    raise TypeError(
-        f"A sample has to be (input, target), (input, target, weight) or a dict with those keys, but a batch is {got}. "
-        "For any other form, give the job `step(model, batch)` in place of `loss`."
-    )
-
-
-def _kind(value: object) -> str:
-    return "None" if value is None else f"an object of type {type(value).__name__}"
+        return outcome_of(self, model, batch).required_loss()

@@ -1,72 +1,127 @@
 """The one training loop."""
 
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from outsize.data.loading.loader import Loader
-from outsize.training.job import Job
+from outsize.training import non_finite
+from outsize.training.history import History, Watched
+from outsize.training.keeping import Keeper
+from outsize.training.learner import Learner
+from outsize.training.progress import Display
 from outsize.training.stopping import Stopping
 from outsize.training.validating import validate
 
+NON_FINITE = "non-finite"
+_END = object()
+
 
 @dataclass
-class History:
-    losses: list[float] = field(default_factory=list)
-    validation_losses: dict[int, float] = field(default_factory=dict)
+class Loop:
+    """Between any two of its turns, the learner and the history are all that it needs to go on."""
+
+    learner: Learner
+    history: History
+    batches: Loader
+    held_out: Loader | None
+    stopping: Stopping
+    watched: Watched
+    keeper: Keeper
+    display: Display
+    _started: float = 0.0
+
+    def run(self) -> str:
+        """Train until a rule is met, and tell which."""
+        try:
+            reason = self._train()
+            if self.held_out and reason != "interrupted":
+                self._validate()
+            self._require_finite_weights()
+        except _NotFinite as failure:
+            self.keeper.give_up(self.history, str(failure))
+            return NON_FINITE
+        self.keeper.finish(self.history, reason)
+        return reason
+
+    def _train(self) -> str:
+        history = self.history
+        if history.position:
+            self.batches.load_state_dict(history.position)
+        self.learner.model.train()
+        self._started, batches = time.monotonic() - history.seconds, iter(self.batches)
+        while True:
+            if history.is_validation_due and self._validate():
+                history.is_validation_due = False
+                history.regular.append(history.step)
+                self.learner.after_validation(history.validations[history.step][self.watched.name])
+            history.seconds = time.monotonic() - self._started
+            if reason := "interrupted" if history.is_validation_due else self.stopping.reason(history):
+                return reason
+            if self.keeper.is_due(history):
+                self._require_finite_weights()
+                self.keeper.save(history)
+            if not self._step(batches):
+                self._end_epoch()
+                batches = iter(self.batches)
+
+    def _step(self, batches: Iterator[Any]) -> bool:
+        """False at the end of an epoch."""
+        history, every = self.history, self.stopping.validate_every
+        try:
+            batch = next(batches, _END)
+        except Exception:
+            self._save_what_is_whole()
+            raise
+        if batch is _END:
+            return False
+        stepped = self.learner.step(batch)
+        history.losses.append(stepped.loss)
+        if not stepped.is_finite:
+            where = non_finite.origin(self.learner, batch, stepped.loss)
+            raise _NotFinite(f"The loss of step {history.step:,} is {stepped.loss:.4g}: {where}.")
+        history.position, history.seconds = self.batches.state_dict(), time.monotonic() - self._started
+        history.is_validation_due = bool(every and history.step % every == 0)
+        self.keeper.note_step(history, stepped.parts)
+        self.display.show()
+        return True
+
+    def _end_epoch(self) -> None:
+        history = self.history
+        if not (history.position and history.position["batch"]):
+            advice = "A stream has to start anew each time it is called."
+            raise ValueError(f"`data` gave no batch in epoch {history.epochs + 1}. {advice}")
+        history.epochs, history.position = history.epochs + 1, self.batches.state_dict()
+        history.is_validation_due = bool(self.held_out) and not self.stopping.validate_every
+
+    def _validate(self) -> bool:
+        """False if it was interrupted."""
+        assert self.held_out
+        if self.history.step in self.history.validations:
+            return True
+        try:
+            found = validate(self.learner, self.held_out, lambda: self.stopping.is_interrupted)
+            is_best = found is not None and self.history.note_validation(found, self.watched)
+        except Exception:
+            self._save_what_is_whole()
+            raise
+        if found is not None:
+            self.keeper.note_validation(self.history, is_best=is_best)
+            self.display.show()
+        return found is not None
+
+    def _require_finite_weights(self) -> None:
+        if spoiled := non_finite.spoiled_weights(self.learner.model):
+            raise _NotFinite(f"After step {self.history.step:,}, {spoiled}.")
+
+    def _save_what_is_whole(self) -> None:
+        """A bad sample or a dead worker has not touched the model, so no step need be lost."""
+        with suppress(Exception):
+            self._require_finite_weights()
+            self.keeper.save(self.history)
 
 
-def train(
-    job: Job,
-    model: nn.Module,
-    batches: Loader,
-    held_out: Loader | None,
-    stopping: Stopping,
-    show: Callable[[History], None],
-) -> tuple[History, str]:
-    """Train until a rule is met, and tell which."""
-    optimizer, scheduler = job.build_optimizer(model)
-    model.train()
-    history, reason = History(), None
-    losses = history.losses
-    for epoch in itertools.count(1):
-        steps_before = len(losses)
-        for batch in batches:
-            losses.append(_take_step(job, model, optimizer, batch))
-            del batch  # Or it would lie beside the next one.
-            if isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step(losses[-1])
-            elif scheduler:
-                scheduler.step()
-            show(history)
-            if reason := stopping.reason(len(losses), epoch - 1):
-                break
-        if len(losses) == steps_before:
-            raise ValueError(
-                f"`data` gave no batch in epoch {epoch}. A stream has to start anew each time it is called."
-            )
-        if held_out and reason != "interrupted":
-            history.validation_losses[len(losses)] = validate(job, model, held_out)
-            show(history)
-        if reason := reason or stopping.reason(len(losses), epoch):
-            return history, reason
-    raise AssertionError("the epochs never run out")
-
-
-def _take_step(job: Job, model: nn.Module, optimizer: Optimizer, batch: Any) -> float:
-    def evaluate() -> Tensor:
-        optimizer.zero_grad()
-        loss = job.mean_loss(model, batch)
-        loss.backward()
-        return loss.detach()
-
-    if isinstance(optimizer, LBFGS):  # It evaluates the loss several times in one step.
-        return float(optimizer.step(evaluate))
-    loss = evaluate()
-    optimizer.step()
-    return float(loss)
+class _NotFinite(Exception):
+    pass

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 
 from rich.console import Console
 from rich.live import Live
@@ -13,70 +12,86 @@ from rich.text import Text
 
 from outsize.memory.report import Report
 from outsize.memory.sizes import format_size
-from outsize.training.loop import History
+from outsize.training.durations import format_duration
+from outsize.training.history import History
+from outsize.training.stopping import Stopping
 
 _SECONDS_BETWEEN_LINES = 10.0
 _NARROWEST_BAR, _WIDEST_BAR = 6, 40
 
 
-class _Status:
-    def __init__(self, last_step: int | None, report: Callable[[], Report]) -> None:
-        self.last_step, self.step, self.loss = last_step, 0, float("nan")
-        self.validation_loss: float | None = None
-        self._report = report
+class Display:
+    """Attributes:
+    notes: All that it has said, each thing once.
+    """
+
+    def __init__(self, stopping: Stopping, watched: str, report: Callable[[], Report]) -> None:
+        self.notes: list[str] = []
+        self._stopping, self._watched, self._report = stopping, watched, report
+        self._console, self._history, self._is_over = Console(stderr=True), History(), False
+        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        self._first_step, self._next_line, self._validation = 1, 0.0, ""
         self._started = self._first_ended = self._ended = time.monotonic()
 
-    def advance(self, history: History) -> None:
-        self.step, self.loss, self._ended = len(history.losses), history.losses[-1], time.monotonic()
-        self.validation_loss = next(reversed(history.validation_losses.values()), None)
-        if self.step == 1:
-            self._first_ended = self._ended
+    def say(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self._console.out(note, highlight=False)
 
-    def line(self) -> str:
-        report = self._report()
+    @contextmanager
+    def following(self, history: History) -> Iterator[None]:
+        self._history, self._first_step, self._started = history, history.step + 1, time.monotonic()
+        self._read_validation()
+        if self._is_live:
+            with Live(console=self._console, get_renderable=self._bar, redirect_stdout=False):
+                yield
+                self._is_over = True
+        else:
+            yield
+            self._is_over = True
+            self._console.out(self._line(), highlight=False)
+
+    def show(self) -> None:
+        """After each step and each validation."""
+        self._ended = time.monotonic()
+        if self._history.step <= self._first_step:
+            self._first_ended = self._ended
+        self._read_validation()
+        if not self._is_live and self._ended >= self._next_line:
+            self._next_line = self._ended + _SECONDS_BETWEEN_LINES
+            self._console.out(self._line(), highlight=False)
+
+    def _read_validation(self) -> None:
+        latest = next(reversed(self._history.validations.values()), {})
+        names = {self._watched: self._watched, "loss": "validation"}
+        self._validation = "  ".join(f"{shown} {latest[name]:.4g}" for name, shown in names.items() if name in latest)
+
+    def _line(self) -> str:
+        history, last_step, report = self._history, self._stopping.last_step, self._report()
         parts = [
-            f"step {self.step}" + f"/{self.last_step}" * bool(self.last_step),
-            f"loss {self.loss:.4g}" * bool(self.step),
+            f"step {history.step}" + f"/{last_step}" * bool(last_step),
+            f"loss {history.losses[-1]:.4g}" if history.step else "",
+            self._validation,
+            f"peak {format_size(report.peak_bytes)} of {format_size(report.limit_bytes)}",
+            self._time(),
         ]
-        parts += [] if self.validation_loss is None else [f"validation {self.validation_loss:.4g}"]
-        parts += [f"peak {format_size(report.peak_bytes)} of {format_size(report.limit_bytes)}", self._time()]
         return "  ".join(filter(None, parts))
 
     def _time(self) -> str:
-        now = time.monotonic()
-        if self.last_step is None or self.step in (0, self.last_step):
-            return f"{timedelta(seconds=round(now - self._started))} elapsed"
+        now, later_steps = time.monotonic(), self._history.step - self._first_step
+        if self._is_over or later_steps < 0:
+            return f"{format_duration(now - self._started)} elapsed"
         # The first step also builds things, so it counts only while it is the only one.
-        pace = (self._ended - self._first_ended) / (self.step - 1) if self.step > 1 else self._ended - self._started
-        left = pace * (self.last_step - self.step) - min(now - self._ended, pace)
-        return f"{timedelta(seconds=round(left))} left"
+        pace = (self._ended - self._first_ended) / later_steps if later_steps else self._ended - self._started
+        rule, seconds = self._stopping.forecast(self._history, pace)
+        when = "" if seconds is None else f" in {format_duration(seconds - min(now - self._ended, pace))}"
+        return f"ends by {rule}{when}" + " unless it improves" * (rule == "patience")
 
-
-@contextmanager
-def show_progress(last_step: int | None, report: Callable[[], Report]) -> Iterator[Callable[[History], None]]:
-    """Gives the function to call after each step and each validation."""
-    console, status = Console(stderr=True), _Status(last_step, report)
-    if console.is_interactive or console.is_jupyter:
-        with Live(console=console, get_renderable=lambda: _bar(status, console.width), redirect_stdout=False):
-            yield status.advance
-        return
-    next_line = 0.0
-
-    def log(history: History) -> None:
-        nonlocal next_line
-        status.advance(history)
-        if time.monotonic() >= next_line or status.step == last_step:
-            next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            console.out(status.line(), highlight=False)
-
-    yield log
-
-
-def _bar(status: _Status, width: int) -> Table | Text:
-    text = Text(status.line())
-    bar_width = min(width - len(text) - 2, _WIDEST_BAR)
-    if bar_width < _NARROWEST_BAR:
-        return text
-    row = Table.grid(padding=(0, 1))
-    row.add_row(ProgressBar(status.last_step, status.step, width=bar_width), text)
-    return row
+    def _bar(self) -> Table | Text:
+        text = Text(self._line())
+        bar_width = min(self._console.width - len(text) - 2, _WIDEST_BAR)
+        if bar_width < _NARROWEST_BAR:
+            return text
+        row = Table.grid(padding=(0, 1))
+        row.add_row(ProgressBar(self._stopping.last_step, self._history.step, width=bar_width), text)
+        return row

@@ -17,13 +17,19 @@ class Run:
 
     Attributes:
         model: The trained model.
-        losses: The loss of each step, from step 1.
+        losses: The loss of each step, from step 1 even after a resume.
         step: How many steps were taken.
-        stop_reason: `"steps"`, `"epochs"` or `"interrupted"`. More reasons may be added.
+        stop_reason: `"steps"`, `"epochs"`, `"time"`, `"patience"`, `"interrupted"` or `"non-finite"`. More may come.
         report: What the budget did.
-        weights_path: The safetensors file of the model, if there was a `run_dir`.
-        validation_losses: By the step after which each was taken: the last of each epoch, and of the run.
+        weights_path: The safetensors file of the model, if there was a `run_dir` and it could be saved. After a loss
+            that is not finite, that of the last good checkpoint.
+        validation_losses: By the step after which each was taken: each that was due, and the last of the run.
         loading: How long the training waited for data, and for which stage.
+        validations: Likewise by step: the loss, its parts and the metrics.
+        best_step: That of the best validation.
+        best_path: Its weights, if there was a `run_dir`.
+        saving_seconds: What this call spent on checkpoints.
+        notes: What went wrong or was out of the ordinary, as it was said on stderr.
     """
 
     model: nn.Module = field(repr=False)
@@ -34,3 +40,13 @@ class Run:
     weights_path: Path | None
     validation_losses: dict[int, float] = field(default_factory=dict, repr=False)
     loading: LoaderReport = field(default_factory=LoaderReport, repr=False)
+    validations: dict[int, dict[str, float]] = field(default_factory=dict, repr=False)
+    best_step: int | None = None
+    best_path: Path | None = None
+    saving_seconds: float = field(default=0.0, repr=False)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Of the last validation."""
+        return next(reversed(self.validations.values()), {})

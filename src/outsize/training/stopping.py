@@ -1,55 +1,93 @@
 """When a run ends."""
 
+import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from outsize.data.errors import check_count
+from outsize.training.durations import Duration, seconds_of
+from outsize.training.history import History
 
 
 class Stopping:
-    """The first rule to be met ends the run.
+    """The first rule to be met ends the run. Each counts from the run's start, over all calls.
 
     Attributes:
-        last_step: `None` if that depends on how long a stream is.
+        last_step: `None` if no rule tells it beforehand.
+        validate_every: In steps. `None` for each epoch.
     """
 
-    def __init__(self, steps: int | None, epochs: int | None, steps_per_epoch: int | None) -> None:
-        rules = {name: count for name, count in (("steps", steps), ("epochs", epochs)) if count is not None}
-        if not rules:
-            raise ValueError("Say when to stop: give `steps`, `epochs` or both.")
-        for name, count in rules.items():
-            check_count(name, count, least=1)
-        last_of_epochs = epochs * steps_per_epoch if epochs and steps_per_epoch else None
-        self.last_step = min(filter(None, [steps, last_of_epochs]), default=None)
-        self._steps, self._epochs, self._interrupted = steps, epochs, False
+    def __init__(
+        self,
+        *,
+        steps: int | None,
+        epochs: int | None,
+        max_time: Duration | None,
+        patience: int | None,
+        validate_every: int | None,
+        steps_per_epoch: int | None,
+    ) -> None:
+        if (steps, epochs, max_time, patience) == (None,) * 4:
+            raise ValueError(
+                'Say when to stop: give `steps`, `epochs`, `max_time` (such as "2h") or `patience` (how many '
+                "validations may pass with no improvement). With several, the first to be met ends the run."
+            )
+        counts = {"steps": steps, "epochs": epochs, "patience": patience, "validate_every": validate_every}
+        for name, count in counts.items():
+            if count is not None:
+                check_count(name, count, least=1)
+        self._steps, self._epochs, self._patience, self.validate_every = steps, epochs, patience, validate_every
+        self._seconds = None if max_time is None else seconds_of("max_time", max_time)
+        self._steps_per_epoch, self.is_interrupted = steps_per_epoch, False
+        self.last_step = min(self._last_steps().values(), default=None)
 
-    def reason(self, step: int, epochs_done: int) -> str | None:
-        """Why the run ends after this step, if it does."""
-        if step == self._steps:
-            return "steps"
-        if step == self.last_step or epochs_done == self._epochs:
-            return "epochs"
-        return "interrupted" if self._interrupted else None
+    def reason(self, history: History) -> str | None:
+        """Why the run ends here, if it does."""
+        met = {
+            "steps": self._steps and history.step >= self._steps,
+            "epochs": self._epochs and history.epochs >= self._epochs,
+            "patience": self._patience and history.validations_since_best >= self._patience,
+            "time": self._seconds and history.seconds >= self._seconds,
+            "interrupted": self.is_interrupted,
+        }
+        return next((name for name, is_met in met.items() if is_met), None)
+
+    def forecast(self, history: History, seconds_per_step: float) -> tuple[str, float | None]:
+        """The rule that will be met first if nothing improves, and in how many seconds, if that can be told."""
+        left = {name: (last - history.step) * seconds_per_step for name, last in self._last_steps().items()}
+        if self._patience and (period := self.validate_every or self._steps_per_epoch):
+            last = (history.regular or [0])[-1] + (self._patience - history.validations_since_best) * period
+            left["patience"] = (last - history.step) * seconds_per_step
+        if self._seconds:
+            left["time"] = self._seconds - history.seconds
+        return min(left.items(), key=lambda rule: rule[1], default=("epochs" if self._epochs else "patience", None))
+
+    def _last_steps(self) -> dict[str, int]:
+        rules = {"steps": self._steps, "epochs": (self._epochs or 0) * (self._steps_per_epoch or 0)}
+        return {name: last for name, last in rules.items() if last}
 
     @contextmanager
-    def on_interrupt(self) -> Iterator[None]:
-        """Let the first Ctrl-C end the run after its step, so that the weights are those of a whole step."""
+    def on_signals(self, *, saves: bool) -> Iterator[None]:
+        """Let Ctrl-C end the run after its step, and SIGTERM too if there is something to save for."""
+        usual = {signal.SIGINT: signal.default_int_handler} | ({signal.SIGTERM: signal.SIG_DFL} if saves else {})
         is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            yield
-            return
-        signal.signal(signal.SIGINT, self._interrupt)
+        taken = {
+            number: handler for number, handler in usual.items() if is_main and signal.getsignal(number) is handler
+        }
+        for number in taken:
+            signal.signal(number, self._interrupt)
         try:
             yield
         finally:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            for number, handler in taken.items():
+                signal.signal(number, handler)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
-        if self._interrupted:
+        if self.is_interrupted and number == signal.SIGINT:
             raise KeyboardInterrupt
-        self._interrupted = True
-        print("Stopping after this step. Press Ctrl-C again to stop at once and save nothing.", file=sys.stderr)
+        self.is_interrupted = True
+        with suppress(OSError):  # Not `print`, which may be what the signal has interrupted.
+            os.write(2, b"Stopping after this step. Ctrl-C now stops at once, and saves nothing more.\n")

@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -25,7 +25,9 @@ from outsize.memory.budget import Budget
 from outsize.memory.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
+from outsize.nn.keras_models import is_keras
 from outsize.training.job import Job
+from outsize.training.learner import Learner
 
 _SECONDS_FOR_SAMPLES = 10.0
 
@@ -70,15 +72,19 @@ def record_step(job: Job, sample: Any, scope: Budget, named: torch.device | None
     if "keras" not in sys.modules:
         try:
             with warnings.catch_warnings(action="ignore"), private.fake_tensors() as copy_as_fake:
-                return _record(job, make_batch, device, copy_as_fake), None
+                return _record(job, make_batch, device, copy_as_fake, ExitStack()), None
         except Exception as error:  # If the mistake is the job's own, the real step raises it again.
             reason = f"{type(error).__name__} on fake tensors"
-    with scope, engine().recomputer.paused():
-        return _record(job, make_batch, device, copy.deepcopy), reason
+    with scope, engine().recomputer.paused(), ExitStack() as undo:
+        return _record(job, make_batch, device, copy.deepcopy, undo), reason
 
 
 def _record(
-    job: Job, make_batch: Callable[[], Any], device: torch.device, duplicate: Callable[[nn.Module], nn.Module]
+    job: Job,
+    make_batch: Callable[[], Any],
+    device: torch.device,
+    duplicate: Callable[[nn.Module], nn.Module],
+    undo: ExitStack,
 ) -> Recording:
     recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
@@ -88,27 +94,37 @@ def _record(
         for tensor in _state(model)
         if not recorder.knows(tensor) and not private.is_fake(tensor)
     ]
-    if existing:  # The user may hold these too.
+    if is_keras(model):  # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
+        variables = [variable.value for variable in model.variables]  # type: ignore[union-attr]
+        for variable in variables:
+            undo.callback(_put_back, variable, variable.detach().clone())
+        existing *= model is job.model
+    elif existing:  # The user may hold these too.
         model = duplicate(model)
     own_bytes = sum(nbytes for reference, nbytes in existing if not reference.expired())
     with recorder:
         model = (model.to(gpu) if gpu else model).train()
         recorder.label(_state(model), Purpose.WEIGHTS)
         recorder.purpose = Purpose.OPTIMIZER
-        optimizer, _ = job.build_optimizer(model)
+        learner = Learner(job, model, gpu, apart=True)
+        optimizer = learner.optimizer
         _make_state(optimizer)
         recorder.start()
         recorder.purpose = Purpose.ACTIVATIONS
         batch = moved(make_batch(), gpu)
         if transform := job.loading[0].batch_transform:
             batch = transform(batch)
-        job.mean_loss(model, batch).backward()
+        learner.evaluate(batch).required_loss().backward()
         recorder.purpose = Purpose.OPTIMIZER
         if not isinstance(optimizer, torch.optim.LBFGS):
             optimizer.step()
         optimizer.zero_grad()
         del batch
     return Recording(recorder.finish(), recorder.examples, device, own_bytes, sum(recorder.inputs.values()))
+
+
+def _put_back(tensor: Tensor, before: Tensor) -> None:
+    tensor.detach().copy_(before)
 
 
 def _state(model: nn.Module) -> list[Tensor]:

@@ -1,33 +1,45 @@
-"""The loss on data that is held out."""
+"""The loss and the metrics on data that is held out."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from outsize.data.loading.loader import Loader, settings_of
-from outsize.training.job import Job
-from outsize.training.seeding import seeded
+from outsize.data.trees import leaves
+from outsize.training.learner import Learner
+from outsize.training.metrics import Tally, named_metrics
 
 
-def validate(job: Job, model: nn.Module, batches: Loader) -> float:
-    """The mean over all samples, or over the loss's own counts. It changes nothing about the training."""
-    total, counts, seen = 0.0, 0.0, batches.report().samples
-    batches.load_state_dict(batches.state_dict() | {"epoch": 0, "batch": 0})  # The same random numbers each time.
-    with _evaluating(model, settings_of(batches).batch_transform), seeded(job.seed), torch.no_grad():
+def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) -> dict[str, float] | None:
+    """Each sample counts once, and nothing about the training changes. `None` if it was stopped."""
+    job, settings, seen = learner.job, settings_of(loader), loader.report().samples
+    tally = Tally(named_metrics(job.metrics), learner.model, learner.gpu)
+    loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batch": 0})  # The same random numbers each time.
+    batches: Any = iter(loader)
+    with (
+        closing(batches),
+        evaluating(learner.model, settings.batch_transform),
+        learner.random_numbers_apart(f"{job.seed},validation"),
+        torch.no_grad(),
+    ):
         for batch in batches:
-            mean, count = job.loss_and_count(model, batch)
+            if must_stop():
+                return None
+            samples, seen = loader.report().samples - seen, loader.report().samples
+            tally.add(learner.evaluate(batch), _rows(batch) if settings.are_batches else samples)
             del batch
-            size, seen = batches.report().samples - seen, batches.report().samples
-            weight = float(size if count is None else count)
-            total, counts = total + (float(mean) * weight if weight else 0), counts + weight
-    return total / counts if counts else math.nan
+        return tally.result()
+
+
+def _rows(batch: Any) -> int:
+    return next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), 1)
 
 
 @contextmanager
-def _evaluating(*things: object) -> Iterator[None]:
+def evaluating(*things: object) -> Iterator[None]:
     roots = [thing for thing in things if isinstance(thing, nn.Module)]
     modes = [(module, module.training) for root in roots for module in root.modules()]
     try:

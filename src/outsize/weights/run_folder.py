@@ -1,26 +1,36 @@
 """The folder that a run saves into."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-_WEIGHTS_FILE = "model.safetensors"
+import filelock
+
+from outsize.weights.checkpoints import WEIGHTS, Checkpoints
+from outsize.weights.errors import RunFolderError
+
+BEST, KERAS, LOG, CHART = "best.safetensors", "model.keras", "log.jsonl", "progress.svg"
 
 
-class RunFolderError(OSError):
-    """The run folder cannot be written, or is another run's."""
-
-
-def claim_weights_path(run_dir: Path) -> Path:
-    """The path for the trained model, once it is known that it can be written there."""
-    path = run_dir / _WEIGHTS_FILE
+@contextmanager
+def claimed(run_dir: Path) -> Iterator[None]:
+    """For this run alone. The system lets go of the lock when the process ends, however it does."""
     try:
-        is_taken = path.exists()
         run_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=run_dir).close()
+        is_foreign = not Checkpoints(run_dir).folders() and (run_dir / WEIGHTS).exists()
+        lock = None if is_foreign else filelock.FileLock(run_dir / ".lock", timeout=0).acquire()
+    except filelock.Timeout:
+        raise RunFolderError(
+            f"Another run is using {run_dir}. Wait for it, or give another `run_dir` (`--run-dir`)."
+        ) from None
     except OSError as error:
         raise RunFolderError(f"Cannot write in the run folder {run_dir}: {error.strerror}. Choose another.") from None
-    if is_taken:
+    if lock is None:
         raise RunFolderError(
-            f"{path} holds an earlier run's model. Give another `run_dir` (`--run-dir`), or delete that file."
+            f"{run_dir / WEIGHTS} holds an earlier run's model, and there is no checkpoint to go on from. "
+            "Give another `run_dir` (`--run-dir`), or delete that file. `load_weights` starts a new run from it."
         )
-    return path
+    with lock:
+        yield

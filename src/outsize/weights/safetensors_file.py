@@ -1,18 +1,25 @@
-"""Writing safetensors a piece at a time. The format's own writer holds the whole file in memory."""
+"""Safetensors, a piece at a time. The format's own library holds a whole file to write it, and a tensor to read it."""
 
 import json
-import os
+import math
 import struct
+import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from outsize.weights.durable import whole_file
+from outsize.weights.errors import WeightsError
+
 FORMAT_VERSION = 1
 
-_PIECE_BYTES = 4 * 2**20
+# The CRC-32 of the whole file, with these eight digits as zeros.
+_CHECKSUM, _NO_CHECKSUM = "outsize.crc32", "0" * 8
+_PIECE_BYTES, _LARGEST_HEADER = 2**21, 10**8
 _DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -31,11 +38,16 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+_BY_NAME = {name: dtype for dtype, name in _DTYPES.items()}
+
+
+def is_storable(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in _DTYPES
 
 
 def check_storable(state: Mapping[str, object]) -> None:
     for name, value in state.items():
-        if not isinstance(value, Tensor) or value.layout != torch.strided or value.dtype not in _DTYPES:
+        if not is_storable(value):
             kind = f"{value.layout} tensor of {value.dtype}" if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(
                 f"The model's state has {name!r}, a {kind}, which safetensors cannot hold. "
@@ -43,25 +55,35 @@ def check_storable(state: Mapping[str, object]) -> None:
             )
 
 
-def save(state: Mapping[str, Tensor], path: Path) -> None:
-    """Write the file whole or not at all. Tied weights are written under each of their names."""
+def save(state: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> str:
+    """Write the file whole or not at all, and give its checksum. Tied weights are written under each of their names."""
     check_storable(state)
     tensors = dict(sorted(state.items(), key=lambda item: -item[1].itemsize))  # Keeps each one aligned.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(_header(tensors))
-            for tensor in tensors.values():
-                _write(file, tensor)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    header = _header(tensors, metadata or {})
+    with whole_file(path) as file:
+        file.write(header)
+        checksum = zlib.crc32(header)
+        for piece in (piece for tensor in tensors.values() for piece in _pieces(tensor)):
+            data = _bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
+            file.write(data)
+            checksum = zlib.crc32(data, checksum)
+        file.seek(header.index(_NO_CHECKSUM.encode()))
+        file.write(f"{checksum:08x}".encode())
+    return f"{checksum:08x}"
 
 
-def _header(tensors: Mapping[str, Tensor]) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt", "outsize.weights": str(FORMAT_VERSION)}}
+def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Views, if it is contiguous. Strided pieces would each pass over all of a spilled tensor."""
+    return tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize) if tensor.numel() else ()
+
+
+def _bytes_of(dense: Tensor) -> Any:
+    return dense.view(-1).view(torch.uint8).numpy().data
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+    own = {_CHECKSUM: _NO_CHECKSUM, "format": "pt", "outsize.weights": str(FORMAT_VERSION)}
+    entries: dict[str, object] = {"__metadata__": own | dict(metadata)}
     offset = 0
     for name, tensor in tensors.items():
         span = [offset, offset := offset + tensor.nbytes]
@@ -71,8 +93,81 @@ def _header(tensors: Mapping[str, Tensor]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def _write(file: BinaryIO, tensor: Tensor) -> None:
-    for piece in tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize):
-        if piece.numel():
-            copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
-            file.write(copy.view(torch.uint8).numpy().data)
+@dataclass(frozen=True)
+class Stored:
+    """A tensor that is still in its file."""
+
+    path: Path
+    start: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def read(self) -> Tensor:
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+
+    def read_into(self, tensor: Tensor) -> Tensor:
+        """One of this shape, of any type and on any device."""
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(self.read())
+            return tensor
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for piece in _pieces(tensor):
+                read = torch.empty(piece.shape, dtype=self.dtype, device="cpu")
+                if file.readinto(_bytes_of(read)) != read.nbytes:
+                    raise WeightsError(f"{self.path} was cut short while it was read. Copy it again.")
+                piece.copy_(read)
+        return tensor
+
+
+class File:
+    """One whose header has been read and found sound."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._read_header()
+        except OSError as error:
+            raise WeightsError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = str(error) if type(error) is ValueError else "its header is not that of safetensors"
+            raise WeightsError(f"{path} is damaged: {cause}. Copy it again.") from None
+
+    @property
+    def checksum(self) -> str | None:
+        return self.metadata.get(_CHECKSUM)
+
+    def verify(self) -> None:
+        """Only our own files have a checksum, and another writer that carries it over does not put it first."""
+        mark = f'{{"__metadata__":{{"{_CHECKSUM}":"{self.checksum}","format":"pt",'.encode()
+        if self._header[8:].startswith(mark):
+            self.require_checksum(self.checksum or "")
+
+    def require_checksum(self, expected: str) -> None:
+        found = zlib.crc32(self._header.replace(expected.encode(), _NO_CHECKSUM.encode(), 1))
+        with self.path.open("rb") as file:
+            file.seek(len(self._header))
+            while data := file.read(_PIECE_BYTES):
+                found = zlib.crc32(data, found)
+        if f"{found:08x}" != expected:
+            raise WeightsError(f"{self.path} is damaged: it fails its checksum. Copy it again.")
+
+    def _read_header(self) -> None:
+        size = self.path.stat().st_size
+        with self.path.open("rb") as file:
+            length = int.from_bytes(start := file.read(8), "little")
+            if length > min(size - 8, _LARGEST_HEADER):
+                raise ValueError("it is cut short, or is not safetensors")
+            self._header = start + file.read(length)
+        entries = json.loads(self._header[8:])
+        self.metadata: dict[str, str] = dict(entries.pop("__metadata__", None) or {})
+        self.tensors: dict[str, Stored] = {}
+        for name, entry in entries.items():
+            shape, (begin, end) = tuple(map(int, entry["shape"])), map(int, entry["data_offsets"])
+            if (dtype := _BY_NAME.get(entry["dtype"])) is None:
+                raise ValueError(f"{name!r:.80} has the unknown type {entry['dtype']!r:.20}")
+            if min(begin, *shape, 0) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"the shape of {name!r:.80} does not match its bytes")
+            if len(self._header) + end > size:
+                raise ValueError("it is cut short")
+            self.tensors[name] = Stored(self.path, len(self._header) + begin, shape, dtype)

@@ -54,6 +54,15 @@ class Generators:
         for generator, state in zip(self._found.values(), states, strict=True):
             generator.restore(state)
 
+    def state_dict(self) -> dict[str, Any]:
+        states = zip(self._found, self.states(), strict=True)
+        return {way: state.value if isinstance(state, _Arrays) else state for way, state in states}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        for way in self._found.keys() & states.keys():
+            generator = self._found[way]
+            generator.restore(_Arrays(states[way]) if isinstance(generator.state(), _Arrays) else states[way])
+
     @contextmanager
     def seeded(self, key: str) -> Iterator[None]:
         before = self.states()

@@ -119,6 +119,7 @@ class _Worker:
 
 def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None:
     _die_with(parent)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all, and the parent may still need a batch.
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # What the user's code prints must not mix with the replies.

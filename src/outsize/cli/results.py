@@ -1,0 +1,30 @@
+"""A run's result, as the command prints it."""
+
+import dataclasses
+import json
+
+from outsize.training.journal import without_nan
+from outsize.training.run import Run
+
+_MOST_METRICS = 12
+
+
+def run_as_text(run: Run) -> str:
+    metrics = list(run.metrics.items())[:_MOST_METRICS]
+    rows = {
+        "stopped": f"after step {run.step} ({run.stop_reason})",
+        "loss": f"{run.losses[0]:.4g} at first, {run.losses[-1]:.4g} at last" if run.step else None,
+        "validation": ", ".join(f"{name} {value:.4g}" for name, value in metrics),
+        "model": run.weights_path,
+        "best": run.best_path and f"{run.best_path}, of step {run.best_step}",
+    }
+    lines = [f"{name:<12} {value}" for name, value in rows.items() if value]
+    return "\n".join([*lines, str(run.report), str(run.loading)])
+
+
+def run_as_json(run: Run) -> str:
+    plain = ("step", "stop_reason", "validation_losses", "validations", "best_step", "saving_seconds", "notes")
+    result = {name: getattr(run, name) for name in plain} | {"losses": run.losses.tolist()}
+    paths = {"weights_path": run.weights_path, "best_path": run.best_path}
+    reports = {"report": dataclasses.asdict(run.report), "loading": dataclasses.asdict(run.loading)}
+    return json.dumps(without_nan(result | {name: path and str(path) for name, path in paths.items()} | reports))

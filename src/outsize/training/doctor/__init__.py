@@ -1,0 +1,1 @@
+"""Finding out by experiment why a job does not learn."""

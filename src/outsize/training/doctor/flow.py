@@ -1,0 +1,112 @@
+"""Following activations forwards and gradients backwards."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outsize.nn.keras_models import is_keras
+from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.findings import Finding
+from outsize.training.doctor.watching import watching
+from outsize.training.layers import named_weights
+from outsize.training.learner import Learner
+
+_BATCHES, _MOST_CALLS = 4, 500
+# A few units may be dead by chance. Where there are fewer than this many, so may all.
+_FEWEST_UNITS, _DEAD_SHARE = 8, 0.9
+_CUT_SHARE, _UNTRAINED_SHARE, _VANISHED = 0.25, 0.5, 1e-5
+
+
+def dead_layer(bench: Bench, learner: Learner) -> str | None:
+    """About the first ReLU whose units are nearly all silent."""
+    alive: dict[tuple[int, str, int], Tensor] = {}
+
+    def look(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        if name in ("relu", "relu6") and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
+            layer = (bench.layers.running or [bench.model])[-1]
+            axis = 1 if args[0].dim() > 3 and not is_keras(layer) else args[0].dim() - 1
+            if args[0].numel():
+                fired = args[0].amax([each for each in range(args[0].dim()) if each != axis]) > 0
+                key = call, bench.layers.name(layer), len(fired)
+                alive[key] = fired | alive.get(key, fired)
+
+    for batch in bench.some(min(_BATCHES, bench.steps)):
+        calls = itertools.count()
+        with torch.no_grad(), watching(bench, look):
+            learner.evaluate(batch)
+    for (_, name, units), fired in alive.items():
+        if units >= _FEWEST_UNITS and (dead := units - int(fired.sum())) >= _DEAD_SHARE * units:
+            return f"{dead} of the {units} ReLU units in {name} are 0 for every sample"
+    return None
+
+
+def check_dead_units(bench: Bench, learner: Learner, when: str) -> list[Finding]:
+    fix = (
+        "Initialise the layer before it with the default weights and a bias of 0. If they die in training, lower the "
+        "learning rate, or use LeakyReLU or GELU."
+    )
+    dead = dead_layer(bench, learner)
+    return [Finding("dead-units", f"{when}, {dead}, so no gradient passes them.", fix)] if dead else []
+
+
+class Gradients:
+    """Of the weights whose layers run, after two steps: a layer that starts at zero holds back those before it."""
+
+    def __init__(self, bench: Bench) -> None:
+        learner, _ = bench.train(min(1.0, bench.factor), steps=2)
+        names = {id(weight): name for name, weight in named_weights(bench.model).items()}
+        self.weights: dict[str, Tensor] = {}
+
+        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+            self.weights |= {names[id(weight)]: weight for weight in _own_weights(layer) if id(weight) in names}
+
+        with bench.layers.watched(note):
+            learner.differentiate(next(bench.some(1)))
+        self.sizes = {name: _largest(weight.grad) for name, weight in self.weights.items()}
+        self._trained = set(map(id, learner.parameters))
+
+    def check(self) -> list[Finding]:
+        cut = [name for name, size in self.sizes.items() if size == 0]
+        if cut and (self._share(cut) > _CUT_SHARE or cut[0] == next(iter(self.sizes))):
+            return [
+                Finding(
+                    "no-gradient",
+                    f"{len(cut)} of {len(self.sizes)} weights get no gradient although their layers run, from "
+                    f"{cut[0]!r} to {cut[-1]!r}. They are {self._share(cut):.0%} of the model.",
+                    "After the last of them, look for `.detach()`, `no_grad`, NumPy, `argmax`, `round` or weights that "
+                    "are all 0. If they are meant to be frozen, set `requires_grad_(False)`.",
+                )
+            ]
+        left_out = [name for name, weight in self.weights.items() if id(weight) not in self._trained]
+        if self._share(left_out) > _UNTRAINED_SHARE:
+            message = (
+                f"The optimizer does not have {self._share(left_out):.0%} of the weights, such as {left_out[0]!r}."
+            )
+            fix = "Build it from the parameters that the `optimizer` function is given, or set `requires_grad_(False)`."
+            return [Finding("no-gradient", message, fix)]
+        return []
+
+    def check_vanishing(self) -> list[Finding]:
+        first, largest = next(iter(self.sizes), None), max(self.sizes.values(), default=0.0)
+        if first is None or not self.sizes[first] < _VANISHED * largest:
+            return []
+        message = (
+            f"The gradient fades from {largest:.1e} to {self.sizes[first]:.1e} at {first!r}, and the loss stays put."
+        )
+        fix = "Use ReLU in place of sigmoid and tanh, with He's initialisation, and add norms or skip connections."
+        return [Finding("no-gradient", message, fix)]
+
+    def _share(self, names: list[str]) -> float:
+        return sum(self.weights[name].numel() for name in names) / max(1, sum(w.numel() for w in self.weights.values()))
+
+
+def _own_weights(layer: Any) -> Iterator[Tensor]:
+    return (each.value for each in layer.trainable_weights) if is_keras(layer) else layer.parameters(recurse=False)
+
+
+def _largest(gradient: Tensor | None) -> float:
+    values = gradient.coalesce().values() if gradient is not None and gradient.is_sparse else gradient
+    return float(values.abs().max()) if values is not None and values.numel() else 0.0

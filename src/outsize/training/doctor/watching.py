@@ -1,0 +1,26 @@
+"""Seeing each torch function that a job calls, with its arguments."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from outsize.training.doctor.bench import Bench
+
+Look = Callable[[str, list[Any], dict[str, Any]], None]
+
+
+@contextmanager
+def watching(bench: Bench, before: Look) -> Iterator[None]:
+    """`before` gets the function's name, and meanwhile `bench.layers` tells which layers are running."""
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch.no_grad():
+                before(getattr(func, "__name__", "").strip("_"), list(args), kwargs or {})
+            return func(*args, **kwargs or {})
+
+    with bench.layers.watched(lambda *_: None), Watching():
+        yield

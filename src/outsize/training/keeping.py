@@ -1,0 +1,227 @@
+"""What a run leaves behind: checkpoints when they are due, the best weights, the log and the chart."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from outsize.data.errors import check_count
+from outsize.nn.keras_models import is_keras
+from outsize.training import chart
+from outsize.training.durations import Duration, seconds_of
+from outsize.training.history import History
+from outsize.training.identity import differences
+from outsize.training.journal import Journal
+from outsize.training.learner import Learner
+from outsize.weights import keras_files, run_folder
+from outsize.weights.checkpoints import WEIGHTS, Checkpoints, open_checkpoint
+from outsize.weights.durable import link_or_copy
+from outsize.weights.errors import RunFolderError, WeightsError
+from outsize.weights.loading import load_weights
+from outsize.weights.model_state import Weights
+
+# By default, saves are this far apart, or further if that keeps them under a hundredth of the time.
+_LEAST_SECONDS, _SECONDS_PER_SECOND_SAVED = 30.0, 100
+
+
+class Cadence:
+    """When a checkpoint is due."""
+
+    def __init__(self, save_every: int | Duration) -> None:
+        self._steps, self._is_auto, self._seconds = 0, save_every == "auto", _LEAST_SECONDS
+        if isinstance(save_every, int | float):
+            check_count("save_every", save_every, least=1)
+            self._steps = int(save_every)
+        elif not self._is_auto:
+            self._seconds = seconds_of("save_every", save_every)
+        self.restart(0, 0.0)
+
+    def is_due(self, step: int) -> bool:
+        if self._steps:
+            return step // self._steps > self._last_step // self._steps
+        return step > self._last_step and time.monotonic() >= self._next_time
+
+    def restart(self, step: int, cost_seconds: float) -> None:
+        pause = max(self._seconds, self._is_auto * _SECONDS_PER_SECOND_SAVED * cost_seconds)
+        self._last_step, self._next_time = step, time.monotonic() + pause
+
+
+class Keeper:
+    """For a run with no folder. It keeps nothing.
+
+    Attributes:
+        seconds: Spent on saving.
+        weights_path: The weights of the step that the run ended at, or of the last good one.
+    """
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self.seconds = say, 0.0
+        self.weights_path: Path | None = None
+        self.best_path: Path | None = None
+
+    def resume(self) -> History:
+        return History()
+
+    def note_step(self, history: History, parts: dict[str, Tensor]) -> None:
+        pass
+
+    def note_validation(self, history: History, *, is_best: bool) -> None:
+        pass
+
+    def is_due(self, history: History) -> bool:
+        return False
+
+    def save(self, history: History) -> None:
+        pass
+
+    def finish(self, history: History, reason: str) -> None:
+        pass
+
+    def give_up(self, history: History, cause: str) -> None:
+        self._say(f"{cause} outsize.doctor can tell more.")
+
+
+class FolderKeeper(Keeper):
+    def __init__(
+        self,
+        run_dir: Path,
+        learner: Learner,
+        identity: dict[str, Any],
+        cadence: Cadence,
+        journal: Journal,
+        say: Callable[[str], None],
+    ) -> None:
+        super().__init__(say)
+        self._run_dir, self._learner, self._identity = run_dir, learner, identity
+        self._cadence, self._journal, self._checkpoints = cadence, journal, Checkpoints(run_dir)
+        # It waits for the next checkpoint, since short epochs may each bring a better one.
+        self._unsaved_best: Weights | None = None
+        self._newest: Path | None = None
+        self._saved_at = _moment(History())
+
+    def resume(self) -> History:
+        history, log_bytes = History(), 0
+        for folder in self._checkpoints.folders():
+            try:
+                checkpoint = open_checkpoint(folder)
+            except WeightsError as error:
+                self._set_aside(folder, error)
+                continue
+            if found := differences(checkpoint.read("job"), self._identity):
+                advice = "Give another `run_dir` (`--run-dir`). `load_weights` starts a new run from these weights."
+                raise RunFolderError("\n  ".join([f"{self._run_dir} holds another job's run:", *found]) + f"\n{advice}")
+            load_weights(self._learner.model, checkpoint.weights_path)
+            self._learner.load_state_dict(checkpoint.read("learner", self._learner.state_dict()))
+            history, log_bytes = History.from_state(checkpoint.read("history")), checkpoint.read("log_bytes")
+            self._newest, self._saved_at = folder, _moment(history)
+            self._say(f"Going on after step {history.step:,}, from {folder}.")
+            break
+        self._cadence.restart(history.step, 0.0)
+        self._journal.open(history, log_bytes)
+        return history
+
+    def note_step(self, history: History, parts: dict[str, Tensor]) -> None:
+        self._journal.note_step(history, parts)
+
+    def note_validation(self, history: History, *, is_best: bool) -> None:
+        self._journal.note_validation(history)
+        if is_best:
+            with self._timed():
+                self._unsaved_best = None
+                self._unsaved_best = Weights.of(self._learner.model, history.step).copy()
+
+    def is_due(self, history: History) -> bool:
+        return self._cadence.is_due(history.step)
+
+    def save(self, history: History) -> None:
+        """A failure is told, and the run goes on."""
+        if _moment(history) == self._saved_at:
+            return
+        before = self.seconds
+        with self._timed():
+            try:
+                self._write(history)
+            except OSError as error:
+                kept = f"{self._newest} is whole" if self._newest else "There is none yet"
+                self._say(f"The checkpoint of step {history.step:,} could not be saved: {error.strerror}. {kept}.")
+        self._cadence.restart(history.step, self.seconds - before)
+
+    def finish(self, history: History, reason: str) -> None:
+        is_new = _moment(history) != self._saved_at
+        self.save(history)
+        self._journal.note_end(history, reason)
+        with self._timed():
+            if _moment(history) == self._saved_at:
+                self._publish()
+            is_missing = not (self._run_dir / run_folder.KERAS).exists()
+            if self.weights_path and is_keras(self._learner.model, "Model") and (is_new or is_missing):
+                self._save_as_keras()
+
+    def give_up(self, history: History, cause: str) -> None:
+        self._journal.note_end(history, "non-finite", cause)
+        self._draw(history)
+        with suppress(OSError):
+            self._write_best()
+        self._publish()
+        super().give_up(history, cause + f" The last good checkpoint is {self._newest}." * bool(self._newest))
+
+    def _write(self, history: History) -> None:
+        self._write_best()
+        parts = {
+            "job": self._identity,
+            "learner": self._learner.state_dict(),
+            "log_bytes": self._journal.flush(history),
+            "history": history.state_dict(),
+        }
+        self._newest, left_out = self._checkpoints.save(
+            history.step, Weights.of(self._learner.model, history.step), parts
+        )
+        self._saved_at = _moment(history)
+        if left_out:
+            self._say(f"A checkpoint cannot hold {left_out[0]}, so a resumed run has it as it was built.")
+        self._draw(history)
+
+    def _write_best(self) -> None:
+        if self._unsaved_best:
+            self._unsaved_best.save(self._run_dir / run_folder.BEST)
+            self._unsaved_best = None
+
+    def _draw(self, history: History) -> None:
+        with suppress(OSError):
+            chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART)
+
+    def _publish(self) -> None:
+        if (best := self._run_dir / run_folder.BEST).exists():
+            self.best_path = best
+        if self._newest:
+            self.weights_path = self._newest / WEIGHTS
+            with suppress(OSError):
+                link_or_copy(self._newest / WEIGHTS, self._run_dir / WEIGHTS)
+                self.weights_path = self._run_dir / WEIGHTS
+
+    def _save_as_keras(self) -> None:
+        try:
+            keras_files.save(self._learner.model, self._run_dir / run_folder.KERAS)
+        except Exception as error:  # Such as a layer with no `get_config`.
+            (self._run_dir / run_folder.KERAS).unlink(missing_ok=True)  # It would be of an earlier step.
+            self._say(f"The model could not be saved as .keras, but `load_weights` reads the run: {error!s:.300}")
+
+    def _set_aside(self, folder: Path, error: WeightsError) -> None:
+        aside = self._checkpoints.set_aside(folder)
+        with suppress(FileNotFoundError):  # It may be the same file.
+            (self._run_dir / WEIGHTS).rename(aside / f"published-{WEIGHTS}")
+        instead = "The one before it is tried" if self._checkpoints.folders() else "The run starts anew"
+        self._say(f"{str(error).removesuffix(' Copy it again.')} That checkpoint is now {aside}. {instead}.")
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds += time.monotonic() - started
+
+
+def _moment(history: History) -> tuple[int, ...]:
+    return history.step, history.epochs, len(history.validations), len(history.regular)

@@ -1,0 +1,62 @@
+"""Watching a model's layers as they run, by the names that its author knows them by."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from outsize.data.trees import leaves
+from outsize.nn.keras_models import is_keras
+
+
+class Layers:
+    """Attributes:
+    running: From the outermost to the innermost, while `watched`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._names = model, {id(module): name for name, module in model.named_modules()}
+        self.running: list[nn.Module] = []
+
+    def name(self, layer: nn.Module) -> str:
+        own = layer.name if is_keras(layer) else self._names.get(id(layer))
+        return f"{own!r} ({type(layer).__name__})" if own else type(layer).__name__
+
+    @property
+    def is_in_model(self) -> bool:
+        return any(id(layer) in self._names for layer in self.running)
+
+    @contextmanager
+    def watched(self, after: Callable[[nn.Module, Any, Any], None]) -> Iterator[None]:
+        """The hooks are torch's global ones, since Keras does not register its layers as submodules."""
+        thread = threading.get_ident()
+
+        def enter(layer: nn.Module, inputs: Any) -> None:
+            if threading.get_ident() == thread:
+                self.running.append(layer)
+
+        def leave(layer: nn.Module, inputs: Any, output: Any) -> None:
+            if threading.get_ident() == thread:
+                after(layer, inputs, output)
+                self.running.pop()
+
+        self.running = []
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+            yield
+
+
+def named_weights(model: Any) -> dict[str, Tensor]:
+    """Those that are trained, in the order of their layers."""
+    if is_keras(model):
+        return {variable.path: variable.value for variable in model.trainable_variables}
+    return {
+        name: each for name, each in model.named_parameters() if each.requires_grad and not nn.parameter.is_lazy(each)
+    }
+
+
+def floats_in(tree: Any) -> list[Tensor]:
+    found = [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return [leaf for leaf in found if not leaf.is_nested]

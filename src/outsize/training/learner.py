@@ -1,0 +1,164 @@
+"""A model with its optimizer: one step, and all that the next step depends on."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from outsize.data.loading.generators import Generators
+from outsize.nn.keras_models import is_keras, seeds_of
+from outsize.training.job import Job
+from outsize.training.keras_optimizer import KerasOptimizer
+from outsize.training.losses import Outcome, outcome_of
+
+
+class Stepped(NamedTuple):
+    """Attributes:
+    is_finite: If not, the optimizer has left the weights as they were.
+    """
+
+    loss: float
+    parts: dict[str, Tensor]
+    is_finite: bool
+
+
+class Learner:
+    """
+    Attributes:
+        generators: The global ones, and those that the model and the loss hold.
+    """
+
+    def __init__(self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False) -> None:
+        """With `apart`, a compiled Keras model's own optimizer is left untouched."""
+        self.job, self.model, self.gpu = job, model, gpu
+        self.optimizer: Any
+        self.optimizer, self.scheduler = job.build_optimizer(model, apart=apart)
+        self._device_type = gpu.type if gpu else "cpu"
+        self._scaler = torch.GradScaler(self._device_type, enabled=job.precision == "float16")
+        own = {}
+        if gpu and gpu.type == "cuda" and torch.cuda.is_initialized():
+            own["gpu"] = torch.cuda.default_generators[gpu.index or 0]
+        # Keras's seeds are variables, and the way to them has names that differ from process to process.
+        self.generators = Generators(None if is_keras(model) else (model, job.loss, job.step), besides=own)
+        self._torch_generators = [torch.default_generator, *own.values()]
+        self._random_before: list[Tensor] = []
+
+    @property
+    def learning_rate(self) -> float | None:
+        is_keras_own = isinstance(self.optimizer, KerasOptimizer)
+        rate = self.optimizer.inner.learning_rate if is_keras_own else self.optimizer.param_groups[0].get("lr")
+        return None if rate is None else float(rate)
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def precision(self) -> AbstractContextManager[Any]:
+        named = self.job.precision
+        return torch.autocast(self._device_type, getattr(torch, named)) if named else nullcontext()
+
+    def evaluate(self, batch: Any) -> Outcome:
+        with self.precision():
+            return outcome_of(self.job, self.model, batch)
+
+    def step(self, batch: Any) -> Stepped:
+        if isinstance(self.optimizer, LBFGS):  # It evaluates the loss several times in one step.
+            loss = float(self.optimizer.step(lambda: self.differentiate(batch).loss))
+            stepped, is_taken = Stepped(loss, {}, math.isfinite(loss)), True
+        else:
+            stepped, scale = self.differentiate(batch), self._scaler.get_scale()
+            if not (stepped.is_finite and self._clip()):
+                return stepped._replace(is_finite=False)
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+            is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            if self.job.validation is None:
+                self.scheduler.step(stepped.loss)
+        elif self.scheduler and is_taken:
+            self.scheduler.step()
+        return stepped
+
+    def differentiate(self, batch: Any) -> Stepped:
+        self._random_before = [generator.get_state() for generator in self._torch_generators]
+        self.optimizer.zero_grad()
+        outcome = self.evaluate(batch)
+        loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
+        del outcome  # Or the output would stay through the backward pass.
+        scale = self._keras_scale()
+        self._scaler.scale(loss * scale if scale else loss).backward()
+        return Stepped(value := float(loss.detach()), parts, math.isfinite(value))
+
+    def _clip(self) -> bool:
+        """False if a gradient is not finite, which clipping would spread over all. A scaler expects that, and skips."""
+        if not self.job.clip_norm:
+            return True
+        self._scaler.unscale_(self.optimizer)
+        norm = nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        if is_sound := self.scales_loss or math.isfinite(float(norm)):
+            nn.utils.clip_grads_with_norm_(self.parameters, self.job.clip_norm * (self._keras_scale() or 1), norm)
+        return is_sound
+
+    @property
+    def scales_loss(self) -> bool:
+        return self._scaler.is_enabled() or self._keras_scale() is not None
+
+    def _keras_scale(self) -> float | None:
+        return self.optimizer.loss_scale if isinstance(self.optimizer, KerasOptimizer) else None
+
+    @contextmanager
+    def random_numbers_apart(self, key: str) -> Iterator[None]:
+        """What is drawn in the block follows from the key, and the training's own numbers go on afterwards."""
+        seeds = [(seed, seed.detach().clone()) for seed in self._keras_seeds()]
+        try:
+            with self.generators.seeded(key):
+                yield
+        finally:
+            for seed, before in seeds:
+                seed.detach().copy_(before)
+
+    def rewind_random_numbers(self) -> None:
+        """To those of the last step, as far as they are torch's."""
+        for generator, state in zip(self._torch_generators, self._random_before, strict=True):
+            generator.set_state(state)
+
+    def after_validation(self, watched: float) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(watched)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights."""
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler.state_dict() if self.scheduler else None,
+            "scaler": self._scaler.state_dict(),
+            "random": self.generators.state_dict(),
+            "keras_seeds": self._keras_seeds(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state["optimizer"])
+        if not isinstance(self.optimizer, KerasOptimizer):
+            self._restore_types(state["optimizer"]["state"])
+        if self.scheduler:
+            self.scheduler.load_state_dict(state["scheduler"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+        self.generators.load_state_dict(state["random"])
+        for seed, saved in zip(self._keras_seeds(), state["keras_seeds"], strict=False):
+            seed.detach().copy_(saved)
+
+    def _keras_seeds(self) -> list[Tensor]:
+        return seeds_of(self.model) if is_keras(self.model) else []
+
+    def _restore_types(self, saved: dict[int, dict[str, Any]]) -> None:
+        """Torch casts a state to its parameter's type, which would round an fp32 copy of a half-precision weight."""
+        for number, parameter in enumerate(self.parameters):
+            for name, value in saved.get(number, {}).items():
+                if isinstance(value, Tensor) and (loaded := self.optimizer.state[parameter][name]).dtype != value.dtype:
+                    self.optimizer.state[parameter][name] = value.to(loaded.device)

@@ -1,0 +1,149 @@
+"""From a batch to its loss, in whichever form a job gives that."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from outsize.data.padding import Padding
+from outsize.memory import private
+from outsize.nn.extents import loss_without_padding
+from outsize.nn.keras_models import is_keras
+
+if TYPE_CHECKING:
+    from outsize.training.job import Job
+
+_NOT_LOSSES = ("count", "output", "target")
+
+
+@dataclass
+class Outcome:
+    """
+    Attributes:
+        loss: A mean. `None` if a `step` gave only what the metrics need.
+        count: What it is a mean over, if the job tells.
+        parts: Of a dict of losses.
+        padding: Set if the output and the target are padded.
+    """
+
+    loss: Tensor | None
+    count: Any = None
+    parts: dict[str, Tensor] = field(default_factory=dict)
+    input: Any = None
+    output: Any = None
+    target: Any = None
+    weight: Any = None
+    padding: Padding | None = None
+
+    def required_loss(self) -> Tensor:
+        if self.loss is None:
+            raise TypeError("In training, the dict that `step` returns needs a loss: a tensor with one number in it.")
+        return self.loss
+
+
+def outcome_of(job: "Job", model: nn.Module, batch: Any) -> Outcome:
+    if job.step:
+        return _understood(job.step(model, batch))
+    input, target, *weight = parts_of(batch)
+    # A Keras model pays no heed to `train()` and `eval()`.
+    output = model(input, training=model.training) if is_keras(model) else model(input)
+    loss, padding = _loss_function(job, model, input), _padding(job, output, target)
+    if padding:
+        total = functools.partial(_total, loss)
+        outcome = Outcome(loss_without_padding(total, output, target, *weight, channels_last=padding.channels_last))
+    else:
+        outcome = _understood(loss(output, target, *weight))
+    if job.loss and is_keras(model) and (penalties := model.losses):
+        outcome.loss = outcome.required_loss() + sum(each.sum() for each in penalties)  # type: ignore[union-attr]
+    outcome.input, outcome.output, outcome.target, outcome.padding = input, output, target, padding
+    outcome.weight = weight[0] if weight else None
+    return outcome
+
+
+def parts_of(batch: Any) -> list[Any]:
+    if isinstance(batch, Mapping) and {"input", "target"} <= batch.keys():
+        return [batch[key] for key in ("input", "target", "weight") if key in batch]
+    if isinstance(batch, list | tuple) and len(batch) in (2, 3):
+        return list(batch)
+    got = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else kind_of(batch)
+    raise TypeError(
+        f"A sample has to be (input, target), (input, target, weight) or a dict with those keys, but a batch is {got}. "
+        "For any other form, give the job `step(model, batch)` in place of `loss`."
+    )
+
+
+def kind_of(value: object) -> str:
+    return "None" if value is None else f"an object of type {type(value).__name__}"
+
+
+def takes_target_first(function: object) -> bool:
+    """Keras's own losses and metrics do."""
+    return is_keras(function, "Loss") or getattr(function, "__module__", "").startswith("keras.")
+
+
+def _loss_function(job: "Job", model: Any, input: Any) -> Callable[..., Any]:
+    loss: Any = job.loss
+    if loss is None:
+        if not getattr(model, "compiled", False):
+            raise TypeError(
+                "Give the job either `loss(output, target)` or `step(model, batch)`, or compile its Keras model."
+            )
+        if not type(model).train_step.__module__.startswith("keras."):
+            raise TypeError("The Keras model has a `train_step` of its own. Give the job that loss as its `step`.")
+        options = {"training": model.training} if "training" in inspect.signature(model.compute_loss).parameters else {}
+        return lambda output, target, weight=None: model.compute_loss(input, target, output, weight, **options)
+    if is_keras(loss, "Loss"):
+        return lambda output, target, *weight: loss(target, output, *weight)
+    if takes_target_first(loss):
+        return lambda output, target, weight=1: (loss(target, output).movedim(0, -1) * weight).mean()
+    return loss
+
+
+def _padding(job: "Job", output: Any, target: Any) -> Padding | None:
+    paddings = [each.samples.records.padding for each in job.loading if each and each.samples.records]
+    are_grids = any(paddings) and all(isinstance(each, Tensor) and each.dim() > 2 for each in (output, target))
+    return next(filter(None, paddings)) if are_grids and not private.is_fake(output) else None
+
+
+def _total(loss: Callable[..., Any], *arguments: Any) -> Any:
+    outcome = _understood(loss(*arguments))
+    return outcome.required_loss() if outcome.count is None else (outcome.required_loss(), outcome.count)
+
+
+def _understood(result: Any) -> Outcome:
+    if isinstance(result, tuple) and result:
+        outcome = _understood(result[0])
+        outcome.count = result[1] if len(result) > 1 else None
+        return outcome
+    if not isinstance(result, Mapping):
+        return Outcome(_one_number(result))
+    parts = _losses_in(result)
+    if (total := parts.pop("loss", None)) is None and result.get("loss") is not None:
+        _one_number(result["loss"])
+    if total is None and parts:
+        total = functools.reduce(Tensor.add, parts.values())
+    return Outcome(total, result.get("count"), parts, output=result.get("output"), target=result.get("target"))
+
+
+def _losses_in(result: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Without a `loss`, all are summed, so one that is not a single number must not be passed over."""
+    found, has_total = dict[str, Tensor](), result.get("loss") is not None
+    for name, value in result.items():
+        if name in _NOT_LOSSES or value is None:
+            continue
+        if isinstance(value, Mapping):
+            inner = {key: each for key, each in value.items() if isinstance(each, Tensor) and each.numel() == 1}
+            found |= {f"{name}.{key}": each for key, each in inner.items()}
+        elif not has_total or (isinstance(value, Tensor) and value.numel() == 1):
+            found[name] = _one_number(value, f"The loss {name!r}")
+    return found
+
+
+def _one_number(value: Any, what: str = "The loss") -> Tensor:
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else kind_of(value)
+        raise TypeError(f"{what} is {got}. It has to be a tensor with one number in it, such as `losses.mean()`.")
+    return value

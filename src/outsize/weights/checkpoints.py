@@ -1,0 +1,121 @@
+"""A run's checkpoints: a folder for each, which is written and synced before it gets its name."""
+
+import errno
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outsize.weights import safetensors_file, state_tree
+from outsize.weights.durable import sync_folder, whole_file
+from outsize.weights.errors import RunFolderError, WeightsError
+from outsize.weights.model_state import Weights
+
+FORMAT_VERSION = 1
+WEIGHTS, _TENSORS, _STATE = "model.safetensors", "state.safetensors", "state.json"
+# The one before the newest is what a damaged file falls back to.
+_KEPT = 2
+_NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One whose checksums hold."""
+
+    folder: Path
+    _parts: dict[str, Any]
+    _tensors: safetensors_file.File
+
+    @property
+    def weights_path(self) -> Path:
+        return self.folder / WEIGHTS
+
+    def read(self, part: str, fresh: Any = None) -> Any:
+        return state_tree.decode(self._parts[part], self._tensors.tensors, fresh)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Raises `WeightsError` if it is damaged."""
+    try:
+        content = json.loads((folder / _STATE).read_bytes())
+        is_sound = content.pop("crc32") == _checksum(content)
+    except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        is_sound = False
+    if not is_sound:
+        raise WeightsError(f"{folder / _STATE} is missing or damaged.")
+    if content["outsize.checkpoint"] != FORMAT_VERSION:
+        raise RunFolderError(
+            f"{folder} is of version {content['outsize.checkpoint']!r:.20}. Upgrade outsize to read it."
+        )
+    files = {name: safetensors_file.File(folder / name) for name in (WEIGHTS, _TENSORS)}
+    for name, file in files.items():
+        file.require_checksum(content["files"][name])
+    return Checkpoint(folder, content["state"], files[_TENSORS])
+
+
+def _checksum(content: Any) -> str:
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
+
+
+class Checkpoints:
+    def __init__(self, run_dir: Path) -> None:
+        self._root = run_dir / "checkpoints"
+
+    def folders(self) -> list[Path]:
+        """Newest first."""
+        found = {each: _NAME.fullmatch(each.name) for each in self._root.glob("step-*")}
+        numbers = {each: (int(name[1]), int(name[2] or 0)) for each, name in found.items() if name}
+        return sorted(numbers, key=numbers.__getitem__, reverse=True)
+
+    def set_aside(self, folder: Path) -> Path:
+        """What is still sound in it may be worth something."""
+        names = (self._root / f"damaged-{count}-{folder.name}" for count in range(1, 10**6))
+        return folder.rename(next(name for name in names if not name.exists()))
+
+    def save(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> tuple[Path, list[str]]:
+        """Gives its folder, and what had no plain form. On an `OSError`, the newest checkpoint is as it was."""
+        encoder = state_tree.Encoder()
+        state = {name: encoder.encode(part, f"/{name}") for name, part in parts.items()}
+        try:
+            folder = self._write(step, weights, encoder, state)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(self.folders()) < _KEPT:
+                raise
+            self._prune(1)
+            folder = self._write(step, weights, encoder, state)
+        self._prune(_KEPT)
+        return folder, encoder.left_out
+
+    def _write(self, step: int, weights: Weights, encoder: state_tree.Encoder, state: dict[str, Any]) -> Path:
+        partial = self._root / ".partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            files = {
+                WEIGHTS: weights.save(partial / WEIGHTS),
+                _TENSORS: safetensors_file.save(encoder.tensors, partial / _TENSORS),
+            }
+            content = {"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}
+            with whole_file(partial / _STATE) as file:
+                file.write(json.dumps(content | {"crc32": _checksum(content)}).encode())
+            sync_folder(partial)
+            folder = partial.rename(self._free_name(step))
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        sync_folder(self._root)
+        return folder
+
+    def _free_name(self, step: int) -> Path:
+        """A step may be saved again, after its validation."""
+        names = filter(None, (_NAME.fullmatch(folder.name) for folder in self.folders()))
+        again = max((int(name[2] or 0) + 1 for name in names if int(name[1]) == step), default=0)
+        return self._root / (f"step-{step:09}" + f"-{again}" * bool(again))
+
+    def _prune(self, kept: int) -> None:
+        for folder in self.folders()[kept:]:  # Renamed first, so that a kill leaves none that looks damaged.
+            shutil.rmtree(self._root / ".old", ignore_errors=True)
+            shutil.rmtree(folder.rename(self._root / ".old"), ignore_errors=True)

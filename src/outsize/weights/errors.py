@@ -1,0 +1,9 @@
+"""What goes wrong with saved weights and runs."""
+
+
+class WeightsError(ValueError):
+    """A file of weights is missing or damaged, or does not suit the model."""
+
+
+class RunFolderError(OSError):
+    """The run folder cannot be written, or is another run's."""

@@ -1,0 +1,61 @@
+"""Keras's own files, written and read by Keras, with room made for the arrays that it copies."""
+
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from outsize.memory import private, room
+from outsize.nn.keras_models import is_keras
+from outsize.weights.durable import whole_file
+from outsize.weights.errors import WeightsError
+
+SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
+
+
+def save(model: Any, path: Path) -> None:
+    """Through a folder, since Keras would build the archive in memory."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".keras-") as folder:
+        with _room_for_copies(model), warnings.catch_warnings(action="ignore"):
+            model.save(parts := Path(folder, "model"), zipped=False)
+        with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for each in sorted(parts.rglob("*")):
+                archive.write(each, each.relative_to(parts))
+
+
+def load(model: Any, file: Path, *, strict: bool) -> dict[str, str]:
+    """Gives what was skipped."""
+    if not is_keras(model, "Model"):
+        raise WeightsError(f"{file} is a file of Keras, and the model is not a Keras model.")
+    weights = [(weight.path, weight.value) for weight in model.weights]
+    versions = [private.version(tensor) for _, tensor in weights]
+    before = [tensor.detach().clone() for _, tensor in weights]  # Keras may stop half way.
+    try:
+        with _room_for_copies(model), warnings.catch_warnings(action="ignore"):
+            model.load_weights(str(file), skip_mismatch=not strict)
+    except (ValueError, OSError, KeyError, zipfile.BadZipFile) as error:
+        for (_, tensor), copy in zip(weights, before, strict=True):
+            tensor.detach().copy_(copy)
+        advice = "\nWith strict=False, what fits is loaded." * (strict and isinstance(error, ValueError))
+        raise WeightsError(f"Keras cannot load {file} into this model: {error!s:.500}{advice}") from error
+    untouched = [name for (name, tensor), old in zip(weights, versions, strict=True) if private.version(tensor) == old]
+    return dict.fromkeys(untouched, "is not in the file, or its layer has other shapes there")
+
+
+@contextmanager
+def _room_for_copies(model: Any) -> Iterator[None]:
+    nbytes = 3 * max((weight.value.nbytes for weight in model.weights), default=0)
+    room.require_room(nbytes, "Keras's copy of the largest weight", "")
+
+    class MakingRoom(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            room.make_room(nbytes)
+            return func(*args, **kwargs or {})
+
+    with MakingRoom():
+        yield

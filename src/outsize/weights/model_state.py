@@ -1,0 +1,37 @@
+"""A model's weights on their way to a file."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from outsize.nn.keras_models import is_keras, weights_of
+from outsize.weights import safetensors_file
+
+# For a Keras model: the name in the file of each of `model.weights`.
+KERAS_ORDER = "outsize.keras_order"
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+
+    @staticmethod
+    def of(model: nn.Module, step: int) -> "Weights":
+        tensors, metadata = dict(model.state_dict(keep_vars=True)), {"outsize.step": str(step)}
+        if is_keras(model):
+            names = {id(tensor): name for name, tensor in tensors.items()}
+            ordered = {names.get(id(tensor), place): tensor for place, tensor in weights_of(model).items()}
+            tensors, metadata = tensors | ordered, metadata | {KERAS_ORDER: json.dumps(list(ordered))}
+        return Weights(tensors, metadata)
+
+    def copy(self) -> "Weights":
+        """On the host, where a budget can spill it."""
+        distinct = {id(tensor): tensor for tensor in self.tensors.values()}
+        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in distinct.items()}
+        return Weights({name: copies[id(tensor)] for name, tensor in self.tensors.items()}, self.metadata)
+
+    def save(self, path: Path) -> str:
+        return safetensors_file.save(self.tensors, path, self.metadata)
