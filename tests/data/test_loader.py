@@ -255,3 +255,44 @@ def test_a_worker_that_dies_or_hangs_is_an_error(fault, kind, message):
 def test_mistakes_get_a_fix(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_processes_see_what_the_program_changes_in_its_dataset_and_its_modules(tmp_path, monkeypatch):
+    (tmp_path / "own_data.py").write_text(
+        "OFFSET = 0\n"
+        "class Labels:\n"
+        "    factor, __len__ = 1, lambda self: 200\n"
+        "    def __getitem__(self, index): return self.labels[index] * self.factor + OFFSET\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import own_data
+
+    dataset, own_data.OFFSET = own_data.Labels(), 1
+    dataset.labels = [0] * 200
+    with Loader(dataset, 50, num_workers=1) as loader:
+        first = sum(loader).sum().item()
+        dataset.labels[100:], own_data.Labels.factor = [1] * 100, 3
+        assert (first, sum(loader).sum().item(), loader.report().processes) == (200, 500, 1)
+
+
+def test_an_epoch_that_another_has_ended_says_so():
+    loader = Loader(range(9))
+    with pytest.raises(RuntimeError, match="one epoch at a time"):
+        list(zip(loader, loader, strict=False))
+
+
+def test_a_stream_that_seeds_itself_gets_its_own_numbers():
+    def stream():
+        np.random.seed(5)
+        yield from (np.random.rand() for _ in range(6))
+
+    loader = Loader(stream, 2)
+    assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [list(stream())] * 2
+
+
+def test_lengths_are_measured_around_samples_that_are_skipped():
+    class Sentences:
+        __len__, __getitem__ = lambda self: 5, lambda self, index: "a" * (12 // index)
+
+    loader = Loader(Sentences(), 2, lengths=len, on_error="skip", collate_fn=lambda each: list(map(len, each)))
+    assert list(loader) == [[4], [6, 12], [3]]

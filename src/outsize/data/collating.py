@@ -46,6 +46,13 @@ class Collation:
 
     def _merge(self, column: Sequence[Any], path: Path) -> Any:
         first = column[0]
+        if (
+            self._are_batches
+            and path
+            and type(first) is list
+            and all(isinstance(v, int | float | np.number) for v in first)
+        ):
+            return as_tensor(np.concatenate(column))  # A batch's labels, and not a sample's parts.
         if self._are_batches and (_is_array(first) or first is None):
             return as_tensor(first) if len(column) == 1 or first is None else _joined(column, path)
         if all(map(_is_array, column)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from outsize.data.errors import DataError, some
 from outsize.nn.extents import IGNORED
 
 
@@ -24,6 +25,8 @@ class Padding(NamedTuple):
     def plan(self, samples: Sequence[Any]) -> dict[Any, Padded]:
         """What becomes of the input, and of a target and a weight that have a value for each of its points."""
         first = samples[0]
+        if isinstance(first, Mapping) and "input" not in first:
+            raise DataError(f"`pad` needs the keys input and target, and a sample has {some(first)}. Keep those names.")
         keys = ["input", "target", "weight"] if isinstance(first, Mapping) else range(min(3, len(first)))
         own = [self._spatial(sample[keys[0]].shape) for sample in samples]
         if len({len(sizes) for sizes in own}) > 1:

@@ -61,6 +61,8 @@ class Samples:
 
 def samples_of(source: Any) -> Samples:
     _refuse_mistakes(source)
+    if _is_pandas(source) or (type(source) in (tuple, dict) and any(map(_is_pandas, _members(source)))):
+        source = map_leaves(lambda each: each.to_numpy() if _is_pandas(each) else each, source)
     if isinstance(source, Records):
         return Samples(source, source.read_stable, take=source.take if source.can_take else None)
     if is_columns(source) or _is_array(source) or type(source) is TensorDataset:
@@ -100,6 +102,15 @@ def _refuse_mistakes(source: Any) -> None:
             "The data is an iterator, which gives one epoch only. It needs a length and indexing, or has to start "
             "anew: pass the generator function itself, or `lambda: samples(...)`."
         )
+
+
+def _is_pandas(value: Any) -> bool:
+    """Its indexing goes by labels and columns, and not by rows."""
+    return type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy")
+
+
+def _members(source: Any) -> Iterable[Any]:
+    return source.values() if isinstance(source, dict) else source
 
 
 def is_columns(source: Any) -> bool:

@@ -5,9 +5,10 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -68,15 +69,29 @@ def _batch_maker(settings: Settings, sample: Any) -> Callable[[], Any]:
 def record_step(job: Job, sample: Any, scope: Budget, named: torch.device | None) -> tuple[Recording, str | None]:
     """A step on a batch that is made of that sample, and the reason if it had to be a real one."""
     device, make_batch = named or scope.device, _batch_maker(job.loading[0], sample)
-    reason = "Keras keeps state that fake tensors would spoil"
-    if "keras" not in sys.modules:
-        try:
-            with warnings.catch_warnings(action="ignore"), private.fake_tensors() as copy_as_fake:
-                return _record(job, make_batch, device, copy_as_fake, ExitStack()), None
-        except Exception as error:  # If the mistake is the job's own, the real step raises it again.
-            reason = f"{type(error).__name__} on fake tensors"
+    try:
+        with warnings.catch_warnings(action="ignore"), _without_keras(), private.fake_tensors() as copy_as_fake:
+            return _record(job, make_batch, device, copy_as_fake, None), None
+    except _UsesKeras:
+        reason = "Keras keeps state that fake tensors would spoil"
+    except Exception as error:  # If the mistake is the job's own, the real step raises it again.
+        reason = f"{type(error).__name__} on fake tensors"
     with scope, engine().recomputer.paused(), ExitStack() as undo:
         return _record(job, make_batch, device, copy.deepcopy, undo), reason
+
+
+class _UsesKeras(BaseException):
+    """Keras would swallow an `Exception` while it builds a layer."""
+
+
+@contextmanager
+def _without_keras() -> Iterator[None]:
+    """Stop before it makes a variable, such as that of its global seed, which would stay fake."""
+    if (keras := sys.modules.get("keras")) is None:
+        yield
+        return
+    with mock.patch.object(keras.Variable, "__init__", side_effect=_UsesKeras):
+        yield
 
 
 def _record(
@@ -84,17 +99,21 @@ def _record(
     make_batch: Callable[[], Any],
     device: torch.device,
     duplicate: Callable[[nn.Module], nn.Module],
-    undo: ExitStack,
+    undo: ExitStack | None,
 ) -> Recording:
     recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
         model = job.build_model()
+    if undo is None and any(map(is_keras, model.modules())):
+        raise _UsesKeras
     existing = [
         (private.weak_reference(tensor)[1], tensor.nbytes * (tensor.device.type == device.type))
         for tensor in _state(model)
         if not recorder.knows(tensor) and not private.is_fake(tensor)
     ]
-    if is_keras(model):  # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
+    if undo and is_keras(
+        model
+    ):  # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
         variables = [variable.value for variable in model.variables]  # type: ignore[union-attr]
         for variable in variables:
             undo.callback(_put_back, variable, variable.detach().clone())

@@ -85,7 +85,7 @@ class Crew:
             placement.was_assigned_to()
         for placement in changed:
             placement.step.look_again()
-        if changed and self.processes.wanted:
+        if self.processes.wanted:  # A change may lie where no quick look reaches.
             self._send_code()
         self._tuner.settle(self.depth + 1)
         self._applied = Workers(-1), 0

@@ -125,7 +125,15 @@ class Loader:
         self._is_begun = True
         batches = self._run()
         self._running = weakref.ref(batches)
-        return batches
+        return self._while_current(batches, self._running)
+
+    def _while_current(self, batches: Iterator[Any], mark: object) -> Iterator[Any]:
+        yield from batches
+        if self._running is not mark:
+            raise RuntimeError(
+                "This epoch was ended by another `iter(loader)`, `load_state_dict` or `close`. A Loader runs one epoch "
+                "at a time, so make a second one to look at other batches."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         """Where it stands, as plain numbers."""
@@ -184,6 +192,7 @@ class Loader:
     def _stop_running(self) -> None:
         if running := self._running():
             running.close()
+        self._running = lambda: None
 
     def _run(self) -> Generator[Any, None, None]:
         settings, last = self._settings, time.perf_counter()
@@ -279,9 +288,7 @@ class Loader:
         if (lengths := settings.lengths) is None:
             return None
         if callable(measure := lengths):
-            source = settings.samples.source
-            with Loader(source, 256, seed=settings.seed, transform=measure, collate_fn=np.array) as measuring:
-                lengths = np.concatenate([each.astype(np.int32) for each in measuring])
+            lengths = _measured(settings, measure)
             self._settings = dataclasses.replace(settings, lengths=lengths)
         found = np.asarray(lengths)
         if found.shape != (len(settings.samples),) or found.dtype.kind not in "iuf":
@@ -299,6 +306,16 @@ class Loader:
             "by_length": s.lengths is not None,
             "shuffle_buffer": s.shuffle_buffer if is_stream else None,
         }
+
+
+def _measured(settings: Settings, measure: Callable[[Any], int]) -> NDArray[np.int32]:
+    """Where bad samples are skipped, one at a time, so that the others keep their places."""
+    size, lengths = 1 if settings.on_error == "skip" else 256, np.zeros(len(settings.samples), np.int32)
+    options: dict[str, Any] = {"seed": settings.seed, "on_error": settings.on_error, "collate_fn": np.array}
+    with Loader(settings.samples.source, size, transform=measure, **options) as loader:
+        for batch in loader:
+            lengths[(loader._batch - 1) * size :][: len(batch)] = batch
+    return lengths
 
 
 def settings_of(loader: Loader) -> Settings:

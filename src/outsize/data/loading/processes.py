@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from outsize.data.errors import WorkerError
-from outsize.data.loading import wire
+from outsize.data.loading import module_settings, wire
 from outsize.data.loading.steps import Keys, Spent, Step
 from outsize.data.loading.worker import Load, Parcel, Run
 from outsize.memory.sizes import MIB
@@ -112,8 +112,12 @@ class Processes:
         self._changed = threading.Condition()
 
     def load(self, parcels: list[Parcel]) -> None:
-        """Each worker takes this before its next task."""
-        self._load = wire.encode(Load(parcels, str(torch.get_default_dtype()).removeprefix("torch.")))
+        """Each worker takes this before its next task, unless it has the same already."""
+        load = wire.encode(
+            Load(parcels, str(torch.get_default_dtype()).removeprefix("torch."), module_settings.collect())
+        )
+        if list(map(bytes, load)) != list(map(bytes, self._load)) or any(parcel.shared for parcel in parcels):
+            self._load = load
         self._stages = {parcel.stage for parcel in parcels}
 
     def grow_to(self, count: int) -> None:

@@ -46,9 +46,10 @@ def is_array(value: Any) -> bool:
 
 
 def is_users_code(function: Any) -> bool:
-    if not isinstance(function, types.FunctionType):
-        return False
-    file = function.__code__.co_filename
+    return isinstance(function, types.FunctionType) and is_users_file(function.__code__.co_filename)
+
+
+def is_users_file(file: str) -> bool:
     return not file.startswith(_OUTSIZE) and not any(folder in file for folder in _LIBRARIES)
 
 
@@ -89,10 +90,14 @@ def _inside(value: Any, everything: bool) -> Iterator[tuple[Any, Any]]:
 
 def _inside_class(kind: type) -> Iterator[tuple[str, Any]]:
     for base in kind.__mro__:
+        is_users = any(map(is_users_code, vars(base).values()))
         for name, member in sorted(vars(base).items(), key=lambda item: item[0]):
             member = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
             is_generator = "random" in type(member).__module__ or type(member).__name__ == "Generator"
-            if is_users_code(member) or is_generator:
+            is_setting = (
+                is_users and not name.startswith("__") and (is_plain(member) or type(member) in (dict, list, tuple))
+            )
+            if is_users_code(member) or is_generator or is_setting:
                 yield name, member
 
 

@@ -187,7 +187,9 @@ class Recipe:
             return str(error) if isinstance(error, DataError) else f"{sample}: {type(error).__name__}: {error}"
         error.add_note(f"This happened while {failure.stage} {sample}.")
         if isinstance(error, DataError):
-            error.add_note('To go on without such samples, give a Loader on_error="skip".')
+            error.add_note(
+                'To go on without such samples, give a Loader on_error="skip", or `outsize pack` --skip-bad.'
+            )
         raise error
 
 

@@ -27,7 +27,7 @@ _BATCHES_AHEAD = 2
 class Stream:
     """The tickets of one epoch. To start in the middle, it runs the stream up to there.
 
-    Its random numbers are seeded anew for each batch. If it draws none for the first, it moves to a thread.
+    It has random numbers of its own, seeded for the epoch. If it draws none for the first batch, it moves to a thread.
     """
 
     def __init__(self, settings: Settings, epoch_key: str, start: int) -> None:
@@ -75,15 +75,22 @@ class Stream:
 
     def _begin(self, start: int) -> None:
         self._samples, self._number, self._room_bytes = self._mixed(), 0, room.room_bytes()
+        with self._generators.seeded(f"{self._epoch_key},stream"):
+            self._random = self._generators.states()
         while self._number < start and self._next_here():
             pass
 
     def _next_here(self) -> Ticket | None:
         room.make_room(2 * self._settings.samples_per_batch * self._sample_bytes)
-        with self._generators.seeded(f"{self._epoch_key},stream,{self._number}"), one_torch_thread():
-            seeded = self._generators.states() if self._may_move else None
-            ticket = self._take()
-            self._draws |= self._may_move and self._generators.states() != seeded
+        callers, before = self._generators.states(), self._random
+        try:
+            self._generators.restore(before)
+            with one_torch_thread():
+                ticket = self._take()
+            self._random = self._generators.states()
+        finally:
+            self._generators.restore(callers)
+        self._draws |= self._may_move and self._random != before
         return ticket
 
     def _work_ahead(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from outsize.data.loading import wire
+from outsize.data.loading import module_settings, wire
 from outsize.data.loading.steps import Failure, Keys, Spent, Step
 from outsize.data.trees import copied
 from outsize.memory.tiers import system
@@ -42,6 +42,7 @@ class Parcel(NamedTuple):
 class Load(NamedTuple):
     parcels: list[Parcel]
     default_dtype: str
+    settings: module_settings.ModuleSettings
 
 
 class Run(NamedTuple):
@@ -85,6 +86,7 @@ class _Worker:
             memory = memoryview(mmap.mmap(self._shared_file, 0, access=mmap.ACCESS_COPY) if parcel.shared else b"")
             function = pickle.loads(parcel.body, buffers=[memory[at : at + size] for at, size in parcel.shared])
             self._steps[parcel.stage] = Step(parcel.stage, function, is_foreign=parcel.is_foreign)
+        module_settings.apply(message.settings)
         self._notice_torch()
         for parcel in message.parcels:
             trial = Run([parcel.stage], parcel.trial, Keys("", [0], [0]))
