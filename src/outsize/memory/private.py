@@ -58,6 +58,10 @@ def in_this_thread_alone(mode: TorchDispatchMode) -> Iterator[None]:
         _C._pop_torch_dispatch_stack(None)
 
 
+def without_modes() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()
+
+
 @contextmanager
 def bare_kernels() -> Iterator[None]:
     """Run operations as they are, with no mode, subclass, autograd or autocast in the way."""

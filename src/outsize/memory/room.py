@@ -1,6 +1,8 @@
 """What the parts above the engine may ask of the process's limit. With no budget, `"auto"` stands in."""
 
-from outsize.memory import machine
+from contextlib import AbstractContextManager, nullcontext
+
+from outsize.memory import machine, private
 from outsize.memory.engine import CPU, engine
 from outsize.memory.pager import Pager
 from outsize.memory.sizes import parse_limit
@@ -27,6 +29,18 @@ def require_room(nbytes: int, purpose: str, advice: str) -> None:
         with engine().exclusively():
             if not pager.can_fit(nbytes):
                 raise pager.no_room(nbytes).explain(purpose, advice)
+
+
+def unwatched_if_it_fits(nbytes: int) -> AbstractContextManager[None]:
+    """For many small operations on plain CPU tensors, which record no gradient and take at most `nbytes` together.
+
+    If none would be tiled and nothing is evicted, the engine would only pass them on, which takes longer than they do.
+    """
+    pager = _bounded_host()
+    if not pager or not engine().pagers.are_calm() or pager.free_bytes() < 2 * nbytes:
+        return nullcontext()
+    tiling = engine().tilings[CPU]
+    return nullcontext() if tiling and nbytes > tiling.whole_bytes else private.without_modes()
 
 
 def is_short() -> bool:

@@ -19,6 +19,8 @@ from outsize.memory.tiling import table
 # Memory is read again after this long. Little can be taken behind torch's back in so short a time.
 _SECONDS_BETWEEN_READINGS = 1e-3
 _SHARE_OF_TIME_FOR_READINGS = 0.05
+# Or later, if the room is too large to be taken so soon.
+_MOST_BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS = 1e11, 0.05
 _REMEMBERED = 8192
 _BY_VALUE = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _SEQUENCES = frozenset({list, tuple, torch.Size})
@@ -103,7 +105,8 @@ class Shortcut:
         self._credit = min([pager.free_bytes() for pager in self._pagers.values()])
         self._is_calm = self._pagers.are_calm()
         pause = (perf_counter() - started) / _SHARE_OF_TIME_FOR_READINGS
-        self._next_reading = started + min(max(pause, _SECONDS_BETWEEN_READINGS), 5 * _SECONDS_BETWEEN_READINGS)
+        pause = min(max(pause, _SECONDS_BETWEEN_READINGS), 5 * _SECONDS_BETWEEN_READINGS)
+        self._next_reading = started + max(pause, min(self._credit / _MOST_BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS))
         return cost <= self._credit
 
 

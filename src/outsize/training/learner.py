@@ -11,10 +11,13 @@ from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from outsize.data.loading.generators import Generators
+from outsize.memory import room
 from outsize.nn.keras_models import is_keras, seeds_of
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
+
+_COPIES_IN_AN_UPDATE = 12
 
 
 class Stepped(NamedTuple):
@@ -74,7 +77,8 @@ class Learner:
             stepped, scale = self.differentiate(batch), self._scaler.get_scale()
             if not (stepped.is_finite and self._clip()):
                 return stepped._replace(is_finite=False)
-            self._scaler.step(self.optimizer)
+            with self._for_the_update():
+                self._scaler.step(self.optimizer)
             self._scaler.update()
             is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
         if isinstance(self.scheduler, ReduceLROnPlateau):
@@ -93,6 +97,14 @@ class Learner:
         scale = self._keras_scale()
         self._scaler.scale(loss * scale if scale else loss).backward()
         return Stepped(value := float(loss.detach()), parts, math.isfinite(value))
+
+    def _for_the_update(self) -> AbstractContextManager[None]:
+        """Only for torch's own optimizers is it known what an update takes."""
+        parameters = self.parameters
+        is_known = type(self.optimizer).__module__.startswith("torch.optim.") and not self.gpu
+        if not is_known or any(type(each) is not nn.Parameter or not each.is_cpu for each in parameters):
+            return nullcontext()
+        return room.unwatched_if_it_fits(_COPIES_IN_AN_UPDATE * sum(each.nbytes for each in parameters))
 
     def _clip(self) -> bool:
         """False if a gradient is not finite, which clipping would spread over all. A scaler expects that, and skips."""
