@@ -271,9 +271,10 @@ class Pager:
         if self.can_fit(nbytes, keep):
             self.is_calm = False
             self._dropper.find_droppable()
-            while self.free_bytes() < nbytes + spare_bytes and self._evict_one(keep):
+            while (is_short := self.free_bytes() < nbytes + spare_bytes) and self._evict_one(keep):
                 pass
-            if self.is_free(nbytes):
+            # A good reading stands. The next may be lower, since a read under way counts twice as it fills its pages.
+            if not is_short or self.is_free(nbytes):
                 return
         if not (staying := [tenant for tenant in self._tenants if tenant.nbytes]):
             raise self.no_room(nbytes, keep)
