@@ -7,6 +7,7 @@ It also needs: pip install transformers scipy pycocotools
 import argparse
 import gzip
 import io
+import re
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from huggingface_hub import hf_hub_download
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import DetrForObjectDetection
+from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
 import outsize
 
 DOWNLOAD = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = {1: "trousers", 8: "bag", 9: "boot"}
-SIDE = 160
+SIDE, PRETRAINED = 160, "facebook/detr-resnet-50"
 
 
 class Scenes:
@@ -109,21 +112,37 @@ class MeanAveragePrecision:
         ]
 
 
-def make_model(name: str) -> nn.Module:
-    model = DetrForObjectDetection.from_pretrained(name, num_labels=len(CLASSES), ignore_mismatched_sizes=True)
+def make_model() -> nn.Module:
+    """With transformers' own ResNet as the backbone, which needs neither timm nor torchvision."""
+    backbone = ResNetConfig(out_features=["stage4"])
+    config = DetrConfig(backbone_config=backbone, num_labels=len(CLASSES))
+    model = DetrForObjectDetection.from_pretrained(PRETRAINED, config=config, ignore_mismatched_sizes=True)
+    saved = load_file(hf_hub_download(PRETRAINED, "model.safetensors"))
+    prefix = "model.backbone.conv_encoder.model."
+    weights = {renamed(name.removeprefix(prefix)): each for name, each in saved.items() if name.startswith(prefix)}
+    model.model.backbone.model.load_state_dict(weights)
     model.model.backbone.requires_grad_(False)
     return model
 
 
+def renamed(name: str) -> str:
+    """From timm's name for a ResNet's weight."""
+    stage, block, kind, number, rest = re.fullmatch(r"(?:layer(\d)\.(\d)\.)?([a-z]+)\.?(\d)\.(.*)", name).groups()
+    part = "convolution" if kind == "conv" or (kind, number) == ("downsample", "0") else "normalization"
+    if not stage:
+        return f"embedder.embedder.{part}.{rest}"
+    place = "shortcut" if kind == "downsample" else f"layer.{int(number) - 1}"
+    return f"encoder.stages.{int(stage) - 1}.layers.{block}.{place}.{part}.{rest}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="facebook/detr-resnet-50")
     parser.add_argument("--steps", type=int, default=300)
     arguments = parser.parse_args()
     if not DOWNLOAD.exists():
         parser.error("the data is missing: apt install dataset-fashion-mnist")
     job = outsize.Job(
-        lambda: make_model(arguments.model),
+        make_model,
         Scenes("train", 10_000),
         batch_size=4,
         collate_fn=collate,

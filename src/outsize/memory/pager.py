@@ -67,6 +67,7 @@ class Pager:
         self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
         self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
+        self._dropped_bytes = 0
 
     # What operations do to storages
 
@@ -226,10 +227,14 @@ class Pager:
         is_recent = started - self._last_release < walk / _SHARE_OF_TIME_FOR_RELEASING
         if roughly and is_recent and not self.is_calm and self.tier.link.writes.seconds_for(missing) < 4 * walk:
             return False
-        self.tier.release_unused()
-        self._last_release = time.perf_counter()
-        self._recent_releases.append(self._last_release - started)
+        self._release_unused()
         return self.free_bytes() + or_evictable >= nbytes
+
+    def _release_unused(self) -> None:
+        started = time.perf_counter()
+        self.tier.release_unused()
+        self._last_release, self._dropped_bytes = time.perf_counter(), 0
+        self._recent_releases.append(self._last_release - started)
 
     def can_fit(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
         keep = set(keep)
@@ -315,7 +320,13 @@ class Pager:
         if eviction is Eviction.DROP:
             self.courier.forget(block)
             self._dropper.drop(block)
-            self.tier.release_unused()
+            # Until the allocator is asked, the memory seems taken and more is evicted. A long walk is worth that.
+            self._dropped_bytes += block.nbytes
+            if (
+                self.tier.link.writes.seconds_for(self._dropped_bytes) >= min(self._recent_releases)
+                or not self.tier.link.writes.nbytes
+            ):
+                self._release_unused()
         elif block.describes(storage := block.storage()) and self.tier.can_move(block):
             self.courier.evict(block)
             del storage  # Held until here, so that it could not die half moved.

@@ -18,7 +18,7 @@ class Finding:
         code: Its kind, such as `"learning-rate"`.
         message: What was seen.
         fix: What to do about it.
-        learning_rate: For `"learning-rate"`, the one that did best.
+        learning_rate: For `"learning-rate"`, the lowest that did nearly as well as the best.
     """
 
     code: str

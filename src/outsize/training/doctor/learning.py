@@ -12,8 +12,8 @@ from outsize.training.doctor.bench import Bench
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.flow import Gradients, check_dead_units, dead_layer
 
-# As shares of the first loss: a fall that counts as learning, and one that is next to none.
-_LEARNS, _STALLS = 0.1, 0.03
+# As shares of the first loss: a fall that counts as learning, one that is slight, and one that is next to none.
+_LEARNS, _STALLS, _STANDS = 0.1, 0.03, 0.01
 _MOST_DECADES = 7
 _BATCHES_FOR_STATISTICS = 8
 
@@ -57,12 +57,14 @@ def check_learning(bench: Bench, gradients: Gradients) -> list[Finding]:
     scores = _sweep(bench, start, own) if bench.rates else {0: own}
     best = min(scores, key=scores.__getitem__)
     gain, best_gain = start - own, start - scores[best]
-    is_too_low = best >= 2 and stalls
+    is_too_low = best >= 2 and gain < _STANDS * abs(start)
     is_too_high = best < 0 and (gain < 0.35 * best_gain or (best <= -2 and 0 < 3 * scores[best] < own))
     if (best_gain > _LEARNS * abs(start) or (own > start + abs(start) and best_gain > 0)) and (
         is_too_low or is_too_high
     ):
-        bench.factor, rate = 10.0**best, max(bench.rates)
+        # The very best often lies at the edge of diverging.
+        safe = min(at for at, score in scores.items() if start - score >= 0.85 * best_gain)
+        bench.factor, rate = 10.0**safe, max(bench.rates)
         tried = ", ".join(f"{scores[at]:.3g} at {rate * 10.0**at:.2g}" for at in sorted(scores))
         message = (
             f"A learning rate of {rate:.2g} is too {'low' if is_too_low else 'high'}. From {start:.3g}, the loss after "

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from outsize.data.loading.loader import Loader, loader_with
+from outsize.nn.keras_models import is_keras
 from outsize.training.doctor.bench import Bench
 from outsize.training.doctor.findings import Finding
+from outsize.training.doctor.watching import watching
 from outsize.training.layers import floats_in
 from outsize.training.learner import Learner
 
@@ -31,11 +33,17 @@ def check_loops(bench: Bench) -> list[Finding]:
         if _is_recurrent(layer) or (type(layer).__name__ in ("Linear", "Dense") and floats_in(output)[0].dim() <= 2):
             calls[layer] += 1
 
-    with torch.no_grad(), bench.layers.watched(count):
+    def count_products(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Keras's LSTM and GRU loop without calling their cells."""
+        layer = (bench.layers.running or [bench.model])[-1]
+        if name in ("matmul", "mm", "addmm") and (is_keras(layer, "RNN") or is_keras(layer, "Bidirectional")):
+            calls[layer] += 1
+
+    with torch.no_grad(), watching(bench, count_products, count):
         bench.fresh().evaluate(next(bench.some(1)))
     for layer, times in sorted(calls.items(), key=lambda item: not _is_recurrent(item[0])):
         if times >= (_CELL_CALLS if _is_recurrent(layer) else _LINEAR_CALLS):
-            message = f"{bench.layers.name(layer)} is called {times} times in one forward pass, from a loop in Python."
+            message = f"{bench.layers.name(layer)} takes about {times} steps in one forward pass, in a loop in Python."
             fix = (
                 "If it steps through sequences, give them whole to nn.LSTM, nn.GRU or nn.RNN. `outsize.ragged` "
                 "does that for any lengths, and for Keras's recurrent layers, which loop in Python on a CPU."
@@ -45,7 +53,8 @@ def check_loops(bench: Bench) -> list[Finding]:
 
 
 def _is_recurrent(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.RNNBase | nn.RNNCellBase) or type(layer).__name__.endswith("Cell")
+    is_named_so = type(layer).__name__.endswith(("Cell", "Bidirectional"))
+    return isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_keras(layer, "RNN") or is_named_so
 
 
 def check_input_speed(bench: Bench, seconds: float) -> list[Finding]:

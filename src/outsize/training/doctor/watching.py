@@ -13,7 +13,7 @@ Look = Callable[[str, list[Any], dict[str, Any]], None]
 
 
 @contextmanager
-def watching(bench: Bench, before: Look) -> Iterator[None]:
+def watching(bench: Bench, before: Look, after_layer: Callable[..., None] = lambda *_: None) -> Iterator[None]:
     """`before` gets the function's name, and meanwhile `bench.layers` tells which layers are running."""
 
     class Watching(TorchFunctionMode):
@@ -22,5 +22,5 @@ def watching(bench: Bench, before: Look) -> Iterator[None]:
                 before(getattr(func, "__name__", "").strip("_"), list(args), kwargs or {})
             return func(*args, **kwargs or {})
 
-    with bench.layers.watched(lambda *_: None), Watching():
+    with bench.layers.watched(after_layer), Watching():
         yield
