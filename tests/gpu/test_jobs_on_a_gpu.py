@@ -31,3 +31,23 @@ def test_ragged_gives_what_each_sequence_gives_alone(gpu, kind):
     rnn, sequences = kind(3, 4, 2, bidirectional=True), [torch.randn(length, 3) for length in (5, 1, 9)]
     outputs, _ = outsize.ragged(copy.deepcopy(rnn).to(gpu), [each.to(gpu) for each in sequences])
     torch.testing.assert_close([each.cpu() for each in outputs], [rnn(s)[0] for s in sequences], atol=1e-3, rtol=0)
+
+
+def test_a_run_on_the_device_validates_resumes_and_is_examined(gpu, tmp_path):
+    job = outsize.Job(
+        lambda: nn.Sequential(nn.Linear(8, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Linear(400, 3)),
+        (points := torch.randn(200, 8), points[:, :3].argmax(1)),
+        batch_size=20,
+        validation=0.1,
+        metrics={"accuracy": lambda output, target: output.argmax(1) == target},
+        loss=nn.CrossEntropyLoss(torch.ones(3)),
+        optimizer=torch.optim.AdamW,
+        clip_norm=1.0,
+    )
+    options = {"device": gpu, "memory": "+300MiB"}
+    outsize.fit(job, steps=4, run_dir=tmp_path, **options)
+    resumed, whole = (outsize.fit(job, steps=12, run_dir=folder, **options) for folder in (tmp_path, None))
+    assert (resumed.losses.tolist(), resumed.metrics) == (whole.losses.tolist(), whole.metrics)
+    outsize.load_weights(on_cpu := job.model(), tmp_path)
+    assert on_cpu[0].weight.equal(whole.model[0].weight.cpu())
+    assert outsize.doctor(job, max_time=5, **options) == []
