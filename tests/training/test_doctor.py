@@ -93,7 +93,10 @@ def test_slow_input_is_found():
 def test_a_healthy_job_has_no_findings_and_is_left_as_it_was():
     model = mlp(nn.BatchNorm1d(32), nn.Dropout(0.1))().eval()
     before, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    assert doctor(make_job(model=model)) == []
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 100)
+    assert doctor(make_job(model=model, optimizer=lambda _: (optimizer, scheduler))) == []
+    assert (optimizer.param_groups[0]["lr"], len(optimizer.state), scheduler.last_epoch) == (0.01, 0, 0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.training, model[0].weight.grad, torch.get_rng_state().equal(random_state)) == (False, None, True)
 

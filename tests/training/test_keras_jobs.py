@@ -84,6 +84,8 @@ def test_weights_load_whole_or_as_far_as_they_fit(keras, tmp_path, name):
     assert_same_weights(wider, before)
     assert len(load_weights(wider, tmp_path / name, strict=False)) == 2
     assert wider.weights[0].value.equal(trained.weights[0].value)
+    with pytest.raises(outsize.WeightsError, match="strict=False"):
+        load_weights(keras.Sequential([keras.Input((5,)), keras.layers.Dense(6)]), tmp_path / name)
 
 
 def test_a_model_larger_than_the_limit_is_saved_as_keras_inside_it(tmp_path):

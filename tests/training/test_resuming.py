@@ -157,6 +157,7 @@ def test_a_full_disk_loses_only_the_newest_checkpoint(saved, tmp_path, monkeypat
         ({"model": lambda: nn.Linear(4, 3)}, "'layers.0.weight' is gone"),
         ({"optimizer": optim.SGD}, "the optimizer was AdamW and is SGD"),
         ({"optimizer": scheduled(optim.AdamW, lambda o: lr_scheduler.OneCycleLR(o, 0.5, 20))}, "max_lr was 0.1"),
+        ({"optimizer": scheduled(optim.AdamW, lambda o: lr_scheduler.OneCycleLR(o, 0.1, 30))}, "total_steps was 20"),
         ({"data": (X[1:], Y[1:])}, "samples was 12 and is 11"),
         ({"batch_size": 3}, "batch_size was 4 and is 3"),
         ({"seed": 1}, "seed was 0 and is 1"),

@@ -30,7 +30,8 @@ def make_job(**changes):
 def test_each_sample_counts_once_in_every_kind_of_metric():
     metrics = {
         "accuracy": lambda output, target: output.argmax(1) == target,
-        "recall": lambda output, target: ((output.argmax(1)[target == 1] == 1).float().mean(), (target == 1).sum()),
+        "recall": lambda output, target: output.argmax(1)[target == 1] == 1,
+        "each": lambda output, target: {"mean": (output[target == 0].mean(), (target == 0).sum())},
         "auc": torchmetrics.AUROC("multiclass", num_classes=2),
     }
     run = fit(make_job(validation=Loader(HELD_OUT, 4, drop_last=True, echo=2), metrics=metrics), steps=5)
@@ -38,6 +39,7 @@ def test_each_sample_counts_once_in_every_kind_of_metric():
     right, scores = (output.argmax(1) == target).float(), output.softmax(1)[:, 1]
     pairs = (scores[target == 1, None] > scores[target == 0]).float()
     truth = {"loss": F.cross_entropy(output, target), "accuracy": right.mean(), "recall": right[target == 1].mean()}
+    truth["each.mean"] = output[target == 0].mean()
     assert run.metrics == pytest.approx({name: float(each) for name, each in (truth | {"auc": pairs.mean()}).items()})
     assert list(run.validations) == [3, 5]
 
@@ -79,6 +81,21 @@ def test_patience_ends_the_run_and_the_best_weights_are_kept(tmp_path, capsys, o
     torch.testing.assert_close(best.state_dict(), fit(job, steps=run.best_step).model.state_dict(), rtol=0, atol=0)
     again = fit(job, patience=3, run_dir=tmp_path, **options)
     assert (again.step, again.stop_reason, again.best_path) == (run.step, "patience", run.best_path)
+
+
+def test_a_stop_changes_neither_patience_nor_a_plateau_nor_a_loss_that_learns(tmp_path):
+    def job():
+        def optimizer(parameters):
+            adam = torch.optim.Adam([*parameters, temperature], 0.05)
+            return adam, torch.optim.lr_scheduler.ReduceLROnPlateau(adam, factor=0.5, patience=1)
+
+        temperature, metrics = nn.Parameter(torch.ones(())), {"gain": lambda o, t: -F.cross_entropy(o * temperature, t)}
+        return make_job(loss=lambda o, t: F.cross_entropy(o * temperature, t), optimizer=optimizer, metrics=metrics)
+
+    truth = fit(job(), patience=3, steps=90)
+    for steps in range(1, truth.step + 5):
+        run = fit(job(), patience=3, steps=min(steps, 90), run_dir=tmp_path, maximize="gain")
+    assert run.losses.tolist() == truth.losses.tolist()
 
 
 def test_time_counts_over_all_calls(tmp_path):

@@ -1,5 +1,7 @@
-"""Recognising Keras's objects without importing it, and their variables in an order that is the same everywhere."""
+"""Recognising Keras's objects without importing it, and their variables by names that are the same everywhere."""
 
+import re
+from collections import Counter
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +12,13 @@ def is_keras(thing: object, kind: str = "Layer") -> bool:
 
 
 def weights_of(model: Any) -> dict[str, Tensor]:
-    """By position. A `state_dict` has names such as `dense_7`, which depend on what the process has built before."""
-    return {f"{at} ({weight.name})": weight.value for at, weight in enumerate(model.weights)}
+    """As `dense/kernel #2`. Keras's own names, such as `dense_7`, depend on what the process has built before."""
+    found, counts = {}, Counter[str]()
+    for weight in model.weights:
+        kind = re.sub(r"_\d+(?=/|$)", "", "/".join(weight.path.split("/")[-2:]))
+        counts[kind] += 1
+        found[f"{kind} #{counts[kind]}"] = weight.value
+    return found
 
 
 def seeds_of(model: Any) -> list[Tensor]:

@@ -42,6 +42,8 @@ class History:
     validations: dict[int, dict[str, float]] = field(default_factory=dict)
     regular: list[int] = field(default_factory=list)
     best_step: int | None = None
+    best_regular_score: float = math.inf
+    validations_since_best: int = 0
     is_validation_due: bool = False
     epochs: int = 0
     position: dict[str, Any] | None = None
@@ -52,12 +54,12 @@ class History:
     def step(self) -> int:
         return len(self.losses)
 
-    @property
-    def validations_since_best(self) -> int:
-        count = 0
-        while count < len(self.regular) and self.regular[-1 - count] > (self.best_step or 0):
-            count += 1
-        return count
+    def note_regular(self, watched: Watched) -> None:
+        """Patience goes by these alone, so that stopping and resuming does not change it."""
+        self.regular.append(self.step)
+        self.is_validation_due, self.validations_since_best = False, self.validations_since_best + 1
+        if (score := watched.score(self.validations[self.step])) < self.best_regular_score:
+            self.best_regular_score, self.validations_since_best = score, 0
 
     def note_validation(self, validation: dict[str, float], watched: Watched) -> bool:
         """Whether it is the best so far."""

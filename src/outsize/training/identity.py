@@ -1,6 +1,7 @@
 """What makes two jobs the same, so that one may go on from the other's checkpoint."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -38,6 +39,9 @@ def identity_of(learner: Learner, batches: Loader, watched: Watched) -> dict[str
         for name, value in group.items():
             if name not in _KERNEL_OPTIONS and isinstance(value, int | float | str | tuple):
                 facts[f"the optimizer's {name}" + f" in group {number}" * (len(groups) > 1)] = repr(value)
+    for name, value in (learner.scheduler.state_dict() if learner.scheduler else {}).items():
+        if not name.startswith("_") and isinstance(value, int | float | str | Counter):
+            facts[f"the scheduler's {name}"] = repr(value)
     shapes = {name: None if nn.parameter.is_lazy(each) else list(each.shape) for name, each in parameters.items()}
     return {"facts": facts, "parameters": {re.sub(r"\b_orig_mod\.", "", name): each for name, each in shapes.items()}}
 

@@ -95,13 +95,16 @@ class Job:
     @cached_property
     def loading(self) -> tuple[Settings, Settings | None]:
         """Of the loaders for training and for validation."""
-        data: Any = self.data
-        # A `step` or a `collate_fn` may take a bare array for a sample, so for those a tuple of like arrays is samples.
-        if (self.step or self.collate_fn) and type(data) is tuple and is_columns(data):
-            data = list(data) if len({(each.ndim, each.dtype) for each in data}) == 1 else data
         options = {name: getattr(self, name) for name in _FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
         defaults = {name: getattr(Job, name) for name in _FOR_THE_LOADER}
-        return with_validation(training_settings(data, options, defaults), self.validation)
+        return with_validation(
+            training_settings(self._as_source(self.data), options, defaults), self._as_source(self.validation)
+        )
+
+    def _as_source(self, data: Any) -> Any:
+        """A `step` or a `collate_fn` may take a bare array for a sample, so a tuple of like arrays is samples."""
+        may_be_samples = (self.step or self.collate_fn) and type(data) is tuple and is_columns(data)
+        return list(data) if may_be_samples and len({(each.ndim, each.dtype) for each in data}) == 1 else data
 
     def build_model(self) -> nn.Module:
         model = self.model if isinstance(self.model, nn.Module) else self.model()

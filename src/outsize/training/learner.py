@@ -12,7 +12,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from outsize.data.loading.generators import Generators
 from outsize.memory import room
-from outsize.nn.keras_models import is_keras, seeds_of
+from outsize.nn.keras_models import is_keras, seeds_of, weights_of
+from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
@@ -139,9 +140,15 @@ class Learner:
         for generator, state in zip(self._torch_generators, self._random_before, strict=True):
             generator.set_state(state)
 
-    def after_validation(self, watched: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(watched)
+    def after_validation(self, validation: dict[str, float], watched: Watched) -> None:
+        """A scheduler that waits for a plateau gets a figure that improves in its own direction."""
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
+            return
+        if (self.scheduler.mode == "max") == watched.is_maximized:
+            self.scheduler.step(validation[watched.name])
+        else:
+            opposite = -validation[watched.name]
+            self.scheduler.step(validation.get("loss", opposite) if watched.is_maximized else opposite)
 
     def state_dict(self) -> dict[str, Any]:
         """All but the weights."""
@@ -150,7 +157,7 @@ class Learner:
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self._scaler.state_dict(),
             "random": self.generators.state_dict(),
-            "keras_seeds": self._keras_seeds(),
+            "other_tensors": self._other_tensors(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -162,8 +169,13 @@ class Learner:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         self.generators.load_state_dict(state["random"])
-        for seed, saved in zip(self._keras_seeds(), state["keras_seeds"], strict=False):
-            seed.detach().copy_(saved)
+        for tensor, saved in zip(self._other_tensors(), state["other_tensors"], strict=False):
+            tensor.detach().copy_(saved)
+
+    def _other_tensors(self) -> list[Tensor]:
+        """What is trained outside the model, such as a loss's own parameters, and Keras's seeds."""
+        in_model = set(map(id, weights_of(self.model).values() if is_keras(self.model) else self.model.parameters()))
+        return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self._keras_seeds()
 
     def _keras_seeds(self) -> list[Tensor]:
         return seeds_of(self.model) if is_keras(self.model) else []

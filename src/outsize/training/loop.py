@@ -54,9 +54,8 @@ class Loop:
         self._started, batches = time.monotonic() - history.seconds, iter(self.batches)
         while True:
             if history.is_validation_due and self._validate():
-                history.is_validation_due = False
-                history.regular.append(history.step)
-                self.learner.after_validation(history.validations[history.step][self.watched.name])
+                history.note_regular(self.watched)
+                self.learner.after_validation(history.validations[history.step], self.watched)
             history.seconds = time.monotonic() - self._started
             if reason := "interrupted" if history.is_validation_due else self.stopping.reason(history):
                 return reason

@@ -102,8 +102,16 @@ class Tally:
                 metric.update(output, target)
             else:
                 found = metric(target, output) if takes_target_first(metric) else metric(output, target)
-                mean, count = found if isinstance(found, tuple) else (found, samples)
-                self._means.setdefault(name, Mean()).add(torch.as_tensor(mean).cpu().double().mean(), count)
+                self._average(name, found, samples)
+
+    def _average(self, name: str, found: Any, samples: int) -> None:
+        if isinstance(found, Mapping):
+            for key, each in found.items():
+                self._average(f"{name}.{key}", each, samples)
+            return
+        values = torch.as_tensor(found[0] if isinstance(found, tuple) else found).cpu().double()
+        count = found[1] if isinstance(found, tuple) else values.numel() if values.dim() else samples
+        self._means.setdefault(name, Mean()).add(values.mean(), count)
 
     def _reset(self) -> None:
         if self._compiled:

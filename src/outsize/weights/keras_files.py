@@ -1,10 +1,11 @@
 """Keras's own files, written and read by Keras, with room made for the arrays that it copies."""
 
+import re
 import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,8 @@ def load(model: Any, file: Path, *, strict: bool) -> dict[str, str]:
     before = [tensor.detach().clone() for _, tensor in weights]  # Keras may stop half way.
     try:
         with _room_for_copies(model), warnings.catch_warnings(action="ignore"):
+            if (spare := _arrays_in(file) - len(weights)) > 0 and strict:  # Keras would pass them over.
+                raise ValueError(f"it has {spare} more weights than the model.")
             model.load_weights(str(file), skip_mismatch=not strict)
     except (ValueError, OSError, KeyError, zipfile.BadZipFile) as error:
         for (_, tensor), copy in zip(weights, before, strict=True):
@@ -44,7 +47,22 @@ def load(model: Any, file: Path, *, strict: bool) -> dict[str, str]:
         advice = "\nWith strict=False, what fits is loaded." * (strict and isinstance(error, ValueError))
         raise WeightsError(f"Keras cannot load {file} into this model: {error!s:.500}{advice}") from error
     untouched = [name for (name, tensor), old in zip(weights, versions, strict=True) if private.version(tensor) == old]
-    return dict.fromkeys(untouched, "is not in the file, or its layer has other shapes there")
+    skipped = dict.fromkeys(untouched, "is not in the file, or its layer has other shapes there")
+    return skipped | ({f"{spare} weights of the file": "are not in the model"} if spare > 0 else {})
+
+
+def _arrays_in(file: Path) -> int:
+    """Those of layers, in the layout of Keras 3. For the older one, Keras counts the layers itself."""
+    if file.suffix == ".json":
+        return 0
+    import h5py
+
+    names: list[str] = []
+    with ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(file)) if file.suffix == ".keras" else None
+        source = stack.enter_context(archive.open("model.weights.h5")) if archive else file
+        stack.enter_context(h5py.File(source, "r")).visit(names.append)
+    return sum(bool(re.fullmatch(r"layers/(?!.*(optimizer|metrics)/).*/vars/\d+", name)) for name in names)
 
 
 @contextmanager

@@ -46,10 +46,10 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
         raise WeightsError("The Keras model has no weights yet. Give it an `Input`, or call it on a batch first.")
     if (file := file_for(Path(path).expanduser())).name.lower().endswith(keras_files.SUFFIXES):
         return keras_files.load(model, file, strict=strict)
-    saved, order = open_saved(file)
-    if order is not None and is_keras(model):
+    saved, keras_names = open_saved(file)
+    if keras_names is not None and is_keras(model):
         own: dict[str, Any] = weights_of(model)
-        saved = dict(zip([*own, *order[len(own) :]], (saved[name] for name in order), strict=False))
+        saved = {lasting: saved[name] for lasting, name in keras_names.items() if name in saved}
     else:
         own = dict(model.state_dict(keep_vars=True))
     pairs, skipped = _matched(own, saved)

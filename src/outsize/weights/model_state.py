@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from outsize.nn.keras_models import is_keras, weights_of
 from outsize.weights import safetensors_file
 
-# For a Keras model: the name in the file of each of `model.weights`.
-KERAS_ORDER = "outsize.keras_order"
+# For a Keras model: the name in the file for each of those in `weights_of`.
+KERAS_NAMES = "outsize.keras_names"
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,10 @@ class Weights:
     def of(model: nn.Module, step: int) -> "Weights":
         tensors, metadata = dict(model.state_dict(keep_vars=True)), {"outsize.step": str(step)}
         if is_keras(model):
-            names = {id(tensor): name for name, tensor in tensors.items()}
-            ordered = {names.get(id(tensor), place): tensor for place, tensor in weights_of(model).items()}
-            tensors, metadata = tensors | ordered, metadata | {KERAS_ORDER: json.dumps(list(ordered))}
+            own, weights = {id(tensor): name for name, tensor in tensors.items()}, weights_of(model)
+            names = {lasting: own.get(id(tensor), lasting) for lasting, tensor in weights.items()}
+            tensors |= {names[lasting]: tensor for lasting, tensor in weights.items()}
+            metadata[KERAS_NAMES] = json.dumps(names)
         return Weights(tensors, metadata)
 
     def copy(self) -> "Weights":

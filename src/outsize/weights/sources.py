@@ -15,7 +15,7 @@ from outsize.memory import room
 from outsize.weights import safetensors_file
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import WeightsError
-from outsize.weights.model_state import KERAS_ORDER
+from outsize.weights.model_state import KERAS_NAMES
 from outsize.weights.safetensors_file import Stored
 
 # In a folder, the first of these that is there stands for it.
@@ -34,11 +34,11 @@ _LARGEST_INDEX = 10**8
 
 class Saved(NamedTuple):
     """Attributes:
-    keras_order: The names of a Keras model's weights, by position.
+    keras_names: From the lasting names of a Keras model's weights to those of the tensors.
     """
 
     tensors: dict[str, Stored | Any]
-    keras_order: list[str] | None = None
+    keras_names: dict[str, str] | None = None
 
 
 def file_for(path: Path) -> Path:
@@ -77,8 +77,8 @@ def open_saved(path: Path) -> Saved:
         return Saved(_from_torch(path))
     found = safetensors_file.File(path)
     found.verify()
-    order = found.metadata.get(KERAS_ORDER)
-    return Saved(dict(found.tensors), json.loads(order) if order else None)
+    names = found.metadata.get(KERAS_NAMES)
+    return Saved(dict(found.tensors), json.loads(names) if names else None)
 
 
 def _shards(index: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Short trainings from one starting point, on a model that is as it was afterwards."""
 
+import copy
 import itertools
 import math
 import statistics
@@ -40,19 +41,25 @@ class Bench:
         self.notes: list[str] = []
         self._start: list[tuple[Tensor, Tensor]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
-        self.rates, self._warms_up = _peak_rates(Learner(job, model, gpu, apart=True))
+        first, second = (Learner(job, model, gpu, apart=True) for _ in range(2))
+        # The job's function may hand out an optimizer that exists already.
+        shared = filter(None, [first.optimizer, first.scheduler]) if first.optimizer is second.optimizer else ()
+        self._shared = [(each, copy.deepcopy(each.state_dict())) for each in shared]
+        self._trained = first.parameters
+        self.rates, self._warms_up = _peak_rates(first)
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         model: Any = self.model
         modes = [(module, module.training) for module in model.modules()]
-        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+        gradients = [(parameter, parameter.grad) for parameter in (*model.parameters(), *self._trained)]
         self._buffers = [
             (module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)
         ]
         state = [
             *model.parameters(),
             *model.buffers(),
+            *self._trained,
             *(v.value for v in (model.variables if is_keras(model) else ())),
         ]
         self._start = [(each, each.detach().clone()) for each in {id(each): each for each in state}.values()]
@@ -111,6 +118,8 @@ class Bench:
     def _restore(self) -> None:
         for module, name, buffer in self._buffers:  # A forward pass may have put another in its place.
             setattr(module, name, buffer)
+        for each, state in self._shared:
+            each.load_state_dict(copy.deepcopy(state))
         for tensor, start in self._start:
             tensor.detach().copy_(start)
 

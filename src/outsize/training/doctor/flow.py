@@ -25,7 +25,8 @@ def dead_layer(bench: Bench, learner: Learner) -> str | None:
     alive: dict[tuple[int, str, int], Tensor] = {}
 
     def look(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
-        if name in ("relu", "relu6") and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
+        is_relu = name in ("relu", "relu6") and bench.layers.is_in_model
+        if is_relu and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
             layer = (bench.layers.running or [bench.model])[-1]
             axis = 1 if args[0].dim() > 3 and not is_keras(layer) else args[0].dim() - 1
             if args[0].numel():
