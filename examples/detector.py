@@ -137,7 +137,7 @@ def renamed(name: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=150)
     arguments = parser.parse_args()
     if not DOWNLOAD.exists():
         parser.error("the data is missing: apt install dataset-fashion-mnist")
