@@ -37,4 +37,5 @@ def test_an_image_whose_one_row_is_too_large_is_cut_both_ways():
     halos = [Window(axis, Slide(size, size, 3, 1, 1, 1).seen_by) for axis, size in enumerate(shape[1:])]
     grid = choose_grid(shape[1:], (1, 1), (layout(shape, [None, *halos]), layout(shape, [None, 0, 1])), 1.0, 32 * MIB)
     assert grid.nbytes <= 32 * MIB
-    assert all(1 < extent < size for extent, size in zip(grid.extents, shape[1:], strict=True))
+    assert all(extent < size for extent, size in zip(grid.extents, shape[1:], strict=True))
+    assert grid.nbytes > 16 * MIB  # And no further than it has to be.
