@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
+# These two take minutes on the portable path. `make test NOT_THE_SLOWEST=` runs them there too.
+NOT_THE_SLOWEST ?= -k "not many_steps and not (a_step_stays_inside and volume)"
 
 .PHONY: demo test lint benchmark benchmark-data zoo gpu
 
@@ -13,7 +15,7 @@ demo: .venv/has-demo
 
 test: .venv/has-test
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py $(NOT_THE_SLOWEST)
 	$(PYTEST) tests/gpu --stand-in
 
 lint: .venv/has-lint
