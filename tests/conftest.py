@@ -1,5 +1,7 @@
+import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -27,6 +29,8 @@ def pytest_addoption(parser):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    random.seed(0)  # Keras takes its seeds from there.
+    np.random.seed(0)
 
 
 @pytest.fixture(autouse=True, scope="session")

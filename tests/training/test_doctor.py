@@ -78,6 +78,12 @@ def test_a_planted_fault_is_the_one_finding(code, changes):
         assert fit(make_job(optimizer=lambda p: optimizer(p, rate)), epochs=1).losses[-10:].mean() < 0.4
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_low_rate_is_found_where_the_batches_differ_more_than_it_gains(seed):
+    findings = doctor(make_job(model=lambda: nn.Linear(12, 4), data=(3 * X, Y), optimizer=adam(1e-6), seed=seed))
+    assert [finding.code for finding in findings] == ["learning-rate"]
+
+
 def test_slow_input_is_found():
     def stream():
         for sample in zip(X[:64], Y, strict=False):

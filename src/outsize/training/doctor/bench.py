@@ -20,7 +20,7 @@ from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.layers import Layers
 from outsize.training.learner import Learner
 
-_STEPS_OF_A_SCHEDULE, _BATCHES_TO_SCORE = 10_000, 6
+_STEPS_OF_A_SCHEDULE = 10_000
 
 
 class Bench:
@@ -106,11 +106,10 @@ class Bench:
         return learner, statistics.fmean(losses[-max(1, steps // 3) :])
 
     def loss(self, learner: Learner, batches: Sequence[Any] | None = None) -> float:
-        """With no step taken, on the batches that an experiment ends with."""
+        """With no step taken, on the very batches that score an experiment. Others would differ by more than a low
+        learning rate gains."""
         batches = batches or self.batches
-        last = [batches[at % len(batches)] for at in range(self.steps)][
-            -min(_BATCHES_TO_SCORE, max(1, self.steps // 3)) :
-        ]
+        last = [batches[at % len(batches)] for at in range(self.steps)][-max(1, self.steps // 3) :]
         with torch.no_grad():
             found = [learner.evaluate(batch).loss for batch in self.some(len(last), last)]
         return statistics.fmean(math.nan if loss is None else float(loss) for loss in found)
