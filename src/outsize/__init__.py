@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outsize import data
+    from outsize import spark as spark
     from outsize.data.loading.loader import Loader
     from outsize.memory.budget import budget
     from outsize.memory.errors import BudgetError
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from outsize.workflows.fit import fit
     from outsize.workflows.plan import plan
     from outsize.workflows.plan_result import Plan
+    from outsize.parallel.errors import RankError
+    from outsize.parallel.splitting.units import branches
+    from outsize.parallel.replicas.diloco import diloco
+    from outsize.parallel.replicas.own_loop import replicas
+    from outsize.workflows.predict import predict
 
 __all__ = [
     "Augment",
@@ -25,15 +31,20 @@ __all__ = [
     "Job",
     "Loader",
     "Plan",
+    "RankError",
     "Run",
     "WeightsError",
+    "branches",
     "budget",
     "data",
+    "diloco",
     "doctor",
     "fit",
     "load_weights",
     "plan",
+    "predict",
     "ragged",
+    "replicas",
 ]
 
 # Each name is imported on first use, so that `outsize --help` does not wait for torch.
@@ -43,20 +54,25 @@ _HOMES = {
     "Job": "outsize.training.job",
     "Loader": "outsize.data.loading.loader",
     "Plan": "outsize.workflows.plan_result",
+    "RankError": "outsize.parallel.errors",
     "Run": "outsize.training.run",
     "WeightsError": "outsize.weights.errors",
+    "branches": "outsize.parallel.splitting.units",
     "budget": "outsize.memory.budget",
+    "diloco": "outsize.parallel.replicas.diloco",
     "doctor": "outsize.workflows.doctor",
     "fit": "outsize.workflows.fit",
     "load_weights": "outsize.weights.loading",
     "plan": "outsize.workflows.plan",
+    "predict": "outsize.workflows.predict",
     "ragged": "outsize.nn.ragged",
+    "replicas": "outsize.parallel.replicas.own_loop",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "data":
-        return importlib.import_module("outsize.data")
+    if name in ("data", "spark"):
+        return importlib.import_module(f"outsize.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'outsize' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import ExitStack
 from types import TracebackType
+from typing import NamedTuple
 
 import torch
 
@@ -77,6 +78,19 @@ def checked_device(device: str | torch.device) -> torch.device:
     return cuda.with_index(named)
 
 
+class Terms(NamedTuple):
+    """The arguments of `budget`."""
+
+    limit: int | str = "auto"
+    exact: bool = False
+    device: str | torch.device | None = None
+    host_limit: int | str = "auto"
+    spill_dir: str | os.PathLike[str] | None = None
+
+    def budget(self) -> "Budget":
+        return Budget(**self._asdict())
+
+
 class Budget:
     """A memory limit, made by `budget`. It may be entered again and again, and inside another."""
 
@@ -89,6 +103,7 @@ class Budget:
         host_limit: int | str,
         spill_dir: str | os.PathLike[str] | None,
     ) -> None:
+        self.terms = Terms(limit, exact, device, host_limit, spill_dir)
         stated, on_host = parse_limit(limit), parse_limit(host_limit)
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
@@ -123,6 +138,10 @@ class Budget:
     def held_bytes(self) -> int:
         """What counts against the limit now."""
         return engine().pagers[self.device].used_bytes()
+
+    def peak_bytes(self) -> int:
+        active.settle_accounts()
+        return self._scope.peak_bytes[self.device]
 
     def bound_on(self, device: torch.device) -> Bound:
         if device not in self._scope.bounds:

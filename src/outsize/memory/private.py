@@ -16,7 +16,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensor, FakeTensorMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack, _pop_mode_temporarily
 
 __all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
 
@@ -62,6 +62,10 @@ def without_modes() -> AbstractContextManager[None]:
     return _C._DisableTorchDispatch()
 
 
+def without_the_innermost_mode() -> AbstractContextManager[Any]:
+    return _pop_mode_temporarily()
+
+
 @contextmanager
 def bare_kernels() -> Iterator[None]:
     """Run operations as they are, with no mode, subclass, autograd or autocast in the way."""
@@ -78,6 +82,10 @@ def bare_kernels() -> Iterator[None]:
 def map_leaves(convert: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
     """Nested containers, named tuples included, rebuilt as the kinds that they were."""
     return _pytree.tree_map(convert, value, is_leaf=is_leaf)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
 
 
 def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None:
@@ -244,6 +252,11 @@ def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
     _set_resizable(storage)
 
 
+def storage_without_memory(nbytes: int, device: torch.device) -> UntypedStorage:
+    """Views can be taken of it. A kernel that asks for its data gets an error, or a null pointer."""
+    return _C._construct_storage_from_data_pointer(0, device, nbytes)
+
+
 def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
     return _word(storage, _fields().deleter).value == _word(_cpu_sample(), _fields().deleter).value
 
@@ -337,6 +350,21 @@ def alias_sharing_version(tensor: Tensor) -> Tensor:
 def version_witness(tensor: Tensor) -> Tensor:
     """A tensor whose version moves with this one's, and which keeps no memory alive."""
     return alias_sharing_version(tensor).set_(tensor.new_empty(0).untyped_storage(), 0, [0], [1])
+
+
+def saved(node: torch.autograd.graph.Node, name: str) -> Any:
+    """What a built-in node keeps for backward under that name, if anything."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def newest_node_number() -> int:
+    """Nodes are numbered as they are made, which is just before their operation reaches a mode."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def is_in_backward() -> bool:

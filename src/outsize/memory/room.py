@@ -2,10 +2,14 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
+from torch import Tensor
+
 from outsize.memory import machine, private
 from outsize.memory.engine import CPU, engine
+from outsize.memory.geometry import bytes_of, new_storage
 from outsize.memory.pager import Pager
-from outsize.memory.sizes import parse_limit
+from outsize.memory.sizes import SMALLEST_BLOCK, parse_limit
 
 
 def room_bytes() -> int:
@@ -41,6 +45,25 @@ def unwatched_if_it_fits(nbytes: int) -> AbstractContextManager[None]:
         return nullcontext()
     tiling = engine().tilings[CPU]
     return nullcontext() if tiling and nbytes > tiling.whole_bytes else private.without_modes()
+
+
+def fixed_buffer(nbytes: int, device: torch.device) -> Tensor:
+    """Bytes that are never evicted, so that another library's threads may use them."""
+    with engine().exclusively():
+        if device not in engine().tilings or nbytes < SMALLEST_BLOCK:
+            return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+        pager = engine().pagers[device]
+        if not pager.can_fit(nbytes):
+            raise pager.no_room(nbytes).explain("A buffer for talking to other processes", "")
+        pager.make_room(nbytes)
+        buffer = bytes_of(new_storage(nbytes, device)).zero_()
+        if block := pager.use(buffer):
+            pager.leave_in_place(block)
+        return buffer
+
+
+def enclosing_limit() -> int | None:
+    return pager.tier.limit_bytes if (pager := _bounded_host()) else None
 
 
 def is_short() -> bool:

@@ -11,6 +11,12 @@ def is_keras(thing: object, kind: str = "Layer") -> bool:
     return any(each.__name__ == kind and each.__module__.startswith("keras.") for each in type(thing).__mro__)
 
 
+def layers_of(model: Any) -> list[Any]:
+    """It and all the Keras layers inside. Keras does not register them as torch's submodules."""
+    roots = [model] if is_keras(model) else [module for module in model.modules() if is_keras(module)]
+    return list({id(layer): layer for root in roots for layer in root._flatten_layers()}.values())
+
+
 def weights_of(model: Any) -> dict[str, Tensor]:
     """As `dense/kernel #2`. Keras's own names, such as `dense_7`, depend on what the process has built before."""
     found, counts = {}, Counter[str]()

@@ -28,7 +28,7 @@ def tensorboard_writer() -> Any:
 
 
 class Journal:
-    """Steps that take less than a second share a line."""
+    """Steps that take less than a second share a line. Of several processes, the first one writes."""
 
     def __init__(
         self, run_dir: Path, learner: Learner, scope: Budget, say: Callable[[str], None], *, tensorboard: bool
@@ -45,6 +45,8 @@ class Journal:
     def open(self, history: History, size: int) -> None:
         """What came after the checkpoint is cut off, since those steps are taken again."""
         self._logged_step = history.step
+        if self._learner.team.rank:
+            return
         with (self._run_dir / LOG).open("ab") as file:
             self._size = file.truncate(min(size, file.tell()))
         if self._size < size:
@@ -93,6 +95,8 @@ class Journal:
         self._append(json.dumps(without_nan(line)) + "\n")
 
     def _append(self, text: str) -> None:
+        if self._learner.team.rank:
+            return
         try:
             with (self._run_dir / LOG).open("r+b") as file:
                 file.seek(self._size)  # Over what a failed write has left.

@@ -1,5 +1,6 @@
 """What a run leaves behind: checkpoints when they are due, the best weights, the log and the chart."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from outsize.data.errors import check_count
 from outsize.nn.keras_models import is_keras
 from outsize.training import chart
 from outsize.training.durations import Duration, seconds_of
+from outsize.training.gathering import NOT_SHARED, Gatherer
 from outsize.training.history import History
 from outsize.training.identity import differences
 from outsize.training.journal import Journal
@@ -20,7 +22,7 @@ from outsize.weights import keras_files, run_folder
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints, open_checkpoint
 from outsize.weights.durable import link_or_copy
 from outsize.weights.errors import RunFolderError, WeightsError
-from outsize.weights.loading import load_weights
+from outsize.weights.loading import load_some
 from outsize.weights.model_state import Weights
 
 # By default, saves are this far apart, or further if that keeps them under a hundredth of the time.
@@ -85,6 +87,8 @@ class Keeper:
 
 
 class FolderKeeper(Keeper):
+    """Of several processes, all read and the first one writes."""
+
     def __init__(
         self,
         run_dir: Path,
@@ -97,6 +101,7 @@ class FolderKeeper(Keeper):
         super().__init__(say)
         self._run_dir, self._learner, self._identity = run_dir, learner, identity
         self._cadence, self._journal, self._checkpoints = cadence, journal, Checkpoints(run_dir)
+        self._team, self._gatherer = learner.team, Gatherer(learner.team, run_dir)
         # It waits for the next checkpoint, since short epochs may each bring a better one.
         self._unsaved_best: Weights | None = None
         self._newest: Path | None = None
@@ -104,21 +109,19 @@ class FolderKeeper(Keeper):
 
     def resume(self) -> History:
         history, log_bytes = History(), 0
-        for folder in self._checkpoints.folders():
-            try:
-                checkpoint = open_checkpoint(folder)
-            except WeightsError as error:
-                self._set_aside(folder, error)
-                continue
+        self._gatherer.check_folder()
+        if path := self._team.by_leader(self._newest_sound):
+            if not (folder := self._run_dir / path).exists():
+                raise RunFolderError(f"Rank {self._team.rank} does not see {folder}. {NOT_SHARED}")
+            checkpoint, learner = open_checkpoint(folder, is_verified=True), self._learner
             if found := differences(checkpoint.read("job"), self._identity):
                 advice = "Give another `run_dir` (`--run-dir`). `load_weights` starts a new run from these weights."
                 raise RunFolderError("\n  ".join([f"{self._run_dir} holds another job's run:", *found]) + f"\n{advice}")
-            load_weights(self._learner.model, checkpoint.weights_path)
-            self._learner.load_state_dict(checkpoint.read("learner", self._learner.state_dict()))
+            load_some(learner.model, checkpoint.weights_path, self._team.holds)
+            learner.load_state_dict(checkpoint.read("learner", learner.state_dict(), without=learner.state_of_others()))
             history, log_bytes = History.from_state(checkpoint.read("history")), checkpoint.read("log_bytes")
             self._newest, self._saved_at = folder, _moment(history)
             self._say(f"Going on after step {history.step:,}, from {folder}.")
-            break
         self._cadence.restart(history.step, 0.0)
         self._journal.open(history, log_bytes)
         return history
@@ -131,7 +134,7 @@ class FolderKeeper(Keeper):
         if is_best:
             with self._timed():
                 self._unsaved_best = None
-                self._unsaved_best = Weights.of(self._learner.model, history.step).copy()
+                self._unsaved_best = self._own_weights(history).copy()
 
     def is_due(self, history: History) -> bool:
         return self._cadence.is_due(history.step)
@@ -157,8 +160,10 @@ class FolderKeeper(Keeper):
             if _moment(history) == self._saved_at:
                 self._publish()
             is_missing = not (self._run_dir / run_folder.KERAS).exists()
-            if self.weights_path and is_keras(self._learner.model, "Model") and (is_new or is_missing):
-                self._save_as_keras()
+            is_due = bool(self.weights_path) and is_keras(self._learner.model, "Model") and (is_new or is_missing)
+            if self._team.by_leader(lambda: is_due):
+                self._team.make_whole()
+                self._team.by_leader(self._save_as_keras)
 
     def give_up(self, history: History, cause: str) -> None:
         self._journal.note_end(history, "non-finite", cause)
@@ -168,17 +173,33 @@ class FolderKeeper(Keeper):
         self._publish()
         super().give_up(history, cause + f" The last good checkpoint is {self._newest}." * bool(self._newest))
 
+    def _newest_sound(self) -> str | None:
+        for folder in self._checkpoints.folders():
+            try:
+                return str(open_checkpoint(folder).folder.relative_to(self._run_dir))
+            except WeightsError as error:
+                self._set_aside(folder, error)
+        return None
+
+    def _own_weights(self, history: History) -> Weights:
+        return self._gatherer.own(Weights.of(self._learner.model, history.step))
+
     def _write(self, history: History) -> None:
+        def write() -> tuple[str, list[str]]:
+            folder, left_out = self._checkpoints.save(history.step, weights, parts)
+            return str(folder.relative_to(self._run_dir)), left_out
+
         self._write_best()
-        parts = {
-            "job": self._identity,
-            "learner": self._learner.state_dict(),
-            "log_bytes": self._journal.flush(history),
-            "history": history.state_dict(),
-        }
-        self._newest, left_out = self._checkpoints.save(
-            history.step, Weights.of(self._learner.model, history.step), parts
-        )
+        with self._gatherer.tidily():
+            weights = self._gatherer.weights(self._own_weights(history))
+            parts = {
+                "job": self._identity,
+                "learner": self._gatherer.state("learner", self._learner.state_dict()),
+                "log_bytes": self._journal.flush(history),
+                "history": history.state_dict(),
+            }
+            path, left_out = self._team.by_leader(write)
+        self._newest = self._run_dir / path
         self._saved_at = _moment(history)
         if left_out:
             self._say(f"A checkpoint cannot hold {left_out[0]}, so a resumed run has it as it was built.")
@@ -186,12 +207,14 @@ class FolderKeeper(Keeper):
 
     def _write_best(self) -> None:
         if self._unsaved_best:
-            self._unsaved_best.save(self._run_dir / run_folder.BEST)
+            with self._gatherer.tidily():
+                best = self._gatherer.weights(self._unsaved_best)
+                self._team.by_leader(lambda: best.save(self._run_dir / run_folder.BEST))
             self._unsaved_best = None
 
     def _draw(self, history: History) -> None:
         with suppress(OSError):
-            chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART)
+            self._team.by_leader(lambda: chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART))
 
     def _publish(self) -> None:
         if (best := self._run_dir / run_folder.BEST).exists():
@@ -199,7 +222,7 @@ class FolderKeeper(Keeper):
         if self._newest:
             self.weights_path = self._newest / WEIGHTS
             with suppress(OSError):
-                link_or_copy(self._newest / WEIGHTS, self._run_dir / WEIGHTS)
+                self._team.by_leader(functools.partial(link_or_copy, self.weights_path, self._run_dir / WEIGHTS))
                 self.weights_path = self._run_dir / WEIGHTS
 
     def _save_as_keras(self) -> None:

@@ -1,6 +1,7 @@
 """A Keras optimizer with the face of a torch one."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,12 @@ from torch import Tensor
 
 
 class KerasOptimizer:
+    """Attributes:
+    expects_gaps: Variables with no gradient are passed over in silence, since other processes update them.
+    """
+
+    expects_gaps = False
+
     def __init__(self, optimizer: Any, model: Any) -> None:
         self.inner, self._variables = optimizer, list(model.trainable_variables)
         if not optimizer.built:
@@ -42,15 +49,32 @@ class KerasOptimizer:
             parameter.grad = None
 
     def step(self) -> None:
+        variables = [each for each in self._variables if each.value.grad is not None or not self.expects_gaps]
         with torch.no_grad():
-            self.inner.apply([variable.value.grad for variable in self._variables], self._variables)
+            if variables or not self.expects_gaps:
+                self.inner.apply([variable.value.grad for variable in variables], variables)
+            else:
+                self.inner.iterations.assign_add(1)
+
+    def slots(self) -> list[tuple[Tensor, Tensor]]:
+        """Its tensors that belong to one parameter, each with that. Keras names them by the parameter's path."""
+        by_prefix = defaultdict(list)
+        for variable in self._variables:
+            by_prefix[variable.path.replace("/", "_")].append(variable.value)
+        found = []
+        for slot in self.inner.variables:
+            prefixes = (slot.name[:at] for at in reversed(range(len(slot.name))) if slot.name[at] == "_")
+            if len(parameters := next((by_prefix[each] for each in prefixes if each in by_prefix), [])) == 1:
+                found.append((slot.value, parameters[0]))
+        return found
 
     def state_dict(self) -> dict[str, list[Tensor]]:
         return {"variables": [variable.value for variable in self.inner.variables]}
 
     def load_state_dict(self, state: dict[str, list[Tensor]]) -> None:
         for variable in self.inner.variables:
-            variable.value.detach().copy_(state["variables"].pop(0))
+            if (saved := state["variables"].pop(0)) is not None:
+                variable.value.detach().copy_(saved)
 
 
 def _rate_holder(config: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
+from outsize.training.team import Team
 
 _COPIES_IN_AN_UPDATE = 12
 
@@ -37,9 +38,9 @@ class Learner:
         generators: The global ones, and those that the model and the loss hold.
     """
 
-    def __init__(self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False) -> None:
+    def __init__(self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False, team: Team | None = None) -> None:
         """With `apart`, a compiled Keras model's own optimizer is left untouched."""
-        self.job, self.model, self.gpu = job, model, gpu
+        self.job, self.model, self.gpu, self.team = job, model, gpu, team or Team()
         self.optimizer: Any
         self.optimizer, self.scheduler = job.build_optimizer(model, apart=apart)
         self._device_type = gpu.type if gpu else "cpu"
@@ -49,7 +50,7 @@ class Learner:
             own["gpu"] = torch.cuda.default_generators[gpu.index or 0]
         # Keras's seeds are variables, and the way to them has names that differ from process to process.
         self.generators = Generators(None if is_keras(model) else (model, job.loss, job.step), besides=own)
-        self._torch_generators = [torch.default_generator, *own.values()]
+        self.torch_generators = [torch.default_generator, *own.values()]
         self._random_before: list[Tensor] = []
 
     @property
@@ -67,6 +68,9 @@ class Learner:
         return torch.autocast(self._device_type, getattr(torch, named)) if named else nullcontext()
 
     def evaluate(self, batch: Any) -> Outcome:
+        return self.team.evaluate(self, batch)
+
+    def evaluate_alone(self, batch: Any) -> Outcome:
         with self.precision():
             return outcome_of(self.job, self.model, batch)
 
@@ -81,6 +85,7 @@ class Learner:
             with self._for_the_update():
                 self._scaler.step(self.optimizer)
             self._scaler.update()
+            self.team.after_update()
             is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
         if isinstance(self.scheduler, ReduceLROnPlateau):
             if self.job.validation is None:
@@ -90,14 +95,20 @@ class Learner:
         return stepped
 
     def differentiate(self, batch: Any) -> Stepped:
-        self._random_before = [generator.get_state() for generator in self._torch_generators]
+        self._random_before = [generator.get_state() for generator in self.torch_generators]
         self.optimizer.zero_grad()
-        outcome = self.evaluate(batch)
+        return self.team.differentiate(self, batch)
+
+    def differentiate_alone(self, batch: Any) -> Stepped:
+        outcome = self.evaluate_alone(batch)
         loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
         del outcome  # Or the output would stay through the backward pass.
-        scale = self._keras_scale()
-        self._scaler.scale(loss * scale if scale else loss).backward()
+        self.scaled(loss).backward()
         return Stepped(value := float(loss.detach()), parts, math.isfinite(value))
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        scale = self._keras_scale()
+        return self._scaler.scale(loss * scale if scale else loss)
 
     def _for_the_update(self) -> AbstractContextManager[None]:
         """Only for torch's own optimizers is it known what an update takes."""
@@ -112,7 +123,7 @@ class Learner:
         if not self.job.clip_norm:
             return True
         self._scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([each.grad for each in self.parameters if each.grad is not None])
+        norm = self.team.total_norm([each.grad for each in self.parameters if each.grad is not None])
         if is_sound := self.scales_loss or math.isfinite(float(norm)):
             nn.utils.clip_grads_with_norm_(self.parameters, self.job.clip_norm * (self._keras_scale() or 1), norm)
         return is_sound
@@ -127,7 +138,7 @@ class Learner:
     @contextmanager
     def random_numbers_apart(self, key: str) -> Iterator[None]:
         """What is drawn in the block follows from the key, and the training's own numbers go on afterwards."""
-        seeds = [(seed, seed.detach().clone()) for seed in self._keras_seeds()]
+        seeds = [(seed, seed.detach().clone()) for seed in self.keras_seeds()]
         try:
             with self.generators.seeded(key):
                 yield
@@ -137,7 +148,7 @@ class Learner:
 
     def rewind_random_numbers(self) -> None:
         """To those of the last step, as far as they are torch's."""
-        for generator, state in zip(self._torch_generators, self._random_before, strict=True):
+        for generator, state in zip(self.torch_generators, self._random_before, strict=True):
             generator.set_state(state)
 
     def after_validation(self, validation: dict[str, float], watched: Watched) -> None:
@@ -151,16 +162,36 @@ class Learner:
             self.scheduler.step(validation.get("loss", opposite) if watched.is_maximized else opposite)
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the weights."""
+        """All but the weights. What another process has is missing, or `None`."""
+
+        def held(tensors: list[Tensor]) -> list[Tensor | None]:
+            return [each if self.team.holds(each) else None for each in tensors]
+
+        optimizer = self.optimizer.state_dict()
+        if isinstance(self.optimizer, KerasOptimizer):
+            optimizer["variables"] = held(optimizer["variables"])
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": optimizer,
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self._scaler.state_dict(),
             "random": self.generators.state_dict(),
-            "other_tensors": self._other_tensors(),
+            "other_tensors": held(self._other_tensors()),
+            **self.team.state_dict(),
         }
 
+    def state_of_others(self) -> list[str]:
+        """The paths in `state_dict` that this process has no use for."""
+        if isinstance(self.optimizer, KerasOptimizer):
+            variables = enumerate(self.optimizer.state_dict()["variables"])
+            return [f"optimizer/variables/{at}" for at, each in variables if not self.team.holds(each)]
+        return [f"optimizer/state/{at}" for at, each in enumerate(self.parameters) if not self.team.updates(each)]
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.team.load_state_dict(state)
+        if not isinstance(self.optimizer, KerasOptimizer):
+            parameters, saved = self.parameters, state["optimizer"]["state"]
+            for number in [at for at in saved if isinstance(at, int) and not self.team.updates(parameters[at])]:
+                del saved[number]
         self.optimizer.load_state_dict(state["optimizer"])
         if not isinstance(self.optimizer, KerasOptimizer):
             self._restore_types(state["optimizer"]["state"])
@@ -169,15 +200,16 @@ class Learner:
         if state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         self.generators.load_state_dict(state["random"])
-        for tensor, saved in zip(self._other_tensors(), state["other_tensors"], strict=False):
-            tensor.detach().copy_(saved)
+        for tensor, values in zip(self._other_tensors(), state["other_tensors"], strict=False):
+            if self.team.holds(tensor):
+                tensor.detach().copy_(values)
 
     def _other_tensors(self) -> list[Tensor]:
         """What is trained outside the model, such as a loss's own parameters, and Keras's seeds."""
         in_model = set(map(id, weights_of(self.model).values() if is_keras(self.model) else self.model.parameters()))
-        return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self._keras_seeds()
+        return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self.keras_seeds()
 
-    def _keras_seeds(self) -> list[Tensor]:
+    def keras_seeds(self) -> list[Tensor]:
         return seeds_of(self.model) if is_keras(self.model) else []
 
     def _restore_types(self, saved: dict[int, dict[str, Any]]) -> None:

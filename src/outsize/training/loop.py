@@ -13,6 +13,7 @@ from outsize.training.keeping import Keeper
 from outsize.training.learner import Learner
 from outsize.training.progress import Display
 from outsize.training.stopping import Stopping
+from outsize.training.team import Wishes
 from outsize.training.validating import validate
 
 NON_FINITE = "non-finite"
@@ -32,11 +33,13 @@ class Loop:
     keeper: Keeper
     display: Display
     _started: float = 0.0
+    _data_seconds: float = 0.0
 
     def run(self) -> str:
         """Train until a rule is met, and tell which."""
         try:
             reason = self._train()
+            self.learner.team.settle(self.history)
             if self.held_out and reason != "interrupted":
                 self._validate()
             self._require_finite_weights()
@@ -57,9 +60,14 @@ class Loop:
                 history.note_regular(self.watched)
                 self.learner.after_validation(history.validations[history.step], self.watched)
             history.seconds = time.monotonic() - self._started
-            if reason := "interrupted" if history.is_validation_due else self.stopping.reason(history):
+            wishes = Wishes(self.stopping.is_interrupted, self.keeper.is_due(history))
+            wishes = self.learner.team.agree(history, wishes, self._data_seconds)
+            if history.is_validation_due:
+                return "interrupted"
+            if reason := self.stopping.reason(history, is_interrupted=wishes.to_stop):
                 return reason
-            if self.keeper.is_due(history):
+            if wishes.to_save:
+                self.learner.team.settle(history)
                 self._require_finite_weights()
                 self.keeper.save(history)
             if not self._step(batches):
@@ -70,7 +78,9 @@ class Loop:
         """False at the end of an epoch."""
         history, every = self.history, self.stopping.validate_every
         try:
+            asked = time.monotonic()
             batch = next(batches, _END)
+            self._data_seconds += time.monotonic() - asked
         except Exception:
             self._save_what_is_whole()
             raise
@@ -100,8 +110,9 @@ class Loop:
         assert self.held_out
         if self.history.step in self.history.validations:
             return True
+        self.learner.team.settle(self.history)
         try:
-            found = validate(self.learner, self.held_out, lambda: self.stopping.is_interrupted)
+            found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)
             is_best = found is not None and self.history.note_validation(found, self.watched)
         except Exception:
             self._save_what_is_whole()
@@ -112,14 +123,19 @@ class Loop:
         return found is not None
 
     def _require_finite_weights(self) -> None:
-        if spoiled := non_finite.spoiled_weights(self.learner.model):
+        if spoiled := non_finite.spoiled_anywhere(self.learner):
             raise _NotFinite(f"After step {self.history.step:,}, {spoiled}.")
 
     def _save_what_is_whole(self) -> None:
         """A bad sample or a dead worker has not touched the model, so no step need be lost."""
-        with suppress(Exception):
-            self._require_finite_weights()
-            self.keeper.save(self.history)
+        if self._is_alone:  # The others would not take part.
+            with suppress(Exception):
+                self._require_finite_weights()
+                self.keeper.save(self.history)
+
+    @property
+    def _is_alone(self) -> bool:
+        return self.learner.team.size == 1
 
 
 class _NotFinite(Exception):

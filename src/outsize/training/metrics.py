@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outsize.data.moving import moved
 from outsize.nn.extents import without_padding
 from outsize.nn.keras_models import is_keras
 from outsize.training.losses import Outcome, kind_of, takes_target_first
@@ -41,6 +42,23 @@ def _is_stateful(metric: Any) -> bool:
     return all(hasattr(metric, name) for name in ("update", "compute", "reset"))
 
 
+def can_be_merged(metrics: dict[str, Any]) -> bool:
+    """Whether several processes may each tally some of the batches."""
+    stateful = [metric for metric in metrics.values() if _is_stateful(metric)]
+    states = [(each, *state) for each in _torchmetrics_in(metrics) for state in each.metric_state.items()]
+    are_known = all(isinstance(value, list) or each._reductions[name] for each, name, value in states)
+    return are_known and all(_torchmetrics_in({"": metric}) for metric in stateful)
+
+
+def _torchmetrics_in(metrics: dict[str, Any]) -> list[Any]:
+    modules = [each for metric in metrics.values() if isinstance(metric, nn.Module) for each in metric.modules()]
+    return [each for each in modules if hasattr(each, "_reductions")]
+
+
+def _combined(reduce: Any, states: list[Any]) -> Any:
+    return [item for state in states for item in state] if isinstance(states[0], list) else reduce(torch.stack(states))
+
+
 class Mean:
     def __init__(self) -> None:
         self._total, self._count = 0.0, 0.0
@@ -48,6 +66,10 @@ class Mean:
     def add(self, mean: Any, count: Any) -> None:
         if count := float(count):  # The mean of nothing is NaN.
             self._total, self._count = self._total + float(mean) * count, self._count + count
+
+    @property
+    def state(self) -> list[float]:
+        return [self._total, self._count]
 
     @property
     def value(self) -> float:
@@ -58,7 +80,7 @@ class Tally:
     """The loss, its parts and the metrics."""
 
     def __init__(self, metrics: dict[str, Any], model: nn.Module, gpu: torch.device | None) -> None:
-        self._metrics, self._means = metrics, dict[str, Mean]()
+        self._metrics, self._means, self.samples = metrics, dict[str, Mean](), 0
         self._compiled: Any = model if is_keras(model, "Model") and getattr(model, "compiled", False) else None
         for metric in metrics.values():
             if gpu and isinstance(metric, nn.Module):
@@ -66,6 +88,7 @@ class Tally:
         self._reset()
 
     def add(self, outcome: Outcome, samples: int) -> None:
+        self.samples += samples
         losses = ({} if outcome.loss is None else {"loss": outcome.loss}) | outcome.parts
         for name, loss in losses.items():
             self._means.setdefault(name, Mean()).add(loss, samples if outcome.count is None else outcome.count)
@@ -91,6 +114,29 @@ class Tally:
                 found[name] = metric.result() if is_keras(metric, "Metric") else metric.compute()
         self._reset()
         return dict(_numbers("", found))
+
+    def state(self) -> dict[str, Any]:
+        """For another process's tally to `absorb`."""
+        return {
+            "means": {name: mean.state for name, mean in self._means.items()},
+            "keras": [variable.value for variable in self._keras_variables()],
+            "torchmetrics": [each.metric_state for each in _torchmetrics_in(self._metrics)],
+        }
+
+    def absorb(self, others: list[dict[str, Any]]) -> None:
+        for state in others:
+            for name, (total, count) in state["means"].items():
+                self._means.setdefault(name, Mean()).add(total / (count or 1), count)
+            for variable, value in zip(self._keras_variables(), state["keras"], strict=True):
+                variable.assign_add(value)
+        for at, metric in enumerate(_torchmetrics_in(self._metrics)):
+            for name, own in metric.metric_state.items():
+                theirs = [moved(state["torchmetrics"][at][name], metric.device) for state in others]
+                setattr(metric, name, _combined(metric._reductions[name], [own, *theirs]))
+
+    def _keras_variables(self) -> list[Any]:
+        own = [variable for each in self._metrics.values() if is_keras(each, "Metric") for variable in each.variables]
+        return own + (self._compiled.metrics_variables if self._compiled else [])
 
     def _measure(self, input: Any, samples: int, output: Any, target: Any, weight: Any = None) -> None:
         if self._compiled:

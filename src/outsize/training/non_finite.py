@@ -1,6 +1,7 @@
 """Finding where a NaN or an infinity first appeared."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,9 +18,18 @@ def is_finite(tensor: Tensor) -> bool:
     return math.isfinite(values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).abs())
 
 
-def spoiled_weights(model: nn.Module) -> str | None:
+def spoiled_anywhere(learner: Learner) -> str | None:
+    return _last_of(learner, spoiled_weights(learner.model, learner.team.holds))
+
+
+def _last_of(learner: Learner, finding: str | None) -> str | None:
+    return next(filter(None, reversed(learner.team.gather(finding))), None)
+
+
+def spoiled_weights(model: nn.Module, holds: Callable[[Tensor], bool] = lambda weight: True) -> str | None:
     """A bad gradient flows towards the input, so the last weight that has it is the nearest to its source."""
-    name = next((name for name, weight in reversed(named_weights(model).items()) if not is_finite(weight)), None)
+    weights = reversed(named_weights(model).items())
+    name = next((name for name, weight in weights if holds(weight) and not is_finite(weight)), None)
     return name and f"an update has spoiled the weights, from {name!r} back towards the input"
 
 
@@ -37,15 +47,17 @@ def is_in_batch(job: Job, batch: Any) -> bool:
 def origin(learner: Learner, batch: Any, loss: float) -> str:
     """Of the step that has just failed, which is run once more."""
     if math.isfinite(loss):
-        return spoiled_gradient(learner.model) or "the gradient's norm overflows"
-    if spoiled := spoiled_weights(learner.model):
+        return _last_of(learner, spoiled_gradient(learner.model)) or "the gradient's norm overflows"
+    if spoiled := spoiled_anywhere(learner):
         return spoiled
     learner.rewind_random_numbers()
-    where = _first_layer(learner, batch)
-    return f"the batch has values that are not finite, and {where}" if is_in_batch(learner.job, batch) else where
+    where = _last_of(learner, _first_layer(learner, batch))
+    where = where or "every layer's output is finite, so it first appears in the loss itself"
+    is_bad_batch = any(learner.team.gather(is_in_batch(learner.job, batch)))
+    return f"the batch has values that are not finite, and {where}" if is_bad_batch else where
 
 
-def _first_layer(learner: Learner, batch: Any) -> str:
+def _first_layer(learner: Learner, batch: Any) -> str | None:
     layers, found = Layers(learner.model), list[str]()
 
     def look(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -58,4 +70,4 @@ def _first_layer(learner: Learner, batch: Any) -> str:
 
     with torch.no_grad(), layers.watched(look):
         learner.evaluate(batch)
-    return found[0] if found else "every layer's output is finite, so it first appears in the loss itself"
+    return found[0] if found else None

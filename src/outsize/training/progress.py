@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -15,9 +15,25 @@ from outsize.memory.sizes import format_size
 from outsize.training.durations import format_duration
 from outsize.training.history import History
 from outsize.training.stopping import Stopping
+from outsize.training.team import Rank, Team
 
 _SECONDS_BETWEEN_LINES = 10.0
 _NARROWEST_BAR, _WIDEST_BAR = 6, 40
+_MOST_RANKS = 16
+
+
+def rank_lines(ranks: list[Rank]) -> list[str]:
+    """Of very many, those that compute the longest, since the others wait for them."""
+    shown = sorted(sorted(ranks, key=lambda each: -each.computing_seconds)[:_MOST_RANKS], key=lambda each: each.rank)
+    has_hosts = len({each.host for each in ranks}) > 1
+    rows = [["rank", "device", "samples", "computing", "communicating", "waiting", "peak"]] * bool(ranks)
+    for each in shown:
+        times = [each.computing_seconds, each.communicating_seconds, each.waiting_seconds]
+        device, peak = f"{each.host} " * has_hosts + each.device, format_size(each.peak_bytes)
+        figures = [f"{each.samples:,}", *(f"{seconds:,.1f} s" for seconds in times)]
+        rows.append([str(each.rank), device, *figures, f"{peak} of {format_size(each.limit_bytes)}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
 
 
 class Display:
@@ -25,11 +41,11 @@ class Display:
     notes: All that it has said, each thing once.
     """
 
-    def __init__(self, stopping: Stopping, watched: str, report: Callable[[], Report]) -> None:
+    def __init__(self, stopping: Stopping, watched: str, report: Callable[[], Report], team: Team) -> None:
         self.notes: list[str] = []
-        self._stopping, self._watched, self._report = stopping, watched, report
-        self._console, self._history, self._is_over = Console(stderr=True), History(), False
-        self._is_live = self._console.is_interactive or self._console.is_jupyter
+        self._stopping, self._watched, self._report, self._team = stopping, watched, report, team
+        self._console, self._history, self._is_over = Console(stderr=True, quiet=team.rank > 0), History(), False
+        self._is_live = not team.rank and (self._console.is_interactive or self._console.is_jupyter)
         self._first_step, self._next_line, self._validation = 1, 0.0, ""
         self._started = self._first_ended = self._ended = time.monotonic()
 
@@ -43,13 +59,13 @@ class Display:
         self._history, self._first_step, self._started = history, history.step + 1, time.monotonic()
         self._read_validation()
         if self._is_live:
-            with Live(console=self._console, get_renderable=self._bar, redirect_stdout=False):
+            with Live(console=self._console, get_renderable=lambda: Group(self._bar(), *map(Text, rank_lines(self._team.ranks))), redirect_stdout=False):
                 yield
                 self._is_over = True
         else:
             yield
             self._is_over = True
-            self._console.out(self._line(), highlight=False)
+            self._print()
 
     def show(self) -> None:
         """After each step and each validation."""
@@ -59,7 +75,11 @@ class Display:
         self._read_validation()
         if not self._is_live and self._ended >= self._next_line:
             self._next_line = self._ended + _SECONDS_BETWEEN_LINES
-            self._console.out(self._line(), highlight=False)
+            self._print()
+
+    def _print(self) -> None:
+        ranks = self._team.ranks if any(rank.samples for rank in self._team.ranks) else []
+        self._console.out(self._line(), *rank_lines(ranks), sep="\n", highlight=False)
 
     def _read_validation(self) -> None:
         latest = next(reversed(self._history.validations.values()), {})

@@ -9,6 +9,7 @@ from torch import nn
 
 from outsize.data.loading.report import LoaderReport
 from outsize.memory.report import Report
+from outsize.training.team import Rank
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,6 +30,7 @@ class Run:
         best_step: That of the best validation.
         best_path: Its weights, if there was a `run_dir`.
         saving_seconds: What this call spent on checkpoints.
+        ranks: What each process did, if there were several. `report` and `loading` are then the first one's.
         notes: What went wrong or was out of the ordinary, as it was said on stderr.
     """
 
@@ -45,6 +47,7 @@ class Run:
     best_path: Path | None = None
     saving_seconds: float = field(default=0.0, repr=False)
     notes: list[str] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list, repr=False)
 
     @property
     def metrics(self) -> dict[str, float]:

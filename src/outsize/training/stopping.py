@@ -44,14 +44,14 @@ class Stopping:
         self._steps_per_epoch, self.is_interrupted = steps_per_epoch, False
         self.last_step = min(self._last_steps().values(), default=None)
 
-    def reason(self, history: History) -> str | None:
+    def reason(self, history: History, *, is_interrupted: bool) -> str | None:
         """Why the run ends here, if it does."""
         met = {
             "steps": self._steps and history.step >= self._steps,
             "epochs": self._epochs and history.epochs >= self._epochs,
             "patience": self._patience and history.validations_since_best >= self._patience,
             "time": self._seconds and history.seconds >= self._seconds,
-            "interrupted": self.is_interrupted,
+            "interrupted": is_interrupted,
         }
         return next((name for name, is_met in met.items() if is_met), None)
 

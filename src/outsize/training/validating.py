@@ -31,7 +31,7 @@ def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) ->
             samples, seen = loader.report().samples - seen, loader.report().samples
             tally.add(learner.evaluate(batch), _rows(batch) if settings.are_batches else samples)
             del batch
-        return tally.result()
+        return learner.team.result_of(tally)
 
 
 def _rows(batch: Any) -> int:

@@ -5,7 +5,7 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +34,14 @@ class Checkpoint:
     def weights_path(self) -> Path:
         return self.folder / WEIGHTS
 
-    def read(self, part: str, fresh: Any = None) -> Any:
-        return state_tree.decode(self._parts[part], self._tensors.tensors, fresh)
+    def read(self, part: str, fresh: Any = None, *, without: Iterable[str] = ()) -> Any:
+        """The tensors at or below the paths in `without` are not read."""
+        unwanted = tuple(f"{part}/{path}/" for path in without)
+        tensors = {name: each for name, each in self._tensors.tensors.items() if not f"{name}/".startswith(unwanted)}
+        return state_tree.decode(self._parts[part], tensors, fresh)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Path, *, is_verified: bool = False) -> Checkpoint:
     """Raises `WeightsError` if it is damaged."""
     try:
         content = json.loads((folder / _STATE).read_bytes())
@@ -52,7 +55,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             f"{folder} is of version {content['outsize.checkpoint']!r:.20}. Upgrade outsize to read it."
         )
     files = {name: safetensors_file.File(folder / name) for name in (WEIGHTS, _TENSORS)}
-    for name, file in files.items():
+    for name, file in () if is_verified else files.items():
         file.require_checksum(content["files"][name])
     return Checkpoint(folder, content["state"], files[_TENSORS])
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,19 +46,31 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
         raise WeightsError("The Keras model has no weights yet. Give it an `Input`, or call it on a batch first.")
     if (file := file_for(Path(path).expanduser())).name.lower().endswith(keras_files.SUFFIXES):
         return keras_files.load(model, file, strict=strict)
-    saved, keras_names = open_saved(file)
-    if keras_names is not None and is_keras(model):
-        own: dict[str, Any] = weights_of(model)
-        saved = {lasting: saved[name] for lasting, name in keras_names.items() if name in saved}
-    else:
-        own = dict(model.state_dict(keep_vars=True))
-    pairs, skipped = _matched(own, saved)
+    own, pairs, skipped = _paired(model, file)
     if strict and skipped:
         raise _does_not_fit(file, skipped)
     if any(getattr(tensor, "is_meta", False) for tensor in own.values()):
         raise WeightsError('The model is on the meta device. Call model.to_empty(device="cpu") first.')
     _copy(model, own, pairs)
     return skipped
+
+
+def load_some(model: nn.Module, file: Path, is_wanted: Callable[[Any], bool]) -> None:
+    """Those of the model's tensors that are wanted, from a file that has all."""
+    own, pairs, skipped = _paired(model, file)
+    if skipped:
+        raise _does_not_fit(file, skipped)
+    _copy(model, own, {name: saved for name, saved in pairs.items() if is_wanted(own[name])})
+
+
+def _paired(model: nn.Module, file: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
+    saved, keras_names = open_saved(file)
+    if keras_names is not None and is_keras(model):
+        own: dict[str, Any] = weights_of(model)
+        saved = {lasting: saved[name] for lasting, name in keras_names.items() if name in saved}
+    else:
+        own = dict(model.state_dict(keep_vars=True))
+    return own, *_matched(own, saved)
 
 
 def _matched(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:

@@ -3,8 +3,9 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from outsize.nn.keras_models import is_keras, weights_of
 from outsize.weights import safetensors_file
@@ -15,7 +16,7 @@ KERAS_NAMES = "outsize.keras_names"
 
 @dataclass(frozen=True)
 class Weights:
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]  # Each is a tensor, or still in a file.
     metadata: dict[str, str]
 
     @staticmethod

@@ -14,13 +14,13 @@ BEST, KERAS, LOG, CHART = "best.safetensors", "model.keras", "log.jsonl", "progr
 
 
 @contextmanager
-def claimed(run_dir: Path) -> Iterator[None]:
+def claimed(run_dir: Path, wait_seconds: float = 0) -> Iterator[None]:
     """For this run alone. The system lets go of the lock when the process ends, however it does."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=run_dir).close()
         is_foreign = not Checkpoints(run_dir).folders() and (run_dir / WEIGHTS).exists()
-        lock = None if is_foreign else filelock.FileLock(run_dir / ".lock", timeout=0).acquire()
+        lock = None if is_foreign else filelock.FileLock(run_dir / ".lock", timeout=wait_seconds).acquire()
     except filelock.Timeout:
         raise RunFolderError(
             f"Another run is using {run_dir}. Wait for it, or give another `run_dir` (`--run-dir`)."

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,21 +55,31 @@ def check_storable(state: Mapping[str, object]) -> None:
             )
 
 
-def save(state: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None) -> str:
+def save(state: Mapping[str, "Tensor | Stored"], path: Path, metadata: Mapping[str, str] | None = None) -> str:
     """Write the file whole or not at all, and give its checksum. Tied weights are written under each of their names."""
-    check_storable(state)
-    tensors = dict(sorted(state.items(), key=lambda item: -item[1].itemsize))  # Keeps each one aligned.
+    check_storable({name: each for name, each in state.items() if not isinstance(each, Stored)})
+    tensors = dict(sorted(state.items(), key=lambda item: -item[1].dtype.itemsize))  # Keeps each one aligned.
     header = _header(tensors, metadata or {})
     with whole_file(path) as file:
         file.write(header)
         checksum = zlib.crc32(header)
-        for piece in (piece for tensor in tensors.values() for piece in _pieces(tensor)):
-            data = _bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
+        for data in (data for tensor in tensors.values() for data in _contents(tensor)):
             file.write(data)
             checksum = zlib.crc32(data, checksum)
         file.seek(header.index(_NO_CHECKSUM.encode()))
         file.write(f"{checksum:08x}".encode())
     return f"{checksum:08x}"
+
+
+def _contents(tensor: "Tensor | Stored") -> Iterator[Any]:
+    if isinstance(tensor, Tensor):
+        for piece in _pieces(tensor):
+            yield _bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
+        return
+    with tensor.path.open("rb") as file:
+        file.seek(tensor.start)
+        for done in range(0, tensor.nbytes, _PIECE_BYTES):
+            yield file.read(min(_PIECE_BYTES, tensor.nbytes - done))
 
 
 def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -81,7 +91,7 @@ def _bytes_of(dense: Tensor) -> Any:
     return dense.view(-1).view(torch.uint8).numpy().data
 
 
-def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Mapping[str, "Tensor | Stored"], metadata: Mapping[str, str]) -> bytes:
     own = {_CHECKSUM: _NO_CHECKSUM, "format": "pt", "outsize.weights": str(FORMAT_VERSION)}
     entries: dict[str, object] = {"__metadata__": own | dict(metadata)}
     offset = 0
@@ -101,6 +111,10 @@ class Stored:
     start: int
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> Tensor:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))

@@ -1,9 +1,10 @@
 """The state of an optimizer, a scheduler or a generator as JSON, with its tensors set apart. Nothing is pickled."""
 
+import json
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,27 @@ from outsize.weights.safetensors_file import Stored, is_storable
 _COLLECTIONS = {"tuple": tuple, "set": set, "deque": deque}
 
 
+class Encoded(NamedTuple):
+    """What an `Encoder` passes on as it is."""
+
+    tree: Any
+    tensors: Mapping[str, Tensor | Stored]
+    left_out: list[str]
+
+
+def merged(trees: list[Any]) -> Any:
+    """Encoded trees of one shape, each with gaps. Where several have a value, the first one's holds."""
+    first, *others = [tree for tree in trees if tree is not None] or [None]
+    if isinstance(first, list):
+        return [merged(list(items)) for items in zip(first, *others, strict=True)]
+    if not isinstance(first, dict) or first["kind"] != "dict":
+        return first
+    by_key = defaultdict(list)
+    for key, value in (item for tree in (first, *others) for item in tree["items"]):
+        by_key[json.dumps(key)].append(value)
+    return {"kind": "dict", "items": [[json.loads(key), merged(values)] for key, values in by_key.items()]}
+
+
 class Encoder:
     """
     Attributes:
@@ -22,10 +44,14 @@ class Encoder:
     """
 
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Any] = {}
         self.left_out: list[str] = []
 
     def encode(self, value: Any, path: str = "") -> Any:
+        if isinstance(value, Encoded):
+            self.tensors |= value.tensors
+            self.left_out += value.left_out
+            return value.tree
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"kind": "scalar", "dtype": value.dtype.name, "value": self.encode(value.item())}
         if isinstance(value, float) and not math.isfinite(value):
@@ -57,8 +83,8 @@ class Encoder:
         return name
 
 
-def decode(node: Any, tensors: Mapping[str, Stored], fresh: Any = None) -> Any:
-    """With its tensors on the CPU. What was left out is taken from the same place in `fresh`."""
+def decode(node: Any, tensors: Mapping[str, Stored | Tensor], fresh: Any = None) -> Any:
+    """With its tensors on the CPU. What was left out, or is not in `tensors`, is taken from its place in `fresh`."""
 
     def inner(node: Any, key: Any) -> Any:
         is_there = (
@@ -75,12 +101,12 @@ def decode(node: Any, tensors: Mapping[str, Stored], fresh: Any = None) -> Any:
             return float(node["value"])
         case "scalar":
             return np.dtype(node["dtype"]).type(decode(node["value"], tensors))
-        case "array":
-            return tensors[node["name"]].read().numpy()
-        case "tensor":
-            dense = tensors[node["name"]].read().permute(node["order"]).contiguous()
+        case "array" if node["name"] in tensors:
+            return _read(tensors[node["name"]]).numpy()
+        case "tensor" if node["name"] in tensors:
+            dense = _read(tensors[node["name"]]).permute(node["order"]).contiguous()
             return dense.permute(np.argsort(node["order"]).tolist())
-        case "sparse":
+        case "sparse" if node["items"][0]["name"] in tensors:
             return torch.sparse_coo_tensor(*decode(node["items"], tensors), check_invariants=True)
         case "dict" | "counter":
             items = {(key := decode(name, tensors)): inner(each, key) for name, each in node["items"]}
@@ -92,3 +118,7 @@ def decode(node: Any, tensors: Mapping[str, Stored], fresh: Any = None) -> Any:
         case "tuple" | "set":
             return _COLLECTIONS[node["kind"]](decode(node["items"], tensors, fresh))
     return fresh
+
+
+def _read(tensor: Stored | Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, Stored) else tensor

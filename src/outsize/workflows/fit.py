@@ -1,34 +1,28 @@
 """`fit`: train a job inside a memory limit."""
 
 import os
-from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from outsize.data.loading.loader import loader_with
-from outsize.memory.budget import Budget, budget, checked_device
+from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.parallel.member import Means
+from outsize.parallel.replicas.diloco import DiLoCo
+from outsize.parallel.splitting.units import Branches
+from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
+from outsize.parallel.talking.seat import Seat
 from outsize.training.durations import Duration
-from outsize.training.history import Watched
-from outsize.training.identity import identity_of
 from outsize.training.job import Job
-from outsize.training.journal import Journal, tensorboard_writer
-from outsize.training.keeping import Cadence, FolderKeeper, Keeper
-from outsize.training.learner import Learner
-from outsize.training.loop import Loop
-from outsize.training.preparing import prepared_model
-from outsize.training.progress import Display
 from outsize.training.run import Run
-from outsize.training.seeding import seeded
-from outsize.training.stopping import Stopping
-from outsize.weights import run_folder, safetensors_file
+from outsize.training.team import Team
+from outsize.workflows import many
+from outsize.workflows.course import Course, train
 
 
 def fit(
     job: Job,
     *,
-    memory: int | str | Budget = "auto",
+    memory: int | str | Budget | Terms = "auto",
     steps: int | None = None,
     epochs: int | None = None,
     max_time: Duration | None = None,
@@ -40,6 +34,12 @@ def fit(
     maximize: str | None = None,
     save_every: int | Duration = "auto",
     tensorboard: bool = False,
+    processes: int = 1,
+    stages: int = 1,
+    parallel: Branches | DiLoCo | None = None,
+    shard: Shard | None = None,
+    micro_batches: int = 1,
+    timeout: Duration = USUAL_TIMEOUT,
 ) -> Run:
     """Train a job inside a memory limit, with its progress on stderr.
 
@@ -66,67 +66,42 @@ def fit(
         save_every: A number of steps, or a time such as `"10min"`. By default every 30 seconds, or less often where
             that would take over a hundredth of the time.
         tensorboard: Also log for TensorBoard, in the `run_dir`.
+        processes: Share each batch among this many, each with a GPU or a share of the cores. They share the limit on
+            the machine's memory. Under `torchrun`, the processes that it has started are used.
+        stages: Split the model over this many processes.
+        parallel: Another way for the `processes` to work together: `branches(...)` or `diloco(...)`.
+        shard: Let the `processes` share the `"optimizer"`'s state, or that and the `"weights"`.
+        micro_batches: Cut each batch into this many, so that the `stages` work at the same time. It changes what batch
+            norms give, and any loss that compares samples.
+        timeout: A process that keeps the others waiting this long counts as hung.
 
     Raises:
         OSError: The `run_dir` cannot be written, is in use, or holds another job's run.
+        RankError: Another process has died or hangs. An error that it raises is raised here as it is.
     """
     if not isinstance(job, Job):
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
-    _check_needs(job.validation, "`validation` in the job", patience=patience, validate_every=validate_every)
-    _check_needs(job.validation, "`validation` in the job", minimize=minimize, maximize=maximize)
-    _check_needs(run_dir, "a `run_dir`", save_every=save_every != "auto", tensorboard=tensorboard)
-    if minimize and maximize:
-        raise ValueError("Give `minimize` or `maximize`, and not both.")
-    if tensorboard:
-        tensorboard_writer()
-    stopping = Stopping(
+    course = Course(
         steps=steps,
         epochs=epochs,
         max_time=max_time,
         patience=patience,
+        folder=None if run_dir is None else Path(run_dir).expanduser(),
         validate_every=validate_every,
-        steps_per_epoch=None if job.loading[0].samples.stream else len(loader_with(job.loading[0])),
+        minimize=minimize,
+        maximize=maximize,
+        save_every=save_every,
+        tensorboard=tensorboard,
     )
-    watched, cadence = Watched(maximize or minimize or "loss", bool(maximize)), Cadence(save_every)
+    course.check(job.validation)
+    spread, seat = Spread(processes, stages, parallel, shard, micro_batches, timeout), Seat.from_environment()
+    spread.check_size(seat and seat.size)
+    if seat or spread.count > 1:
+        means = Means.of(memory, device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds)
+        if not seat:
+            return many.train_in_new_processes(job, course, spread, means)
+        with means.taking(seat) as member:
+            return many.train_as_member(job, many.restartable(course), spread, member)
     named = None if device is None else checked_device(device)
-    scope = memory if isinstance(memory, Budget) else budget(memory, device=named)
-    folder = None if run_dir is None else Path(run_dir).expanduser()
-
-    with run_folder.claimed(folder) if folder else nullcontext(), scope, seeded(job.seed), ExitStack() as stack:
-        model, gpu = prepared_model(job, scope, named)
-        learner, display = Learner(job, model, gpu), Display(stopping, watched.name, scope.report)
-        batches, *held_out = [stack.enter_context(loader_with(s, device=gpu or s.device)) for s in job.loading if s]
-        keeper = Keeper(display.say)
-        if folder:
-            safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
-            journal = stack.enter_context(
-                closing(Journal(folder, learner, scope, display.say, tensorboard=tensorboard))
-            )
-            keeper = FolderKeeper(
-                folder, learner, identity_of(learner, batches, watched), cadence, journal, display.say
-            )
-        history = keeper.resume()
-        with stopping.on_signals(saves=bool(folder)), display.following(history):
-            loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, keeper, display)
-            stop_reason = loop.run()
-        loading = batches.report()
-    return Run(
-        model=model,
-        losses=np.array(history.losses),
-        step=history.step,
-        stop_reason=stop_reason,
-        report=scope.report(),
-        weights_path=keeper.weights_path,
-        validation_losses={step: each["loss"] for step, each in history.validations.items() if "loss" in each},
-        loading=loading,
-        validations=history.validations,
-        best_step=history.best_step,
-        best_path=keeper.best_path if history.best_step else None,
-        saving_seconds=keeper.seconds,
-        notes=display.notes,
-    )
-
-
-def _check_needs(needed: object, what: str, **options: object) -> None:
-    if needed is None and (given := [name for name, value in options.items() if value]):
-        raise ValueError(f"`{given[0]}` needs {what}.")
+    terms = memory if isinstance(memory, Budget | Terms) else Terms(memory, device=named)
+    return train(job, course, terms if isinstance(terms, Budget) else terms.budget(), named, Team())

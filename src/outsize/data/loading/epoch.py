@@ -31,7 +31,8 @@ class Indexed:
     def next(self) -> Ticket | None:
         for number, indices in self._batches:
             slots = list(map(self._echoes.slot, indices.tolist())) if self._order.echo > 1 else None
-            return Ticket(self._epoch_key, number, indices, number * self._order.batch_size, slots=slots)
+            first = number * self._order.batch_size
+            return Ticket(self._epoch_key, number, indices, range(first, first + len(indices)), slots=slots)
         return None
 
     def close(self) -> None:
@@ -95,7 +96,10 @@ class Epoch:
                 break
         else:
             crew.make_room_for_a_batch()
-        return self._under_way.popleft().finish()
+        assembly = self._under_way.popleft()
+        made = assembly.finish()
+        made.number, made.is_stand_in = assembly.ticket.number, assembly.ticket.is_stand_in
+        return made
 
     def _try(self, assembly: Assembly) -> None:
         if self._crew.recipe.take:
@@ -111,13 +115,20 @@ class Epoch:
 
     def _take_ticket(self) -> bool:
         try:
-            ticket = self._tickets.next() if self._has_more else None
+            ticket = self._own_ticket() if self._has_more else None
         except Exception as error:  # The batches before it come first.
             ticket, self._stream_error = None, error
         if ticket:
             self._under_way.append(Assembly(ticket, self._crew))
         self._has_more = ticket is not None
         return self._has_more
+
+    def _own_ticket(self) -> Ticket | None:
+        settings = self._crew.settings
+        while (ticket := self._tickets.next()) and settings.hand:
+            if not ((own := ticket.dealt(settings.hand)).is_stand_in and settings.is_evaluating):
+                return own
+        return ticket
 
     def _work_ahead(self, depth: int) -> None:
         crew = self._crew

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from outsize.data.errors import DataError, WorkerError, check_count
 from outsize.data.loading.crew import Crew
+from outsize.data.loading.dealing import Portion
 from outsize.data.loading.epoch import Epoch, Indexed
 from outsize.data.loading.generators import Generators
 from outsize.data.loading.recipe import Made
@@ -207,8 +208,10 @@ class Loader:
             with closing(Epoch(crew, self._tickets(key))) as epoch:
                 asked = last
                 for made in epoch:
-                    self._batch += 1
+                    self._batch = made.number + 1
                     batches = [finish(made)] if made.content else []
+                    if settings.hand and not settings.is_evaluating:
+                        batches = [Portion(batches.pop(), made.samples * (not made.is_stand_in))]
                     self._count(made, time.perf_counter() - asked, crew)
                     self._seconds, last = self._seconds + (now := time.perf_counter()) - last, now
                     del made
@@ -241,7 +244,8 @@ class Loader:
         if device and device.type == "cuda" and torch.backends.cuda.is_built():
             torch.cuda.init()
             on_gpu["gpu"] = torch.cuda.default_generators[torch.empty(0, device=device).device.index]
-        generators = Generators(transform, besides=on_gpu)
+        generators, hand = Generators(transform, besides=on_gpu), self._settings.hand
+        key += f",rank {hand.rank}" if hand and not hand.takes_turns else ""
 
         def finish(made: Made) -> Any:
             started = time.perf_counter()

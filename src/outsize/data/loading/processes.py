@@ -12,14 +12,13 @@ from typing import IO, Any
 import torch
 
 from outsize.data.errors import WorkerError
-from outsize.data.loading import module_settings, wire
+from outsize.data.loading import module_settings, offspring, wire
 from outsize.data.loading.steps import Keys, Spent, Step
 from outsize.data.loading.worker import Load, Parcel, Run
 from outsize.memory.sizes import MIB
 
 # A worker has its next task at hand while its last reply is being taken.
 TASKS_EACH = 2
-_ONE_THREAD = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class _Process:
@@ -35,7 +34,7 @@ class _Process:
             [sys.executable, "-P", "-c", f"from outsize.data.loading.worker import main; {call}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_environment(),
+            env=offspring.environment(threads=1),
             pass_fds=files,
             start_new_session=True,  # Ctrl-C is for the parent to handle.
         )
@@ -184,11 +183,3 @@ class Processes:
             self._ready.append(process)
             self._changed.notify_all()
         process.wait()
-
-
-def _environment() -> dict[str, str]:
-    environment = os.environ | dict.fromkeys(_ONE_THREAD, "1")
-    environment["PYTHONPATH"] = os.pathsep.join(str(folder) or "." for folder in sys.path)
-    if backend := getattr(sys.modules.get("keras"), "backend", None):
-        environment["KERAS_BACKEND"] = backend.backend()
-    return environment

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from outsize.data.arrays import read_in
 from outsize.data.buffers import Buffers
 from outsize.data.collating import Collation, Mismatch
 from outsize.data.errors import DataError
+from outsize.data.loading.dealing import Hand
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.slots import Kept, Slot
 from outsize.data.loading.steps import Failure, Keys, Spent, Step
@@ -28,7 +29,7 @@ class Ticket:
 
     Attributes:
         indices: Its samples' places in the source.
-        first_position: Its first sample's place in the epoch.
+        positions: Their places in the epoch.
         given: The samples, if they come from a stream.
         slots: Where the samples are shared with other batches, if they are echoed.
         seconds: What the stream took to give them.
@@ -37,10 +38,22 @@ class Ticket:
     epoch_key: str
     number: int
     indices: Indices
-    first_position: int
+    positions: Sequence[int]
     given: list[Any] | None = None
     slots: list[Slot] | None = None
     seconds: float = 0.0
+    is_stand_in: bool = False
+
+    def dealt(self, hand: Hand) -> "Ticket":
+        offsets = hand.offsets(self.number, self.indices)
+        taken = offsets.tolist() or [0]
+        return replace(
+            self,
+            indices=self.indices[offsets] if len(offsets) else hand.stand_in(self.indices),
+            positions=[self.positions[at] for at in taken],
+            given=self.given and [self.given[at] for at in taken],
+            is_stand_in=not len(offsets),
+        )
 
 
 @dataclass
@@ -70,6 +83,8 @@ class Made:
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     own_seconds: float = 0.0
     stage_of_copies: str = "collating"
+    number: int = 0
+    is_stand_in: bool = False
 
 
 class Recipe:
@@ -99,8 +114,7 @@ class Recipe:
         self.take = samples.take if is_plain else None
 
     def split(self, ticket: Ticket, start: int, size: int, stop: int | None = None) -> list[Part]:
-        indices = ticket.indices.tolist()[:stop]
-        positions = range(ticket.first_position, ticket.first_position + len(indices))
+        indices, positions = ticket.indices.tolist()[:stop], ticket.positions
         values = indices if ticket.given is None else ticket.given[:stop]
         spans = [slice(at, min(at + size, len(indices))) for at in range(start, len(indices), size)]
         return [

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from outsize.data.errors import check_choice, check_count
+from outsize.data.loading.dealing import Hand
 from outsize.data.sources import Samples
 
 MOST_WORKERS = 256
@@ -17,11 +18,12 @@ Lengths = Sequence[int] | NDArray[Any] | Callable[[Any], int]
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """The arguments of `Loader`, and two that only `fit` sets.
+    """The arguments of `Loader`, and three that only `fit` sets.
 
     Attributes:
         share: The part of the seed's own shuffle of the source that is used.
         is_evaluating: The source's own random crop is left out.
+        hand: Only this process's samples are made. For training, each batch then comes as a `Portion`.
     """
 
     samples: Samples
@@ -43,6 +45,7 @@ class Settings:
     timeout: float
     share: range | None = None
     is_evaluating: bool = False
+    hand: Hand | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", 1 if self.batch_size is None else self.batch_size, least=1)

@@ -112,7 +112,8 @@ class Stream:
             return None
         indices, samples = zip(*taken, strict=True)
         number, self._number, seconds = self._number, self._number + 1, time.perf_counter() - started
-        return Ticket(self._epoch_key, number, np.array(indices), number * size, list(samples), seconds=seconds)
+        positions = range(number * size, number * size + len(taken))
+        return Ticket(self._epoch_key, number, np.array(indices), positions, list(samples), seconds=seconds)
 
     def _numbered(self) -> Iterator[tuple[int, Any]]:
         assert self._settings.samples.stream

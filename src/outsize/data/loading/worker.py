@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from outsize.data.loading import module_settings, wire
+from outsize.data.loading import module_settings, offspring, wire
 from outsize.data.loading.steps import Failure, Keys, Spent, Step
 from outsize.data.trees import copied
 from outsize.memory.tiers import system
 
-_PR_SET_PDEATHSIG = 1
 _SECONDS_BETWEEN_READINGS = 0.5
 
 
@@ -53,7 +52,7 @@ class Run(NamedTuple):
 
 class Reply(NamedTuple):
     result: Any
-    error: Exception | None
+    error: BaseException | None
     held_bytes: int
 
 
@@ -120,7 +119,7 @@ class _Worker:
 
 
 def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None:
-    _die_with(parent)
+    offspring.die_with(parent)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all, and the parent may still need a batch.
     inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -133,30 +132,6 @@ def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None
             try:
                 reply = wire.encode(Reply(worker.answer(parts), None, worker.held_bytes(is_due=served < 3)))
             except Exception as error:
-                reply = wire.encode(Reply(None, _sendable(error), worker.held_bytes(is_due=False)))
+                reply = wire.encode(Reply(None, offspring.sendable(error, "a worker process"), worker.held_bytes(is_due=False)))
             wire.send(outbox, reply)
             del parts, reply
-
-
-def _sendable(error: Exception) -> Exception:
-    where = "In a worker process:\n" + "".join(traceback.format_exception(error)).rstrip()
-    try:
-        error = wire.decode(wire.encode(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(where)
-    return error
-
-
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":  # This holds even if the user's code never lets go of the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        with suppress(psutil.Error):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

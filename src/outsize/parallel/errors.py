@@ -1,0 +1,5 @@
+"""What goes wrong among processes."""
+
+
+class RankError(RuntimeError):
+    """Another process of the run has died, hangs or has failed."""

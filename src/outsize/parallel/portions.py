@@ -1,0 +1,42 @@
+"""Cutting a batch that is made already."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.trees import leaves
+
+
+def rows_of(batch: Any) -> int:
+    return next((len(leaf) for leaf in leaves(batch) if _is_array(leaf)), 1)
+
+
+def portion_of(batch: Any, hand: Hand) -> Portion:
+    rows = rows_of(batch)
+    span = hand.span(rows)
+    samples = span.stop - span.start
+
+    def cut(value: Any) -> Any:
+        is_texts = isinstance(value, list | tuple) and all(isinstance(each, str | int | float) for each in value)
+        if (_is_array(value) or is_texts) and len(value) == rows:
+            return value[span if samples else slice(1)]
+        if isinstance(value, Mapping):
+            return {key: cut(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(*map(cut, value)) if hasattr(value, "_fields") else type(value)(map(cut, value))
+        if value is None or isinstance(value, str | int | float) or getattr(value, "ndim", None) == 0:
+            return value
+        found = f"an array of {len(value)}" if _is_array(value) else f"an object of type {type(value).__name__}"
+        raise ValueError(
+            f"A batch of {rows} samples cannot be cut into parts, since it has {found}. "
+            "Each of its tensors needs one row for each sample."
+        )
+
+    return Portion(cut(batch), samples)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0

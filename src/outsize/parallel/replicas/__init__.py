@@ -1,0 +1,1 @@
+"""Each process runs the whole model on a part of the batch."""

@@ -1,0 +1,125 @@
+"""DiLoCo (Douillard et al., 2023): each copy takes steps of its own, and now and then all take one along their mean."""
+
+import math
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.data.errors import check_count
+from outsize.memory.budget import Budget
+from outsize.nn.keras_models import is_keras
+from outsize.parallel import counting
+from outsize.parallel.replicas.team import Replicas
+from outsize.parallel.talking.group import Group
+from outsize.parallel.together import distinct, weights_and_buffers
+from outsize.training.history import History
+from outsize.training.learner import Learner, Stepped
+from outsize.training.team import Wishes
+
+
+@dataclass(frozen=True)
+class DiLoCo:
+    every: int
+    lr: float
+    momentum: float
+
+
+def diloco(every: int = 100, *, lr: float = 0.7, momentum: float = 0.9) -> DiLoCo:
+    """For a slow network: exchange weights only now and then. It is another optimisation, with other results.
+
+    ```python
+    outsize.fit(job, processes=4, parallel=outsize.diloco(every=100), epochs=10)
+    ```
+
+    Args:
+        every: The steps between exchanges.
+        lr: Of the outer step. With 1 and no `momentum`, the weights are averaged.
+        momentum: Nesterov's, of the outer step. The defaults are the paper's, for runs with a hundred exchanges or more.
+    """
+    check_count("every", every, least=1)
+    if not (isinstance(lr, int | float) and isinstance(momentum, int | float) and 0 < lr < math.inf and 0 <= momentum < 1):
+        raise ValueError(f"`lr` is a number above 0 and `momentum` one from 0 to below 1, not {lr!r:.30} and {momentum!r:.30}.")
+    return DiLoCo(every, lr, momentum)
+
+
+class Islands(Replicas):
+    """Between exchanges nothing at all is sent, so a wish to stop or save waits for the next."""
+
+    def __init__(self, group: Group, scope: Budget, settings: DiLoCo) -> None:
+        super().__init__(group, scope)
+        self._settings = settings
+        self._agreed_seconds: float | None = None
+        self._counts: list[float | None] = []
+        self._anchors: list[Tensor] = []
+        self._velocities: list[Tensor] = []
+
+    def begin(self, learner: Learner) -> None:
+        super().begin(learner)
+        self._set_out()
+
+    def _set_out(self) -> None:
+        self._anchors = [each.detach().clone() for each in self.learner.parameters]
+        self._velocities = [torch.zeros_like(each) for each in self._anchors]
+
+    def differentiate(self, learner: Learner, batch: Any) -> Stepped:
+        outcome = learner.evaluate_alone((own := self.take(batch)).batch)
+        loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
+        self._counts.append(count := counting.count_of(outcome, own.samples))
+        del outcome
+        if count == 0:
+            counting.silence(loss)
+        learner.scaled(loss).backward()
+        if not math.isfinite(value := 0.0 if count == 0 else float(loss.detach())):
+            raise FloatingPointError(f"The loss of step {self.step + 1:,} is {value}. Lower the outer `lr` or `momentum`.")
+        return Stepped(value, parts, True)
+
+    def agree(self, history: History, wishes: Wishes, data_seconds: float) -> Wishes:
+        if history.step % self._settings.every and self._agreed_seconds is not None and self._counts:
+            self.step, history.seconds = history.step, self._agreed_seconds
+            return Wishes(to_stop=False, to_save=False)
+        self.settle(history)
+        wishes = super().agree(history, wishes, data_seconds)
+        self._agreed_seconds = history.seconds
+        return wishes
+
+    @torch.no_grad()
+    def settle(self, history: History) -> None:
+        """Out of turn, as for a validation, the weights are only averaged."""
+        if not self._counts:
+            return
+        first = history.step - len(self._counts)
+        counts, losses = zip(*self.group.gather([self._counts, history.losses[first:].tolist()], "exchanging weights"), strict=True)
+        by_step = zip(zip(*losses, strict=True), zip(*counts, strict=True), strict=True)
+        history.losses[first:] = array("d", [counting.weighted(list(own), counting.shares_of(list(count))) for own, count in by_step])
+        self._counts = []
+        averaged = [each.detach() for each in self._changing()]
+        for tensor in averaged:
+            tensor.div_(self.size)
+        self.group.add_up(averaged)
+        if history.step % self._settings.every == 0:
+            self._outer_step()
+
+    def _changing(self) -> list[Tensor]:
+        """Frozen weights stay where they are."""
+        model, trained = self.learner.model, self.learner.parameters
+        others = [each for each in weights_and_buffers(model) if is_keras(model) or not isinstance(each, torch.nn.Parameter)]
+        return [each for each in distinct([*trained, *others]) if each.is_floating_point() and 0 not in each.stride()]
+
+    def _outer_step(self) -> None:
+        lr, momentum = self._settings.lr, self._settings.momentum
+        for parameter, anchor, velocity in zip(self.learner.parameters, self._anchors, self._velocities, strict=True):
+            change = parameter.sub_(anchor)
+            velocity.mul_(momentum).add_(change)
+            parameter.copy_(anchor.add_(change.add_(velocity, alpha=momentum), alpha=lr))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"diloco": {"anchors": self._anchors, "velocities": self._velocities}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (saved := state.get("diloco")) is None:
+            return self._set_out()
+        for own, values in zip([*self._anchors, *self._velocities], [*saved["anchors"], *saved["velocities"]], strict=True):
+            own.copy_(values)

@@ -1,0 +1,1 @@
+"""Each process runs a part of the model on the whole batch."""

@@ -1,0 +1,134 @@
+"""Measuring one forward pass, and cutting it into runs of units that cost about the same."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory import private
+from outsize.memory.calls import Call, describe, tensors_in
+from outsize.parallel.splitting.units import TRUNK, Units
+
+# At work in the backward pass, beside what was kept: an operation's two gradients and its workspace.
+_TRANSIENT_COPIES = 3
+_HALVINGS = 40
+
+
+@dataclass
+class Cost:
+    """
+    Attributes:
+        kept_bytes: Its results that the backward pass needs.
+        first_input_bytes: What is copied if a stage begins here.
+        weights: The numbers of those that it reads.
+    """
+
+    seconds: float = 0.0
+    kept_bytes: int = 0
+    first_input_bytes: int = 0
+    largest_bytes: int = 0
+    weights: set[int] = field(default_factory=set)
+
+
+class _Needed(Exception):
+    """The forward pass takes a gradient of its own."""
+
+
+class _Meter(private.Mode):
+    def __init__(self, units: Units, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.costs, self._units = defaultdict[str, Cost](Cost, {TRUNK: Cost()}), units
+        self._numbers = {private.storage_id(each.untyped_storage()): at for at, each in enumerate(weights)}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if isinstance(func, private.HigherOrderOperator) or (call := Call(describe(func), args, kwargs or {})).op.is_view:
+            return func(*args, **kwargs or {})
+        numbers = [self._numbers.get(private.storage_id(each.untyped_storage())) for each in call.tensors]
+        weights = [number for number in numbers if number is not None]
+        if (unit := self._units.of(weights)) not in self.costs:
+            inputs = [each for each, number in zip(call.tensors, numbers, strict=True) if number is None]
+            self.costs[unit].first_input_bytes = sum(each.nbytes for each in inputs)
+        cost, started = self.costs[unit], time.perf_counter()
+        results = call.run()
+        for result in tensors_in(results):
+            if result.is_cuda:
+                torch.cuda.synchronize()
+            if private.storage_id(result.untyped_storage()) not in self._numbers:
+                vars(result.untyped_storage()).setdefault("made_by", cost)
+            cost.largest_bytes = max(cost.largest_bytes, result.nbytes)
+        cost.seconds += time.perf_counter() - started
+        cost.weights.update(weights)
+        return results
+
+    def note_kept(self, tensor: Tensor) -> None:
+        if private.has_plain_storage(tensor) and (cost := vars(tensor.untyped_storage()).get("made_by")):
+            cost.kept_bytes += tensor.untyped_storage().nbytes()
+            vars(tensor.untyped_storage())["made_by"] = None
+
+
+def measure(forward: Callable[[], object], units: Units, weights: list[Tensor]) -> dict[str, Cost]:
+    """What autograd would keep is only counted, so the pass takes no more memory than a prediction."""
+
+    def attempt(*, keeps: bool) -> dict[str, Cost]:
+        def pack(tensor: Tensor) -> Tensor | None:
+            meter.note_kept(tensor)
+            return tensor.detach() if keeps else None
+
+        def unpack(tensor: Tensor | None) -> Tensor:
+            if tensor is None:
+                raise _Needed
+            return tensor
+
+        with units.during_a_pass(lambda _: None), torch.autograd.graph.saved_tensors_hooks(pack, unpack), _Meter(units, weights) as meter:
+            forward()
+        return dict(meter.costs)
+
+    with suppress(_Needed):
+        return attempt(keeps=False)
+    return attempt(keeps=True)
+
+
+def balanced(costs: dict[str, Cost], weight_bytes: list[int], size: int, *, weighs_time: bool) -> dict[str, int]:
+    """The process of each unit, such that the largest share of memory, or of memory and time, is least."""
+
+    def runs(most: float) -> list[list[str]]:
+        found, stage = [[TRUNK]], _Stage(costs[TRUNK], weight_bytes)
+        for left, (unit, cost) in zip(range(len(costs) - 1, 0, -1), list(costs.items())[1:], strict=True):
+            stage.add(cost)
+            is_over = max(stage.nbytes / whole.nbytes, weighs_time * stage.seconds / whole.seconds) > most
+            if (is_over or left <= size - len(found)) and found != [[TRUNK]]:
+                found.append([])
+                stage = _Stage(cost, weight_bytes)
+            found[-1].append(unit)
+        return found
+
+    whole = _Stage(Cost(seconds=1e-9, kept_bytes=1), weight_bytes)
+    for cost in costs.values():
+        whole.add(cost)
+    low, high = 0.0, 2.0
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(runs(middle)) <= size else (middle, high)
+    return {unit: rank for rank, run in enumerate(runs(high)) for unit in run}
+
+
+class _Stage:
+    def __init__(self, first: Cost, weight_bytes: list[int]) -> None:
+        self.seconds, self._held_bytes, self._largest_bytes = 0.0, first.first_input_bytes, 0
+        self._weights, self._weight_bytes = set[int](), weight_bytes
+        self.add(first)
+
+    def add(self, cost: Cost) -> None:
+        self.seconds += cost.seconds
+        self._held_bytes += cost.kept_bytes + sum(self._weight_bytes[each] for each in cost.weights - self._weights)
+        self._largest_bytes = max(self._largest_bytes, cost.largest_bytes)
+        self._weights |= cost.weights
+
+    @property
+    def nbytes(self) -> int:
+        return self._held_bytes + _TRANSIENT_COPIES * self._largest_bytes

@@ -1,0 +1,209 @@
+"""Running one program on several processes, each operation on only one of them.
+
+Every process runs the model's own Python and autograd, on ghosts: tensors that have a shape and no memory. One
+process runs an operation's kernel and keeps the values beside the ghost's storage. An operation that needs values
+from elsewhere has them sent. All processes see the same operations, so all know who has what without asking.
+
+Skip connections, tied weights, branches on values and new shapes therefore need no code of their own.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory import private
+from outsize.memory.calls import Call, describe, replace
+from outsize.memory.geometry import Geometry, bytes_of
+from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.parallel.holdings import ghost
+from outsize.parallel.splitting import outlines
+from outsize.parallel.talking.group import Group
+
+_ADD = torch.ops.aten.add.Tensor
+_MOST_OUTLINES = 100_000
+
+
+@dataclass(eq=False)
+class Whereabouts:
+    """Of the values of a ghost's storage.
+
+    Attributes:
+        values: In a holder, a tensor on a storage that is laid out as the ghost's.
+        weight: Its number among the model's weights and buffers, if it is one.
+        terms: If it is a sum that has not been taken yet, the ghost of what each process adds.
+    """
+
+    holders: set[int]
+    values: Tensor | None
+    weight: int | None = None
+    terms: dict[int, Tensor] = field(default_factory=dict)
+
+
+def whereabouts(tensor: Tensor) -> Whereabouts | None:
+    """`None` for a tensor that every process has, such as the batch."""
+    return getattr(tensor.untyped_storage(), "whereabouts", None) if private.has_plain_storage(tensor) else None
+
+
+def haunt(tensor: Tensor, place: Whereabouts) -> Tensor:
+    tensor.untyped_storage().whereabouts = place  # type: ignore[attr-defined]
+    return tensor
+
+
+class Relay(private.Mode):
+    """
+    Args:
+        route: Gives the process for an operation on ghosts that are in those places.
+        defers_sums: Gradients from several processes are added when the sum is needed, so that none waits before.
+    """
+
+    def __init__(self, group: Group, route: Callable[[list[Whereabouts]], int], *, defers_sums: bool) -> None:
+        super().__init__()
+        self._group, self._route, self._defers_sums = group, route, defers_sums
+        self._outlines: dict[Hashable, Any] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if isinstance(func, private.HigherOrderOperator) or any(map(private.has_own_dispatch, types)):
+            raise TypeError(f"A model that is split cannot run {func} or use tensor subclasses. Use `processes` in place of it.")
+        call = Call(describe(func), args, kwargs or {})
+        places = list(filter(None, map(whereabouts, call.tensors)))
+        if call.op.is_view:
+            with private.without_modes() if places else nullcontext():
+                return call.run()
+        if call.op.is_composite:
+            with self:
+                return private.run_composite(func, args, call.kwargs)
+        if not places and (call.op.written or call.unusual or _is_small(call)):
+            with _drawing(call):
+                return call.run()
+        if not all(map(whereabouts, call.written())):
+            return self._run_everywhere(call)
+        if self._defers_sums and func is _ADD and (total := self._deferred_sum(call, places)) is not None:
+            return total
+        return self._run_on(self._route(places), call)
+
+    # For use outside the mode
+
+    def everywhere(self, tensor: Tensor) -> Tensor:
+        """With its values, in every process."""
+        for rank in range(self._group.size):
+            self._fetch(tensor, rank)
+        return _real(tensor)
+
+    def at(self, tensor: Tensor, rank: int) -> Tensor | None:
+        """With its values, in that process."""
+        self._fetch(tensor, rank)
+        return _real(tensor) if rank == self._group.rank else None
+
+    # Operations
+
+    def _run_on(self, rank: int, call: Call) -> Any:
+        is_here, written, results = rank == self._group.rank, call.written(), None
+        arguments = {id(each): self._argument(each, rank, is_written=any(each is w for w in written)) for each in call.tensors}
+        if call.op.name.startswith("resize") or any(not each.numel() for each in written if "out" in call.op.written):
+            raise TypeError(f"A model that is split cannot resize a tensor, as {call.op.func} does. Make a new one.")
+        with _drawing(call):
+            if is_here:
+                args, kwargs = replace((call.args, call.kwargs), Tensor, lambda each: arguments.get(id(each), each))
+                results = call.op.func(*args, **kwargs)
+        for place in filter(None, map(whereabouts, written)):
+            place.holders, place.values = {rank}, place.values if is_here else None
+        key = (call.signature, torch.is_grad_enabled(), outlines.scales_of(call))
+        if (outline := self._outlines.get(key)) is None:
+            own = outlines.outline_of(results, [arguments[id(each)] for each in call.tensors], call) if is_here else None
+            outline = self._group.announce(own, rank)
+            if outlines.is_fixed(call):
+                self._outlines = self._outlines if len(self._outlines) < _MOST_OUTLINES else {}
+                self._outlines[key] = outline
+        return outlines.filled(outline, results, call, lambda blank, values: haunt(blank, Whereabouts({rank}, values)))
+
+    def _run_everywhere(self, call: Call) -> Any:
+        """It writes to a tensor that every process has."""
+        reals = {id(each): self.everywhere(each) for each in call.tensors}
+        originals = {id(reals[id(each)]): each for each in call.tensors}
+        args, kwargs = replace((call.args, call.kwargs), Tensor, lambda each: reals.get(id(each), each))
+        with _drawing(call):
+            return replace(call.op.func(*args, **kwargs), Tensor, lambda each: originals.get(id(each), each))
+
+    def _deferred_sum(self, call: Call, places: list[Whereabouts]) -> Tensor | None:
+        if len(places) != 2 or call["alpha"] != 1 or torch.is_grad_enabled() or not private.is_in_backward():
+            return None
+        first, second = call.tensors
+        if Geometry.of(first) != Geometry.of(second) or any(each.nbytes != each.untyped_storage().nbytes() for each in call.tensors):
+            return None
+        if any(each.terms and Geometry.of(next(iter(each.terms.values()))) != Geometry.of(first) for each in places):
+            return None
+        terms, more = (dict(place.terms) or {min(place.holders): each} for each, place in zip(call.tensors, places, strict=True))
+        for rank, term in more.items():
+            terms[rank] = self._run_on(rank, Call(call.op, (terms[rank], term), {})) if rank in terms else term
+        if len(terms) == 1:
+            return terms.popitem()[1]
+        return haunt(ghost(Geometry.of(first), first.nbytes, first.device), Whereabouts(set(), None, terms=terms))
+
+    # Sending values
+
+    def _argument(self, tensor: Tensor, rank: int, *, is_written: bool) -> Any:
+        place = whereabouts(tensor)
+        is_glimpse = 0 < 2 * tensor.nbytes <= tensor.untyped_storage().nbytes() >= SMALLEST_BLOCK
+        if not place or rank in place.holders or is_written or place.terms or not is_glimpse:
+            return self.at(tensor, rank)
+        source, own = min(place.holders), None
+        if self._group.rank in (source, rank):
+            own = _real(tensor) if self._group.rank == source else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            self._group.hand_over(own, source, rank)
+        return own
+
+    def _fetch(self, tensor: Tensor, rank: int) -> None:
+        if (place := whereabouts(tensor)) is None or rank in place.holders:
+            return
+        if place.terms:
+            (total, *others), place.terms = place.terms.values(), {}
+            for term in others:
+                total = self._run_on(rank, Call(describe(_ADD), (total, term), {}))
+            found = whereabouts(total)
+            assert found
+            place.holders, place.values = found.holders, found.values
+            return
+        source = min(place.holders)
+        if self._group.rank == rank:
+            place.values = torch.empty(tensor.untyped_storage().nbytes(), dtype=torch.uint8, device=tensor.device)
+        if self._group.rank in (source, rank):
+            assert place.values is not None
+            self._group.hand_over(bytes_of(place.values.untyped_storage()), source, rank)
+        place.holders.add(rank)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    if (place := whereabouts(tensor)) is None:
+        return tensor
+    assert place.values is not None
+    geometry = Geometry.of(tensor)
+    real = place.values if geometry == Geometry.of(place.values) else geometry.on(place.values.untyped_storage())
+    return real.conj() if tensor.is_conj() else real
+
+
+def _is_small(call: Call) -> bool:
+    """Then each process may as well run it."""
+    made = size if isinstance(size := call.get("size"), list | tuple) else ()
+    return all(each.nbytes < SMALLEST_BLOCK for each in call.tensors) and 4 * math.prod(made) < SMALLEST_BLOCK
+
+
+@contextmanager
+def _drawing(call: Call) -> Iterator[None]:
+    """The generator moves on alike whether or not this process draws, so the numbers do not depend on the split."""
+    if not call.op.is_random or call.get("dropout_p") == 0:
+        yield
+        return
+    device = torch.device(call.get("device") or (call.tensors[0].device if call.tensors else "cpu"))
+    is_cuda = device.type == "cuda"
+    usual = torch.cuda.default_generators[torch.cuda.current_device()] if is_cuda else torch.default_generator
+    generator = call.get("generator") or usual
+    with private.without_modes():
+        state = generator.get_state().numpy()
+    yield
+    generator.manual_seed(int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little"))

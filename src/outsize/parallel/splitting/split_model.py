@@ -1,0 +1,122 @@
+"""A model whose weights and operations are dealt among processes."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from outsize.memory import private
+from outsize.parallel.holdings import Holdings, separable
+from outsize.parallel.splitting import balancing
+from outsize.parallel.splitting.relay import Relay, Whereabouts, haunt, whereabouts
+from outsize.parallel.splitting.units import Units
+from outsize.parallel.talking.group import Group
+
+# These read a tensor's memory with no operation.
+_READERS = {"tolist", "numpy", "__array__", "__repr__", "__str__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
+
+
+class SplitModel:
+    """
+    Args:
+        is_concurrent: The processes can compute at the same time, so their times count as well as their memory.
+    """
+
+    def __init__(self, group: Group, holdings: Holdings, units: Units, *, is_concurrent: bool) -> None:
+        self._group, self._holdings, self._units, self._is_concurrent = group, holdings, units, is_concurrent
+        self._relay = Relay(group, self._route, defers_sums=is_concurrent)
+        self._weights: list[Tensor] = []
+        self._ranks: dict[str, int] = {}
+        self._readers: list[list[int]] = []
+        self._last_rank, self._node_numbers, self._node_ranks = 0, list[int](), list[int]()
+
+    def deal_out(self, tensors: list[Tensor], forward: Callable[[], object], copies: Mapping[int, int]) -> None:
+        """The first process measures `forward`.
+
+        Args:
+            copies: By `id`, how many times its size a tensor takes in training.
+        """
+        self._weights, plan = separable(tensors), None
+        if self._group.rank == 0:
+            plan = self._plan(forward, [each.nbytes * copies.get(id(each), 1) for each in self._weights])
+        self._ranks, self._readers = self._group.announce(plan, 0)
+        for number, (weight, readers) in enumerate(zip(self._weights, self._readers, strict=True)):
+            self._holdings.give(weight, readers[0] if readers else number % self._group.size)
+
+    def _plan(self, forward: Callable[[], object], weight_bytes: list[int]) -> tuple[dict[str, int], list[list[int]]]:
+        costs, size = balancing.measure(forward, self._units, self._weights), self._group.size
+        if len(costs) <= size:
+            raise ValueError(f"The model's {len(costs) - 1} {self._units.what} are too few for {size} processes. Ask for fewer.")
+        ranks, readers = balancing.balanced(costs, weight_bytes, size, weighs_time=self._is_concurrent), defaultdict(set)
+        for unit, cost in costs.items():
+            for number in cost.weights:
+                readers[number].add(ranks[unit])
+        return ranks, [sorted(readers[number]) for number in range(len(self._weights))]
+
+    @contextmanager
+    def with_ghosts(self) -> Iterator[None]:
+        """For one step or prediction. What it writes to a weight or a buffer goes back to that one's holder."""
+        self._node_numbers, self._node_ranks = [], []
+        with self._holdings.as_ghosts(set(map(id, self._weights))) as ghosts:
+            for number, (weight, holder, values) in enumerate(ghosts):
+                haunt(weight, Whereabouts({holder}, values, weight=number))
+                for rank in self._readers[number] if self._is_concurrent else ():  # Later, its holder would be busy.
+                    self._relay.at(weight, rank)
+            yield
+            for weight, holder, values in ghosts:
+                latest = self._relay.at(weight, holder)
+                if values is not None and latest is not values:
+                    values.copy_(latest)  # type: ignore[arg-type]
+
+    @contextmanager
+    def relaying(self) -> Iterator[None]:
+        """Autograd keeps to one thread, so that its order is the same everywhere."""
+        with torch.autograd.set_multithreading_enabled(False), self._relay, _Reading(self.everywhere):
+            yield
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        self._last_rank = 0
+        with self.relaying(), self._units.during_a_pass(self.everywhere):
+            yield
+
+    def everywhere(self, tree: Any) -> Any:
+        """With values in place of its ghosts."""
+        if not any(isinstance(leaf, Tensor) and whereabouts(leaf) for leaf in private.leaves_of(tree)):
+            return tree
+        with ExitStack() as outside:
+            if private.is_active(Relay):
+                outside.enter_context(private.without_the_innermost_mode())
+            return private.map_leaves(lambda leaf: self._relay.everywhere(leaf) if isinstance(leaf, Tensor) else leaf, tree, lambda _: False)
+
+    def at(self, tensor: Tensor, rank: int) -> Tensor | None:
+        return self._relay.at(tensor, rank)
+
+    def _route(self, places: list[Whereabouts]) -> int:
+        """An operation of the backward pass runs where its forward one did."""
+        if (running := private.running_node_number()) is None:
+            unit = self._units.of([place.weight for place in places if place.weight is not None])
+            rank = self._ranks.get(unit)
+            rank = self._last_rank = self._units.rank_of_new(unit, self._last_rank, self._group.size) if rank is None else rank
+        elif (at := bisect.bisect_left(self._node_numbers, running)) < len(self._node_numbers):
+            rank = self._node_ranks[at]
+        else:
+            rank = next((min(place.holders) for place in places if place.holders), 0)
+        if self._node_numbers[-1:] != [newest := private.newest_node_number()]:
+            self._node_numbers.append(newest)
+            self._node_ranks.append(rank)
+        return rank
+
+
+class _Reading(TorchFunctionMode):
+    def __init__(self, everywhere: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._everywhere = everywhere
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*self._everywhere(args) if getattr(func, "__name__", "") in _READERS else args, **kwargs or {})

@@ -1,0 +1,127 @@
+"""`fit` on a model that is split into stages or branches."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outsize.data.loading.dealing import Hand
+from outsize.memory.budget import Budget
+from outsize.nn.keras_models import is_keras, layers_of
+from outsize.parallel import counting
+from outsize.parallel.portions import portion_of, rows_of
+from outsize.parallel.splitting.relay import whereabouts
+from outsize.parallel.splitting.split_model import SplitModel
+from outsize.parallel.splitting.units import BranchCalls, Branches, Layers
+from outsize.parallel.talking.group import Group
+from outsize.parallel.together import Together
+from outsize.training.learner import Learner, Stepped
+from outsize.training.losses import Outcome
+from outsize.training.metrics import Tally
+
+
+class Split(Together):
+    """Every process loads the whole batch."""
+
+    _model: SplitModel
+
+    def __init__(self, group: Group, scope: Budget, branches: Branches | None, micro_batches: int) -> None:
+        super().__init__(group, scope)
+        self._branches, self._micro_batches = branches, micro_batches
+
+    def begin(self, learner: Learner) -> None:
+        super().begin(learner)
+        units = BranchCalls(self._branches, learner.model) if self._branches else Layers()
+        is_concurrent = bool(self._branches) or self._micro_batches > 1
+        self._model = SplitModel(self.group, self.holdings, units, is_concurrent=is_concurrent)
+        moments = 1 if "SGD" in type(getattr(learner.optimizer, "inner", learner.optimizer)).__name__ else 2
+        self._model.deal_out(self.state_tensors(), self._rehearse, dict.fromkeys(map(id, learner.parameters), 2 + moments))
+        self.share_out_the_optimizer({id(each): self.holder_of(each) or 0 for each in learner.parameters})
+        self._tell_of_micro_batches()
+
+    def _rehearse(self) -> None:
+        batch = self.first_batch()
+        with self._leaving_no_trace():
+            self.learner.evaluate_alone(batch)
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        model, trained = self.learner.model, set(map(id, self.learner.parameters))
+        buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
+        changing = [each for each in self.state_tensors() if id(each) not in trained and (is_keras(model) or not isinstance(each, nn.Parameter))]
+        before = [(each, each.detach().clone()) for each in changing if 0 not in each.stride()]
+        with self.learner.random_numbers_apart("rehearsal"):
+            model.train()
+            yield
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+        for tensor, values in before:
+            tensor.detach().copy_(values)
+
+    def _tell_of_micro_batches(self) -> None:
+        layers = [*self.learner.model.modules(), *layers_of(self.learner.model)]
+        norms = [layer for layer in layers if "BatchNorm" in type(layer).__name__]
+        if self._micro_batches > 1 and norms:
+            self.notes.append(
+                "With `micro_batches`, the model's batch norms use the statistics of each micro-batch, so the results "
+                "differ from one process's."
+            )
+
+    def differentiate(self, learner: Learner, batch: Any) -> Stepped:
+        self.samples += (rows := rows_of(batch))
+        count = min(rows, self._micro_batches)
+        portions = [portion_of(batch, Hand(at, count)) for at in range(count)] if count > 1 else [(batch, rows)]
+        with self._model.with_ghosts():
+            outcomes = [self._forward(each) for each, _ in portions]
+            with self._model.relaying():
+                stepped = self._backward(outcomes, [samples for _, samples in portions])
+            gradients = [None if each.grad is None else self._model.at(each.grad, self.updaters[id(each)]) for each in learner.parameters]
+            self._settle_new_buffers()
+        for parameter, gradient in zip(learner.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        for tensor in self.state_tensors():
+            tensor.grad = None if tensor.grad is not None and whereabouts(tensor.grad) else tensor.grad
+        self.spread_an_overflow()
+        return stepped
+
+    def _forward(self, batch: Any) -> Outcome:
+        with self._model.forward_pass():
+            outcome = self.learner.evaluate_alone(batch)
+        mask = getattr(outcome.output, "_keras_mask", None)
+        return dataclasses.replace(outcome, output=SimpleNamespace(_keras_mask=mask))  # Or it would stay to the end.
+
+    def _backward(self, outcomes: list[Outcome], samples: list[int]) -> Stepped:
+        losses, shares = [each.required_loss() for each in outcomes], [1.0]
+        if len(outcomes) > 1:
+            shares = counting.shares_of(list(map(counting.count_of, outcomes, samples)))
+        scaled = [self.learner.scaled(loss * share) for loss, share in zip(losses, shares, strict=True) if share]
+        if scaled:
+            torch.autograd.backward(scaled)
+        value = counting.weighted([float(loss.detach()) for loss in losses], shares)
+        parts = {name: counting.weighted([float(each.parts[name].detach()) for each in outcomes], shares) for name in outcomes[0].parts}
+        return Stepped(value, {name: torch.tensor(part, device="cpu") for name, part in parts.items()}, math.isfinite(value))
+
+    def _settle_new_buffers(self) -> None:
+        """A forward pass may put another tensor in a buffer's place."""
+        for module in self.learner.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                if self.holder_of(buffer) is None and whereabouts(buffer):
+                    setattr(module, name, self._model.everywhere(buffer))
+
+    def evaluate(self, learner: Learner, batch: Any) -> Outcome:
+        with self._model.with_ghosts():
+            with self._model.forward_pass():
+                outcome = learner.evaluate_alone(batch)
+            if not learner.job.metrics and not is_keras(learner.model):
+                outcome.output = None
+            self._settle_new_buffers()
+            names = ("loss", "count", "parts", "output", "target")
+            return dataclasses.replace(outcome, **{name: self._model.everywhere(getattr(outcome, name)) for name in names})
+
+    def result_of(self, tally: Tally) -> dict[str, float]:
+        return self.group.announce(tally.result(), 0)

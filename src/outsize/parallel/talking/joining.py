@@ -1,0 +1,68 @@
+"""Joining the other processes, and leaving them in a way that tells what went wrong."""
+
+import os
+import secrets
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from unittest import mock
+
+import torch.distributed as dist
+
+from outsize.data.errors import some
+from outsize.parallel.errors import RankError
+from outsize.parallel.talking.group import Group, LostTouch
+from outsize.parallel.talking.seat import Seat
+from outsize.parallel.talking.watchdog import Watchdog
+
+# A short timeout for hangs must not count against the time to import and load.
+_LEAST_SECONDS_TO_ARRIVE, _SECONDS_BETWEEN_LOOKS = 120, 0.02
+
+
+@contextmanager
+def joined(seat: Seat, timeout: float) -> Iterator[Group]:
+    patience = max(timeout, _LEAST_SECONDS_TO_ARRIVE)
+    outer = seat.connect(timedelta(seconds=patience))
+    store = dist.PrefixStore(_meet(dist.PrefixStore("outsize", outer), seat, patience), outer)
+    with ExitStack() as stack:
+        if interface := seat.interface():
+            chosen = {name: os.environ.get(name, interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+            stack.enter_context(mock.patch.dict(os.environ, chosen))
+        group = Group(store, seat.rank, seat.size, timeout)
+        watchdog = stack.enter_context(Watchdog(store, group))
+        try:
+            yield group
+            group.gather(None, "finished")
+        except LostTouch as error:
+            raise RankError(watchdog.account(error, timeout)) from None
+        except BaseException as error:
+            watchdog.confess("".join(traceback.format_exception(error)))
+            raise
+        else:
+            group.close(has_failed=False)
+        finally:
+            group.close(has_failed=True)
+
+
+def _meet(store: dist.Store, seat: Seat, patience: float) -> str:
+    """A name for this meeting. After a restart the store may still have the last one's keys, so none is trusted."""
+    if seat.rank:
+        store.set(f"greeting/{seat.rank}", token := secrets.token_hex(8))
+        try:
+            store.set(f"{(name := store.get(f'answer/{token}').decode())}/{seat.rank}", "here")
+            store.wait([f"{name}/all"])
+        except dist.DistError:
+            raise RankError(f"Not all processes have joined in {patience:g} s. See what rank 0 says.") from None
+        return name
+    name, deadline, missing = secrets.token_hex(8), time.monotonic() + patience, list(range(1, seat.size))
+    while missing := [rank for rank in missing if not store.check([f"{name}/{rank}"])]:
+        for rank in missing:
+            if store.check([f"greeting/{rank}"]):
+                store.set(f"answer/{store.get(f'greeting/{rank}').decode()}", name)
+        if time.monotonic() > deadline:
+            raise RankError(f"Rank {some(missing)} has not joined in {patience:g} s. If it is only slow, raise `timeout`.")
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    store.set(f"{name}/all", "here")
+    return name

@@ -1,0 +1,31 @@
+"""A process that `launch` has started. It is never forked, and runs no script again."""
+
+import faulthandler
+import os
+import sys
+from pathlib import Path
+
+from outsize.data.loading import offspring
+
+
+def main(folder_name: str, parent: int, cores: tuple[int, int] | None) -> None:
+    folder, rank = Path(folder_name), int(os.environ["RANK"])
+    if cores and hasattr(os, "sched_setaffinity"):  # Before any thread starts.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[slice(*cores)])
+    offspring.die_with(parent)
+    faulthandler.enable(os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
+    from outsize.parallel.talking import parcels
+
+    try:
+        (habits := parcels.read(folder / "habits")).adopt_in_libraries()
+        task = parcels.read(folder / "task")
+        habits.adopt_in_modules()
+        result = task()
+        if rank == 0:
+            parcels.write(result, folder / "result")
+    except BaseException as error:
+        parcels.write(offspring.sendable(error, f"rank {rank}"), folder / f"error-{rank}")
+        sys.stdout.flush()
+        (folder / f"failed-{rank}").touch()
+        os._exit(1)
+    (folder / f"done-{rank}").touch()

@@ -1,0 +1,121 @@
+"""Training in one process, be it alone or one of a team."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from outsize.data.loading.loader import loader_with
+from outsize.data.loading.settings import Settings
+from outsize.memory.budget import Budget
+from outsize.training.durations import Duration
+from outsize.training.history import Watched
+from outsize.training.identity import identity_of
+from outsize.training.job import Job
+from outsize.training.journal import Journal, tensorboard_writer
+from outsize.training.keeping import Cadence, FolderKeeper, Keeper
+from outsize.training.learner import Learner
+from outsize.training.loop import Loop
+from outsize.training.preparing import prepared_model
+from outsize.training.progress import Display
+from outsize.training.run import Run
+from outsize.training.seeding import seeded
+from outsize.training.stopping import Stopping
+from outsize.training.team import Team
+from outsize.weights import run_folder, safetensors_file
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    """The arguments of `fit` that say how long to train and what to keep.
+
+    Attributes:
+        seconds_for_the_folder: How long to wait if it is in use, as it may be by a run that is just being restarted.
+    """
+
+    steps: int | None = None
+    epochs: int | None = None
+    max_time: Duration | None = None
+    patience: int | None = None
+    folder: Path | None = None
+    validate_every: int | None = None
+    minimize: str | None = None
+    maximize: str | None = None
+    save_every: int | Duration = "auto"
+    tensorboard: bool = False
+    seconds_for_the_folder: float = 0
+
+    def check(self, validation: object) -> None:
+        _check_needs(validation, "`validation` in the job", patience=self.patience, validate_every=self.validate_every)
+        _check_needs(validation, "`validation` in the job", minimize=self.minimize, maximize=self.maximize)
+        _check_needs(self.folder, "a `run_dir`", save_every=self.save_every != "auto", tensorboard=self.tensorboard)
+        if self.minimize and self.maximize:
+            raise ValueError("Give `minimize` or `maximize`, and not both.")
+        if self.tensorboard:
+            tensorboard_writer()
+        self.stopping(None)
+        Cadence(self.save_every)
+
+    def stopping(self, steps_per_epoch: int | None) -> Stopping:
+        return Stopping(
+            steps=self.steps,
+            epochs=self.epochs,
+            max_time=self.max_time,
+            patience=self.patience,
+            validate_every=self.validate_every,
+            steps_per_epoch=steps_per_epoch,
+        )
+
+
+def train(job: Job, course: Course, scope: Budget, device: torch.device | None, team: Team) -> Run:
+    stopping = course.stopping(None if job.loading[0].samples.stream else len(loader_with(job.loading[0])))
+    watched, folder = Watched(course.maximize or course.minimize or "loss", bool(course.maximize)), course.folder
+
+    with ExitStack() as stack:
+        if folder and team.rank == 0:
+            stack.enter_context(run_folder.claimed(folder, course.seconds_for_the_folder))
+        stack.enter_context(scope)
+        stack.enter_context(seeded(job.seed))
+        model, gpu = prepared_model(job, scope, device)
+        learner, display = Learner(job, model, gpu, team=team), Display(stopping, watched.name, scope.report, team)
+        own = [team.loading(settings, learner) for settings in job.loading if settings]
+        batches, *held_out = [stack.enter_context(loader_with(each, device=gpu or each.device)) for each in own]
+        team.begin(learner)
+        for note in team.notes:
+            display.say(note)
+        keeper = Keeper(display.say)
+        if folder:
+            safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
+            journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
+            identity, cadence = identity_of(learner, batches, watched), Cadence(course.save_every)
+            keeper = FolderKeeper(folder, learner, identity, cadence, stack.enter_context(closing(journal)), display.say)
+        history = keeper.resume()
+        with stopping.on_signals(saves=bool(folder)), display.following(history):
+            loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, keeper, display)
+            stop_reason = loop.run()
+        loading = batches.report()
+        team.make_whole()
+    return Run(
+        model=model,
+        losses=np.array(history.losses),
+        step=history.step,
+        stop_reason=stop_reason,
+        report=scope.report(),
+        weights_path=keeper.weights_path,
+        validation_losses={step: each["loss"] for step, each in history.validations.items() if "loss" in each},
+        loading=loading,
+        validations=history.validations,
+        best_step=history.best_step,
+        best_path=keeper.best_path if history.best_step else None,
+        saving_seconds=keeper.seconds,
+        notes=display.notes,
+        ranks=team.ranks,
+    )
+
+
+def _check_needs(needed: object, what: str, **options: object) -> None:
+    if needed is None and (given := [name for name, value in options.items() if value]):
+        raise ValueError(f"`{given[0]}` needs {what}.")
