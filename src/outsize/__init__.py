@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from outsize.memory.errors import BudgetError
     from outsize.nn.augment import Augment
     from outsize.nn.ragged import ragged
+    from outsize.parallel.errors import RankError
+    from outsize.parallel.replicas.diloco import diloco
+    from outsize.parallel.replicas.own_loop import replicas
+    from outsize.parallel.splitting.units import branches
     from outsize.training.job import Job
     from outsize.training.run import Run
     from outsize.weights.errors import WeightsError
@@ -19,10 +23,6 @@ if TYPE_CHECKING:
     from outsize.workflows.fit import fit
     from outsize.workflows.plan import plan
     from outsize.workflows.plan_result import Plan
-    from outsize.parallel.errors import RankError
-    from outsize.parallel.splitting.units import branches
-    from outsize.parallel.replicas.diloco import diloco
-    from outsize.parallel.replicas.own_loop import replicas
     from outsize.workflows.predict import predict
 
 __all__ = [

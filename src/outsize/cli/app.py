@@ -12,54 +12,30 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from outsize.cli.job_file import load_job
+from outsize.cli.options import (
+    AsJson,
+    Device,
+    Exact,
+    HostLimit,
+    JobFile,
+    Memory,
+    NetworkRate,
+    Processes,
+    SpillDir,
+    Timeout,
+    as_wrong_call,
+    checked_picture,
+    checked_time,
+)
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
-from outsize.memory.sizes import parse_limit
-from outsize.training.durations import seconds_of
+from outsize.parallel.errors import RankError
 from outsize.weights.errors import RunFolderError, WeightsError
 
 if TYPE_CHECKING:
     from outsize.memory.budget import Budget
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _checked_limit(limit: str) -> str:
-    try:
-        parse_limit(limit)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
-    return limit
-
-
-def _checked_time(time: str | None) -> str | None:
-    try:
-        if time is not None:
-            seconds_of("It", time)
-    except ValueError as error:
-        raise typer.BadParameter(str(error).replace("`", "")) from None
-    return time
-
-
-def _checked_picture(path: Path | None) -> Path | None:
-    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise typer.BadParameter(f"{path} has to end in .png, .svg or .pdf.")
-    if path and not path.parent.is_dir():
-        raise typer.BadParameter(f"The folder {path.parent} does not exist.")
-    if path and not importlib.util.find_spec("matplotlib"):
-        raise typer.BadParameter('It needs matplotlib: pip install "outsize[plot]"')
-    return path
-
-
-JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")]
-SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory the limit is for: cpu or cuda.")]
-HostLimit = Annotated[
-    str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the process itself.")
-]
-Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]
 
 
 @app.callback()
@@ -74,7 +50,7 @@ def train(
     steps: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many steps.")] = None,
     epochs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many epochs.")] = None,
     max_time: Annotated[
-        str | None, typer.Option(callback=_checked_time, metavar="TIME", help="Stop after this long, such as 1h30m.")
+        str | None, typer.Option(callback=checked_time, metavar="TIME", help="Stop after this long, such as 1h30m.")
     ] = None,
     patience: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Stop after this many validations with no improvement.")
@@ -91,6 +67,20 @@ def train(
     ] = None,
     save_every: Annotated[str, typer.Option(metavar="N|TIME", help="Steps, or a time such as 10min.")] = "auto",
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
+    processes: Processes = 1,
+    stages: Annotated[int, typer.Option(min=1, metavar="N", help="Split the model over this many processes.")] = 1,
+    micro_batches: Annotated[int, typer.Option(min=1, metavar="N", help="Let the stages work at the same time.")] = 1,
+    branches: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Modules to run side by side in the processes.")
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="WHAT", help="For the processes to share: optimizer or weights.")
+    ] = None,
+    diloco: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Exchange weights only every N steps. It changes the results."),
+    ] = None,
+    timeout: Timeout = "10min",
     device: Device = None,
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
@@ -106,21 +96,33 @@ def train(
         raise typer.BadParameter('It needs: pip install "outsize[tensorboard]"', param_hint="--tensorboard")
     is_steps = save_every.isdecimal() and int(save_every) > 0
     if not is_steps and save_every != "auto":
-        _checked_time(save_every)
-    from outsize import fit
+        checked_time(save_every)
+    if branches and diloco:
+        raise typer.BadParameter("Give --branches or --diloco, and not both.")
+    import outsize
     from outsize.cli.results import run_as_json, run_as_text
+    from outsize.memory.budget import Terms, checked_device
+    from outsize.parallel.spread import Spread
 
+    parallel = outsize.branches(*branches) if branches else outsize.diloco(diloco) if diloco else None
+    with as_wrong_call():
+        spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
+        seat = spread.seat()
+        is_spread, is_on_gpu = seat or spread.count > 1, device and checked_device(device).type != "cpu"
     with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        scope = _budget(memory, device, host_limit, spill_dir, exact)
+        if is_spread:  # Each process makes a budget of its share, and for its own GPU.
+            scope = _budget(host_limit if is_on_gpu else memory, "cpu", host_limit, spill_dir, exact=False)
+        else:
+            scope = _budget(memory, device, host_limit, spill_dir, exact)
         with scope:  # What the file loads counts too.
             job = load_job(file)
             if job.validation is None and (patience or validate_every or minimize or maximize):
                 raise typer.BadParameter(
                     "--patience, --validate-every, --minimize and --maximize need `validation` in the job."
                 )
-            run = fit(
+            run = outsize.fit(
                 job,
-                memory=scope,
+                memory=Terms(memory, exact, device, host_limit, spill_dir) if is_spread else scope,
                 steps=steps,
                 epochs=epochs,
                 max_time=max_time,
@@ -132,8 +134,10 @@ def train(
                 maximize=maximize,
                 save_every=int(save_every) if is_steps else save_every,
                 tensorboard=tensorboard,
+                **vars(spread),
             )
-    print(run_as_json(run) if as_json else run_as_text(run))
+    if not (seat and seat.rank):
+        print(run_as_json(run) if as_json else run_as_text(run))
     raise typer.Exit(int(run.stop_reason == "non-finite" or (run.weights_path is None and run.step > 0)))
 
 
@@ -144,7 +148,7 @@ def doctor(
         Path | None, typer.Option(exists=True, file_okay=False, help="Also judge the job's run in this folder.")
     ] = None,
     memory: Memory = "auto",
-    max_time: Annotated[str, typer.Option(callback=_checked_time, metavar="TIME", help="About how long.")] = "1min",
+    max_time: Annotated[str, typer.Option(callback=checked_time, metavar="TIME", help="About how long.")] = "1min",
     device: Device = None,
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
@@ -172,8 +176,12 @@ def plan(
     spill_dir: SpillDir = None,
     exact: Exact = False,
     plot: Annotated[
-        Path | None, typer.Option(dir_okay=False, callback=_checked_picture, help="Draw time against memory there.")
+        Path | None, typer.Option(dir_okay=False, callback=checked_picture, help="Draw time against memory there.")
     ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Tell what this many machines would gain.")
+    ] = None,
+    network: NetworkRate = "1Gbit",
     as_json: AsJson = False,
 ) -> None:
     """Tell what the job that FILE defines needs, and how fast it will be, without training it."""
@@ -183,7 +191,7 @@ def plan(
         scope = _budget(memory, device, "auto", spill_dir, exact)
         with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
             job = load_job(file)
-        found = outsize.plan(job, memory=scope, device=device)
+        found = outsize.plan(job, memory=scope, device=device, workers=workers, network=network)
     print(json.dumps(dataclasses.asdict(found)) if as_json else found)
     if plot:
         found.plot(plot)
@@ -220,12 +228,27 @@ def run(
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
     exact: Exact = False,
+    processes: Processes = 1,
+    timeout: Timeout = "10min",
 ) -> None:
     """Run any script, unedited, inside a memory limit. The report goes to stderr."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"{script} does not exist. For a module, put -m before it.", param_hint="SCRIPT")
-    from outsize.workflows.script import run_as_main
+    from outsize.memory.budget import Terms
+    from outsize.parallel.member import Means
+    from outsize.parallel.spread import Spread
+    from outsize.workflows.script import run_as_main, run_in_processes, usual_device
 
+    if processes > 1:
+        with as_wrong_call():
+            (spread := Spread(processes, timeout=timeout)).seat()
+            terms = Terms(memory, exact, device, host_limit, spill_dir)
+            means = Means.of(terms, device or usual_device(), None, take_turns=False, timeout=spread.seconds)
+        with _plain_failures():
+            exit_code, report = run_in_processes(script, arguments or [], means, processes, is_module=is_module)
+        if report:
+            print(report, file=sys.stderr)
+        raise typer.Exit(exit_code)
     with _plain_failures(), _budget(memory, device, host_limit, spill_dir, exact) as scope:
         exit_code = run_as_main(script, arguments or [], is_module=is_module)
     print(scope.report(), file=sys.stderr)
@@ -246,7 +269,7 @@ def _plain_failures() -> Iterator[None]:
     """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
     try:
         yield
-    except (BudgetError, SpillError, RunFolderError, WeightsError, DataError, WorkerError) as error:
+    except (BudgetError, SpillError, RunFolderError, WeightsError, DataError, WorkerError, RankError) as error:
         print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None
 

@@ -27,4 +27,5 @@ def run_as_json(run: Run) -> str:
     result = {name: getattr(run, name) for name in plain} | {"losses": run.losses.tolist()}
     paths = {"weights_path": run.weights_path, "best_path": run.best_path}
     reports = {"report": dataclasses.asdict(run.report), "loading": dataclasses.asdict(run.loading)}
+    result["ranks"] = list(map(dataclasses.asdict, run.ranks))
     return json.dumps(without_nan(result | {name: path and str(path) for name, path in paths.items()} | reports))

@@ -95,6 +95,8 @@ _NO_INDEXING = IterableDataset.__getitem__
 def _refuse_mistakes(source: Any) -> None:
     if isinstance(source, str | bytes | os.PathLike):
         raise TypeError(f"The data is a path. Write outsize.data.open({os.fspath(source)!r:.80}).")
+    if type(source).__module__.startswith("pyspark."):
+        raise TypeError("The data is Spark's. Give the job None for it, and call outsize.spark.fit(job, dataframe).")
     if isinstance(source, DataLoader):
         raise TypeError("The data is a DataLoader. Pass its `.dataset`, or use an outsize.Loader.")
     if isinstance(source, Iterator) and not isinstance(source, IterableDataset) and not hasattr(source, "__getitem__"):

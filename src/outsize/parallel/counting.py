@@ -16,7 +16,7 @@ _MOST_NODES = 64
 
 
 def shares_of(counts: list[float | None]) -> list[float]:
-    """The whole batch's loss is the sum of its parts' times these. `None` is the count of a part whose loss is a sum."""
+    """The batch's loss is the sum of its parts' times these. A part whose loss is a sum has the count `None`."""
     if None in counts:
         return [float(count is None) for count in counts]
     total = sum(filter(None, counts))
@@ -79,4 +79,6 @@ def _inner(node: Any) -> Any:
 def silence(loss: Tensor) -> None:
     """Its gradient becomes zero. A factor of zero would not do, since a mean of nothing divides by zero."""
     if loss.grad_fn:
-        loss.grad_fn.register_hook(lambda gradients, _: tuple(g if g is None else g.new_zeros(g.shape) for g in gradients))
+        loss.grad_fn.register_hook(
+            lambda gradients, _: tuple(g if g is None else g.new_zeros(g.shape) for g in gradients)
+        )

@@ -12,7 +12,7 @@ import torch
 
 from outsize.memory import room
 from outsize.memory.budget import Budget, Terms, checked_device
-from outsize.memory.sizes import MIB
+from outsize.memory.sizes import MIB, parse_limit
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel import sharing
 from outsize.parallel.talking import launching
@@ -45,19 +45,32 @@ class Means:
     taken_bytes: int = 0
 
     @staticmethod
-    def of(memory: int | str | Budget | Terms, device: str | torch.device | None, model: object, *, take_turns: bool, timeout: float) -> "Means":
-        terms = memory.terms if isinstance(memory, Budget) else memory if isinstance(memory, Terms) else Terms(memory)
+    def of(
+        memory: int | str | Budget | Terms,
+        device: str | torch.device | None,
+        model: object,
+        *,
+        take_turns: bool,
+        timeout: float,
+    ) -> "Means":
+        terms = _terms_of(memory)
         if device is not None:
             checked_device(device)
-        if terms.limit == "auto" and (enclosing := room.enclosing_limit()) and not torch.cuda.is_initialized():
-            terms = terms._replace(limit=enclosing)
         on_gpu = None if str(terms.device) == "cpu" else terms.device
         return Means(terms, sharing.first_gpu(model, device, on_gpu), take_turns, timeout)
+
+    @staticmethod
+    def on_other_machines(memory: int | str | Budget, device: str | torch.device | None, *, timeout: float) -> "Means":
+        """What this one has says nothing about those."""
+        return Means(_terms_of(memory), sharing.first_gpu(None, device or "cpu"), False, timeout)
 
     @contextmanager
     def share_for(self, seat: Seat) -> Iterator[tuple[Budget, torch.device | None]]:
         gpu = sharing.own_gpu(self.first_gpu, seat)
-        with sharing.own_threads(seat, take_turns=self.take_turns), sharing.explaining_the_share(gpu, seat.local_size, self.taken_bytes):
+        with (
+            sharing.own_threads(seat, take_turns=self.take_turns),
+            sharing.explaining_the_share(gpu, seat.local_size, self.taken_bytes),
+        ):
             yield sharing.own_terms(self.terms, gpu, seat.local_size, self.taken_bytes).budget(), gpu
 
     @contextmanager
@@ -66,10 +79,21 @@ class Means:
             yield Member(group, scope, gpu)
 
 
+def _terms_of(memory: int | str | Budget | Terms) -> Terms:
+    terms = memory.terms if isinstance(memory, Budget) else memory if isinstance(memory, Terms) else Terms(memory)
+    parse_limit(terms.limit)
+    return terms
+
+
 @contextmanager
-def launched(task: Callable[[Means, Seat, Path], Any], means: Means, count: int, *, all_hear_signals: bool = False) -> Iterator[tuple[Any, Path]]:
+def launched(
+    task: Callable[[Means, Seat, Path], Any], means: Means, count: int, *, all_hear_signals: bool = False
+) -> Iterator[tuple[Any, Path]]:
     """Run the task in new processes. Gives the first one's result, and a folder in which they may have left more."""
     sharing.check_gpus(means.first_gpu, count)
+    option = "host_limit" if means.first_gpu else "limit"
+    if getattr(means.terms, option) == "auto" and (enclosing := room.enclosing_limit()):
+        means = replace(means, terms=means.terms._replace(**{option: enclosing}))  # type: ignore[arg-type]
     with launching.private_folder(choose_folder(means.terms.spill_dir)) as folder:
         launching.send_off(_Errand(task, means, folder), folder)
         held = psutil.Process().memory_info().rss + _GRAIN // 2

@@ -7,7 +7,13 @@ import numpy as np
 from torch import Tensor
 
 from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.loading.settings import Settings
 from outsize.data.trees import leaves
+
+
+def can_be_dealt(settings: Settings) -> bool:
+    """Otherwise each process has to make the whole batch, and cut it."""
+    return not settings.are_batches and settings.echo == 1 and settings.on_error == "raise"
 
 
 def rows_of(batch: Any) -> int:

@@ -37,8 +37,10 @@ def check_gpus(first: torch.device | None, count: int) -> None:
 
 def own_gpu(first: torch.device | None, seat: Seat) -> torch.device | None:
     """It becomes the one that "cuda" means."""
-    if first is None:
-        return None
+    if seat.gpu:
+        torch.cuda.set_device(seat.gpu)
+    if seat.gpu or first is None:
+        return seat.gpu
     is_chosen = torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # As by Slurm.
     check_gpus(first, 1 if is_chosen else seat.local_size)
     gpu = torch.device("cuda", 0 if is_chosen else (first.index or 0) + seat.local_rank)
@@ -72,7 +74,8 @@ def explaining_the_share(gpu: torch.device | None, sharers: int, taken_bytes: in
             raise
         needed = sharers * error.needed_bytes + taken_bytes
         starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
-        message = f'{error}\nThat is one of {sharers} processes, which share the limit{starter}. In all, give "{-(-needed // MIB)}MiB".'
+        advice = f'In all, give "{-(-needed // MIB)}MiB" or more.'
+        message = f"{error}\nThat is one of {sharers} processes, which share the limit{starter}. {advice}"
         raise BudgetError(message, needed).with_traceback(error.__traceback__) from None
 
 

@@ -11,6 +11,7 @@ from outsize.parallel.replicas.team import Replicas
 from outsize.parallel.splitting.team import Split
 from outsize.parallel.splitting.units import Branches
 from outsize.parallel.talking.group import Group
+from outsize.parallel.talking.seat import Seat
 from outsize.parallel.together import Together
 from outsize.training.durations import Duration, seconds_of
 
@@ -54,15 +55,19 @@ class Spread:
     def takes_turns(self) -> bool:
         return self.stages > 1 and self.micro_batches == 1
 
-    def check_size(self, started: int | None) -> None:
-        """Args:
-        started: How many processes something else has started.
-        """
+    def seat(self) -> Seat | None:
+        """This process's, if something else has started it and others."""
+        started = seat.size if (seat := Seat.from_environment()) else None
         if started and self.count not in (1, started):
             name = "stages" if self.stages > 1 else "processes"
-            raise ValueError(f"`{name}` is {self.count}, but this is one of {started} processes that are started already.")
+            raise ValueError(
+                f"`{name}` is {self.count}, but this is one of {started} processes that are started already."
+            )
         if not started and self.count > MOST_PROCESSES:
-            raise ValueError(f"One machine can run {MOST_PROCESSES} processes at most. For more machines, use `torchrun`.")
+            raise ValueError(
+                f"One machine can run {MOST_PROCESSES} processes at most. For more machines, use `torchrun`."
+            )
+        return seat
 
     def team(self, group: Group, scope: Budget) -> Together:
         if isinstance(self.parallel, DiLoCo):

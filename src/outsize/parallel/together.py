@@ -1,7 +1,5 @@
 """What every team of several processes has in common."""
 
-import socket
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,13 +9,14 @@ from torch import Tensor, nn
 from outsize.data.loading.loader import loader_with
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, weights_of
+from outsize.parallel.accounts import Accounts
 from outsize.parallel.errors import RankError
 from outsize.parallel.holdings import Holdings
 from outsize.parallel.talking.group import Group
 from outsize.training.history import History
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
-from outsize.training.team import Rank, T, Team, Wishes
+from outsize.training.team import T, Team, Wishes
 from outsize.training.validating import evaluating
 from outsize.weights.errors import RunFolderError
 
@@ -29,14 +28,13 @@ class Together(Team):
     """
 
     learner: Learner
+    accounts: Accounts
 
     def __init__(self, group: Group, scope: Budget) -> None:
         super().__init__()
         self.rank, self.size, self.group, self.holdings = group.rank, group.size, group, Holdings(group)
         self.updaters: dict[int, int] = {}
-        self.samples, self.step = 0, 0
-        self._scope, self._started, self._data_seconds = scope, 0.0, 0.0
-        self._places: list[list[str]] = []
+        self.step, self._scope = 0, scope
 
     def begin(self, learner: Learner) -> None:
         self.learner = learner
@@ -46,7 +44,7 @@ class Together(Team):
             with evaluating(learner.model), torch.no_grad():
                 learner.evaluate_alone(self.first_batch())
         make_equal(self.group, self.state_tensors())
-        self._places = self.group.gather([socket.gethostname(), str(learner.gpu or "cpu")], "starting")
+        self.accounts = Accounts(self.group, self._scope, learner.gpu)
 
     def first_batch(self) -> Any:
         settings = self.learner.job.loading[0]
@@ -62,14 +60,18 @@ class Together(Team):
         """An optimizer passes over parameters with no gradient, so each process's stays the user's own."""
         self.updaters, self.is_split, optimizer = updaters, True, self.learner.optimizer
         if isinstance(optimizer, KerasOptimizer):
-            joint = [name for name in ("global_clipnorm", "use_ema", "inner_optimizer", "gradient_accumulation_steps") if getattr(optimizer.inner, name, None)]
+            joint = [
+                name
+                for name in ("global_clipnorm", "use_ema", "inner_optimizer", "gradient_accumulation_steps")
+                if getattr(optimizer.inner, name, None)
+            ]
             optimizer.expects_gaps = True
         else:
             joint = ["L-BFGS"] * isinstance(optimizer, torch.optim.LBFGS)
         if joint:
             raise ValueError(
-                f"An optimizer with {joint[0].replace('inner_optimizer', 'loss scaling')} needs all parameters in one process. "
-                "Use `processes` with no `shard`. A job's `clip_norm` and `precision` work everywhere."
+                f"An optimizer with {joint[0].replace('inner_optimizer', 'loss scaling')} needs all parameters in one "
+                "process. Use `processes` with no `shard`. A job's `clip_norm` and `precision` work everywhere."
             )
         if isinstance(optimizer, KerasOptimizer):
             for slot, parameter in optimizer.slots():
@@ -92,7 +94,11 @@ class Together(Team):
 
     def total_norm(self, gradients: list[Tensor]) -> Tensor:
         norm = super().total_norm(gradients)
-        return torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm() if self.updaters else norm
+        return (
+            torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm()
+            if self.updaters
+            else norm
+        )
 
     def after_update(self) -> None:
         """A parameter that all hold and one updates is sent to the others."""
@@ -108,20 +114,11 @@ class Together(Team):
                 gradients[0].mul_(torch.inf)
 
     def agree(self, history: History, wishes: Wishes, data_seconds: float) -> Wishes:
-        self.step, self._data_seconds = history.step, data_seconds
-        if not self._started:
-            self._started, self.group.seconds = time.perf_counter(), dict.fromkeys(self.group.seconds, 0.0)
-        said = self.group.gather([*wishes, history.seconds, self._figures()], f"after step {history.step} in epoch {history.epochs + 1}")
+        self.step, own = history.step, [*wishes, history.seconds, self.accounts.figures(data_seconds)]
+        said = self.group.gather(own, f"after step {history.step} in epoch {history.epochs + 1}")
         to_stop, to_save, seconds, figures = zip(*said, strict=True)
-        self.ranks = [Rank(rank, *self._places[rank], *own) for rank, own in enumerate(figures)]  # type: ignore[call-arg]
-        history.seconds = seconds[0]
+        self.ranks, history.seconds = self.accounts.ranks(list(figures)), seconds[0]
         return Wishes(any(to_stop), to_save[0])
-
-    def _figures(self) -> list[Any]:
-        communicating, waiting = self.group.seconds["communicating"], self.group.seconds["waiting"] + self._data_seconds
-        seconds = [max(0.0, time.perf_counter() - self._started - communicating - waiting), communicating, waiting]
-        peak, limit = self._scope.peak_bytes(), self._scope.limit_bytes
-        return [self.samples, *(round(each, 4) for each in seconds), self.group.sent_bytes, peak, limit]
 
     def gather(self, value: T) -> list[T]:
         return self.group.gather(value, "checking or saving")
@@ -130,7 +127,9 @@ class Together(Team):
         try:
             outcome = {"result": None if self.rank else action()}
         except OSError as error:
-            self.group.announce({"error": [isinstance(error, RunFolderError), error.errno, error.strerror or str(error)]}, 0)
+            self.group.announce(
+                {"error": [isinstance(error, RunFolderError), error.errno, error.strerror or str(error)]}, 0
+            )
             raise
         if "error" in (said := self.group.announce(outcome, 0)):
             is_of_the_folder, code, text = said["error"]
@@ -151,5 +150,7 @@ def make_equal(group: Group, tensors: list[Tensor]) -> None:
     """A script that runs in each process may have drawn other initial weights in each."""
     shapes = group.gather([len(tensors), sum(each.numel() for each in tensors)], "comparing models")
     if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
-        raise RankError(f"Rank 0 has a model of {shapes[0][1]:,} numbers, and rank {other} another, of {shapes[other][1]:,}.")
+        raise RankError(
+            f"Rank 0 has a model of {shapes[0][1]:,} numbers, and rank {other} another, of {shapes[other][1]:,}."
+        )
     group.broadcast([each for each in tensors if each.layout == torch.strided and 0 not in each.stride()], 0)

@@ -21,7 +21,7 @@ from outsize.training.metrics import Metrics, named_metrics
 
 Loss = Tensor | tuple[Tensor, Any] | Mapping[str, Any]
 _AN_OPTIMIZER = "Write: optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"
-_FOR_THE_LOADER = ("batch_size", "collate_fn", "shuffle", "seed", "transform", "batch_transform")
+FOR_THE_LOADER = ("batch_size", "collate_fn", "shuffle", "seed", "transform", "batch_transform")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +36,7 @@ class Job:
         model: A module, or a function that builds one. The function is called under the seed and the budget.
             A compiled Keras model brings its own loss, optimizer and metrics.
         data: A `Loader`, or any source that one takes. For `loss`, a sample is `(input, target)`,
-            `(input, target, weight)`, or a dict with those keys.
+            `(input, target, weight)`, or a dict with those keys. `None` if `spark.fit` brings the data.
         optimizer: Takes the parameters. Returns an optimizer, or it and a scheduler to step after each step.
         loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, `(mean, count)`, or a
             dict of losses: its `"loss"` is the total, or else all are summed.
@@ -56,7 +56,7 @@ class Job:
     """
 
     model: nn.Module | Callable[[], nn.Module]
-    data: Source | Loader
+    data: Source | Loader | None
     _: KW_ONLY
     optimizer: Callable[[Iterable[nn.Parameter]], Optimizer | tuple[Optimizer, LRScheduler]] | None = None
     loss: Callable[..., Loss] | None = None
@@ -90,13 +90,15 @@ class Job:
         check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
-        _ = self.loading
+        _ = self.data is None or self.loading
 
     @cached_property
     def loading(self) -> tuple[Settings, Settings | None]:
         """Of the loaders for training and for validation."""
-        options = {name: getattr(self, name) for name in _FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
-        defaults = {name: getattr(Job, name) for name in _FOR_THE_LOADER}
+        if self.data is None:
+            raise TypeError("The job has no `data`. Give it some, or give it and a DataFrame to `outsize.spark.fit`.")
+        options = {name: getattr(self, name) for name in FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
+        defaults = {name: getattr(Job, name) for name in FOR_THE_LOADER}
         return with_validation(
             training_settings(self._as_source(self.data), options, defaults), self._as_source(self.validation)
         )

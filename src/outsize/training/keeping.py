@@ -214,7 +214,9 @@ class FolderKeeper(Keeper):
 
     def _draw(self, history: History) -> None:
         with suppress(OSError):
-            self._team.by_leader(lambda: chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART))
+            self._team.by_leader(
+                lambda: chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART)
+            )
 
     def _publish(self) -> None:
         if (best := self._run_dir / run_folder.BEST).exists():

@@ -38,7 +38,9 @@ class Learner:
         generators: The global ones, and those that the model and the loss hold.
     """
 
-    def __init__(self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False, team: Team | None = None) -> None:
+    def __init__(
+        self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False, team: Team | None = None
+    ) -> None:
         """With `apart`, a compiled Keras model's own optimizer is left untouched."""
         self.job, self.model, self.gpu, self.team = job, model, gpu, team or Team()
         self.optimizer: Any

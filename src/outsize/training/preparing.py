@@ -16,7 +16,7 @@ def prepared_model(job: Job, scope: Budget, named: torch.device | None) -> tuple
     """And the GPU that it is on."""
     model = job.build_model()
     if is_keras(model) and not model.built:  # It has no weights until it has seen a batch.
-        with loader_with(job.loading[0], num_workers=0) as loader, evaluating(model), torch.no_grad():
+        with loader_with(job.loading[0], num_workers=0, hand=None) as loader, evaluating(model), torch.no_grad():
             outcome_of(job, model, next(iter(loader)))
     gpu = place_on_gpu(model, named, scope.device)
     if gpu and isinstance(job.loss, nn.Module):

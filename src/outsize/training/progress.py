@@ -59,7 +59,11 @@ class Display:
         self._history, self._first_step, self._started = history, history.step + 1, time.monotonic()
         self._read_validation()
         if self._is_live:
-            with Live(console=self._console, get_renderable=lambda: Group(self._bar(), *map(Text, rank_lines(self._team.ranks))), redirect_stdout=False):
+            with Live(
+                console=self._console,
+                get_renderable=lambda: Group(self._bar(), *map(Text, rank_lines(self._team.ranks))),
+                redirect_stdout=False,
+            ):
                 yield
                 self._is_over = True
         else:

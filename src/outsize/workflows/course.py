@@ -1,6 +1,5 @@
 """Training in one process, be it alone or one of a team."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 
 from outsize.data.loading.loader import loader_with
-from outsize.data.loading.settings import Settings
 from outsize.memory.budget import Budget
 from outsize.training.durations import Duration
 from outsize.training.history import Watched
@@ -91,7 +89,9 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
             safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
             journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
             identity, cadence = identity_of(learner, batches, watched), Cadence(course.save_every)
-            keeper = FolderKeeper(folder, learner, identity, cadence, stack.enter_context(closing(journal)), display.say)
+            keeper = FolderKeeper(
+                folder, learner, identity, cadence, stack.enter_context(closing(journal)), display.say
+            )
         history = keeper.resume()
         with stopping.on_signals(saves=bool(folder)), display.following(history):
             loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, keeper, display)

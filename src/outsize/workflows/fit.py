@@ -10,7 +10,6 @@ from outsize.parallel.member import Means
 from outsize.parallel.replicas.diloco import DiLoCo
 from outsize.parallel.splitting.units import Branches
 from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
-from outsize.parallel.talking.seat import Seat
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.run import Run
@@ -94,9 +93,8 @@ def fit(
         tensorboard=tensorboard,
     )
     course.check(job.validation)
-    spread, seat = Spread(processes, stages, parallel, shard, micro_batches, timeout), Seat.from_environment()
-    spread.check_size(seat and seat.size)
-    if seat or spread.count > 1:
+    spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)
+    if (seat := spread.seat()) or spread.count > 1:
         means = Means.of(memory, device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds)
         if not seat:
             return many.train_in_new_processes(job, course, spread, means)

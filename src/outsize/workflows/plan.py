@@ -1,15 +1,20 @@
 """`plan`: what a job will take, before it is trained."""
 
 import shutil
+import warnings
 from collections.abc import Callable
 
 import torch
 
+from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, budget, checked_device
 from outsize.memory.planning.projection import Holdings, Projection
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
+from outsize.parallel.replicas.timing import timed_step
+from outsize.parallel.scaling import Network, Scaling
 from outsize.training.job import Job
+from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 from outsize.training.tracing import batch_size_of, largest_sample, record_step
 from outsize.workflows.epochs import epoch_figures
@@ -19,7 +24,14 @@ _POINTS_ON_THE_CURVE = 12
 _MOST_SAMPLES_IN_A_BATCH = 2**20
 
 
-def plan(job: Job, *, memory: int | str | Budget = "auto", device: str | torch.device | None = None) -> Plan:
+def plan(
+    job: Job,
+    *,
+    memory: int | str | Budget = "auto",
+    device: str | torch.device | None = None,
+    workers: int | None = None,
+    network: str = "1Gbit",
+) -> Plan:
     """Tell what a job needs and how fast it will be, without training it or taking the memory.
 
     ```python
@@ -31,12 +43,17 @@ def plan(job: Job, *, memory: int | str | Budget = "auto", device: str | torch.d
         job: What would be trained. Its model is not changed.
         memory: A limit, in any form that `budget` takes, or a `budget(...)` itself.
         device: Where it would train, as for `fit`.
+        workers: Also tell what this many machines or GPUs would gain. That times real steps, inside the limit.
+        network: Between them: a rate and perhaps a one-way delay, such as `"10Gbit"` or `"100Mbit,20ms"`.
 
     Raises:
         BudgetError: The model cannot run on fake tensors, and a real step does not fit in the limit.
     """
     if not isinstance(job, Job):
         raise TypeError(f"`plan` takes an outsize.Job, not an object of type {type(job).__name__}.")
+    Network.parse(network)
+    if workers is not None:
+        check_count("workers", workers, least=1)
     named = None if device is None else checked_device(device)
     scope = memory if isinstance(memory, Budget) else budget(memory, device=named)
     before, loading = Holdings.now(), job.loading[0]
@@ -55,7 +72,13 @@ def plan(job: Job, *, memory: int | str | Budget = "auto", device: str | torch.d
         on_disk = projection.unspilled_bytes(size / batch_size) - limit_bytes
         return on_disk <= free_disk_bytes and projection.least_bytes(size / batch_size) <= limit_bytes
 
+    scaling = None
+    if workers and least_bytes <= limit_bytes:
+        with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
+            scaling = Scaling.of(timed_step(job, *prepared_model(job, scope, named), scope, workers), workers, network)
+
     return Plan(
+        scaling=scaling,
         device=str(recording.device),
         limit_bytes=limit_bytes,
         plain_bytes=sum(parts.values()),

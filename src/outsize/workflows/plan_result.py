@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 
 from outsize.memory.sizes import GIB, MIB, format_size
+from outsize.parallel.scaling import Scaling
 
 _WORTH_PACKING = 0.85
 
@@ -31,6 +32,7 @@ class Plan:
         epoch_seconds: With the loading. `None` for a stream.
         packed_epoch_seconds: The same if the data were packed on a local disk. `None` if it is in memory, or cannot be.
         pack_bytes: The disk that the pack would take.
+        scaling: What more workers would gain, if `workers` was given and the job fits.
     """
 
     device: str
@@ -54,6 +56,7 @@ class Plan:
     epoch_seconds: float | None = None
     packed_epoch_seconds: float | None = None
     pack_bytes: int | None = None
+    scaling: Scaling | None = None
 
     @property
     def packing_pays(self) -> bool:
@@ -83,6 +86,7 @@ class Plan:
         if self.packed_epoch_seconds is not None:
             cost = f"an epoch in {_about(self.packed_epoch_seconds)}, for {format_size(self.pack_bytes or 0)} of disk"
             rows.append(("packing", f"{'pays' if self.packing_pays else 'does not pay'}: {cost}"))
+        rows += self.scaling.rows() if self.scaling else []
         if self.samples_seen < self.samples:
             rows.append(("note", f"planned for the largest of {self.samples_seen:,} samples, out of {self.samples:,}"))
         if self.real_step_reason:

@@ -1,16 +1,70 @@
 """Running an unedited script or module as `python` would."""
 
+import functools
+import os
 import runpy
+import secrets
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
+
+import torch
+
+from outsize.memory.report import Report
+from outsize.parallel.member import Means, launched
+from outsize.parallel.replicas.keras_fit import share_keras_fits
+from outsize.parallel.talking import joining
+from outsize.parallel.talking.seat import Seat
+from outsize.training.seeding import seeded
+
+
+def usual_device() -> str:
+    """A script has to find its own GPU chosen before it starts."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def run_in_processes(
+    target: str, arguments: list[str], means: Means, count: int, *, is_module: bool
+) -> tuple[int, Report | None]:
+    """The exit code, and the first process's report. Under `torchrun`, this process is one of them."""
+    script = functools.partial(run_as_main, target, arguments, is_module=is_module)
+    try:
+        if seat := Seat.from_environment():
+            return 0, _run_as_one(script, 0, means, seat, Path())
+        with launched(
+            functools.partial(_run_as_one, script, secrets.randbits(31)), means, count, all_hear_signals=True
+        ) as (report, _):
+            return 0, report
+    except SystemExit as stop:
+        return int(stop.code or 0), None
+
+
+def _run_as_one(script: Callable[[], int], seed: int, means: Means, seat: Seat, folder: Path) -> Report | None:
+    """All start from one seed, so that a script which splits its data at random does so alike in each."""
+    if seat.rank:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with means.share_for(seat) as (scope, _), scope, seeded(seed):
+        share_keras_fits(seat, scope, means.timeout)
+        if exit_code := script():
+            raise SystemExit(exit_code)
+    if not joining.meetings and not seat.rank:
+        print(
+            "The script called none of Keras's `fit`, outsize.fit and outsize.replicas. Unless it uses "
+            "torch.distributed itself, each process did all of the work alone.",
+            file=sys.stderr,
+        )
+    return None if seat.rank else scope.report()
 
 
 def run_as_main(target: str, arguments: list[str], *, is_module: bool) -> int:
     """Returns the exit code, having printed what the interpreter would have."""
     sys.argv = [target, *arguments]
+    folder = str(Path.cwd() if is_module else Path(target).resolve().parent)
     if not sys.flags.safe_path:
-        sys.path[0] = str(Path.cwd() if is_module else Path(target).resolve().parent)
+        sys.path[0] = folder
+    elif Seat.from_environment():  # The flag is the launcher's, and not the user's.
+        sys.path.insert(0, folder)
     try:
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from typing import Any
 
 import psutil
 
@@ -25,7 +26,7 @@ def environment(threads: int) -> dict[str, str]:
     return variables
 
 
-def sendable(error: BaseException, place: str) -> BaseException:
+def sendable(error: BaseException, place: str) -> Any:
     """With its traceback as a note."""
     where = f"In {place}:\n" + "".join(traceback.format_exception(error)).rstrip()
     try:

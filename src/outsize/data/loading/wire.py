@@ -22,7 +22,7 @@ _APART = 2**16
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Takes lambdas and what a notebook defines, and opens mapped arrays and HDF5 files anew on the other side."""
 
-    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool]) -> None:
+    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None) -> None:
         super().__init__(file, 5, buffer_callback)
         self._globals = {id(generator): name for name, generator in global_generators().items()}
 

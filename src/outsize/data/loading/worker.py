@@ -1,15 +1,12 @@
 """A worker process. It is started afresh and never forked, so it inherits no lock and runs no script again."""
 
-import ctypes
 import faulthandler
 import mmap
 import os
 import pickle
 import signal
 import sys
-import threading
 import time
-import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -97,7 +94,10 @@ class _Worker:
         for stage in message.stages:
             values, cost = self._steps[stage].run(values, message.keys, owns_generators=True)
             spent.append(cost)
-        return [Failure(_sendable(v.error), v.stage) if type(v) is Failure else v for v in values], spent
+        return [
+            Failure(offspring.sendable(v.error, "a worker process"), v.stage) if type(v) is Failure else v
+            for v in values
+        ], spent
 
     def _notice_torch(self) -> bool:
         """Whether it has been imported since the last time."""
@@ -132,6 +132,8 @@ def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None
             try:
                 reply = wire.encode(Reply(worker.answer(parts), None, worker.held_bytes(is_due=served < 3)))
             except Exception as error:
-                reply = wire.encode(Reply(None, offspring.sendable(error, "a worker process"), worker.held_bytes(is_due=False)))
+                reply = wire.encode(
+                    Reply(None, offspring.sendable(error, "a worker process"), worker.held_bytes(is_due=False))
+                )
             wire.send(outbox, reply)
             del parts, reply

@@ -103,7 +103,15 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, count: Tensor, eps: float, norm: WholeBatchNorm
+        context: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        mean: Tensor,
+        variance: Tensor,
+        count: Tensor,
+        eps: float,
+        norm: WholeBatchNorm,
     ) -> Tensor:
         context.save_for_backward(input, weight, mean, variance, count)
         context.eps, context.group, context.counts = eps, norm.group, norm.counts

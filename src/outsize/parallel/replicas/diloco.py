@@ -37,11 +37,15 @@ def diloco(every: int = 100, *, lr: float = 0.7, momentum: float = 0.9) -> DiLoC
     Args:
         every: The steps between exchanges.
         lr: Of the outer step. With 1 and no `momentum`, the weights are averaged.
-        momentum: Nesterov's, of the outer step. The defaults are the paper's, for runs with a hundred exchanges or more.
+        momentum: Nesterov's, of the outer step. The defaults are the paper's, for runs with many exchanges.
     """
     check_count("every", every, least=1)
-    if not (isinstance(lr, int | float) and isinstance(momentum, int | float) and 0 < lr < math.inf and 0 <= momentum < 1):
-        raise ValueError(f"`lr` is a number above 0 and `momentum` one from 0 to below 1, not {lr!r:.30} and {momentum!r:.30}.")
+    if not (
+        isinstance(lr, int | float) and isinstance(momentum, int | float) and 0 < lr < math.inf and 0 <= momentum < 1
+    ):
+        raise ValueError(
+            f"`lr` is a number above 0 and `momentum` one from 0 to below 1, not {lr!r:.30} and {momentum!r:.30}."
+        )
     return DiLoCo(every, lr, momentum)
 
 
@@ -73,7 +77,9 @@ class Islands(Replicas):
             counting.silence(loss)
         learner.scaled(loss).backward()
         if not math.isfinite(value := 0.0 if count == 0 else float(loss.detach())):
-            raise FloatingPointError(f"The loss of step {self.step + 1:,} is {value}. Lower the outer `lr` or `momentum`.")
+            raise FloatingPointError(
+                f"The loss of step {self.step + 1:,} is {value}. Lower the outer `lr` or `momentum`."
+            )
         return Stepped(value, parts, True)
 
     def agree(self, history: History, wishes: Wishes, data_seconds: float) -> Wishes:
@@ -91,9 +97,13 @@ class Islands(Replicas):
         if not self._counts:
             return
         first = history.step - len(self._counts)
-        counts, losses = zip(*self.group.gather([self._counts, history.losses[first:].tolist()], "exchanging weights"), strict=True)
+        counts, losses = zip(
+            *self.group.gather([self._counts, history.losses[first:].tolist()], "exchanging weights"), strict=True
+        )
         by_step = zip(zip(*losses, strict=True), zip(*counts, strict=True), strict=True)
-        history.losses[first:] = array("d", [counting.weighted(list(own), counting.shares_of(list(count))) for own, count in by_step])
+        history.losses[first:] = array(
+            "d", [counting.weighted(list(own), counting.shares_of(list(count))) for own, count in by_step]
+        )
         self._counts = []
         averaged = [each.detach() for each in self._changing()]
         for tensor in averaged:
@@ -105,7 +115,9 @@ class Islands(Replicas):
     def _changing(self) -> list[Tensor]:
         """Frozen weights stay where they are."""
         model, trained = self.learner.model, self.learner.parameters
-        others = [each for each in weights_and_buffers(model) if is_keras(model) or not isinstance(each, torch.nn.Parameter)]
+        others = [
+            each for each in weights_and_buffers(model) if is_keras(model) or not isinstance(each, torch.nn.Parameter)
+        ]
         return [each for each in distinct([*trained, *others]) if each.is_floating_point() and 0 not in each.stride()]
 
     def _outer_step(self) -> None:
@@ -121,5 +133,7 @@ class Islands(Replicas):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if (saved := state.get("diloco")) is None:
             return self._set_out()
-        for own, values in zip([*self._anchors, *self._velocities], [*saved["anchors"], *saved["velocities"]], strict=True):
+        for own, values in zip(
+            [*self._anchors, *self._velocities], [*saved["anchors"], *saved["velocities"]], strict=True
+        ):
             own.copy_(values)

@@ -38,7 +38,9 @@ class GradientSums:
         with ExitStack() as hooks:
             for number, parameter in enumerate(self._parameters) if overlaps else ():
                 if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, number)))
+                    hooks.enter_context(
+                        parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, number))
+                    )
             run()
         with torch.no_grad():
             sums, has_more = self._finish()
@@ -79,7 +81,9 @@ class GradientSums:
         while self._under_way:
             self._receive()
         has_more = any(each.grad is not None for each in self._parameters)
-        all_missing, sparse, more = zip(*self._group.gather([missing, list(self._sparse), has_more], "summing gradients"), strict=True)
+        all_missing, sparse, more = zip(
+            *self._group.gather([missing, list(self._sparse), has_more], "summing gradients"), strict=True
+        )
         unused, self._sparse = set(missing).intersection(*all_missing), set().union(*sparse)
         wanted = self._kept - unused
         sums = [self._result(number) if number in wanted else None for number in numbers]
@@ -91,7 +95,11 @@ class GradientSums:
         total = self._flats.pop(number).view(parameter.shape)
         if number in self._sparse:
             return total.to_sparse(1)
-        return total if parameter.is_contiguous() else total.new_empty_strided(parameter.shape, parameter.stride()).copy_(total)
+        return (
+            total
+            if parameter.is_contiguous()
+            else total.new_empty_strided(parameter.shape, parameter.stride()).copy_(total)
+        )
 
     def _send_next(self) -> None:
         if len(self._under_way) == _UNDER_WAY:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class Replica:
         scaled: Callable[[Tensor], Tensor] = lambda loss: loss,
         *,
         runs_alike: bool = False,
+        **options: Any,
     ) -> Stepped:
         """Gives the loss of the whole batch.
 
@@ -42,6 +44,7 @@ class Replica:
             count: What this process's loss is a mean over.
             runs_alike: Every process runs the same operations. If not, sending gradients in between those of a batch
                 norm could put the calls out of order.
+            options: For `torch.autograd.backward`.
         """
         own = [count, float(loss.detach()), {name: float(part) for name, part in parts.items()}, loss.requires_grad]
         counts, losses, all_parts, have_graphs = map(list, zip(*self.group.gather(own, "in a step"), strict=True))
@@ -51,9 +54,11 @@ class Replica:
 
         def run() -> None:
             if loss.requires_grad or not any(have_graphs):  # A model may have skipped all its parameters here.
-                torch.autograd.backward(scaled(loss * share))
+                torch.autograd.backward(scaled(loss * share), **options)
 
         self._sums.backward(run, overlaps=runs_alike or not self.norm.was_used)
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
         value = counting.weighted(losses, shares)
-        return Stepped(value, {name: torch.tensor(part, device="cpu") for name, part in whole.items()}, math.isfinite(value))
+        return Stepped(
+            value, {name: torch.tensor(part, device="cpu") for name, part in whole.items()}, math.isfinite(value)
+        )

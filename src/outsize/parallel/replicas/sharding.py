@@ -55,7 +55,9 @@ class _Fetching(private.Mode):
         self._weights = {private.storage_id(each[0].untyped_storage()): each for each in ghosts}
         self._fetched: dict[int, Tensor] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         call = Call(describe(func), args, kwargs or {})
         keys = [key for each in call.tensors if (key := private.storage_id(each.untyped_storage())) in self._weights]
         if not keys:
@@ -71,7 +73,10 @@ class _Fetching(private.Mode):
         originals: dict[int, Tensor] = {}
 
         def real(tensor: Tensor) -> Tensor:
-            if not private.has_plain_storage(tensor) or (key := private.storage_id(tensor.untyped_storage())) not in self._weights:
+            if (
+                not private.has_plain_storage(tensor)
+                or (key := private.storage_id(tensor.untyped_storage())) not in self._weights
+            ):
                 return tensor
             originals[id(found := Geometry.of(tensor).on(self._fetched[key].untyped_storage()))] = tensor
             return found

@@ -1,8 +1,7 @@
 """`fit` on copies of the model that stay equal."""
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.settings import Settings
 from outsize.data.order import seed_of
 from outsize.parallel import counting
-from outsize.parallel.portions import portion_of
+from outsize.parallel.portions import can_be_dealt, portion_of
 from outsize.parallel.replicas.replica import Replica
-from outsize.parallel.together import Together, weights_and_buffers
+from outsize.parallel.together import Together
 from outsize.training.history import History
 from outsize.training.learner import Learner, Stepped
 from outsize.training.losses import Outcome
@@ -26,19 +25,17 @@ class Replicas(Together):
 
     # Whether every process runs the same operations in the same order.
     runs_alike = False
-    _replica: Replica
+    replica: Replica
     _validates_all = False
 
     def loading(self, settings: Settings, learner: Learner) -> Settings:
         if not settings.is_evaluating:
             if not settings.are_batches and settings.samples_per_batch < self.size:
                 raise ValueError(
-                    f"A batch of {settings.samples_per_batch} cannot keep {self.size} processes busy: `batch_size` is that of "
-                    "all together. Raise it, or split the model and not the batch, with `stages`."
+                    f"A batch of {settings.samples_per_batch} cannot keep {self.size} processes busy: `batch_size` "
+                    "is that of all together. Raise it, or split the model and not the batch, with `stages`."
                 )
-            # These batches can be cut only once they are made.
-            is_made_whole = settings.are_batches or settings.echo > 1 or settings.on_error == "skip"
-            hand = settings.hand or (None if is_made_whole else Hand(self.rank, self.size))
+            hand = settings.hand or (Hand(self.rank, self.size) if can_be_dealt(settings) else None)
         else:
             self._validates_all = self.runs_alike or not can_be_merged(named_metrics(learner.job.metrics))
             if settings.hand and self._validates_all:
@@ -52,7 +49,7 @@ class Replicas(Together):
     def begin(self, learner: Learner) -> None:
         super().begin(learner)
         self.deal_out()
-        self._replica = Replica(self.group, learner.model, learner.parameters, self.updates)
+        self.replica = Replica(self.group, learner.model, learner.parameters, self.updates)
 
     def deal_out(self) -> None:
         pass
@@ -62,19 +59,19 @@ class Replicas(Together):
 
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
         own = self.take(batch)
-        with self.with_weights(), self._replica.stepping(own.samples):
+        with self.with_weights(), self.replica.stepping(own.samples):
             outcome = learner.evaluate_alone(own.batch)
             loss, count = outcome.required_loss(), counting.count_of(outcome, own.samples)
             parts = {name: part.detach() for name, part in outcome.parts.items()}
             del outcome
-            stepped = self._replica.backward(loss, count, parts, learner.scaled, runs_alike=self.runs_alike)
+            stepped = self.replica.backward(loss, count, parts, learner.scaled, runs_alike=self.runs_alike)
         self.spread_an_overflow()
         return stepped
 
     def take(self, batch: Any) -> Portion:
         """This process's part, and the random numbers for it. Both follow from the step, so nothing need be saved."""
         own, key = self._portion(batch), f"{self.learner.job.seed},step {self.step}"
-        self.samples += own.samples
+        self.accounts.samples += own.samples
         self.learner.generators.seed(key)
         draw_apart(f"{key},rank {self.rank}", self.learner.torch_generators, self.learner.keras_seeds())
         return own
@@ -87,7 +84,7 @@ class Replicas(Together):
             with self.with_weights():
                 return learner.evaluate_alone(batch)
         own = self._portion(batch)
-        with self.with_weights(), self._replica.stepping(own.samples):
+        with self.with_weights(), self.replica.stepping(own.samples):
             return learner.evaluate_alone(own.batch)
 
     def settle(self, history: History) -> None:
@@ -99,7 +96,9 @@ class Replicas(Together):
     def result_of(self, tally: Tally) -> dict[str, float]:
         if self._validates_all:
             return self.group.announce(tally.result(), 0)
-        tallied = [rank for rank, samples in enumerate(self.group.gather(tally.samples, "validating")) if samples] or [0]
+        tallied = [rank for rank, samples in enumerate(self.group.gather(tally.samples, "validating")) if samples] or [
+            0
+        ]
         states = [self.group.share(tally.state(), rank) for rank in tallied[1:]]
         if self.rank == tallied[0]:
             tally.absorb(states)

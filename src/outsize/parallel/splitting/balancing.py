@@ -45,8 +45,13 @@ class _Meter(private.Mode):
         self.costs, self._units = defaultdict[str, Cost](Cost, {TRUNK: Cost()}), units
         self._numbers = {private.storage_id(each.untyped_storage()): at for at, each in enumerate(weights)}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if isinstance(func, private.HigherOrderOperator) or (call := Call(describe(func), args, kwargs or {})).op.is_view:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (
+            isinstance(func, private.HigherOrderOperator)
+            or (call := Call(describe(func), args, kwargs or {})).op.is_view
+        ):
             return func(*args, **kwargs or {})
         numbers = [self._numbers.get(private.storage_id(each.untyped_storage())) for each in call.tensors]
         weights = [number for number in numbers if number is not None]
@@ -84,7 +89,11 @@ def measure(forward: Callable[[], object], units: Units, weights: list[Tensor]) 
                 raise _Needed
             return tensor
 
-        with units.during_a_pass(lambda _: None), torch.autograd.graph.saved_tensors_hooks(pack, unpack), _Meter(units, weights) as meter:
+        with (
+            units.during_a_pass(lambda _: None),
+            torch.autograd.graph.saved_tensors_hooks(pack, unpack),
+            _Meter(units, weights) as meter,
+        ):
             forward()
         return dict(meter.costs)
 

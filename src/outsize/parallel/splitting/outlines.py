@@ -36,7 +36,9 @@ def scales_of(call: Call) -> Any:
 
 def outline_of(results: Any, arguments: list[Tensor], call: Call) -> Any:
     if isinstance(results, list | tuple):
-        return {"list" if isinstance(results, list) else "tuple": [outline_of(each, arguments, call) for each in results]}
+        return {
+            "list" if isinstance(results, list) else "tuple": [outline_of(each, arguments, call) for each in results]
+        }
     if not isinstance(results, Tensor):
         return {"value": results}
     if (at := next((at for at, each in enumerate(arguments) if each is results), None)) is not None:
@@ -58,7 +60,10 @@ def filled(outline: Any, results: Any, call: Call, place: Callable[[Tensor, Tens
         return items if kind == "list" else tuple(items)
     if kind in ("value", "argument"):
         return content if kind == "value" else call.tensors[content]
-    dtype, device = getattr(torch, content[0]), torch.empty(0, device=content[1]).device if content[1] != "cpu" else torch.device("cpu")
+    dtype, device = (
+        getattr(torch, content[0]),
+        torch.empty(0, device=content[1]).device if content[1] != "cpu" else torch.device("cpu"),
+    )
     if kind == "integers":
         return torch.tensor(content[3], dtype=dtype, device=device).reshape(content[2])
     shape, strides, offset, nbytes = content[2:]
@@ -68,8 +73,13 @@ def filled(outline: Any, results: Any, call: Call, place: Callable[[Tensor, Tens
 
 def _laid_out_as(blank: Tensor, values: Tensor, call: Call) -> Tensor:
     if (blank.shape, blank.dtype) != (values.shape, values.dtype):
-        raise TypeError(f"The shape that {call.op.func} gives depends on values, which a model that is split cannot follow.")
-    if Geometry.of(blank) == Geometry.of(values) and blank.untyped_storage().nbytes() == values.untyped_storage().nbytes():
+        raise TypeError(
+            f"The shape that {call.op.func} gives depends on values, which a model that is split cannot follow."
+        )
+    if (
+        Geometry.of(blank) == Geometry.of(values)
+        and blank.untyped_storage().nbytes() == values.untyped_storage().nbytes()
+    ):
         return values
     storage = torch.empty(blank.untyped_storage().nbytes(), dtype=torch.uint8, device=blank.device).untyped_storage()
     return Geometry.of(blank).on(storage).copy_(values)

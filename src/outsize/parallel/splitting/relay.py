@@ -67,9 +67,13 @@ class Relay(private.Mode):
         self._group, self._route, self._defers_sums = group, route, defers_sums
         self._outlines: dict[Hashable, Any] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         if isinstance(func, private.HigherOrderOperator) or any(map(private.has_own_dispatch, types)):
-            raise TypeError(f"A model that is split cannot run {func} or use tensor subclasses. Use `processes` in place of it.")
+            raise TypeError(
+                f"A model that is split cannot run {func} or use tensor subclasses. Use `processes` in place of it."
+            )
         call = Call(describe(func), args, kwargs or {})
         places = list(filter(None, map(whereabouts, call.tensors)))
         if call.op.is_view:
@@ -104,7 +108,9 @@ class Relay(private.Mode):
 
     def _run_on(self, rank: int, call: Call) -> Any:
         is_here, written, results = rank == self._group.rank, call.written(), None
-        arguments = {id(each): self._argument(each, rank, is_written=any(each is w for w in written)) for each in call.tensors}
+        arguments = {
+            id(each): self._argument(each, rank, is_written=any(each is w for w in written)) for each in call.tensors
+        }
         if call.op.name.startswith("resize") or any(not each.numel() for each in written if "out" in call.op.written):
             raise TypeError(f"A model that is split cannot resize a tensor, as {call.op.func} does. Make a new one.")
         with _drawing(call):
@@ -115,7 +121,9 @@ class Relay(private.Mode):
             place.holders, place.values = {rank}, place.values if is_here else None
         key = (call.signature, torch.is_grad_enabled(), outlines.scales_of(call))
         if (outline := self._outlines.get(key)) is None:
-            own = outlines.outline_of(results, [arguments[id(each)] for each in call.tensors], call) if is_here else None
+            own = (
+                outlines.outline_of(results, [arguments[id(each)] for each in call.tensors], call) if is_here else None
+            )
             outline = self._group.announce(own, rank)
             if outlines.is_fixed(call):
                 self._outlines = self._outlines if len(self._outlines) < _MOST_OUTLINES else {}
@@ -134,11 +142,15 @@ class Relay(private.Mode):
         if len(places) != 2 or call["alpha"] != 1 or torch.is_grad_enabled() or not private.is_in_backward():
             return None
         first, second = call.tensors
-        if Geometry.of(first) != Geometry.of(second) or any(each.nbytes != each.untyped_storage().nbytes() for each in call.tensors):
+        if Geometry.of(first) != Geometry.of(second) or any(
+            each.nbytes != each.untyped_storage().nbytes() for each in call.tensors
+        ):
             return None
         if any(each.terms and Geometry.of(next(iter(each.terms.values()))) != Geometry.of(first) for each in places):
             return None
-        terms, more = (dict(place.terms) or {min(place.holders): each} for each, place in zip(call.tensors, places, strict=True))
+        terms, more = (
+            dict(place.terms) or {min(place.holders): each} for each, place in zip(call.tensors, places, strict=True)
+        )
         for rank, term in more.items():
             terms[rank] = self._run_on(rank, Call(call.op, (terms[rank], term), {})) if rank in terms else term
         if len(terms) == 1:
@@ -154,7 +166,11 @@ class Relay(private.Mode):
             return self.at(tensor, rank)
         source, own = min(place.holders), None
         if self._group.rank in (source, rank):
-            own = _real(tensor) if self._group.rank == source else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            own = (
+                _real(tensor)
+                if self._group.rank == source
+                else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            )
             self._group.hand_over(own, source, rank)
         return own
 
@@ -204,6 +220,6 @@ def _drawing(call: Call) -> Iterator[None]:
     usual = torch.cuda.default_generators[torch.cuda.current_device()] if is_cuda else torch.default_generator
     generator = call.get("generator") or usual
     with private.without_modes():
-        state = generator.get_state().numpy()
+        state = generator.get_state().numpy().tobytes()
     yield
     generator.manual_seed(int.from_bytes(hashlib.blake2b(state, digest_size=8).digest(), "little"))

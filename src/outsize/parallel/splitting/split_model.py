@@ -51,8 +51,13 @@ class SplitModel:
     def _plan(self, forward: Callable[[], object], weight_bytes: list[int]) -> tuple[dict[str, int], list[list[int]]]:
         costs, size = balancing.measure(forward, self._units, self._weights), self._group.size
         if len(costs) <= size:
-            raise ValueError(f"The model's {len(costs) - 1} {self._units.what} are too few for {size} processes. Ask for fewer.")
-        ranks, readers = balancing.balanced(costs, weight_bytes, size, weighs_time=self._is_concurrent), defaultdict(set)
+            raise ValueError(
+                f"The model's {len(costs) - 1} {self._units.what} are too few for {size} processes. Ask for fewer."
+            )
+        ranks, readers = (
+            balancing.balanced(costs, weight_bytes, size, weighs_time=self._is_concurrent),
+            defaultdict(set),
+        )
         for unit, cost in costs.items():
             for number in cost.weights:
                 readers[number].add(ranks[unit])
@@ -92,7 +97,9 @@ class SplitModel:
         with ExitStack() as outside:
             if private.is_active(Relay):
                 outside.enter_context(private.without_the_innermost_mode())
-            return private.map_leaves(lambda leaf: self._relay.everywhere(leaf) if isinstance(leaf, Tensor) else leaf, tree, lambda _: False)
+            return private.map_leaves(
+                lambda leaf: self._relay.everywhere(leaf) if isinstance(leaf, Tensor) else leaf, tree, lambda _: False
+            )
 
     def at(self, tensor: Tensor, rank: int) -> Tensor | None:
         return self._relay.at(tensor, rank)
@@ -102,7 +109,9 @@ class SplitModel:
         if (running := private.running_node_number()) is None:
             unit = self._units.of([place.weight for place in places if place.weight is not None])
             rank = self._ranks.get(unit)
-            rank = self._last_rank = self._units.rank_of_new(unit, self._last_rank, self._group.size) if rank is None else rank
+            rank = self._last_rank = (
+                self._units.rank_of_new(unit, self._last_rank, self._group.size) if rank is None else rank
+            )
         elif (at := bisect.bisect_left(self._node_numbers, running)) < len(self._node_numbers):
             rank = self._node_ranks[at]
         else:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from outsize.data.loading.dealing import Hand
 from outsize.memory.budget import Budget
@@ -40,7 +40,9 @@ class Split(Together):
         is_concurrent = bool(self._branches) or self._micro_batches > 1
         self._model = SplitModel(self.group, self.holdings, units, is_concurrent=is_concurrent)
         moments = 1 if "SGD" in type(getattr(learner.optimizer, "inner", learner.optimizer)).__name__ else 2
-        self._model.deal_out(self.state_tensors(), self._rehearse, dict.fromkeys(map(id, learner.parameters), 2 + moments))
+        self._model.deal_out(
+            self.state_tensors(), self._rehearse, dict.fromkeys(map(id, learner.parameters), 2 + moments)
+        )
         self.share_out_the_optimizer({id(each): self.holder_of(each) or 0 for each in learner.parameters})
         self._tell_of_micro_batches()
 
@@ -53,7 +55,11 @@ class Split(Together):
     def _leaving_no_trace(self) -> Iterator[None]:
         model, trained = self.learner.model, set(map(id, self.learner.parameters))
         buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
-        changing = [each for each in self.state_tensors() if id(each) not in trained and (is_keras(model) or not isinstance(each, nn.Parameter))]
+        changing = [
+            each
+            for each in self.state_tensors()
+            if id(each) not in trained and (is_keras(model) or not isinstance(each, nn.Parameter))
+        ]
         before = [(each, each.detach().clone()) for each in changing if 0 not in each.stride()]
         with self.learner.random_numbers_apart("rehearsal"):
             model.train()
@@ -73,14 +79,17 @@ class Split(Together):
             )
 
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
-        self.samples += (rows := rows_of(batch))
+        self.accounts.samples += (rows := rows_of(batch))
         count = min(rows, self._micro_batches)
         portions = [portion_of(batch, Hand(at, count)) for at in range(count)] if count > 1 else [(batch, rows)]
         with self._model.with_ghosts():
             outcomes = [self._forward(each) for each, _ in portions]
             with self._model.relaying():
                 stepped = self._backward(outcomes, [samples for _, samples in portions])
-            gradients = [None if each.grad is None else self._model.at(each.grad, self.updaters[id(each)]) for each in learner.parameters]
+            gradients = [
+                None if each.grad is None else self._model.at(each.grad, self.updaters[id(each)])
+                for each in learner.parameters
+            ]
             self._settle_new_buffers()
         for parameter, gradient in zip(learner.parameters, gradients, strict=True):
             parameter.grad = gradient
@@ -103,8 +112,13 @@ class Split(Together):
         if scaled:
             torch.autograd.backward(scaled)
         value = counting.weighted([float(loss.detach()) for loss in losses], shares)
-        parts = {name: counting.weighted([float(each.parts[name].detach()) for each in outcomes], shares) for name in outcomes[0].parts}
-        return Stepped(value, {name: torch.tensor(part, device="cpu") for name, part in parts.items()}, math.isfinite(value))
+        parts = {
+            name: counting.weighted([float(each.parts[name].detach()) for each in outcomes], shares)
+            for name in outcomes[0].parts
+        }
+        return Stepped(
+            value, {name: torch.tensor(part, device="cpu") for name, part in parts.items()}, math.isfinite(value)
+        )
 
     def _settle_new_buffers(self) -> None:
         """A forward pass may put another tensor in a buffer's place."""
@@ -121,7 +135,9 @@ class Split(Together):
                 outcome.output = None
             self._settle_new_buffers()
             names = ("loss", "count", "parts", "output", "target")
-            return dataclasses.replace(outcome, **{name: self._model.everywhere(getattr(outcome, name)) for name in names})
+            return dataclasses.replace(
+                outcome, **{name: self._model.everywhere(getattr(outcome, name)) for name in names}
+            )
 
     def result_of(self, tally: Tally) -> dict[str, float]:
         return self.group.announce(tally.result(), 0)

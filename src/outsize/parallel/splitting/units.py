@@ -87,12 +87,15 @@ class BranchCalls:
             found = [
                 module
                 for name, module in named
-                if module is not model and (isinstance(module, wanted) if isinstance(wanted, type) else fnmatch.fnmatchcase(str(name), wanted))
+                if module is not model
+                and (isinstance(module, wanted) if isinstance(wanted, type) else fnmatch.fnmatchcase(str(name), wanted))
             ]
             if not found:
                 raise ValueError(f"The model has no module {wanted!r}. It has {some([name for name, _ in named[1:]])}.")
             for module in found:
-                self._branches.update(map(id, module.children() if isinstance(module, nn.ModuleList | nn.ModuleDict) else [module]))
+                self._branches.update(
+                    map(id, module.children() if isinstance(module, nn.ModuleList | nn.ModuleDict) else [module])
+                )
         self._calls, self._depth = 0, 0
 
     @contextmanager

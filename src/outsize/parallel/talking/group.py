@@ -34,11 +34,12 @@ class Group:
 
     Attributes:
         seconds: Spent on `"communicating"` tensors and on `"waiting"` for short messages.
+        calls: That gather or add up.
         is_in_a_call: So this process is not the one that hangs.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.sent_bytes, self.is_in_a_call = rank, size, 0, False
+        self.rank, self.size, self.sent_bytes, self.calls, self.is_in_a_call = rank, size, 0, 0, False
         self.seconds = {"communicating": 0.0, "waiting": 0.0}
         self._store, self._timeout = store, timedelta(seconds=timeout)
         self._buffers: dict[torch.device, Tensor] = {}
@@ -97,7 +98,9 @@ class Group:
         if self.rank == source:
             self.broadcast([each.cpu() for each in encoder.tensors.values()], source)
             return tree
-        tensors = {name: torch.empty(shape, dtype=getattr(torch, kind), device="cpu") for name, (kind, shape) in kinds.items()}
+        tensors = {
+            name: torch.empty(shape, dtype=getattr(torch, kind), device="cpu") for name, (kind, shape) in kinds.items()
+        }
         self.broadcast(list(tensors.values()), source)
         return state_tree.decode(encoded, tensors)
 
@@ -105,6 +108,7 @@ class Group:
         frames = np.empty((self.size, len(own)), np.uint8)
         with self._calling("waiting"):
             self._backends["cpu"].allgather([list(torch.from_numpy(frames))], [torch.from_numpy(own)]).wait()
+        self.calls += 1
         self.sent_bytes += len(own) * (self.size - 1)
         return frames
 
@@ -117,9 +121,12 @@ class Group:
 
     def start_adding(self, packed: Tensor) -> Any:
         """For a tensor that cannot be evicted."""
+        self.calls += 1
         self.sent_bytes += 2 * packed.nbytes * (self.size - 1) // self.size
         with self._calling("communicating"):
-            return self._backends[packed.device.type].allreduce([torch.view_as_real(packed) if packed.is_complex() else packed])
+            return self._backends[packed.device.type].allreduce(
+                [torch.view_as_real(packed) if packed.is_complex() else packed]
+            )
 
     def finish(self, work: Any, activity: Literal["communicating", "waiting"] = "communicating") -> None:
         with self._calling(activity):
@@ -141,7 +148,9 @@ class Group:
             self.sent_bytes += packed.nbytes * gives
             backend = self._backends[packed.device.type]
             with self._calling(activity):
-                (backend.send if gives else backend.recv)([packed.view(torch.uint8)], target if gives else source, 0).wait()
+                (backend.send if gives else backend.recv)(
+                    [packed.view(torch.uint8)], target if gives else source, 0
+                ).wait()
 
         if tensor.nbytes >= SMALLEST_BLOCK:  # Tells waiting for the other from the transfer itself.
             transfer(torch.zeros(1, device="cpu"), "waiting")

@@ -20,12 +20,16 @@ from outsize.parallel.talking.watchdog import Watchdog
 # A short timeout for hangs must not count against the time to import and load.
 _LEAST_SECONDS_TO_ARRIVE, _SECONDS_BETWEEN_LOOKS = 120, 0.02
 
+# The names of those that this process has been in.
+meetings: list[str] = []
+
 
 @contextmanager
 def joined(seat: Seat, timeout: float) -> Iterator[Group]:
     patience = max(timeout, _LEAST_SECONDS_TO_ARRIVE)
     outer = seat.connect(timedelta(seconds=patience))
-    store = dist.PrefixStore(_meet(dist.PrefixStore("outsize", outer), seat, patience), outer)
+    meetings.append(_meet(dist.PrefixStore("outsize", outer), seat, patience))
+    store = dist.PrefixStore(meetings[-1], outer)
     with ExitStack() as stack:
         if interface := seat.interface():
             chosen = {name: os.environ.get(name, interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
@@ -62,7 +66,9 @@ def _meet(store: dist.Store, seat: Seat, patience: float) -> str:
             if store.check([f"greeting/{rank}"]):
                 store.set(f"answer/{store.get(f'greeting/{rank}').decode()}", name)
         if time.monotonic() > deadline:
-            raise RankError(f"Rank {some(missing)} has not joined in {patience:g} s. If it is only slow, raise `timeout`.")
+            raise RankError(
+                f"Rank {some(missing)} has not joined in {patience:g} s. If it is only slow, raise `timeout`."
+            )
         time.sleep(_SECONDS_BETWEEN_LOOKS)
     store.set(f"{name}/all", "here")
     return name

@@ -65,7 +65,9 @@ def launch(folder: Path, count: int, *, take_turns: bool = False, all_hear_signa
 def _start(folder: Path, rank: int, count: int, port: int, *, take_turns: bool) -> subprocess.Popen[bytes]:
     cores = usable_cores()
     threads = cores if take_turns else max(1, cores // count)
-    threads = min(threads, int(stated) if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else threads) or 1
+    threads = (
+        min(threads, int(stated) if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else threads) or 1
+    )
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
     environment = offspring.environment(threads) | {name: str(value) for name, value in places.items()}
     environment |= {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -85,9 +87,8 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> BaseExcepti
     deadline = None
     while True:
         codes = [process.poll() for process in processes]
-        if any(codes) or any(folder.glob("failed-*")):
-            if failure := _cause(codes, folder):
-                return failure
+        if failure := _cause(codes, folder):
+            return failure
         if all(code is not None for code in codes):
             return RankError("The processes have lost touch with this one.") if any(codes) else None
         if deadline is None and len(list(folder.glob("done-*"))) == len(processes):
@@ -99,7 +100,11 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> BaseExcepti
 
 def _cause(codes: list[int | None], folder: Path) -> BaseException | None:
     """One process's own error or death, before what the others say of it."""
-    errors = {rank: parcels.read(folder / f"error-{rank}") for rank in range(len(codes)) if (folder / f"failed-{rank}").exists()}
+    errors = {
+        rank: parcels.read(folder / f"error-{rank}")
+        for rank in range(len(codes))
+        if (folder / f"failed-{rank}").exists()
+    }
     if own := [error for error in errors.values() if not isinstance(error, RankError)]:
         return own[0]
     for rank, code in enumerate(codes):

@@ -1,6 +1,7 @@
 """Handing a job to processes that this one starts, in a private folder. They map its large arrays, and share them."""
 
 import mmap
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -95,6 +96,7 @@ class Habits:
             if holder.fp32_precision != precision:
                 holder.fp32_precision = precision
         if self._keras:
+            os.environ["KERAS_BACKEND"] = "torch"
             import keras
 
             keras.config.set_floatx(self._keras[0])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import psutil
+import torch
 import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
@@ -20,6 +21,7 @@ class Seat:
         local_size: How many processes share this machine's memory, this one included.
         address: Of the machine that has the store.
         connect: Gives the store in which the processes meet, within some time.
+        gpu: If a scheduler has chosen one.
     """
 
     rank: int
@@ -28,6 +30,7 @@ class Seat:
     local_size: int
     address: str
     connect: Callable[[timedelta], dist.Store]
+    gpu: torch.device | None = None
 
     @staticmethod
     def from_environment() -> "Seat | None":

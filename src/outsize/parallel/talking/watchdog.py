@@ -50,9 +50,14 @@ class Watchdog:
                 time.sleep(0.05)
         silent = [rank for rank in range(self._group.size) if rank not in reports and rank != self._group.rank]
         is_late = "timed out" in str(error).lower()
-        waited = f"Rank {self._group.rank} has waited for {timeout:g} s. If the run is only slow, raise `timeout`. " * is_late
+        waited = (
+            f"Rank {self._group.rank} has waited for {timeout:g} s. If the run is only slow, raise `timeout`. "
+            * is_late
+        )
         for culprit in (_RAISED, *[_BUSY] * (is_late and not silent)):
-            if rank_and_text := next(((rank, text) for rank, (state, text) in reports.items() if state == culprit), None):
+            if rank_and_text := next(
+                ((rank, text) for rank, (state, text) in reports.items() if state == culprit), None
+            ):
                 return f"{waited}Rank {rank_and_text[0]} {culprit}:\n{rank_and_text[1].rstrip()}"
         if silent:
             return f"{waited}Rank {some(silent)} gives no sign of life: it has died, is frozen or is cut off."
@@ -72,5 +77,7 @@ class Watchdog:
             return
         self._report(_WAITING if self._group.is_in_a_call else _BUSY, stack := stack_of(self._watched))
         if not self._is_over.wait(_SECONDS_TO_LEAVE):
-            print(f"The run has failed, so rank {self._group.rank} ends. It was at:\n{stack}", file=sys.stderr, flush=True)
+            print(
+                f"The run has failed, so rank {self._group.rank} ends. It was at:\n{stack}", file=sys.stderr, flush=True
+            )
             os._exit(EXIT_CODE)

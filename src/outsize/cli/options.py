@@ -1,0 +1,78 @@
+"""The options that commands share, and their checks."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outsize.memory.sizes import parse_limit
+from outsize.training.durations import seconds_of
+
+
+def _checked_limit(limit: str) -> str:
+    try:
+        parse_limit(limit)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+    return limit
+
+
+def checked_time(time: str | None) -> str | None:
+    try:
+        if time is not None:
+            seconds_of("It", time)
+    except ValueError as error:
+        raise typer.BadParameter(str(error).replace("`", "")) from None
+    return time
+
+
+def checked_picture(path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter(f"{path} has to end in .png, .svg or .pdf.")
+    if path and not path.parent.is_dir():
+        raise typer.BadParameter(f"The folder {path.parent} does not exist.")
+    if path and not importlib.util.find_spec("matplotlib"):
+        raise typer.BadParameter('It needs matplotlib: pip install "outsize[plot]"')
+    return path
+
+
+def _checked_network(network: str) -> str:
+    from outsize.parallel.scaling import Network
+
+    with as_wrong_call():
+        Network.parse(network)
+    return network
+
+
+@contextmanager
+def as_wrong_call() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise typer.BadParameter(
+            re.sub(r"`(\w+)`", lambda name: "--" + name[1].replace("_", "-"), str(error))
+        ) from None
+
+
+JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="Such as 8GiB, 80% or +256MiB.")]
+SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory the limit is for: cpu or cuda.")]
+HostLimit = Annotated[
+    str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the process itself.")
+]
+Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]
+Processes = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Share each batch among this many. They share the limit.")
+]
+Timeout = Annotated[
+    str, typer.Option(callback=checked_time, metavar="TIME", help="How long to wait for another process.")
+]
+NetworkRate = Annotated[
+    str, typer.Option(callback=_checked_network, metavar="RATE", help="Such as 10Gbit or 100Mbit,20ms.")
+]

@@ -1,0 +1,130 @@
+"""`spark.predict`: a model's output as a new column."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyspark.sql import types
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from outsize.data.arrays import read_in
+from outsize.data.errors import DataError, check_count
+from outsize.data.loading.tuning import usable_cores
+from outsize.data.moving import moved
+from outsize.data.picking import Picker, Picks
+from outsize.data.shaping import Shaping
+from outsize.memory.budget import budget
+from outsize.memory.sizes import parse_limit
+from outsize.nn.keras_models import is_keras
+from outsize.spark import shipping
+from outsize.spark.columns import column, picks_of
+
+_PREFIX = "outsize_input_"
+
+
+def predict(
+    model: nn.Module,
+    dataframe: Any,
+    *,
+    input: str | Sequence[str],
+    output: str = "prediction",
+    batch_size: int = 256,
+    transform: Callable[[Any], Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    memory: int | str = "auto",
+    device: str | torch.device | None = None,
+) -> Any:
+    """The DataFrame with one more column: the model's output for each row, as a flat array of floats.
+
+    ```python
+    scored = outsize.spark.predict(run.model, frame, input="features")
+    ```
+
+    Args:
+        model: A torch module or a Keras model. It runs in evaluation mode, and gives a tensor or a list with a
+            row for each sample.
+        input: A column, or several to join into a vector, as for `spark.fit`.
+        output: The new column's name.
+        batch_size: The most rows that go through at once.
+        transform: Makes a sample of a sample, which is a dict with the key `"input"`.
+        collate_fn: Makes a batch of such samples. For arrays of varying length, give `outsize.data.unstacked`.
+        memory: For each task. By default its part of `spark.executor.pyspark.memory`, or of what its machine has.
+        device: By default, the GPU that Spark has given to the task, if any.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`predict` takes a model and then a DataFrame, not an object of type {type(model).__name__}.")
+    picks = picks_of(dataframe, input)
+    check_count("batch_size", batch_size, least=1)
+    parse_limit(memory)
+    if output in dataframe.columns:
+        raise ValueError(f"The DataFrame has a column {output!r:.60} already. Give `output` another name.")
+    settings = dataframe.sparkSession.conf
+    cores = int(settings.get("spark.executor.cores", "0")), int(settings.get("spark.task.cpus", "1"))
+    task = shipping.packed(
+        functools.partial(_scored, model, picks, output, batch_size, transform, collate_fn, memory, device, cores)
+    )
+    schema = types.StructType([*dataframe.schema, types.StructField(output, types.ArrayType(types.FloatType()))])
+    inputs = {f"{_PREFIX}{at}": column(dataframe, name) for at, name in enumerate(picks.fields)}
+    return dataframe.withColumns(inputs).mapInArrow(functools.partial(_run, task), schema)
+
+
+def _run(task: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
+    return shipping.unpacked(task)(batches)
+
+
+def _scored(
+    model: nn.Module,
+    picks: Picks,
+    output: str,
+    batch_size: int,
+    transform: Callable[[Any], Any] | None,
+    collate_fn: Callable[[list[Any]], Any] | None,
+    memory: int | str,
+    device: str | torch.device | None,
+    cores: tuple[int, int],
+    batches: Iterator[Any],
+) -> Iterator[Any]:
+    place = torch.device("cpu") if str(device) == "cpu" else shipping.task_gpu() or torch.device(device or "cpu")
+    if memory == "auto" and place.type == "cpu":
+        memory = shipping.task_limit() or f"{80 * min(1, cores[1] / (cores[0] or usable_cores())):.6f}%"
+    scope, picker, shaping = (
+        budget(memory, device=place),
+        Picker(picks, None, unwraps=False),
+        Shaping(),
+    )
+    with scope:
+        model.eval().to(place)
+    for batch in batches:
+        names = [f"{_PREFIX}{at}" for at in range(len(picks.fields))]
+        for part in (batch.slice(at, batch_size) for at in range(0, len(batch), batch_size)):
+            with scope, torch.no_grad():
+                rows = part.select(names).rename_columns(picks.fields).to_pylist()
+                samples = [read_in(shaping.shape(picker.pick(row, "a row"), "a row", None)) for row in rows]
+                inputs = moved(_collated(list(map(transform, samples)) if transform else samples, collate_fn), place)
+                column = _as_column(model(inputs, training=False) if is_keras(model) else model(inputs), len(part))
+            yield part.drop_columns(names).append_column(output, column)
+
+
+def _collated(samples: list[Any], collate_fn: Callable[[list[Any]], Any] | None) -> Any:
+    try:
+        batch = (collate_fn or default_collate)(samples)
+    except RuntimeError as error:
+        raise DataError(
+            f"The rows cannot be stacked: {error}. Give a `collate_fn`, such as `outsize.data.unstacked`."
+        ) from error
+    return batch["input"] if isinstance(batch, Mapping) else batch
+
+
+def _as_column(outputs: Any, rows: int) -> Any:
+    if not isinstance(outputs, Tensor | list) or len(outputs) != rows:
+        raise TypeError(f"For {rows} rows, the model has to give a tensor or a list with {rows} entries.")
+    arrays = (
+        outputs.float().cpu().reshape(rows, -1).numpy()
+        if isinstance(outputs, Tensor)
+        else [each.float().cpu().reshape(-1).numpy() for each in outputs]
+    )
+    return pa.ListArray.from_arrays(np.cumsum([0, *map(len, arrays)], dtype=np.int32), np.concatenate(arrays))

@@ -1,0 +1,115 @@
+"""One task of the barrier stage."""
+
+import dataclasses
+import pickle
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import pyarrow as pa
+import torch.distributed as dist
+from pyspark import BarrierTaskContext
+
+from outsize.data.loading.loader import Loader, loader_with
+from outsize.data.picking import Picks
+from outsize.memory.sizes import MIB
+from outsize.memory.tiers.disk import choose_folder
+from outsize.parallel.errors import RankError
+from outsize.parallel.member import Means, Member
+from outsize.parallel.spread import Spread
+from outsize.parallel.talking.launching import private_folder
+from outsize.parallel.talking.seat import LOOPBACK, Seat, host_store
+from outsize.spark import shipping
+from outsize.spark.rows import Spool
+from outsize.training.job import FOR_THE_LOADER, Job
+from outsize.weights.checkpoints import WEIGHTS
+from outsize.workflows import many
+from outsize.workflows.course import Course
+
+RESULT_SCHEMA = "piece binary"
+_PIECE_BYTES = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """
+    Attributes:
+        picks: `None` if the job has data of its own.
+        options: For `data.open`.
+        frames: 2 if there is one to validate on.
+    """
+
+    job: Job
+    course: Course
+    spread: Spread
+    means: Means
+    wants_cpu: bool
+    picks: Picks | None
+    options: dict[str, Any]
+    frames: int
+
+
+def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
+    """The first task gives the `Run`, and then the weights in pieces unless the run folder has them."""
+    context = BarrierTaskContext.get()
+    try:
+        for piece in _train(shipping.unpacked(parts), batches, context):
+            yield pa.record_batch({"piece": pa.array([piece], pa.binary())})
+    except RankError:
+        raise
+    except Exception:
+        raise RankError(f"Rank {context.partitionId()} has failed:\n{traceback.format_exc()}") from None
+
+
+def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iterator[bytes]:
+    with private_folder(choose_folder(assignment.means.terms.spill_dir)) as folder:
+        spools = [Spool(folder / f"rows-{number}.parquet", number) for number in range(assignment.frames)]
+        for batch in batches:
+            for spool in spools:
+                spool.add(batch)
+        seat, means = _seat(context, wants_cpu=assignment.wants_cpu), assignment.means
+        if means.terms.limit == "auto" and not seat.gpu and (limit := shipping.task_limit()):
+            means = dataclasses.replace(means, terms=means.terms._replace(limit=limit * seat.local_size))
+        with means.taking(seat) as member:
+            job = _with_rows(assignment, spools, member) if spools else assignment.job
+            run = many.train_as_member(job, assignment.course, assignment.spread, member)
+        if seat.rank:
+            return
+        if run.weights_path:
+            yield pickle.dumps(dataclasses.replace(run, model=None))  # type: ignore[arg-type]
+            return
+        yield pickle.dumps(many.without_model(run, folder / WEIGHTS, member.scope))
+        with (folder / WEIGHTS).open("rb") as file:
+            yield from iter(lambda: file.read(_PIECE_BYTES), b"")
+
+
+def _seat(context: Any, *, wants_cpu: bool) -> Seat:
+    rank, hosts = (
+        context.partitionId(),
+        [each.address.rpartition(":")[0] or each.address for each in context.getTaskInfos()],
+    )
+    address = LOOPBACK if len(set(hosts)) == 1 else hosts[0].strip("[]")
+    hosted = None if rank else host_store(address)
+    port = int(context.allGather(str(hosted.port) if hosted else "")[0])
+
+    def connect(timeout: timedelta) -> dist.Store:
+        return hosted or dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
+
+    local = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    return Seat(rank, len(hosts), *local, address, connect, None if wants_cpu else shipping.task_gpu())
+
+
+def _with_rows(assignment: Assignment, spools: list[Spool], member: Member) -> Job:
+    assert assignment.picks
+    job, options, loaders = assignment.job, dict(assignment.options), list[Loader]()
+    for spool in spools:
+        records, hand = spool.open(member.group, assignment.picks, options)
+        options |= {"classes": records.classes} if records.classes else {}
+        settings = dataclasses.replace(job, data=records, validation=None, metrics=None).loading[0]
+        loaders.append(loader_with(settings, hand=hand, shuffle=settings.shuffle and not loaders))
+    defaults = {name: getattr(Job, name) for name in FOR_THE_LOADER if name != "seed"}
+    return dataclasses.replace(
+        job, data=loaders[0], validation=loaders[1] if loaders[1:] else job.validation, **defaults
+    )
