@@ -35,7 +35,7 @@ def block(inputs, outputs):
 
 
 def cnn(**changes):
-    """15 samples in batches of 7 leave the last to one process, and the head's norm sees one row in some."""
+    """16 samples in batches of 7 leave a third process nothing of the last, and the others one row each."""
 
     def build():
         head = [nn.Flatten(), nn.Linear(6 * 16, 200), nn.BatchNorm1d(200, affine=False), nn.Linear(200, 200)]

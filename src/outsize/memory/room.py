@@ -9,7 +9,9 @@ from outsize.memory import machine, private
 from outsize.memory.engine import CPU, engine
 from outsize.memory.geometry import bytes_of, new_storage
 from outsize.memory.pager import Pager
-from outsize.memory.sizes import SMALLEST_BLOCK, parse_limit
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK, parse_limit
+
+_WORTH_RELEASING = 8 * MIB
 
 
 def room_bytes() -> int:
@@ -60,6 +62,14 @@ def fixed_buffer(nbytes: int, device: torch.device) -> Tensor:
         if block := pager.use(buffer):
             pager.leave_in_place(block)
         return buffer
+
+
+def release_before_a_peak(nbytes: int) -> None:
+    """Give freed memory back to the system if that much more would be a new peak. The limit may be far off."""
+    pager = _bounded_host() if nbytes >= _WORTH_RELEASING else None
+    if pager and pager.used_bytes() + nbytes > pager.tier.high_water_bytes():
+        with engine().exclusively():
+            pager.tier.release_unused()
 
 
 def enclosing_limit() -> int | None:

@@ -33,7 +33,9 @@ from outsize.weights.checkpoints import WEIGHTS
 from outsize.workflows import many
 from outsize.workflows.course import Course
 
-_OWN_FAILURE = re.compile(r"RankError: (Rank \d+ has failed:\n.*?)(?=\n\s+(?:SQLSTATE|at org\.apache\.spark)|\Z)", re.DOTALL)
+_OWN_FAILURE = re.compile(
+    r"RankError: (Rank \d+ has failed:\n.*?)(?=\n\s+(?:SQLSTATE|at org\.apache\.spark)|\Z)", re.DOTALL
+)
 
 
 def fit(

@@ -24,6 +24,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None) -> None:
         super().__init__(file, 5, buffer_callback)
+        if getattr(main := sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__":
+            cloudpickle.register_pickle_by_value(main)  # The script, in a process that `multiprocessing` has started.
         self._globals = {id(generator): name for name, generator in global_generators().items()}
 
     def reducer_override(self, value: Any) -> Any:

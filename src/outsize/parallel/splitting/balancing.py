@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Cost:
         kept_bytes: Its results that the backward pass needs.
         first_input_bytes: What is copied if a stage begins here.
         weights: The numbers of those that it reads.
+        new_weights: Those that no earlier unit has read. Its process holds them.
     """
 
     seconds: float = 0.0
@@ -33,6 +34,14 @@ class Cost:
     first_input_bytes: int = 0
     largest_bytes: int = 0
     weights: set[int] = field(default_factory=set)
+    new_weights: set[int] = field(default_factory=set)
+
+
+class WeightBytes(NamedTuple):
+    """What a weight takes in its holder, with the optimizer's state, and in another process that reads it."""
+
+    held: int
+    borrowed: int
 
 
 class _Needed(Exception):
@@ -43,6 +52,7 @@ class _Meter(private.Mode):
     def __init__(self, units: Units, weights: list[Tensor]) -> None:
         super().__init__()
         self.costs, self._units = defaultdict[str, Cost](Cost, {TRUNK: Cost()}), units
+        self._seen: set[int] = set()
         self._numbers = {private.storage_id(each.untyped_storage()): at for at, each in enumerate(weights)}
 
     def __torch_dispatch__(
@@ -65,9 +75,11 @@ class _Meter(private.Mode):
                 torch.cuda.synchronize()
             if private.storage_id(result.untyped_storage()) not in self._numbers:
                 vars(result.untyped_storage()).setdefault("made_by", cost)
-            cost.largest_bytes = max(cost.largest_bytes, result.nbytes)
         cost.seconds += time.perf_counter() - started
+        cost.largest_bytes = max([cost.largest_bytes, *(each.nbytes for each in (*call.tensors, *tensors_in(results)))])
         cost.weights.update(weights)
+        cost.new_weights.update(set(weights) - self._seen)
+        self._seen.update(weights)
         return results
 
     def note_kept(self, tensor: Tensor) -> None:
@@ -102,7 +114,9 @@ def measure(forward: Callable[[], object], units: Units, weights: list[Tensor]) 
     return attempt(keeps=True)
 
 
-def balanced(costs: dict[str, Cost], weight_bytes: list[int], size: int, *, weighs_time: bool) -> dict[str, int]:
+def balanced(
+    costs: dict[str, Cost], weight_bytes: list[WeightBytes], size: int, *, weighs_time: bool
+) -> dict[str, int]:
     """The process of each unit, such that the largest share of memory, or of memory and time, is least."""
 
     def runs(most: float) -> list[list[str]]:
@@ -127,14 +141,18 @@ def balanced(costs: dict[str, Cost], weight_bytes: list[int], size: int, *, weig
 
 
 class _Stage:
-    def __init__(self, first: Cost, weight_bytes: list[int]) -> None:
+    def __init__(self, first: Cost, weight_bytes: list[WeightBytes]) -> None:
         self.seconds, self._held_bytes, self._largest_bytes = 0.0, first.first_input_bytes, 0
         self._weights, self._weight_bytes = set[int](), weight_bytes
         self.add(first)
 
     def add(self, cost: Cost) -> None:
         self.seconds += cost.seconds
-        self._held_bytes += cost.kept_bytes + sum(self._weight_bytes[each] for each in cost.weights - self._weights)
+        for number in cost.weights - self._weights:
+            self._held_bytes += (
+                self._weight_bytes[number].held if number in cost.new_weights else self._weight_bytes[number].borrowed
+            )
+        self._held_bytes += cost.kept_bytes
         self._largest_bytes = max(self._largest_bytes, cost.largest_bytes)
         self._weights |= cost.weights
 

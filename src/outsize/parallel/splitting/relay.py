@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
+from outsize.memory import private, room
 from outsize.memory.calls import Call, describe, replace
 from outsize.memory.geometry import Geometry, bytes_of
 from outsize.memory.sizes import SMALLEST_BLOCK
@@ -27,6 +27,8 @@ from outsize.parallel.talking.group import Group
 
 _ADD = torch.ops.aten.add.Tensor
 _MOST_OUTLINES = 100_000
+# Of its arguments' size, what an operation takes for its results and its workspace.
+_USUAL_COPIES = 2
 
 
 @dataclass(eq=False)
@@ -59,13 +61,15 @@ class Relay(private.Mode):
     """
     Args:
         route: Gives the process for an operation on ghosts that are in those places.
-        defers_sums: Gradients from several processes are added when the sum is needed, so that none waits before.
+        is_concurrent: The processes compute at the same time, so none is to wait for another sooner than it must:
+            copies are kept for the backward pass, and gradients from several are added only when the sum is needed.
     """
 
-    def __init__(self, group: Group, route: Callable[[list[Whereabouts]], int], *, defers_sums: bool) -> None:
+    def __init__(self, group: Group, route: Callable[[list[Whereabouts]], int], *, is_concurrent: bool) -> None:
         super().__init__()
-        self._group, self._route, self._defers_sums = group, route, defers_sums
+        self._group, self._route, self._is_concurrent = group, route, is_concurrent
         self._outlines: dict[Hashable, Any] = {}
+        self._borrowed: list[tuple[Whereabouts, int]] = []
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -87,7 +91,7 @@ class Relay(private.Mode):
                 return call.run()
         if not all(map(whereabouts, call.written())):
             return self._run_everywhere(call)
-        if self._defers_sums and func is _ADD and (total := self._deferred_sum(call, places)) is not None:
+        if self._is_concurrent and func is _ADD and (total := self._deferred_sum(call, places)) is not None:
             return total
         return self._run_on(self._route(places), call)
 
@@ -108,6 +112,10 @@ class Relay(private.Mode):
 
     def _run_on(self, rank: int, call: Call) -> Any:
         is_here, written, results = rank == self._group.rank, call.written(), None
+        if not self._is_concurrent:
+            self._drop_copies(rank, call)
+            if is_here:
+                room.release_before_a_peak(_USUAL_COPIES * sum(each.nbytes for each in call.tensors))
         arguments = {
             id(each): self._argument(each, rank, is_written=any(each is w for w in written)) for each in call.tensors
         }
@@ -158,6 +166,17 @@ class Relay(private.Mode):
         return haunt(ghost(Geometry.of(first), first.nbytes, first.device), Whereabouts(set(), None, terms=terms))
 
     # Sending values
+
+    def _drop_copies(self, rank: int, call: Call) -> None:
+        """Those that the last operation has borrowed and this one does not need. Backward fetches them anew."""
+        places = [place for place in map(whereabouts, call.tensors) if place and place.weight is None]
+        borrowed, self._borrowed = self._borrowed, [(place, rank) for place in places if rank not in place.holders]
+        for place, holder in borrowed:
+            if holder == rank and place in places:
+                self._borrowed.append((place, holder))
+            elif len(place.holders) > 1:
+                place.holders.discard(holder)
+                place.values = place.values if self._group.rank in place.holders else None
 
     def _argument(self, tensor: Tensor, rank: int, *, is_written: bool) -> Any:
         place = whereabouts(tensor)

@@ -29,7 +29,7 @@ class SplitModel:
 
     def __init__(self, group: Group, holdings: Holdings, units: Units, *, is_concurrent: bool) -> None:
         self._group, self._holdings, self._units, self._is_concurrent = group, holdings, units, is_concurrent
-        self._relay = Relay(group, self._route, defers_sums=is_concurrent)
+        self._relay = Relay(group, self._route, is_concurrent=is_concurrent)
         self._weights: list[Tensor] = []
         self._ranks: dict[str, int] = {}
         self._readers: list[list[int]] = []
@@ -43,12 +43,17 @@ class SplitModel:
         """
         self._weights, plan = separable(tensors), None
         if self._group.rank == 0:
-            plan = self._plan(forward, [each.nbytes * copies.get(id(each), 1) for each in self._weights])
+            plan = self._plan(
+                forward,
+                [balancing.WeightBytes(each.nbytes * copies.get(id(each), 1), each.nbytes) for each in self._weights],
+            )
         self._ranks, self._readers = self._group.announce(plan, 0)
         for number, (weight, readers) in enumerate(zip(self._weights, self._readers, strict=True)):
             self._holdings.give(weight, readers[0] if readers else number % self._group.size)
 
-    def _plan(self, forward: Callable[[], object], weight_bytes: list[int]) -> tuple[dict[str, int], list[list[int]]]:
+    def _plan(
+        self, forward: Callable[[], object], weight_bytes: list[balancing.WeightBytes]
+    ) -> tuple[dict[str, int], list[list[int]]]:
         costs, size = balancing.measure(forward, self._units, self._weights), self._group.size
         if len(costs) <= size:
             raise ValueError(

@@ -1,0 +1,166 @@
+"""Several processes under `torchrun` against one, whose own tests compare it with plain PyTorch."""
+
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import filelock
+import models
+import numpy as np
+import pytest
+import scenarios
+import torch
+import torch.nn.functional as F
+
+import outsize
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    """By the scenario and the rank. It runs once, whichever of pytest's workers asks first."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if base.name.startswith("popen-") else base) / "scenarios"
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            folder.mkdir()
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            command = [*torchrun, "--nproc-per-node=3", Path(scenarios.__file__), folder]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            assert done.returncode == 0, done.stderr[-5000:]
+    results = [pickle.loads((folder / f"rank-{rank}").read_bytes()) for rank in range(3)]
+
+    def result(name, rank=0):
+        if isinstance(results[rank][name], Exception):
+            raise results[rank][name]
+        return results[rank][name]
+
+    return result
+
+
+def alone(job, steps=4):
+    return scenarios.summary(outsize.fit(job, steps=steps))
+
+
+def assert_alike(got, expected, tolerance=1e-9):
+    np.testing.assert_allclose(got["losses"], expected["losses"], rtol=0, atol=tolerance)
+    for own, other in zip(got["weights"], expected["weights"], strict=True):
+        np.testing.assert_allclose(own, other, rtol=0, atol=tolerance)
+    for step, metrics in expected["validations"].items():
+        assert got["validations"][step] == pytest.approx(metrics, abs=max(tolerance, 1e-6))
+
+
+@pytest.mark.parametrize(("job", "way", "count"), scenarios.EQUAL)
+def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way, count):
+    expected = alone(scenarios.JOBS[job]())
+    for rank in range(count):
+        assert_alike(found((job, way, count), rank), expected, 1e-5 if job == "keras" else 1e-9)
+
+
+@pytest.mark.parametrize("job", ["cnn", "unet", "language"])
+def test_branches_need_not_be_independent_to_be_right(found, job):
+    assert_alike(found(f"{job} in branches"), alone(scenarios.JOBS[job]()))
+
+
+def test_the_ranks_tell_who_had_which_samples(found):
+    ranks = found(("cnn", "processes", 3))["ranks"]
+    assert [(each.rank, each.device, each.samples) for each in ranks] == [(0, "cpu", 10), (1, "cpu", 7), (2, "cpu", 6)]
+    assert all(each.computing_seconds > 0 < each.waiting_seconds and each.sent_bytes for each in ranks)
+
+
+def test_dropout_does_not_depend_on_the_split(found):
+    two, three = found("dropout in stages")
+    assert_alike(two, three)
+    assert abs(two["losses"] - alone(models.cnn())["losses"]).min() > 1e-3
+
+
+def test_resuming_changes_no_bit(found):
+    assert_alike(found("dropout resumed"), found("dropout unbroken"), 0)
+
+
+def test_a_checkpoint_of_n_processes_goes_on_with_m(found):
+    assert_alike(got := found("from N to M"), expected := alone(scenarios.validated(), 10))
+    best = models.LanguageModel().double()
+    outsize.load_weights(best, got["folder"] / "best.safetensors")
+    step = min(got["validations"], key=lambda step: got["validations"][step]["loss"])
+    torch.testing.assert_close(best.state_dict(), outsize.fit(scenarios.validated(), steps=step).model.state_dict())
+    assert len(expected["losses"]) == 10
+
+
+def test_so_does_that_of_a_keras_model_which_is_also_saved_whole(found):
+    import keras
+
+    assert_alike(got := found("Keras from N to M"), expected := alone(models.keras_job()), 1e-5)
+    saved = keras.saving.load_model(got["folder"] / "model.keras")
+    for own, other in zip(saved.get_weights(), expected["weights"], strict=True):
+        np.testing.assert_allclose(own, other, atol=1e-5)
+    assert all(np.any(each.numpy()) for each in saved.optimizer.variables if "kernel" in each.name)
+
+
+def test_micro_batches_say_where_they_change_the_result(found):
+    assert "batch norms" in found("micro-batches and norms")["notes"][0]
+    assert found(("language", "micro-batches", 3))["notes"] == []
+
+
+@pytest.mark.parametrize("way", ["processes", "stages"])
+def test_a_nan_in_one_processs_samples_stops_all(found, way):
+    for rank in range(3):
+        assert found(("not finite", way), rank)["reason"] == "non-finite"
+    assert "step 2 is nan: the batch has values that are not finite" in found(("not finite", way))["notes"][-1]
+
+
+@pytest.mark.parametrize("way", ["optimizer", "stages"])
+def test_an_overflow_in_one_process_makes_all_skip_the_step(found, way):
+    several, one = found(("overflow", way))
+    np.testing.assert_equal(several["weights"], one["weights"])
+
+
+def test_diloco_is_the_papers_algorithm(found):
+    job = models.wide()
+    torch.manual_seed(job.seed)
+    anchor = job.model()
+    outer = torch.optim.SGD(anchor.parameters(), 0.7, momentum=0.5, nesterov=True)
+    copies = [copy.deepcopy(anchor) for _ in range(3)]
+    optimizers, loader = [models.sgd(each.parameters()) for each in copies], outsize.Loader(job.data, 4, shuffle=True)
+    for _ in range(2):
+        for inputs, targets in loader:
+            for model, optimizer, rows in zip(copies, optimizers, torch.arange(4).tensor_split(3), strict=True):
+                optimizer.zero_grad()
+                F.mse_loss(model(inputs[rows]), targets[rows]).backward()
+                optimizer.step()
+        for start, *ends in zip(anchor.parameters(), *(each.parameters() for each in copies), strict=True):
+            start.grad = (start - sum(ends) / 3).detach()
+        outer.step()
+        for model in copies:
+            model.load_state_dict(anchor.state_dict())
+    for own, other in zip(found("islands", 2)["weights"], anchor.parameters(), strict=True):
+        np.testing.assert_allclose(own, other.detach(), atol=1e-12)
+    resumed = found("islands resumed")["losses"]
+    assert (len(resumed), list(resumed[:4])) == (6, list(found("islands")["losses"][:4]))
+
+
+@pytest.mark.parametrize("batches", scenarios.BATCHES)
+def test_a_loop_of_ones_own(found, batches):
+    expected = scenarios.own_loop(scenarios.BATCHES[batches])
+    assert_alike(found(("own loop", batches), 2), expected)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_predicting_in_stages(found, batch_size):
+    torch.testing.assert_close(*found(("predicted", batch_size), 1), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "advice"),
+    [
+        ("small batch", "A batch of 1 cannot keep 3 processes busy"),
+        ("L-BFGS", "needs all parameters in one process"),
+        ("no such branch", "no module 'tower'. It has 'trunk', 'towers'"),
+        ("other models", "and rank 1 another"),
+    ],
+)
+def test_refusals(found, scenario, advice):
+    assert advice in found(scenario)

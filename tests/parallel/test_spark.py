@@ -1,0 +1,136 @@
+"""On real Spark. `test_machines.py` has a cluster that loses a worker."""
+
+import os
+import shutil
+import sys
+
+import models
+import numpy as np
+import pytest
+import scenarios
+import torch
+import torch.nn.functional as F
+from test_one_answer import assert_alike
+from torch import nn
+
+import outsize
+
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java: apt install default-jre-headless"),
+    pytest.mark.filterwarnings("ignore"),
+]
+
+
+@pytest.fixture(scope="module")
+def spark():
+    from pyspark.sql import SparkSession
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+        patch.setenv("PYSPARK_PYTHON", sys.executable)
+        patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        builder = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false")
+        builder.config("spark.sql.shuffle.partitions", "3").config(
+            "spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1"
+        )
+        with builder.getOrCreate() as session:
+            yield session
+
+
+def lopsided(spark, columns):
+    """In four partitions, two of them empty, and not in the order of `id`."""
+    import pyarrow as pa
+
+    frame = spark.createDataFrame(pa.table({"id": range(len(next(iter(columns.values())))), **columns}))
+    return frame.repartition(4, frame.id < 3).sortWithinPartitions(-frame.id)
+
+
+def as_double(sample):
+    """A table's numbers are read as float32."""
+    return {
+        role: each.double() if (each := torch.as_tensor(value)).is_floating_point() else each
+        for role, value in sample.items()
+    }
+
+
+def never(*args, **kwargs):
+    raise AssertionError("The rows came to the driver.")
+
+
+def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch):
+    for make in (models.cnn, models.unet, models.language):
+        columns = [each.float() if each.is_floating_point() else each for each in make().data]
+        roles = ["input", "target", "weight"][: len(columns)]
+        frame = lopsided(spark, {role: each.tolist() for role, each in zip(roles, columns, strict=True)})
+        for name in ("collect", "toPandas", "toLocalIterator"):
+            monkeypatch.setattr(type(frame), name, never)
+        options = {"transform": as_double, "validation": 0.25}
+        run = outsize.spark.fit(
+            make(data=None, **options), frame, **dict(zip(roles, roles, strict=True)), order_by="id", steps=4
+        )
+        expected = outsize.fit(make(data=dict(zip(roles, columns, strict=True)), **options), steps=4)
+        assert len(run.ranks) == 2
+        assert_alike(scenarios.summary(run), scenarios.summary(expected))
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(1, 3)
+
+    def forward(self, sequences):
+        return self.head(torch.stack([each.sum(0, keepdim=True) for each in sequences]).float())
+
+
+def test_each_row_is_seen_once_an_epoch_and_predicted(spark, tmp_path):
+    """The arrays vary in length, the classes are names, and one worker has nothing to validate on."""
+    frame = lopsided(spark, {"values": [[n] * (n % 3 + 1) for n in range(11)], "kind.name": list("abcaaaaaaaa")})
+
+    def step(model, batch):
+        with (tmp_path / f"{model.training}-{os.getpid()}").open("a") as file:
+            print(*(int(each[0]) for each in batch["input"]), file=file)
+        return F.cross_entropy(model(batch["input"]), batch["target"])
+
+    options = {"optimizer": models.sgd, "batch_size": 11, "collate_fn": outsize.data.unstacked}
+    job = outsize.Job(Summing, None, step=step, validation=frame.where("id = 2"), **options)
+    run = outsize.spark.fit(job, frame, input="values", target="kind.name", epochs=2, run_dir=tmp_path / "run")
+    seen = {
+        mode: sorted(int(n) for file in tmp_path.glob(f"{mode}-*") for n in file.read_text().split())
+        for mode in (True, False)
+    }
+    assert seen == {True: sorted([*range(11)] * 2), False: [2, 2]}
+    expected = run.model([torch.tensor([n] * (n % 3 + 1)) for n in range(11)]).detach()
+    assert run.metrics["loss"] == pytest.approx(F.cross_entropy(expected[2], torch.tensor(2)).item(), rel=1e-5)
+    scored = outsize.spark.predict(run.model, frame, input="values", batch_size=3, collate_fn=outsize.data.unstacked)
+    assert scored.columns == [*frame.columns, "prediction"]
+    np.testing.assert_allclose([row.prediction for row in sorted(scored.collect())], expected, rtol=1e-5)
+
+
+def test_a_job_with_its_own_data_and_a_keras_model_of_its_own_layers(spark):
+    import keras
+
+    class Doubling(keras.layers.Layer):
+        def call(self, x):
+            return 2 * x
+
+    def job():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((6, 3)), Doubling(), models.keras_model()])
+        model.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+        return models.keras_job(model=model)
+
+    run = outsize.spark.fit(own := job(), steps=3)
+    assert run.model is own.model
+    assert_alike(scenarios.summary(run), scenarios.summary(outsize.fit(job(), steps=3)), 1e-5)
+
+
+def test_mistakes(spark, tmp_path):
+    frame, job = lopsided(spark, {"x": [1.0] * 8, "y": [0] * 8}), models.cnn(data=None)
+    with pytest.raises(outsize.data.DataError, match=r"no column 'z'\. It has 'id', 'x', 'y'"):
+        outsize.spark.fit(job, frame, input="x", target="z", steps=1)
+    with pytest.raises(ValueError, match=r"local\[2\] runs 2 tasks"):
+        outsize.spark.fit(job, frame, input="x", target="y", steps=1, workers=3)
+    with pytest.raises(TypeError, match=r"outsize\.spark\.fit"):
+        models.cnn(data=frame)
+    with pytest.raises(outsize.RankError, match=r"(?s)^Rank \d has failed:.*conv2d[^\n]*$"):
+        outsize.spark.fit(job, frame, input="x", target="y", steps=1, run_dir=tmp_path)
