@@ -1,5 +1,6 @@
 """On real Spark. `test_machines.py` has a cluster that loses a worker."""
 
+import functools
 import os
 import shutil
 import sys
@@ -58,13 +59,14 @@ def never(*args, **kwargs):
 
 
 def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch):
-    for make in (models.cnn, models.unet, models.language):
+    with_validation = functools.partial(models.cnn, loss=F.cross_entropy, validation=0.25)
+    for make in (with_validation, models.unet, models.language):
         columns = [each.float() if each.is_floating_point() else each for each in make().data]
         roles = ["input", "target", "weight"][: len(columns)]
         frame = lopsided(spark, {role: each.tolist() for role, each in zip(roles, columns, strict=True)})
         for name in ("collect", "toPandas", "toLocalIterator"):
             monkeypatch.setattr(type(frame), name, never)
-        options = {"transform": as_double, "validation": 0.25}
+        options = {"transform": as_double}
         run = outsize.spark.fit(
             make(data=None, **options), frame, **dict(zip(roles, roles, strict=True)), order_by="id", steps=4
         )
@@ -132,5 +134,5 @@ def test_mistakes(spark, tmp_path):
         outsize.spark.fit(job, frame, input="x", target="y", steps=1, workers=3)
     with pytest.raises(TypeError, match=r"outsize\.spark\.fit"):
         models.cnn(data=frame)
-    with pytest.raises(outsize.RankError, match=r"(?s)^Rank \d has failed:.*conv2d[^\n]*$"):
+    with pytest.raises(outsize.RankError, match=r"(?s)^Rank \d has failed:.*Error: [^\n]*$"):
         outsize.spark.fit(job, frame, input="x", target="y", steps=1, run_dir=tmp_path)

@@ -22,9 +22,18 @@ def picks_of(frame: Any, input: Any, target: Any = None, weight: Any = None) -> 
     return picks
 
 
+def numbered(frame: Any, picks: Picks) -> list[Any]:
+    """The picked columns under plain names, since `mapInArrow` fails on one with a dot."""
+    return [column(frame, name).alias(f"outsize_{at}") for at, name in enumerate(picks.fields)]
+
+
+def quoted(name: str) -> str:
+    return f"`{name.replace('`', '``')}`"
+
+
 def column(frame: Any, name: str) -> Any:
-    """By its very name, dots and all. Vectors of Spark ML become arrays, and decimals floats."""
-    found, kind = functions.col(f"`{name.replace('`', '``')}`"), type(frame.schema[name].dataType).__name__
+    """Vectors of Spark ML become arrays, and decimals floats."""
+    found, kind = functions.col(quoted(name)), type(frame.schema[name].dataType).__name__
     if kind == "VectorUDT":
         from pyspark.ml.functions import vector_to_array
 

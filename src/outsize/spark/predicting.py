@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
-from pyspark.sql import types
+from pyspark.sql import functions, types
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
@@ -21,9 +21,7 @@ from outsize.memory.budget import budget
 from outsize.memory.sizes import parse_limit
 from outsize.nn.keras_models import is_keras
 from outsize.spark import shipping
-from outsize.spark.columns import column, picks_of
-
-_PREFIX = "outsize_input_"
+from outsize.spark.columns import numbered, picks_of, quoted
 
 
 def predict(
@@ -65,11 +63,13 @@ def predict(
     settings = dataframe.sparkSession.conf
     cores = int(settings.get("spark.executor.cores", "0")), int(settings.get("spark.task.cpus", "1"))
     task = shipping.packed(
-        functools.partial(_scored, model, picks, output, batch_size, transform, collate_fn, memory, device, cores)
+        functools.partial(_scored, model, picks, batch_size, transform, collate_fn, memory, device, cores)
     )
-    schema = types.StructType([*dataframe.schema, types.StructField(output, types.ArrayType(types.FloatType()))])
-    inputs = {f"{_PREFIX}{at}": column(dataframe, name) for at, name in enumerate(picks.fields)}
-    return dataframe.withColumns(inputs).mapInArrow(functools.partial(_run, task), schema)
+    names = [f"kept_{at}" for at in range(len(dataframe.columns))]
+    kept = [functions.col(quoted(name)).alias(plain) for name, plain in zip(dataframe.columns, names, strict=True)]
+    schema = types.StructType(list(dataframe.select(*kept).schema)).add("scores", types.ArrayType(types.FloatType()))
+    scored = dataframe.select(*kept, *numbered(dataframe, picks)).mapInArrow(functools.partial(_run, task), schema)
+    return scored.toDF(*dataframe.columns, output)
 
 
 def _run(task: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
@@ -79,7 +79,6 @@ def _run(task: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
 def _scored(
     model: nn.Module,
     picks: Picks,
-    output: str,
     batch_size: int,
     transform: Callable[[Any], Any] | None,
     collate_fn: Callable[[list[Any]], Any] | None,
@@ -99,14 +98,14 @@ def _scored(
     with scope:
         model.eval().to(place)
     for batch in batches:
-        names = [f"{_PREFIX}{at}" for at in range(len(picks.fields))]
+        names = batch.schema.names[-len(picks.fields) :]
         for part in (batch.slice(at, batch_size) for at in range(0, len(batch), batch_size)):
             with scope, torch.no_grad():
                 rows = part.select(names).rename_columns(picks.fields).to_pylist()
                 samples = [read_in(shaping.shape(picker.pick(row, "a row"), "a row", None)) for row in rows]
                 inputs = moved(_collated(list(map(transform, samples)) if transform else samples, collate_fn), place)
                 column = _as_column(model(inputs, training=False) if is_keras(model) else model(inputs), len(part))
-            yield part.drop_columns(names).append_column(output, column)
+            yield part.drop_columns(names).append_column("scores", column)
 
 
 def _collated(samples: list[Any], collate_fn: Callable[[list[Any]], Any] | None) -> Any:

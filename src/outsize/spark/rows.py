@@ -20,7 +20,7 @@ from outsize.data.order import Indices
 from outsize.data.picking import Picks
 from outsize.data.records import Records
 from outsize.parallel.talking.group import Group
-from outsize.spark.columns import column
+from outsize.spark import columns
 
 _ID, _SET = "outsize_id", "outsize_set"
 # An id of Spark's has its partition above these bits, and its place in that below.
@@ -31,13 +31,13 @@ def dealt(frames: Sequence[Any], picks: Picks, order_by: Sequence[str] | None, w
     """With one partition for each worker. A hash orders the rows alike however often Spark works them out."""
     numbered = []
     for number, frame in enumerate(frames):
-        columns = [column(frame, name).alias(name) for name in picks.fields]
+        picked = columns.numbered(frame, picks)
         if order_by or shuffles:
-            frame = frame.orderBy(*order_by or [functions.xxhash64(*(column(frame, name) for name in picks.fields))])
-        numbered.append(
-            frame.select(
-                *columns, functions.monotonically_increasing_id().alias(_ID), functions.lit(number).alias(_SET)
+            frame = frame.orderBy(
+                *order_by or [functions.xxhash64(*(columns.column(frame, name) for name in picks.fields))]
             )
+        numbered.append(
+            frame.select(*picked, functions.monotonically_increasing_id().alias(_ID), functions.lit(number).alias(_SET))
         )
     joined = numbered[0] if len(numbered) == 1 else numbered[0].unionByName(numbered[1])
     return joined.repartition(workers, _ID).sortWithinPartitions(_SET, _ID)
@@ -46,7 +46,8 @@ def dealt(frames: Sequence[Any], picks: Picks, order_by: Sequence[str] | None, w
 class Spool:
     """One worker's rows of one DataFrame, in a Parquet file."""
 
-    def __init__(self, path: Path, number: int) -> None:
+    def __init__(self, path: Path, number: int, picks: Picks) -> None:
+        self._picks = picks
         self._path, self._number, self._ids = path, number, [np.empty(0, np.int64)]
         self._writer: Any = None
         self._first = b""
@@ -54,14 +55,14 @@ class Spool:
     def add(self, batch: Any) -> None:
         if own := batch.filter(pc.equal(batch[_SET], self._number)):
             self._ids.append(own[_ID].to_numpy().copy())
-            own = own.drop_columns([_ID, _SET])
+            own = own.drop_columns([_ID, _SET]).rename_columns(self._picks.fields)
             if self._writer is None:
                 self._writer = pq.ParquetWriter(self._path, own.schema)
                 pq.write_table(pa.table(own[:1]), first := io.BytesIO())
                 self._first = first.getvalue()
             self._writer.write_batch(own)
 
-    def open(self, group: Group, picks: Picks, options: dict[str, Any]) -> tuple[Records, Hand]:
+    def open(self, group: Group, options: dict[str, Any]) -> tuple[Records, Hand]:
         """As if the worker had all rows, and which of them it does have."""
         ids = np.concatenate(self._ids)
         partitions, own_counts = np.unique(ids >> _PLACE_BITS, return_counts=True)
@@ -82,14 +83,14 @@ class Spool:
         for partition, count in (pair for own in counts for pair in own):
             sizes[partition] += count
         numbers = (sizes.cumsum() - sizes)[ids >> _PLACE_BITS] + ids % 2**_PLACE_BITS
-        records = self._records(group, picks, options)
+        records = self._records(group, options)
         records.reader = (_RenumberedColumns if hasattr(records.reader, "take") else _Renumbered)(
             records.reader, numbers, int(sizes.sum())
         )
         return records, Held(group.rank, group.size, numbers=numbers)
 
-    def _records(self, group: Group, picks: Picks, options: dict[str, Any]) -> Records:
-        roles: Any = picks.roles
+    def _records(self, group: Group, options: dict[str, Any]) -> Records:
+        roles: Any = self._picks.roles
         records = data.open(self._path, **roles, **options)
         if "classes" not in options and (
             found := sorted({name for own in group.gather(records.classes, "listing classes") for name in own or ()})
@@ -143,4 +144,6 @@ class _RenumberedColumns(_Renumbered):
 
 
 def first_row_to(frame: Any, picks: Picks, path: Path) -> None:
-    pq.write_table(frame.select(*(column(frame, name).alias(name) for name in picks.fields)).limit(1).toArrow(), path)
+    pq.write_table(
+        frame.select(*(columns.column(frame, name).alias(name) for name in picks.fields)).limit(1).toArrow(), path
+    )

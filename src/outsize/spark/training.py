@@ -127,7 +127,13 @@ def fit(
     means = Means.on_other_machines(memory, device, timeout=spread.seconds)
     sent = dataclasses.replace(job, validation=0.5) if frames[1:] else job  # The worker puts its rows in that place.
     assignment = worker.Assignment(
-        sent, many.restartable(course), spread, means, str(device) == "cpu", picks, options, len(frames)
+        sent,
+        many.restartable(course),
+        spread,
+        means,
+        str(device) == "cpu",
+        [picks] * len(frames) if picks else [],
+        options,
     )
     results = stage.mapInArrow(
         functools.partial(worker.work, shipping.packed(assignment)), worker.RESULT_SCHEMA, barrier=True

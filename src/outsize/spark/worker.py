@@ -36,9 +36,8 @@ _PIECE_BYTES = 16 * MIB
 class Assignment:
     """
     Attributes:
-        picks: `None` if the job has data of its own.
+        picks: For the DataFrame to train on and that to validate on, as far as there are any.
         options: For `data.open`.
-        frames: 2 if there is one to validate on.
     """
 
     job: Job
@@ -46,9 +45,8 @@ class Assignment:
     spread: Spread
     means: Means
     wants_cpu: bool
-    picks: Picks | None
+    picks: list[Picks]
     options: dict[str, Any]
-    frames: int
 
 
 def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
@@ -65,7 +63,9 @@ def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
 
 def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iterator[bytes]:
     with private_folder(choose_folder(assignment.means.terms.spill_dir)) as folder:
-        spools = [Spool(folder / f"rows-{number}.parquet", number) for number in range(assignment.frames)]
+        spools = [
+            Spool(folder / f"rows-{number}.parquet", number, picks) for number, picks in enumerate(assignment.picks)
+        ]
         for batch in batches:
             for spool in spools:
                 spool.add(batch)
@@ -102,10 +102,9 @@ def _seat(context: Any, *, wants_cpu: bool) -> Seat:
 
 
 def _with_rows(assignment: Assignment, spools: list[Spool], member: Member) -> Job:
-    assert assignment.picks
     job, options, loaders = assignment.job, dict(assignment.options), list[Loader]()
     for spool in spools:
-        records, hand = spool.open(member.group, assignment.picks, options)
+        records, hand = spool.open(member.group, options)
         options |= {"classes": records.classes} if records.classes else {}
         settings = dataclasses.replace(job, data=records, validation=None, metrics=None).loading[0]
         loaders.append(loader_with(settings, hand=hand, shuffle=settings.shuffle and not loaders))

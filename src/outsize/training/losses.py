@@ -81,7 +81,7 @@ def kind_of(value: object) -> str:
 
 def takes_target_first(function: object) -> bool:
     """Keras's own losses and metrics do."""
-    return is_keras(function, "Loss") or getattr(function, "__module__", "").startswith("keras.")
+    return is_keras(function, "Loss") or str(getattr(function, "__module__", "")).startswith("keras.")
 
 
 def _loss_function(job: "Job", model: Any, input: Any) -> Callable[..., Any]:
