@@ -14,7 +14,7 @@ from outsize.parallel.talking.group import Group
 
 def ghost(geometry: Geometry, nbytes: int, device: torch.device) -> Tensor:
     """An ordinary tensor to autograd and to views, which no kernel may be given."""
-    with private.bare_kernels():
+    with private.without_modes():
         return geometry.on(private.storage_without_memory(nbytes, device))
 
 

@@ -217,8 +217,8 @@ def _real(tensor: Tensor) -> Tensor:
     if (place := whereabouts(tensor)) is None:
         return tensor
     assert place.values is not None
-    geometry = Geometry.of(tensor)
-    real = place.values if geometry == Geometry.of(place.values) else geometry.on(place.values.untyped_storage())
+    with private.without_modes():  # The engine need not hear of a view.
+        real = Geometry.of(tensor).on(place.values.untyped_storage())
     return real.conj() if tensor.is_conj() else real
 
 

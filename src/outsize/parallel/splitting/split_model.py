@@ -80,8 +80,12 @@ class SplitModel:
             yield
             for weight, holder, values in ghosts:
                 latest = self._relay.at(weight, holder)
-                if values is not None and latest is not values:
-                    values.copy_(latest)  # type: ignore[arg-type]
+                if (
+                    values is not None
+                    and latest is not None
+                    and latest.untyped_storage() is not values.untyped_storage()
+                ):
+                    values.copy_(latest)
 
     @contextmanager
     def relaying(self) -> Iterator[None]:
