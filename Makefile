@@ -5,18 +5,21 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
-# These two take minutes on the portable path. `make test NOT_THE_SLOWEST=` runs them there too.
-NOT_THE_SLOWEST ?= -k "not many_steps and not (a_step_stays_inside and volume)"
 
-.PHONY: demo test lint benchmark benchmark-data zoo gpu
+.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes zoo gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/brain_mri.py
 
 test: .venv/has-test
+	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py $(NOT_THE_SLOWEST)
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py
 	$(PYTEST) tests/gpu --stand-in
+
+test-slow: .venv/has-test
+	$(PYTEST) -m slow
+	OUTSIZE_PORTABLE=1 $(PYTEST) -m slow tests/memory
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -29,6 +32,9 @@ benchmark: .venv/has-benchmark
 
 benchmark-data: .venv/has-benchmark
 	for name in loading slow_storage many_samples sequences; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-processes: .venv/has-benchmark
+	for name in processes splitting slow_network; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+# Spark's page runs in `test_spark.py`, which has a session already.
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p.name != "spark.md"], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     """A page's Python runs as one script. A block that starts with a file's name is also saved as that file."""
     for block in blocks(page, "python"):
@@ -36,6 +38,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_brain_example_runs_inside_its_limit_and_draws(tmp_path):
     command = [sys.executable, ROOT / "examples/brain_mri.py", "--steps", "1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -57,3 +60,13 @@ def test_the_examples_on_real_data_learn_inside_their_limits(tmp_path, example, 
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"accuracy +([\d.]+)%", done.stdout)[1]) > least_accuracy
     assert "over by" not in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java: apt install default-jre-headless")
+def test_the_gru_on_spark_tells_late_flights_from_others(tmp_path):
+    command = [sys.executable, ROOT / "examples/flights.py", "--epochs", "1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    shares = list(map(float, re.findall(r"([\d.]+)% late", done.stdout)))
+    assert (len(shares), shares[-1] > 3 * shares[0]) == (5, True)

@@ -1,4 +1,8 @@
 import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,3 +55,24 @@ def test_a_run_on_the_device_validates_resumes_and_is_examined(gpu, tmp_path):
     outsize.load_weights(on_cpu := job.model(), tmp_path)
     assert on_cpu[0].weight.equal(whole.model[0].weight.cpu())
     assert outsize.doctor(job, max_time=5, **options) == []
+
+
+def test_two_processes_give_what_one_gives_on_the_cpu(gpu):
+    if gpu.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = [Path(__file__).with_name("on_two_gpus.py"), *["--stand-in"] * (gpu.type != "cuda")]
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", *script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    errors = json.loads(done.stdout.splitlines()[-1])
+    assert (len(errors), max(errors.values()) < 1e-8) == (4, True), errors
+
+
+def test_planning_for_workers_times_a_group_of_one(gpu):
+    """On a machine with one GPU, this is all that NCCL gets to do."""
+    if gpu.type != "cuda":
+        pytest.skip("needs NCCL")
+    data = torch.randn(32, 4), torch.randn(32, 4)
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    job = outsize.Job(model, data, loss=nn.MSELoss(), optimizer=torch.optim.Adam, batch_size=16)
+    assert outsize.plan(job, device=gpu, workers=2).scaling.exchanged_bytes == 4 * 28

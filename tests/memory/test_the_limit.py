@@ -29,7 +29,7 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", [pytest.param(w, marks=[pytest.mark.slow] * ("volume" in w)) for w in WORKLOADS])
 def test_a_step_stays_inside_and_equals_plain(workload, tmp_path):
     exact = "exactly" in workload
     found = fresh_process.run(
@@ -92,6 +92,7 @@ def test_numpys_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
     assert "over by" in found["report"]
 
 
+@pytest.mark.slow
 def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
     found = fresh_process.run(
         """

@@ -1,7 +1,4 @@
-"""Runs on two machines, one of which loses its worker. The machines are network namespaces, which needs root.
-
-They take minutes, so they run only with `make test-machines`.
-"""
+"""Runs on two machines, one of which loses its worker. The machines are network namespaces, which needs root."""
 
 import json
 import os
@@ -20,7 +17,7 @@ import pytest
 
 import outsize
 
-pytestmark = pytest.mark.machines
+pytestmark = pytest.mark.slow
 ADDRESSES = ["10.213.0.1", "10.213.0.2"]
 JOB = """
 import json, os, pathlib, sys, time

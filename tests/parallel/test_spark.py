@@ -11,6 +11,7 @@ import pytest
 import scenarios
 import torch
 import torch.nn.functional as F
+from test_docs import ROOT, blocks
 from test_one_answer import assert_alike
 from torch import nn
 
@@ -124,6 +125,12 @@ def test_a_job_with_its_own_data_and_a_keras_model_of_its_own_layers(spark):
     run = outsize.spark.fit(own := job(), steps=3)
     assert run.model is own.model
     assert_alike(scenarios.summary(run), scenarios.summary(outsize.fit(job(), steps=3)), 1e-5)
+
+
+def test_the_docs_example(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(ROOT / "docs/spark.md", "python")), names := {"__name__": "__main__"})
+    assert names["run"].step == 18
 
 
 def test_mistakes(spark, tmp_path):

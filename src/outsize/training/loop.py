@@ -40,6 +40,7 @@ class Loop:
         try:
             reason = self._train()
             self.learner.team.settle(self.history)
+            self.learner.team.agree(self.history, Wishes(to_stop=True, to_save=True), self._data_seconds)
             if self.held_out and reason != "interrupted":
                 self._validate()
             self._require_finite_weights()

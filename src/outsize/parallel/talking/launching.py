@@ -19,7 +19,7 @@ from outsize.parallel.errors import RankError
 from outsize.parallel.talking import parcels, watchdog
 from outsize.parallel.talking.seat import LOOPBACK, host_store
 
-_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_EXIT = 0.02, 30
+_SECONDS_BETWEEN_LOOKS, _SECONDS_TO_EXIT = 0.05, 30
 
 
 @contextmanager

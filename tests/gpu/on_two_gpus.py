@@ -1,0 +1,49 @@
+"""What each of two processes runs. On the stand-in, gloo takes NCCL's place."""
+
+import json
+import os
+import sys
+import types
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "parallel"))
+import models
+
+import outsize
+from outsize.parallel import sharing
+from outsize.parallel.talking.group import Group
+
+
+def use_the_stand_in():
+    import stand_in
+
+    def use_gpu(group, gpu):
+        gloo, on_host = group._backends["cpu"], stand_in.as_cpu
+        group._backends[gpu.type] = types.SimpleNamespace(
+            allreduce=lambda tensors: gloo.allreduce([on_host(tensors[0])]),
+            broadcast=lambda tensor, source: gloo.broadcast(on_host(tensor), source),
+            send=lambda tensors, *to: gloo.send([on_host(tensors[0])], *to),
+            recv=lambda tensors, *source: gloo.recv([on_host(tensors[0])], *source),
+            abort=lambda: None,
+            shutdown=lambda: None,
+        )
+
+    gpu = stand_in.install()
+    Group.use_gpu, sharing.own_gpu = use_gpu, lambda first, seat: gpu
+    return gpu
+
+
+device = use_the_stand_in() if "--stand-in" in sys.argv else "cuda"
+size = os.environ.pop("WORLD_SIZE")
+jobs = {"cnn": lambda: models.cnn(validation=0.2), "unet": models.unet}
+alone = {name: outsize.fit(make(), steps=3) for name, make in jobs.items()}
+os.environ["WORLD_SIZE"] = size
+
+errors = {}
+for name, options in [("cnn", {}), ("cnn", {"shard": "weights"}), ("cnn", {"stages": 2}), ("unet", {"stages": 2})]:
+    run = outsize.fit(jobs[name](), steps=3, device=device, timeout=60, **options)
+    assert all(each.device != "cpu" for each in run.ranks)
+    pairs = zip(run.model.state_dict().values(), alone[name].model.state_dict().values(), strict=True)
+    errors[f"{name} {options}"] = max(float((own.cpu() - other).abs().max()) for own, other in pairs)
+if os.environ["RANK"] == "0":
+    print(json.dumps(errors))
