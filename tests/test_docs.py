@@ -18,7 +18,9 @@ def blocks(page, language):
 
 
 # Spark's page runs in `test_spark.py`, which has a session already.
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p.name != "spark.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p.name != "spark.md"], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path):
     """A page's Python runs as one script. A block that starts with a file's name is also saved as that file."""
     for block in blocks(page, "python"):

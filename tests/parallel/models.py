@@ -144,3 +144,16 @@ def keras_data(count=13):
 
 def keras_job(**changes):
     return Job(**{"model": keras_model, "data": keras_data(), "batch_size": 6, "validation": keras_data(14)} | changes)
+
+
+def masked_keras_job():
+    def build():
+        import keras
+
+        layers = keras.layers
+        model = keras.Sequential([layers.Input((6,)), layers.Embedding(9, 4), layers.Dense(4), layers.Dense(9)])
+        model.compile(keras.optimizers.SGD(0.5), keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0))
+        return model
+
+    tokens = np.tril(np.arange(1, 7), 1)[[0, 4, 1, 5, 2, 3, 0]]
+    return Job(build, (tokens, tokens), batch_size=4)

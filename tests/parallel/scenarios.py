@@ -109,6 +109,8 @@ JOBS = {
     "transform": lambda: models.cnn(transform=jitter),
     "stream": lambda: models.cnn(data=stream),
     "skipping": lambda: models.cnn(data=Loader(models.cnn().data, 8, transform=flaky, on_error="skip"), batch_size=1),
+    "divided": lambda: models.cnn(loss=lambda o, t: F.cross_entropy(o, t, reduction="none").sum() / len(t)),
+    "keras masks": models.masked_keras_job,
     "sum": lambda: models.cnn(loss=functools.partial(F.cross_entropy, reduction="sum")),
     "parts": lambda: models.cnn(loss=lambda o, t: ({"a": F.cross_entropy(o, t), "b": o.square().mean()}, len(t))),
     "reentrant": lambda: Job(
@@ -124,7 +126,12 @@ EQUAL = [
     *[(job, way, 3) for job in ("cnn", "language", "keras") for way in ("optimizer", "weights")],
     *[("keras", way, 3) for way in ("processes", "stages", "sides")],
     *[("wide", way, count) for way, count in (("towers", 2), ("towers", 3), ("stages", 3))],
-    *[(job, "processes", 3) for job in ("metrics", "transform", "stream", "skipping", "sum", "parts", "reentrant")],
+    *[
+        (job, "processes", 3)
+        for job in ("metrics", "transform", "stream", "skipping", "sum", "divided", "parts", "reentrant")
+    ],
+    ("keras masks", "processes", 3),
+    ("keras masks", "micro-batches", 3),
     ("scans", "stages", 3),
     ("metrics", "stages", 2),
     ("language", "micro-batches", 3),

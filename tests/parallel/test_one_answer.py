@@ -57,7 +57,7 @@ def assert_alike(got, expected, tolerance=1e-9):
 def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way, count):
     expected = alone(scenarios.JOBS[job]())
     for rank in range(count):
-        assert_alike(found((job, way, count), rank), expected, 1e-5 if job == "keras" else 1e-9)
+        assert_alike(found((job, way, count), rank), expected, 1e-5 if "keras" in job else 1e-9)
 
 
 @pytest.mark.parametrize("job", ["cnn", "unet", "language"])

@@ -39,6 +39,14 @@ LOSSES = {
     "masked error": lambda x, t: 3 * F.mse_loss(x[t == 1], torch.ones_like(x[t == 1])),
     "weighted": lambda x, t: (x.square().sum(1) * t).sum() / t.sum(),
     "a mean of means": lambda x, t: x.square().mean(0).mean(),
+    "a sum over the samples": lambda x, t: F.cross_entropy(x, t, reduction="none").sum() / len(t),
+    "sums": lambda x, t: F.l1_loss(x, torch.ones_like(x), reduction="sum") + 0.5 * x.square().sum(),
+    "a smoothed sum": lambda x, t: F.cross_entropy(x, t, reduction="sum", label_smoothing=0.1),
+    "a mean of one number": lambda x, t: F.cross_entropy(x, t, ignore_index=0).mean(),
+    "stacked": lambda x, t: torch.stack([F.cross_entropy(x, t), x.square().mean()]).mean(),
+    "scaled": lambda x, t: 0.5 * ((x.square().sum(1) * t).sum() / t.sum()) / 4,
+    "one number a sample": lambda x, t: x[:, 0].square().mean(),
+    "summed, one number a sample": lambda x, t: x[:, 0].square().sum(),
     "unknown": lambda x, t: x.square().mean(0).sum(),
 }
 
@@ -64,6 +72,8 @@ def test_parts_count_so_that_they_give_the_whole_batchs_loss_and_gradient(loss, 
 def test_a_batch_that_cannot_be_cut_is_refused():
     with pytest.raises(ValueError, match="an array of 3"):
         portion_of([torch.ones(2), torch.ones(3)], Hand(0, 2))
+    with pytest.raises(ValueError, match="an array of 2"):  # Two images, and not three samples.
+        portion_of([[torch.ones(3, 4, 4), torch.ones(3, 5, 5)], [0, 1]], Hand(0, 2))
 
 
 @given(sizes=st.lists(st.integers(1, 1000), min_size=4, max_size=9), count=st.integers(2, 4))

@@ -270,7 +270,8 @@ def _plain_failures() -> Iterator[None]:
     try:
         yield
     except (BudgetError, SpillError, RunFolderError, WeightsError, DataError, WorkerError, RankError) as error:
-        print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
+        print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None
 
 

@@ -1,5 +1,6 @@
 """Cutting a batch that is made already."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,22 +27,29 @@ def portion_of(batch: Any, hand: Hand) -> Portion:
     samples = span.stop - span.start
 
     def cut(value: Any) -> Any:
-        is_texts = isinstance(value, list | tuple) and all(isinstance(each, str | int | float) for each in value)
+        is_texts = isinstance(value, list | tuple) and all(map(_is_single, value))
         if (_is_array(value) or is_texts) and len(value) == rows:
             return value[span if samples else slice(1)]
         if isinstance(value, Mapping):
-            return {key: cut(each) for key, each in value.items()}
-        if isinstance(value, list | tuple):
+            (own := copy.copy(value)).update({key: cut(each) for key, each in value.items()})  # type: ignore[attr-defined]
+            return own
+        if isinstance(value, list | tuple) and not (is_texts and value):
             return type(value)(*map(cut, value)) if hasattr(value, "_fields") else type(value)(map(cut, value))
-        if value is None or isinstance(value, str | int | float) or getattr(value, "ndim", None) == 0:
+        if value is None or _is_single(value):
             return value
-        found = f"an array of {len(value)}" if _is_array(value) else f"an object of type {type(value).__name__}"
+        found = (
+            f"an array of {len(value)}" if _is_array(value) or is_texts else f"an object of type {type(value).__name__}"
+        )
         raise ValueError(
             f"A batch of {rows} samples cannot be cut into parts, since it has {found}. "
-            "Each of its tensors needs one row for each sample."
+            "Each of its tensors needs one row for each sample. An outsize.Loader deals out samples of any form."
         )
 
     return Portion(cut(batch), samples)
+
+
+def _is_single(value: Any) -> bool:
+    return isinstance(value, str | int | float) or getattr(value, "ndim", None) == 0
 
 
 def _is_array(value: Any) -> bool:

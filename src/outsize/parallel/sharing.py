@@ -1,6 +1,7 @@
 """What each process gets of its machine: memory, cores and a GPU."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,8 +75,8 @@ def explaining_the_share(gpu: torch.device | None, sharers: int, taken_bytes: in
             raise
         needed = sharers * error.needed_bytes + taken_bytes
         starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
-        advice = f'In all, give "{-(-needed // MIB)}MiB" or more.'
-        message = f"{error}\nThat is one of {sharers} processes, which share the limit{starter}. {advice}"
+        total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB"', str(error))
+        message = f"{sharers} processes share the limit{starter}. In one of them: {total}"
         raise BudgetError(message, needed).with_traceback(error.__traceback__) from None
 
 

@@ -69,9 +69,10 @@ class Islands(Replicas):
         self._velocities = [torch.zeros_like(each) for each in self._anchors]
 
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
-        outcome = learner.evaluate_alone((own := self.take(batch)).batch)
+        with counting.noting_keras_masks() as masks:
+            outcome = learner.evaluate_alone((own := self.take(batch)).batch)
         loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
-        self._counts.append(count := counting.count_of(outcome, own.samples))
+        self._counts.append(count := counting.count_of(outcome, own.samples, masks))
         del outcome
         if count == 0:
             counting.silence(loss)

@@ -62,6 +62,8 @@ def _shared_fit(fit: Callable[..., Any], seat: Seat, scope: Budget, timeout: flo
             call.arguments["callbacks"] = [
                 each for each in callbacks if not any(is_keras(each, kind) for kind in _WRITERS)
             ]
+            for backup in [each for each in callbacks if is_keras(each, "BackupAndRestore")]:  # It still restores.
+                backup._save_model = backup.on_train_end = lambda *args, **kwargs: None
         with joined(seat, timeout) as group, (steps := _Steps(group, model, scope)).installed():
             history = fit(*call.args, **call.kwargs)
             ranks = steps.accounts.ranks(group.gather(steps.accounts.figures(), "ending a fit"))
@@ -101,7 +103,7 @@ class _Steps:
         self.accounts, self._generators = Accounts(group, scope, self._gpu), Generators()
         self._key = group.announce([torch.initial_seed(), int(model.optimizer.iterations) if model.optimizer else 0], 0)
         self._replica: Replica | None = None
-        self._taken, self._output = 0, None
+        self._taken = 0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -111,7 +113,6 @@ class _Steps:
             "test_step": functools.partial(self._test, model.test_step),
         }
         with ExitStack() as undo:
-            undo.enter_context(model.register_forward_hook(lambda _, inputs, output: setattr(self, "_output", output)))
             for name, value in {**steps, "train_function": None, "test_function": None, "_jit_compile": False}.items():
                 undo.callback(own.update, {name: own[name]}) if name in own else undo.callback(own.pop, name)
                 own[name] = value
@@ -126,13 +127,14 @@ class _Steps:
         self.accounts.samples, self._taken = self.accounts.samples + own.samples, self._taken + 1
 
         def backward(loss: Tensor, **options: Any) -> None:
-            count, self._output = counting.count_of(Outcome(loss, output=self._output), own.samples), None
-            passes.append(replica.backward(loss, count, {}, **options))
+            passes.append(replica.backward(loss, counting.count_of(Outcome(loss), own.samples, masks), {}, **options))
+            loss.data.fill_(passes[-1].loss)  # For a `train_step` that logs it next.
 
         key = f"{self._key},{self._taken}"
         with (
             self._generators.seeded(key),
             replica.stepping(own.samples),
+            counting.noting_keras_masks() as masks,
             mock.patch.object(Tensor, "backward", backward),
         ):
             draw_apart(f"{key},rank {self._group.rank}", [torch.default_generator], seeds_of(self._model))
@@ -150,7 +152,7 @@ class _Steps:
 
     def _with_all_metrics(self, step: Callable[[Any], Any], own: Portion) -> Any:
         before = {id(each): each.value.detach().clone() for each in self._model.metrics_variables}
-        logs, self._output = step(own.batch), None
+        logs = step(own.batch)
         variables = self._model.metrics_variables
         changes = [(each.value.detach() - before.get(id(each), 0)).double().view(-1) for each in variables]
         others = {name: float(value) for name, value in logs.items() if name not in self._model.get_metrics_result()}

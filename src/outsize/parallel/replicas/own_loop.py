@@ -19,7 +19,7 @@ from outsize.parallel.spread import USUAL_TIMEOUT
 from outsize.parallel.talking.group import Group
 from outsize.parallel.talking.joining import joined
 from outsize.parallel.talking.seat import Seat
-from outsize.parallel.together import make_equal, weights_and_buffers
+from outsize.parallel.together import distinct, make_equal, weights_and_buffers
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.losses import Outcome
 
@@ -27,7 +27,7 @@ _END = object()
 
 
 @contextmanager
-def replicas(model: nn.Module, *, timeout: Duration = USUAL_TIMEOUT) -> Iterator["Alone"]:
+def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = USUAL_TIMEOUT) -> Iterator["Alone"]:
     """Share each batch of your own loop among the processes of `outsize run --processes` or `torchrun`.
 
     ```python
@@ -42,6 +42,7 @@ def replicas(model: nn.Module, *, timeout: Duration = USUAL_TIMEOUT) -> Iterator
 
     Args:
         model: Every process gets the first one's weights. If it is on a GPU, it moves to this process's own.
+        others: Whatever else is trained, such as a second network or a loss's own parameter.
         timeout: A process that keeps the others waiting this long counts as hung.
     """
     if not isinstance(model, nn.Module):
@@ -51,11 +52,20 @@ def replicas(model: nn.Module, *, timeout: Duration = USUAL_TIMEOUT) -> Iterator
         yield Alone()
         return
     with joined(seat, seconds) as group, sharing.own_threads(seat, take_turns=False), ExitStack() as loaders:
+        modules = [model, *(each for each in others if isinstance(each, nn.Module))]
         if gpu := sharing.own_gpu(sharing.first_gpu(model), seat):
-            model.to(gpu)
+            nn.ModuleList(modules).to(gpu)
             group.use_gpu(gpu)
-        make_equal(group, weights_and_buffers(model))
-        yield OneOfSeveral(group, model, loaders)
+        loose = [each for each in others if isinstance(each, Tensor)]
+        make_equal(
+            group, tensors := distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
+        )
+        yield OneOfSeveral(
+            group,
+            nn.ModuleList(modules),
+            [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad],
+            loaders,
+        )
 
 
 class Alone:
@@ -77,12 +87,10 @@ class Alone:
 
 
 class OneOfSeveral(Alone):
-    def __init__(self, group: Group, model: nn.Module, loaders: ExitStack) -> None:
+    def __init__(self, group: Group, models: nn.ModuleList, parameters: list[Tensor], loaders: ExitStack) -> None:
         self.rank, self.size, self._hand = group.rank, group.size, Hand(group.rank, group.size)
-        self._replica = Replica(
-            group, model, [each for each in weights_and_buffers(model) if isinstance(each, nn.Parameter)]
-        )
-        self._seeds = seeds_of(model) if is_keras(model) else []
+        self._replica = Replica(group, models, parameters)
+        self._seeds = [seed for model in models if is_keras(model) for seed in seeds_of(model)]
         self._key, self._draws = group.announce(torch.initial_seed() + int(torch.randint(2**31, ())), 0), 0
         self._stack, self._dealt = loaders, dict[Loader, Loader]()
         self._samples: int | None = None

@@ -19,6 +19,10 @@ class Replica:
     def __init__(
         self, group: Group, model: nn.Module, parameters: list[Tensor], keeps: Callable[[Tensor], bool] = lambda _: True
     ) -> None:
+        if any("BatchNorm" in getattr(module, "original_name", "") for module in model.modules()):
+            raise TypeError(
+                "A batch norm in TorchScript would see only a part of the batch. Train the model unscripted."
+            )
         self.group, self._model = group, model
         self.norm, self._sums = WholeBatchNorm(group), GradientSums(group, parameters, keeps)
 

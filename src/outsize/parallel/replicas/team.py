@@ -60,8 +60,9 @@ class Replicas(Together):
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
         own = self.take(batch)
         with self.with_weights(), self.replica.stepping(own.samples):
-            outcome = learner.evaluate_alone(own.batch)
-            loss, count = outcome.required_loss(), counting.count_of(outcome, own.samples)
+            with counting.noting_keras_masks() as masks:
+                outcome = learner.evaluate_alone(own.batch)
+            loss, count = outcome.required_loss(), counting.count_of(outcome, own.samples, masks)
             parts = {name: part.detach() for name, part in outcome.parts.items()}
             del outcome
             stepped = self.replica.backward(loss, count, parts, learner.scaled, runs_alike=self.runs_alike)

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from outsize.data.loading.dealing import Hand
 from outsize.memory.budget import Budget
@@ -83,9 +82,9 @@ class Split(Together):
         count = min(rows, self._micro_batches)
         portions = [portion_of(batch, Hand(at, count)) for at in range(count)] if count > 1 else [(batch, rows)]
         with self._model.with_ghosts():
-            outcomes = [self._forward(each) for each, _ in portions]
+            outcomes, masks = zip(*(self._forward(each) for each, _ in portions), strict=True)
             with self._model.relaying():
-                stepped = self._backward(outcomes, [samples for _, samples in portions])
+                stepped = self._backward(outcomes, [samples for _, samples in portions], masks)
             gradients = [
                 None if each.grad is None else self._model.at(each.grad, self.updaters[id(each)])
                 for each in learner.parameters
@@ -98,16 +97,15 @@ class Split(Together):
         self.spread_an_overflow()
         return stepped
 
-    def _forward(self, batch: Any) -> Outcome:
-        with self._model.forward_pass():
+    def _forward(self, batch: Any) -> tuple[Outcome, list[Tensor]]:
+        with self._model.forward_pass(), counting.noting_keras_masks() as masks:
             outcome = self.learner.evaluate_alone(batch)
-        mask = getattr(outcome.output, "_keras_mask", None)
-        return dataclasses.replace(outcome, output=SimpleNamespace(_keras_mask=mask))  # Or it would stay to the end.
+        return dataclasses.replace(outcome, output=None), masks  # Or the output would stay to the end.
 
-    def _backward(self, outcomes: list[Outcome], samples: list[int]) -> Stepped:
+    def _backward(self, outcomes: Sequence[Outcome], samples: list[int], masks: Sequence[list[Tensor]]) -> Stepped:
         losses, shares = [each.required_loss() for each in outcomes], [1.0]
         if len(outcomes) > 1:
-            shares = counting.shares_of(list(map(counting.count_of, outcomes, samples)))
+            shares = counting.shares_of(list(map(counting.count_of, outcomes, samples, masks)))
         scaled = [self.learner.scaled(loss * share) for loss, share in zip(losses, shares, strict=True) if share]
         if scaled:
             torch.autograd.backward(scaled)

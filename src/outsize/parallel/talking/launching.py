@@ -22,10 +22,18 @@ from outsize.parallel.talking.seat import LOOPBACK, host_store
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_EXIT = 0.05, 30
 
 
+class Signalled(BaseException):
+    """A signal has ended the processes. It is to end this one too, once the folder is gone."""
+
+
 @contextmanager
 def private_folder(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=parent, prefix="outsize-") as folder:
-        yield Path(folder)
+    try:
+        with tempfile.TemporaryDirectory(dir=parent, prefix="outsize-") as folder:
+            yield Path(folder)
+    except Signalled as signalled:
+        signal.raise_signal(signalled.args[0])
+        raise
 
 
 def send_off(task: Callable[[], Any], folder: Path) -> None:
@@ -56,7 +64,7 @@ def launch(folder: Path, count: int, *, take_turns: bool = False, all_hear_signa
             processes.append(_start(folder, rank, count, store.port, take_turns=take_turns))
         failure = _wait(processes, folder)
     if failure and heard:
-        signal.raise_signal(heard[0])
+        raise Signalled(heard[0])
     if failure:
         raise failure
     return parcels.read(folder / "result")
@@ -87,6 +95,9 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> BaseExcepti
     deadline = None
     while True:
         codes = [process.poll() for process in processes]
+        if (arrays := folder / "task.arrays").exists() and len(list(folder.glob("loaded-*"))) == len(processes):
+            with suppress(OSError):
+                arrays.unlink()  # So that a kill leaves no copy of the data behind.
         if failure := _cause(codes, folder):
             return failure
         if all(code is not None for code in codes):

@@ -20,6 +20,7 @@ def main(folder_name: str, parent: int, cores: tuple[int, int] | None) -> None:
         (habits := parcels.read(folder / "habits")).adopt_in_libraries()
         task = parcels.read(folder / "task")
         habits.adopt_in_modules()
+        (folder / f"loaded-{rank}").touch()
         result = task()
         if rank == 0:
             parcels.write(result, folder / "result")
