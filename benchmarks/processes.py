@@ -1,6 +1,7 @@
 """Two one-core processes against one, against DistributedDataParallel by hand, and against what `plan` expects."""
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -62,7 +63,7 @@ def timed_optimizer(parameters, result):
     def note(*_):
         ends.append(time.perf_counter())
         if len(ends) == STEPS and os.environ.get("RANK", "0") == "0":
-            result.write_text(str((ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)))
+            result.write_text(str(statistics.median(b - a for a, b in itertools.pairwise(ends[WARM_UP - 1 :]))))
 
     optimizer.register_step_post_hook(note)
     return optimizer
@@ -123,12 +124,13 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--only", help="Leave out the other ways, such as stages.")
     arguments = parser.parse_args()
     if arguments.child:
         return measure(*arguments.child[:2], Path(arguments.child[2]))
     print("| Workload | One process, s a step | Way | Speed-up | Over DDP | Planned |\n|---|---|---|---|---|---|")
     for name in arguments.workloads:
-        ways = ["one", *WORKLOADS[name][2]]
+        ways = ["one", *(way for way in WORKLOADS[name][2] if arguments.only in (None, way) or way == "ddp")]
         rounds = [{way: in_fresh_processes(name, way) for way in ways} for _ in range(arguments.rounds)]
         seconds = {way: statistics.median(each[way] for each in rounds) for way in ways}
         for way in [each for each in ways if each not in ("one", "ddp")]:
