@@ -1,5 +1,6 @@
 """What each of three processes runs. They start once, since that takes longer than all of this."""
 
+import dataclasses
 import functools
 import os
 import pickle
@@ -48,7 +49,7 @@ def summary(run):
 def among(count):
     """The first few processes go on as if the others did not exist."""
     with mock.patch.dict(os.environ, WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count)):
-        yield int(os.environ["RANK"]) < count
+        yield int(os.environ.get("RANK", 0)) < count
 
 
 def fit(job, way="processes", count=3, **options):
@@ -85,6 +86,28 @@ class Reentrant(nn.Module):
             x = checkpoint(self.twice, x, use_reentrant=True).tanh()
         x = torch.where((tokens == 0)[:, None], self.rare(x), x) if (tokens == 0).any() else x
         return x + self.wide[-4:]
+
+
+class Remembering(nn.Module):
+    """It counts its calls, carries a state, sets a bias from its first batch, and keeps a result to look at."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.calls, self.state = nn.ModuleList(nn.Linear(5, 5) for _ in range(4)), 0, 0
+
+    def forward(self, x):
+        self.calls += 1
+        for layer in self.layers:
+            if self.calls == 1:
+                layer.bias.data.sub_(layer(x).detach().mean(0))
+            x = layer(x + self.state).tanh() / self.calls
+        self.state, self.text = x.detach().mean(0), f"{x[0]} {torch.tensor([x.detach().mean()])}"
+        return x[:, 0]
+
+
+def remembered(**options):
+    run = outsize.fit(dataclasses.replace(models.wide(), model=lambda: Remembering().double()), steps=3, **options)
+    return summary(run) | {"state": run.model.state.numpy().copy()}
 
 
 def with_metrics():
@@ -161,6 +184,17 @@ def validated():
     return models.language(validation=0.3)
 
 
+def spilling(way, count, memory):
+    def build():
+        return nn.Sequential(*[layer for _ in range(12) for layer in (nn.Linear(32, 32), nn.Tanh())]).double()
+
+    data = models.numbers(2, 30_000, 32), models.numbers(2, 30_000, 32, seed=1)
+    with among(count) as takes_part:
+        job = Job(build, data, loss=F.mse_loss, optimizer=models.sgd, batch_size=2)
+        run = takes_part and outsize.fit(job, steps=2, memory=memory, **{way: count})
+    return run and summary(run) | {"report": run.report}
+
+
 def not_finite(way):
     inputs, labels = models.cnn().data
     return fit(models.cnn(data=(inputs.index_fill(0, torch.tensor([13]), torch.nan), labels), shuffle=False), way)
@@ -234,6 +268,7 @@ SCENARIOS = {
     "cnn in branches": lambda: branches_of("cnn", nn.Conv2d, nn.Linear),
     "unet in branches": lambda: branches_of("unet", "down", "up"),
     "language in branches": lambda: branches_of("language", "layers"),
+    "remembered": lambda: remembered(stages=3),
     "dropout in stages": lambda: (fit(with_dropout(), "stages", 2), fit(with_dropout(), "stages", 3)),
     "dropout unbroken": lambda: fit(with_dropout()),
     "dropout resumed": lambda: resumed(with_dropout, ("processes", 3), ("processes", 3)),
@@ -244,6 +279,7 @@ SCENARIOS = {
     "micro-batches and norms": lambda: fit(models.unet(), "micro-batches", steps=1),
     **{("not finite", way): functools.partial(not_finite, way) for way in ("processes", "stages")},
     **{("overflow", way): functools.partial(overflowing, way) for way in ("optimizer", "stages")},
+    "spilling stages": lambda: spilling("stages", 2, "+160MiB"),
     "islands": lambda: islands(6),
     "islands resumed": islands_resumed,
     **{("own loop", name): functools.partial(own_loop, make) for name, make in BATCHES.items()},

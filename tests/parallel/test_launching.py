@@ -39,14 +39,14 @@ def job_that(misbehaves):
     [
         (lambda: {}["oops"], KeyError, r"(?s)In rank 1:\nTraceback.*in loss"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), outsize.RankError, "Rank 1 was ended by SIGKILL"),
-        (lambda: time.sleep(600), outsize.RankError, r"(?s)waited for 2 s.*Rank 1 did not answer.*time\.sleep\(600\)"),
+        (lambda: time.sleep(600), outsize.RankError, r"(?s)waited for 8 s.*Rank 1 did not answer.*time\.sleep\(600\)"),
     ],
     ids=["raises", "dies", "hangs"],
 )
 def test_a_fault_in_one_rank_ends_the_run_with_its_story(fault, kind, message):
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(kind, match=message):
-        outsize.fit(job_that(fault), steps=10, processes=2, timeout=2)
+        outsize.fit(job_that(fault), steps=10, processes=2, timeout=8)
     assert set(psutil.Process().children(recursive=True)) <= before
 
 

@@ -71,6 +71,17 @@ def test_the_ranks_tell_who_had_which_samples(found):
     assert all(each.computing_seconds > 0 < each.waiting_seconds and each.sent_bytes for each in ranks)
 
 
+def test_what_a_split_model_keeps_between_calls_is_one_processs(found):
+    assert_alike(got := found("remembered"), expected := scenarios.remembered())
+    np.testing.assert_allclose(got["state"], expected["state"], atol=1e-12)
+
+
+def test_each_stage_spills_inside_its_own_share(found):
+    assert_alike(got := found("spilling stages"), scenarios.spilling("processes", 1, "auto"))
+    assert got["report"].spilled_bytes > 0
+    assert all(each.peak_bytes <= each.limit_bytes for each in got["ranks"])
+
+
 def test_dropout_does_not_depend_on_the_split(found):
     two, three = found("dropout in stages")
     assert_alike(two, three)

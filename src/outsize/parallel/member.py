@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from outsize.memory import room
+from outsize.memory import private, room
 from outsize.memory.budget import Budget, Terms, checked_device
 from outsize.memory.sizes import MIB, parse_limit
 from outsize.memory.tiers.disk import choose_folder
@@ -75,6 +75,7 @@ class Means:
 
     @contextmanager
     def taking(self, seat: Seat) -> Iterator[Member]:
+        private.load_lazy_modules()  # It takes seconds, which are not to count against the timeout.
         with joined(seat, self.timeout) as group, self.share_for(seat) as (scope, gpu):
             yield Member(group, scope, gpu)
 

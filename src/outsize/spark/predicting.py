@@ -23,6 +23,8 @@ from outsize.nn.keras_models import is_keras
 from outsize.spark import shipping
 from outsize.spark.columns import numbered, picks_of, quoted
 
+_FOR_IMAGES = ("size", "channels", "channels_last", "raw")
+
 
 def predict(
     model: nn.Module,
@@ -31,6 +33,7 @@ def predict(
     input: str | Sequence[str],
     output: str = "prediction",
     batch_size: int = 256,
+    open_options: Mapping[str, Any] | None = None,
     transform: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     memory: int | str = "auto",
@@ -48,6 +51,7 @@ def predict(
         input: A column, or several to join into a vector, as for `spark.fit`.
         output: The new column's name.
         batch_size: The most rows that go through at once.
+        open_options: Those that `spark.fit` was given, so that images are read alike.
         transform: Makes a sample of a sample, which is a dict with the key `"input"`.
         collate_fn: Makes a batch of such samples. For arrays of varying length, give `outsize.data.unstacked`.
         memory: For each task. By default its part of `spark.executor.pyspark.memory`, or of what its machine has.
@@ -58,12 +62,13 @@ def predict(
     picks = picks_of(dataframe, input)
     check_count("batch_size", batch_size, least=1)
     parse_limit(memory)
+    shaping = Shaping(**{name: value for name, value in (open_options or {}).items() if name in _FOR_IMAGES})
     if output in dataframe.columns:
         raise ValueError(f"The DataFrame has a column {output!r:.60} already. Give `output` another name.")
     settings = dataframe.sparkSession.conf
     cores = int(settings.get("spark.executor.cores", "0")), int(settings.get("spark.task.cpus", "1"))
     task = shipping.packed(
-        functools.partial(_scored, model, picks, batch_size, transform, collate_fn, memory, device, cores)
+        functools.partial(_scored, model, picks, shaping, batch_size, transform, collate_fn, memory, device, cores)
     )
     names = [f"kept_{at}" for at in range(len(dataframe.columns))]
     kept = [functions.col(quoted(name)).alias(plain) for name, plain in zip(dataframe.columns, names, strict=True)]
@@ -79,6 +84,7 @@ def _run(task: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
 def _scored(
     model: nn.Module,
     picks: Picks,
+    shaping: Shaping,
     batch_size: int,
     transform: Callable[[Any], Any] | None,
     collate_fn: Callable[[list[Any]], Any] | None,
@@ -90,11 +96,7 @@ def _scored(
     place = torch.device("cpu") if str(device) == "cpu" else shipping.task_gpu() or torch.device(device or "cpu")
     if memory == "auto" and place.type == "cpu":
         memory = shipping.task_limit() or f"{80 * min(1, cores[1] / (cores[0] or usable_cores())):.6f}%"
-    scope, picker, shaping = (
-        budget(memory, device=place),
-        Picker(picks, None, unwraps=False),
-        Shaping(),
-    )
+    scope, picker = budget(memory, device=place), Picker(picks, None, unwraps=False)
     with scope:
         model.eval().to(place)
     for batch in batches:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import pyarrow as pa
 import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
+from outsize.data.errors import DataError, some
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.data.picking import Picks
 from outsize.memory.sizes import MIB
@@ -29,7 +31,7 @@ from outsize.workflows import many
 from outsize.workflows.course import Course
 
 RESULT_SCHEMA = "piece binary"
-_PIECE_BYTES = 16 * MIB
+_PIECE_BYTES, _MOST_CLASSES = 16 * MIB, 100
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
             yield pa.record_batch({"piece": pa.array([piece], pa.binary())})
     except RankError:
         raise
+    except DataError as error:  # The worker's own file and the advice for a Loader would only mislead.
+        cause = re.sub(r"\S*rows-\d\.parquet, row \d+", "a row", str(error))
+        raise RankError(f"Rank {context.partitionId()} has failed:\n{cause}") from None
     except Exception:
         raise RankError(f"Rank {context.partitionId()} has failed:\n{traceback.format_exc()}") from None
 
@@ -75,6 +80,8 @@ def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iter
         with means.taking(seat) as member:
             job = _with_rows(assignment, spools, member) if spools else assignment.job
             run = many.train_as_member(job, assignment.course, assignment.spread, member)
+        if spools and (classes := job.loading[0].samples.source.classes):
+            run.notes.append(f"The targets 0, 1 and so on are the classes {some(classes, _MOST_CLASSES)}.")
         if seat.rank:
             return
         if run.weights_path:

@@ -17,6 +17,7 @@ from outsize.memory.budget import Budget, budget, checked_device
 from outsize.nn.keras_models import is_keras
 from outsize.parallel.holdings import Holdings
 from outsize.parallel.member import Means, Member, launched
+from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.split_model import SplitModel
 from outsize.parallel.splitting.units import Layers
 from outsize.parallel.spread import USUAL_TIMEOUT, Spread
@@ -69,7 +70,7 @@ def predict(
             torch.no_grad(),
         ):
             gpu = place_on_gpu(model, named, scope.device)
-            return _joined([moved(_output(model, batch, gpu), _CPU) for batch in rows.split(size)])
+            return _joined([moved(_output(model, batch, gpu), _CPU) for batch in rows.split(size)], size)
     seat = spread.seat()
     means = Means.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
     if seat:
@@ -106,7 +107,12 @@ def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, sta
     with evaluating(model), torch.no_grad():
         if stays:
             make_equal(group, weights_and_buffers(model))
-        split.deal_out(weights_and_buffers(model), lambda: _output(model, batches[0], gpu), {})
+
+        def rehearse() -> None:
+            with leaving_no_trace(model, weights_and_buffers(model)):
+                _output(model, batches[0], gpu)
+
+        split.deal_out(weights_and_buffers(model), rehearse, {})
         with split.with_ghosts():
             outputs = []
             for batch in batches:
@@ -114,8 +120,9 @@ def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, sta
                     outputs.append(_output(model, batch, gpu))
             outputs = split.everywhere(outputs) if stays else _map_tensors(lambda each: split.at(each, 0), outputs)
         if stays:
+            split.lay_ghosts()
             holdings.share_all()
-        return _joined(moved(outputs, _CPU)) if stays or group.rank == 0 else None
+        return _joined(moved(outputs, _CPU), size) if stays or group.rank == 0 else None
 
 
 def _output(model: nn.Module, batch: Tensor, gpu: torch.device | None) -> Any:
@@ -126,9 +133,11 @@ def _map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
     return private.map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, tree, lambda _: False)
 
 
-def _joined(outputs: list[Any]) -> Any:
+def _joined(outputs: list[Any], size: int) -> Any:
     if len(outputs) == 1:
         return outputs[0]
+    if any(isinstance(each, Tensor) and each.shape[:1] != (size,) for each in private.leaves_of(outputs[0])):
+        raise ValueError("An output has no row for each sample, so batches cannot be joined. Leave out `batch_size`.")
     columns = zip(
         *([leaf for leaf in private.leaves_of(each) if isinstance(leaf, Tensor)] for each in outputs), strict=True
     )

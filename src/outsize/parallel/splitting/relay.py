@@ -8,14 +8,16 @@ Skip connections, tied weights, branches on values and new shapes therefore need
 """
 
 import hashlib
+import itertools
 import math
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from outsize.memory import private, room
 from outsize.memory.calls import Call, describe, replace
@@ -52,11 +54,6 @@ def whereabouts(tensor: Tensor) -> Whereabouts | None:
     return getattr(tensor.untyped_storage(), "whereabouts", None) if private.has_plain_storage(tensor) else None
 
 
-def haunt(tensor: Tensor, place: Whereabouts) -> Tensor:
-    tensor.untyped_storage().whereabouts = place  # type: ignore[attr-defined]
-    return tensor
-
-
 class Relay(private.Mode):
     """
     Args:
@@ -68,6 +65,7 @@ class Relay(private.Mode):
     def __init__(self, group: Group, route: Callable[[list[Whereabouts]], int], *, is_concurrent: bool) -> None:
         super().__init__()
         self._group, self._route, self._is_concurrent = group, route, is_concurrent
+        self.ghosts, self._numbers = weakref.WeakValueDictionary[int, UntypedStorage](), itertools.count()
         self._outlines: dict[Hashable, Any] = {}
         self._borrowed: list[tuple[Whereabouts, int]] = []
 
@@ -96,6 +94,11 @@ class Relay(private.Mode):
         return self._run_on(self._route(places), call)
 
     # For use outside the mode
+
+    def haunt(self, blank: Tensor, place: Whereabouts) -> Tensor:
+        self.ghosts[next(self._numbers)] = storage = blank.untyped_storage()
+        vars(storage)["whereabouts"] = place
+        return blank
 
     def everywhere(self, tensor: Tensor) -> Tensor:
         """With its values, in every process."""
@@ -136,7 +139,9 @@ class Relay(private.Mode):
             if outlines.is_fixed(call):
                 self._outlines = self._outlines if len(self._outlines) < _MOST_OUTLINES else {}
                 self._outlines[key] = outline
-        return outlines.filled(outline, results, call, lambda blank, values: haunt(blank, Whereabouts({rank}, values)))
+        return outlines.filled(
+            outline, results, call, lambda blank, values: self.haunt(blank, Whereabouts({rank}, values))
+        )
 
     def _run_everywhere(self, call: Call) -> Any:
         """It writes to a tensor that every process has."""
@@ -163,7 +168,7 @@ class Relay(private.Mode):
             terms[rank] = self._run_on(rank, Call(call.op, (terms[rank], term), {})) if rank in terms else term
         if len(terms) == 1:
             return terms.popitem()[1]
-        return haunt(ghost(Geometry.of(first), first.nbytes, first.device), Whereabouts(set(), None, terms=terms))
+        return self.haunt(ghost(Geometry.of(first), first.nbytes, first.device), Whereabouts(set(), None, terms=terms))
 
     # Sending values
 

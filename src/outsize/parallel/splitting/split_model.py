@@ -1,6 +1,7 @@
 """A model whose weights and operations are dealt among processes."""
 
 import bisect
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -11,14 +12,25 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from outsize.memory import private
+from outsize.memory.geometry import bytes_of, new_storage
 from outsize.parallel.holdings import Holdings, separable
 from outsize.parallel.splitting import balancing
-from outsize.parallel.splitting.relay import Relay, Whereabouts, haunt, whereabouts
+from outsize.parallel.splitting.relay import Relay, Whereabouts, whereabouts
 from outsize.parallel.splitting.units import Units
 from outsize.parallel.talking.group import Group
 
 # These read a tensor's memory with no operation.
-_READERS = {"tolist", "numpy", "__array__", "__repr__", "__str__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
+_READERS = {
+    "tolist",
+    "numpy",
+    "__array__",
+    "__repr__",
+    "__str__",
+    "__format__",
+    "__dlpack__",
+    "__reduce_ex__",
+    "__deepcopy__",
+}
 
 
 class SplitModel:
@@ -36,13 +48,15 @@ class SplitModel:
         self._last_rank, self._node_numbers, self._node_ranks = 0, list[int](), list[int]()
 
     def deal_out(self, tensors: list[Tensor], forward: Callable[[], object], copies: Mapping[int, int]) -> None:
-        """The first process measures `forward`.
+        """All run `forward`, so that whatever it changes is changed alike. The first one's measurements hold.
 
         Args:
             copies: By `id`, how many times its size a tensor takes in training.
         """
         self._weights, plan = separable(tensors), None
-        if self._group.rank == 0:
+        if self._group.rank:
+            balancing.measure(forward, self._units, self._weights)
+        else:
             plan = self._plan(
                 forward,
                 [balancing.WeightBytes(each.nbytes * copies.get(id(each), 1), each.nbytes) for each in self._weights],
@@ -74,7 +88,7 @@ class SplitModel:
         self._node_numbers, self._node_ranks = [], []
         with self._holdings.as_ghosts(set(map(id, self._weights))) as ghosts:
             for number, (weight, holder, values) in enumerate(ghosts):
-                haunt(weight, Whereabouts({holder}, values, weight=number))
+                self._relay.haunt(weight, Whereabouts({holder}, values, weight=number))
                 for rank in self._readers[number] if self._is_concurrent else ():  # Later, its holder would be busy.
                     self._relay.at(weight, rank)
             yield
@@ -113,6 +127,24 @@ class SplitModel:
     def at(self, tensor: Tensor, rank: int) -> Tensor | None:
         return self._relay.at(tensor, rank)
 
+    def lay_ghosts(self) -> None:
+        """The model may have kept some, such as its last attention. Each gets its values, in every process."""
+        gc.collect()
+        kept, memories = dict(self._relay.ghosts), []
+        common = set(kept).intersection(*self._group.gather(list(kept), "ending"))
+        for number in sorted(kept):
+            with private.without_modes():
+                blank = bytes_of(kept[number])
+            values = self._relay.everywhere(blank) if number in common else None
+            with private.without_modes():  # The engine must not know the memory by another storage.
+                own = bytes_of(new_storage(len(blank), blank.device))
+                own.zero_() if values is None else own.copy_(values)
+            memories.append(own.untyped_storage())
+        for number, memory in zip(sorted(kept), memories, strict=True):
+            private.swap_memory(kept[number], memory)
+            vars(kept[number]).clear()
+        self._relay.ghosts.clear()
+
     def _route(self, places: list[Whereabouts]) -> int:
         """An operation of the backward pass runs where its forward one did."""
         if (running := private.running_node_number()) is None:
@@ -137,4 +169,8 @@ class _Reading(TorchFunctionMode):
         self._everywhere = everywhere
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self._everywhere(args) if getattr(func, "__name__", "") in _READERS else args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        is_read = name in _READERS or (
+            name in ("tensor", "as_tensor") and bool(args) and isinstance(args[0], list | tuple)
+        )
+        return func(*self._everywhere(args) if is_read else args, **kwargs or {})

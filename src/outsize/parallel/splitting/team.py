@@ -2,18 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from outsize.data.loading.dealing import Hand
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel import counting
 from outsize.parallel.portions import portion_of, rows_of
+from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.relay import whereabouts
 from outsize.parallel.splitting.split_model import SplitModel
 from outsize.parallel.splitting.units import BranchCalls, Branches, Layers
@@ -46,27 +46,13 @@ class Split(Together):
         self._tell_of_micro_batches()
 
     def _rehearse(self) -> None:
-        batch = self.first_batch()
-        with self._leaving_no_trace():
+        batch, model = self.first_batch(), self.learner.model.train()
+        with self.learner.random_numbers_apart("rehearsal"), leaving_no_trace(model, self.state_tensors()):
             self.learner.evaluate_alone(batch)
 
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
-        model, trained = self.learner.model, set(map(id, self.learner.parameters))
-        buffers = [(module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)]
-        changing = [
-            each
-            for each in self.state_tensors()
-            if id(each) not in trained and (is_keras(model) or not isinstance(each, nn.Parameter))
-        ]
-        before = [(each, each.detach().clone()) for each in changing if 0 not in each.stride()]
-        with self.learner.random_numbers_apart("rehearsal"):
-            model.train()
-            yield
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
-        for tensor, values in before:
-            tensor.detach().copy_(values)
+    def make_whole(self) -> None:
+        self._model.lay_ghosts()
+        super().make_whole()
 
     def _tell_of_micro_batches(self) -> None:
         layers = [*self.learner.model.modules(), *layers_of(self.learner.model)]

@@ -61,7 +61,8 @@ class Watchdog:
                 return f"{waited}Rank {rank_and_text[0]} {culprit}:\n{rank_and_text[1].rstrip()}"
         if silent:
             return f"{waited}Rank {some(silent)} gives no sign of life: it has died, is frozen or is cut off."
-        return f"{waited}The processes have lost touch. Each has to run the same batch norms in the same order. {error}"
+        rule = "All have to run the same batch norms, and stages the same Python."
+        return f"{waited}The processes have lost touch. {rule} {error}"
 
     def _report(self, state: str, text: str) -> None:
         with suppress(RuntimeError):
