@@ -18,7 +18,7 @@ test: .venv/has-test
 	$(PYTEST) tests/gpu --stand-in
 
 test-slow: .venv/has-test
-	$(PYTEST) -m slow
+	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m slow tests/memory
 
 lint: .venv/has-lint

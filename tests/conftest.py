@@ -9,13 +9,14 @@ from hypothesis import HealthCheck, Phase, settings
 # `pytest --hypothesis-profile=thorough` tries many more cases, and other ones each time.
 settings.register_profile(
     "quick",
-    max_examples=25,
+    max_examples=15,
     derandomize=True,
     phases=[Phase.generate],
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile("slow", settings.get_profile("quick"), max_examples=25)
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400, derandomize=False)
 settings.load_profile("quick")
 
