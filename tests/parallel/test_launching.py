@@ -172,3 +172,14 @@ def test_wrong_options_are_refused_before_any_process_starts(options, message):
 def test_a_job_that_cannot_be_sent_says_what_to_do():
     with open(os.devnull, "w") as file, pytest.raises(TypeError, match=r"cannot be sent.*torchrun"):  # noqa: PTH123
         outsize.fit(job_that(file.flush), steps=1, processes=2)
+
+
+def test_one_process_needs_nothing_of_torch_distributed(tmp_path):
+    """Some builds of torch have none."""
+    code = """
+        outsize.budget()
+        del torch.distributed.Store, torch.distributed.TCPStore, torch.distributed.ProcessGroupGloo
+        job = outsize.Job(nn.Linear(1, 1), (torch.ones(2, 1),) * 2, loss=F.mse_loss, optimizer=torch.optim.Adam)
+        answer(step=outsize.fit(job, steps=1).step)
+        """
+    assert fresh_process.run(code, tmp_path) == {"step": 1}

@@ -38,7 +38,7 @@ class Group:
         is_in_a_call: So this process is not the one that hangs.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(self, store: "dist.Store", rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.sent_bytes, self.calls, self.is_in_a_call = rank, size, 0, 0, False
         self.seconds = {"communicating": 0.0, "waiting": 0.0}
         self._store, self._timeout = store, timedelta(seconds=timeout)

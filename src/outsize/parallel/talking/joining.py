@@ -50,7 +50,7 @@ def joined(seat: Seat, timeout: float) -> Iterator[Group]:
             group.close(has_failed=True)
 
 
-def _meet(store: dist.Store, seat: Seat, patience: float) -> str:
+def _meet(store: "dist.Store", seat: Seat, patience: float) -> str:
     """A name for this meeting. After a restart the store may still have the last one's keys, so none is trusted."""
     if seat.rank:
         store.set(f"greeting/{seat.rank}", token := secrets.token_hex(8))

@@ -29,7 +29,7 @@ class Seat:
     local_rank: int
     local_size: int
     address: str
-    connect: Callable[[timedelta], dist.Store]
+    connect: Callable[[timedelta], "dist.Store"]
     gpu: torch.device | None = None
 
     @staticmethod
@@ -40,7 +40,7 @@ class Seat:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         local = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-        def connect(timeout: timedelta) -> dist.Store:
+        def connect(timeout: timedelta) -> "dist.Store":
             return next(dist.rendezvous("env://", timeout=timeout))[0]
 
         return Seat(rank, size, *local, os.environ["MASTER_ADDR"], connect) if size > 1 else None
@@ -54,7 +54,7 @@ class Seat:
         return next((name for name, addresses in found if own in [each.address for each in addresses]), None)
 
 
-def host_store(address: str) -> dist.TCPStore:
+def host_store(address: str) -> "dist.TCPStore":
     """On a free port of that address alone. Left to itself, a store listens on all."""
     listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0], backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]

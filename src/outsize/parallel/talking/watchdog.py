@@ -19,7 +19,7 @@ _RAISED, _BUSY, _WAITING = "has failed", "did not answer. It is at", "waits"
 
 
 class Watchdog:
-    def __init__(self, store: dist.Store, group: Group) -> None:
+    def __init__(self, store: "dist.Store", group: Group) -> None:
         self._store, self._group, self._watched = store, group, threading.get_ident()
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="outsize-watchdog", daemon=True)
