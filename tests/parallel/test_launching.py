@@ -113,7 +113,8 @@ def test_each_stage_takes_its_share_of_the_memory_and_the_users_own_model_is_tra
         """,
         tmp_path,
     )
-    assert 0.3 * found["alone"] < max(found["stages"]) < 1.3 / 2 * found["alone"]
+    saved_for_backward = 48 * 65_536 * 64 * 4  # One process takes that, and what the heap wastes.
+    assert saved_for_backward / 2 < max(found["stages"]) < 1.3 / 2 * found["alone"]
     assert (found["is_own"], found["difference"] < 1e-6) == (True, True)
 
 
