@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes zoo gpu
+.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers zoo gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/brain_mri.py
@@ -35,6 +35,9 @@ benchmark-data: .venv/has-benchmark
 
 benchmark-processes: .venv/has-benchmark
 	for name in processes splitting slow_network; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-workers: .venv/has-benchmark
+	for name in exchanging averaging feeding; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan

@@ -4,10 +4,9 @@ The data is Zalando Research's Fashion-MNIST: apt install dataset-fashion-mnist
 """
 
 import argparse
-import gzip
 from pathlib import Path
 
-import numpy as np
+import fashion
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -15,18 +14,12 @@ from torch import nn
 
 import outsize
 
-DOWNLOAD = Path("/usr/share/datasets/fashion-mnist")
-CLASSES = ["top", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]
-
 
 def write_folders(split: str, folder: Path, count: int) -> Path:
     """Lay the data out as your own photos would be."""
-    images, labels = (
-        np.frombuffer(gzip.decompress((DOWNLOAD / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=start)
-        for name, start in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    for number, (pixels, label) in enumerate(zip(images.reshape(-1, 28, 28)[:count], labels, strict=False)):
-        if not (path := folder / CLASSES[label] / f"{number:05}.png").exists():
+    images, labels = fashion.arrays(split)
+    for number, (pixels, label) in enumerate(zip(images[:count], labels, strict=False)):
+        if not (path := folder / fashion.CLASSES[label] / f"{number:05}.png").exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(path)
     return folder
@@ -36,7 +29,7 @@ def make_model() -> nn.Module:
     def block(before: int, after: int) -> nn.Module:
         return nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
 
-    return nn.Sequential(block(1, 16), block(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, len(CLASSES)))
+    return nn.Sequential(block(1, 16), block(16, 32), nn.Flatten(), nn.Linear(32 * 7 * 7, len(fashion.CLASSES)))
 
 
 def main() -> None:
@@ -44,8 +37,6 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=60_000)
     parser.add_argument("--epochs", type=int, default=2)
     arguments = parser.parse_args()
-    if not DOWNLOAD.exists():
-        parser.error("the data is missing: apt install dataset-fashion-mnist")
     root = Path(f"runs/clothes-{arguments.images}")
     train, test = (write_folders(split, root / split, arguments.images) for split in ("train", "t10k"))
 

@@ -17,23 +17,35 @@ if TYPE_CHECKING:
     from outsize.parallel.splitting.units import branches
     from outsize.training.job import Job
     from outsize.training.run import Run
+    from outsize.weights.averaging.files import Average
     from outsize.weights.errors import WeightsError
+    from outsize.weights.exchange.exchange import Exchange
+    from outsize.weights.exchange.versions import Version
     from outsize.weights.loading import load_weights
+    from outsize.workflows.average import average
     from outsize.workflows.doctor import doctor
     from outsize.workflows.fit import fit
+    from outsize.workflows.mining.mine import mine
     from outsize.workflows.plan import plan
     from outsize.workflows.plan_result import Plan
+    from outsize.workflows.population.population import population
+    from outsize.workflows.population.result import Population
     from outsize.workflows.predict import predict
 
 __all__ = [
     "Augment",
+    "Average",
     "BudgetError",
+    "Exchange",
     "Job",
     "Loader",
     "Plan",
+    "Population",
     "RankError",
     "Run",
+    "Version",
     "WeightsError",
+    "average",
     "branches",
     "budget",
     "data",
@@ -41,7 +53,9 @@ __all__ = [
     "doctor",
     "fit",
     "load_weights",
+    "mine",
     "plan",
+    "population",
     "predict",
     "ragged",
     "replicas",
@@ -50,20 +64,27 @@ __all__ = [
 # Each name is imported on first use, so that `outsize --help` does not wait for torch.
 _HOMES = {
     "Augment": "outsize.nn.augment",
+    "Average": "outsize.weights.averaging.files",
     "BudgetError": "outsize.memory.errors",
+    "Exchange": "outsize.weights.exchange.exchange",
     "Job": "outsize.training.job",
     "Loader": "outsize.data.loading.loader",
     "Plan": "outsize.workflows.plan_result",
+    "Population": "outsize.workflows.population.result",
     "RankError": "outsize.parallel.errors",
     "Run": "outsize.training.run",
+    "Version": "outsize.weights.exchange.versions",
     "WeightsError": "outsize.weights.errors",
+    "average": "outsize.workflows.average",
     "branches": "outsize.parallel.splitting.units",
     "budget": "outsize.memory.budget",
     "diloco": "outsize.parallel.replicas.diloco",
     "doctor": "outsize.workflows.doctor",
     "fit": "outsize.workflows.fit",
     "load_weights": "outsize.weights.loading",
+    "mine": "outsize.workflows.mining.mine",
     "plan": "outsize.workflows.plan",
+    "population": "outsize.workflows.population.population",
     "predict": "outsize.workflows.predict",
     "ragged": "outsize.nn.ragged",
     "replicas": "outsize.parallel.replicas.own_loop",

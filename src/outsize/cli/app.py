@@ -4,8 +4,9 @@ import dataclasses
 import importlib.util
 import json
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,15 +26,28 @@ from outsize.cli.options import (
     Timeout,
     as_wrong_call,
     checked_picture,
+    checked_shares,
     checked_time,
+    steps_or_time,
 )
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
 from outsize.parallel.errors import RankError
-from outsize.weights.errors import RunFolderError, WeightsError
+from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
 
 if TYPE_CHECKING:
     from outsize.memory.budget import Budget
+
+_PLAIN_FAILURES = (
+    BudgetError,
+    SpillError,
+    RunFolderError,
+    ExchangeError,
+    WeightsError,
+    DataError,
+    WorkerError,
+    RankError,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -67,6 +81,10 @@ def train(
     ] = None,
     save_every: Annotated[str, typer.Option(metavar="N|TIME", help="Steps, or a time such as 10min.")] = "auto",
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
+    publish_to: Annotated[
+        str | None, typer.Option(metavar="URL", help="An exchange that gets the weights as they improve.")
+    ] = None,
+    publish_every: Annotated[str, typer.Option(metavar="N|TIME", help="Besides after each validation.")] = "auto",
     processes: Processes = 1,
     stages: Annotated[int, typer.Option(min=1, metavar="N", help="Split the model over this many processes.")] = 1,
     micro_batches: Annotated[int, typer.Option(min=1, metavar="N", help="Let the stages work at the same time.")] = 1,
@@ -94,9 +112,9 @@ def train(
         raise typer.BadParameter("Give --minimize or --maximize, and not both.")
     if tensorboard and not importlib.util.find_spec("tensorboard"):
         raise typer.BadParameter('It needs: pip install "outsize[tensorboard]"', param_hint="--tensorboard")
-    is_steps = save_every.isdecimal() and int(save_every) > 0
-    if not is_steps and save_every != "auto":
-        checked_time(save_every)
+    if publish_every != "auto" and not publish_to:
+        raise typer.BadParameter("--publish-every needs --publish-to.")
+    saving, publishing = steps_or_time(save_every), steps_or_time(publish_every)
     if branches and diloco:
         raise typer.BadParameter("Give --branches or --diloco, and not both.")
     import outsize
@@ -107,7 +125,7 @@ def train(
     parallel = outsize.branches(*branches) if branches else outsize.diloco(diloco) if diloco else None
     with as_wrong_call():
         spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
-        seat = spread.seat()
+        seat, exchange = spread.seat(), outsize.Exchange(publish_to) if publish_to else None
         is_spread, is_on_gpu = seat or spread.count > 1, device and checked_device(device).type != "cpu"
     with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         if is_spread:  # Each process makes a budget of its share, and for its own GPU.
@@ -132,8 +150,10 @@ def train(
                 validate_every=validate_every,
                 minimize=minimize,
                 maximize=maximize,
-                save_every=int(save_every) if is_steps else save_every,
+                save_every=saving,
                 tensorboard=tensorboard,
+                publish_to=exchange,
+                publish_every=publishing,
                 **vars(spread),
             )
     if not (seat and seat.rank):
@@ -218,6 +238,60 @@ def pack(
     print(json.dumps(result) if as_json else "\n".join(f"{name:<12} {value}" for name, value in result.items()))
 
 
+@app.command()
+def average(
+    paths: Annotated[list[Path], typer.Argument(exists=True, help="Files of weights, or run folders.")],
+    out: Annotated[Path, typer.Option("--out", "-o", dir_okay=False, help="A .safetensors file, or one of Keras.")],
+    weights: Annotated[str | None, typer.Option(metavar="A,B,...", help="How much each counts.")] = None,
+    copy: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Tensors to take from the first, and not average.")
+    ] = None,
+    refresh: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="Measure batch norms anew with this file's `job`.")
+    ] = None,
+    refresh_batches: Annotated[int, typer.Option(min=1, metavar="N", help="On this many batches at most.")] = 200,
+    memory: Memory = "auto",
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save the mean of any number of models, a piece at a time."""
+    import outsize
+    from outsize.cli.results import average_as_text
+
+    shares = checked_shares(weights, len(paths))
+    with _plain_failures(), redirect_stdout(sys.stderr), ExitStack() as stack:
+        scope = stack.enter_context(_budget(memory, device, "auto", None, False)) if refresh else memory
+        job = load_job(refresh) if refresh else None
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))  # The notes have them.
+        result = outsize.average(
+            paths,
+            out,
+            weights=shares,
+            copy=copy or (),
+            refresh=job,
+            refresh_batches=refresh_batches,
+            memory=scope,
+            device=device,
+        )
+    for note in result.notes:
+        print(f"Warning: {note}", file=sys.stderr)
+    print(json.dumps(dataclasses.asdict(result), default=str) if as_json else average_as_text(result))
+
+
+@app.command()
+def feed(
+    file: JobFile,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token in OUTSIZE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8470,
+    memory: Memory = "auto",
+) -> None:
+    """Serve the batches of the job that FILE defines, to loaders that have this address among their `feeders`."""
+    from outsize.cli.feeding import feed_from
+
+    with _plain_failures(), _budget(memory, "cpu", "auto", None, False):
+        feed_from(file, host, port)
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
@@ -269,7 +343,7 @@ def _plain_failures() -> Iterator[None]:
     """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
     try:
         yield
-    except (BudgetError, SpillError, RunFolderError, WeightsError, DataError, WorkerError, RankError) as error:
+    except _PLAIN_FAILURES as error:
         notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
         print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None

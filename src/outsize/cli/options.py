@@ -30,6 +30,24 @@ def checked_time(time: str | None) -> str | None:
     return time
 
 
+def steps_or_time(every: str) -> int | str:
+    if every.isdecimal() and int(every) > 0:
+        return int(every)
+    checked_time(None if every == "auto" else every)
+    return every
+
+
+def checked_shares(weights: str | None, count: int) -> list[float]:
+    from outsize.weights.averaging.files import shares_of
+
+    try:
+        numbers = None if weights is None else [float(each) for each in weights.split(",")]
+    except ValueError:
+        raise typer.BadParameter("Write numbers with commas between, such as 2,1,1.", param_hint="--weights") from None
+    with as_wrong_call():
+        return shares_of(numbers, count)
+
+
 def checked_picture(path: Path | None) -> Path | None:
     if path and path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise typer.BadParameter(f"{path} has to end in .png, .svg or .pdf.")

@@ -5,6 +5,7 @@ import json
 
 from outsize.training.journal import without_nan
 from outsize.training.run import Run
+from outsize.weights.averaging.files import Average
 
 _MOST_METRICS = 12
 
@@ -20,6 +21,17 @@ def run_as_text(run: Run) -> str:
     }
     lines = [f"{name:<12} {value}" for name, value in rows.items() if value]
     return "\n".join([*lines, str(run.report), str(run.loading)])
+
+
+def average_as_text(result: Average) -> str:
+    rows = {
+        "averaged": f"{len(result.averaged):,} tensors of {len(result.correlations):,} models",
+        "copied": result.copied and f"{len(result.copied):,} tensors of the first",
+        "correlation": f"{min(result.correlations):.3f} with the first, at least",
+        "refreshed": result.refreshed and f"{result.refreshed:,} batch norms",
+        "model": result.path,
+    }
+    return "\n".join(f"{name:<12} {value}" for name, value in rows.items() if value)
 
 
 def run_as_json(run: Run) -> str:

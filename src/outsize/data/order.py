@@ -78,11 +78,11 @@ class Order:
         stretch = _BATCHES_TO_SORT * max(1, _SAMPLES_AT_ONCE // size // _BATCHES_TO_SORT)
         per_stretch = stretch * self.echo
         for number in range(start // per_stretch, -(-count // per_stretch)):
-            indices = self._stretch(epoch, number, stretch * size)
+            indices = _stretch_of(self, epoch, number, stretch * size)
             for at in range(max(0, start - number * per_stretch), min(per_stretch, count - number * per_stretch)):
                 yield indices[at * size : (at + 1) * size]
 
-    def _stretch(self, epoch: int, number: int, samples: int) -> Indices:
+    def stretch(self, epoch: int, number: int, samples: int) -> Indices:
         indices = np.arange(number * samples, min((number + 1) * samples, self.samples))
         if self.shuffle:
             indices = shuffled(indices, self.samples, self.seed, epoch)
@@ -119,3 +119,7 @@ class Order:
         full, rest = np.split(window, [len(window) - len(window) % self.batch_size])
         rows = full[np.argsort(self.lengths[full], kind="stable")].reshape(-1, self.batch_size)
         return np.concatenate([(generator.permutation(rows) if self.shuffle else rows).ravel(), rest])
+
+
+# A feeder is asked for one batch at a time.
+_stretch_of = functools.lru_cache(maxsize=4)(Order.stretch)

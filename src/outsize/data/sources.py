@@ -3,8 +3,9 @@
 import functools
 import operator
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,7 +25,20 @@ class Indexable(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-Source = Indexable | Iterable[Any] | Callable[[], Iterable[Any]]
+class Chooser(ABC):
+    """A source that decides which of its candidates come next."""
+
+    candidates: "Source"
+
+    @abstractmethod
+    def choose(self, count: int, ahead: int) -> Indices:
+        """For a batch before which the caller will take `ahead` others."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+Source = Indexable | Iterable[Any] | Callable[[], Iterable[Any]] | Chooser
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +59,7 @@ class Samples:
     is_foreign: bool = False
     is_in_memory: bool = False
     are_batches: bool = False
+    chooser: Chooser | None = None
 
     @property
     def records(self) -> Records | None:
@@ -61,6 +76,8 @@ class Samples:
 
 def samples_of(source: Any) -> Samples:
     _refuse_mistakes(source)
+    if isinstance(source, Chooser):
+        return replace(samples_of(source.candidates), chooser=source)
     if _is_pandas(source) or (type(source) in (tuple, dict) and any(map(_is_pandas, _members(source)))):
         source = map_leaves(lambda each: each.to_numpy() if _is_pandas(each) else each, source)
     if isinstance(source, Records):

@@ -230,6 +230,11 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 # Storages
 
 
+def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
+    """Of one that `torch.load` has put on the meta device, or else -1."""
+    return getattr(storage, "_checkpoint_offset", -1)
+
+
 def storage_id(storage: UntypedStorage) -> int:
     return int(storage._cdata)
 

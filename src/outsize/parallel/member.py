@@ -88,7 +88,12 @@ def _terms_of(memory: int | str | Budget | Terms) -> Terms:
 
 @contextmanager
 def launched(
-    task: Callable[[Means, Seat, Path], Any], means: Means, count: int, *, all_hear_signals: bool = False
+    task: Callable[[Means, Seat, Path], Any],
+    means: Means,
+    count: int,
+    *,
+    all_hear_signals: bool = False,
+    are_independent: bool = False,
 ) -> Iterator[tuple[Any, Path]]:
     """Run the task in new processes. Gives the first one's result, and a folder in which they may have left more."""
     sharing.check_gpus(means.first_gpu, count)
@@ -99,7 +104,8 @@ def launched(
         launching.send_off(_Errand(task, means, folder), folder)
         held = psutil.Process().memory_info().rss + _GRAIN // 2
         (folder / "taken").write_text(str(math.ceil(held / _GRAIN) * _GRAIN))
-        yield launching.launch(folder, count, take_turns=means.take_turns, all_hear_signals=all_hear_signals), folder
+        options = {"all_hear_signals": all_hear_signals or are_independent, "are_independent": are_independent}
+        yield launching.launch(folder, count, take_turns=means.take_turns, **options), folder
 
 
 @dataclass

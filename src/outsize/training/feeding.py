@@ -7,6 +7,8 @@ from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import samples_of
 
+_FOR_VALIDATION: dict[str, Any] = {"drop_last": False, "echo": 1, "feeders": (), "is_evaluating": True}
+
 
 def training_settings(data: Any, options: dict[str, Any], defaults: dict[str, Any]) -> Settings:
     if not isinstance(data, Loader):
@@ -25,8 +27,8 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
     if validation is None:
         return settings, None
     if isinstance(validation, Loader):
-        return settings, dataclasses.replace(settings_of(validation), drop_last=False, echo=1, is_evaluating=True)
-    evaluating = dataclasses.replace(settings, shuffle=False, drop_last=False, echo=1, is_evaluating=True)
+        return settings, dataclasses.replace(settings_of(validation), **_FOR_VALIDATION)
+    evaluating = dataclasses.replace(settings, shuffle=False, **_FOR_VALIDATION)
     if not isinstance(validation, int | float):
         samples = samples_of(validation)
         if not samples.stream and not len(samples):

@@ -32,13 +32,13 @@ _LEAST_SECONDS, _SECONDS_PER_SECOND_SAVED = 30.0, 100
 class Cadence:
     """When a checkpoint is due."""
 
-    def __init__(self, save_every: int | Duration) -> None:
-        self._steps, self._is_auto, self._seconds = 0, save_every == "auto", _LEAST_SECONDS
-        if isinstance(save_every, int | float):
-            check_count("save_every", save_every, least=1)
-            self._steps = int(save_every)
+    def __init__(self, every: int | Duration, option: str = "save_every") -> None:
+        self._steps, self._is_auto, self._seconds = 0, every == "auto", _LEAST_SECONDS
+        if isinstance(every, int | float):
+            check_count(option, every, least=1)
+            self._steps = int(every)
         elif not self._is_auto:
-            self._seconds = seconds_of("save_every", save_every)
+            self._seconds = seconds_of(option, every)
         self.restart(0, 0.0)
 
     def is_due(self, step: int) -> bool:
@@ -60,7 +60,7 @@ class Keeper:
     """
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self._say, self.seconds = say, 0.0
+        self.say, self.seconds = say, 0.0
         self.weights_path: Path | None = None
         self.best_path: Path | None = None
 
@@ -83,7 +83,7 @@ class Keeper:
         pass
 
     def give_up(self, history: History, cause: str) -> None:
-        self._say(f"{cause} outsize.doctor can tell more.")
+        self.say(f"{cause} outsize.doctor can tell more.")
 
 
 class FolderKeeper(Keeper):
@@ -121,7 +121,7 @@ class FolderKeeper(Keeper):
             learner.load_state_dict(checkpoint.read("learner", learner.state_dict(), without=learner.state_of_others()))
             history, log_bytes = History.from_state(checkpoint.read("history")), checkpoint.read("log_bytes")
             self._newest, self._saved_at = folder, _moment(history)
-            self._say(f"Going on after step {history.step:,}, from {folder}.")
+            self.say(f"Going on after step {history.step:,}, from {folder}.")
         self._cadence.restart(history.step, 0.0)
         self._journal.open(history, log_bytes)
         return history
@@ -149,7 +149,7 @@ class FolderKeeper(Keeper):
                 self._write(history)
             except OSError as error:
                 kept = f"{self._newest} is whole" if self._newest else "There is none yet"
-                self._say(f"The checkpoint of step {history.step:,} could not be saved: {error.strerror}. {kept}.")
+                self.say(f"The checkpoint of step {history.step:,} could not be saved: {error.strerror}. {kept}.")
         self._cadence.restart(history.step, self.seconds - before)
 
     def finish(self, history: History, reason: str) -> None:
@@ -202,7 +202,7 @@ class FolderKeeper(Keeper):
         self._newest = self._run_dir / path
         self._saved_at = _moment(history)
         if left_out:
-            self._say(f"A checkpoint cannot hold {left_out[0]}, so a resumed run has it as it was built.")
+            self.say(f"A checkpoint cannot hold {left_out[0]}, so a resumed run has it as it was built.")
         self._draw(history)
 
     def _write_best(self) -> None:
@@ -232,14 +232,14 @@ class FolderKeeper(Keeper):
             keras_files.save(self._learner.model, self._run_dir / run_folder.KERAS)
         except Exception as error:  # Such as a layer with no `get_config`.
             (self._run_dir / run_folder.KERAS).unlink(missing_ok=True)  # It would be of an earlier step.
-            self._say(f"The model could not be saved as .keras, but `load_weights` reads the run: {error!s:.300}")
+            self.say(f"The model could not be saved as .keras, but `load_weights` reads the run: {error!s:.300}")
 
     def _set_aside(self, folder: Path, error: WeightsError) -> None:
         aside = self._checkpoints.set_aside(folder)
         with suppress(FileNotFoundError):  # It may be the same file.
             (self._run_dir / WEIGHTS).rename(aside / f"published-{WEIGHTS}")
         instead = "The one before it is tried" if self._checkpoints.folders() else "The run starts anew"
-        self._say(f"{str(error).removesuffix(' Copy it again.')} That checkpoint is now {aside}. {instead}.")
+        self.say(f"{str(error).removesuffix(' Copy it again.')} That checkpoint is now {aside}. {instead}.")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

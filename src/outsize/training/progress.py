@@ -41,11 +41,14 @@ class Display:
     notes: All that it has said, each thing once.
     """
 
-    def __init__(self, stopping: Stopping, watched: str, report: Callable[[], Report], team: Team) -> None:
+    def __init__(
+        self, stopping: Stopping, watched: str, report: Callable[[], Report], team: Team, *, is_quiet: bool = False
+    ) -> None:
+        is_quiet = is_quiet or team.rank > 0
         self.notes: list[str] = []
         self._stopping, self._watched, self._report, self._team = stopping, watched, report, team
-        self._console, self._history, self._is_over = Console(stderr=True, quiet=team.rank > 0), History(), False
-        self._is_live = not team.rank and (self._console.is_interactive or self._console.is_jupyter)
+        self._console, self._history, self._is_over = Console(stderr=True, quiet=is_quiet), History(), False
+        self._is_live = not is_quiet and (self._console.is_interactive or self._console.is_jupyter)
         self._first_step, self._next_line, self._validation = 1, 0.0, ""
         self._started = self._first_ended = self._ended = time.monotonic()
 

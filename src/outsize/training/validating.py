@@ -29,12 +29,12 @@ def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) ->
             if must_stop():
                 return None
             samples, seen = loader.report().samples - seen, loader.report().samples
-            tally.add(learner.evaluate(batch), _rows(batch) if settings.are_batches else samples)
+            tally.add(learner.evaluate(batch), rows_of(batch) if settings.are_batches else samples)
             del batch
         return learner.team.result_of(tally)
 
 
-def _rows(batch: Any) -> int:
+def rows_of(batch: Any) -> int:
     return next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), 1)
 
 

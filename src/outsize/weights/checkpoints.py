@@ -16,7 +16,7 @@ from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
 
 FORMAT_VERSION = 1
-WEIGHTS, _TENSORS, _STATE = "model.safetensors", "state.safetensors", "state.json"
+FILES = WEIGHTS, _TENSORS, _STATE = "model.safetensors", "state.safetensors", "state.json"
 # The one before the newest is what a damaged file falls back to.
 _KEPT = 2
 _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
@@ -33,6 +33,9 @@ class Checkpoint:
     @property
     def weights_path(self) -> Path:
         return self.folder / WEIGHTS
+
+    def has(self, part: str) -> bool:
+        return part in self._parts
 
     def read(self, part: str, fresh: Any = None, *, without: Iterable[str] = ()) -> Any:
         """The tensors at or below the paths in `without` are not read."""
@@ -60,6 +63,21 @@ def open_checkpoint(folder: Path, *, is_verified: bool = False) -> Checkpoint:
     return Checkpoint(folder, content["state"], files[_TENSORS])
 
 
+def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -> list[str]:
+    """Into a folder that is there. Gives what had no plain form."""
+    encoder = state_tree.Encoder()
+    state = {name: encoder.encode(part, f"/{name}") for name, part in parts.items()}
+    files = {
+        WEIGHTS: weights.save(folder / WEIGHTS),
+        _TENSORS: safetensors_file.save(encoder.tensors, folder / _TENSORS),
+    }
+    content = {"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}
+    with whole_file(folder / _STATE) as file:
+        file.write(json.dumps(content | {"crc32": _checksum(content)}).encode())
+    sync_folder(folder)
+    return encoder.left_out
+
+
 def _checksum(content: Any) -> str:
     return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
@@ -81,36 +99,27 @@ class Checkpoints:
 
     def save(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> tuple[Path, list[str]]:
         """Gives its folder, and what had no plain form. On an `OSError`, the newest checkpoint is as it was."""
-        encoder = state_tree.Encoder()
-        state = {name: encoder.encode(part, f"/{name}") for name, part in parts.items()}
         try:
-            folder = self._write(step, weights, encoder, state)
+            saved = self._write(step, weights, parts)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(self.folders()) < _KEPT:
                 raise
             self._prune(1)
-            folder = self._write(step, weights, encoder, state)
+            saved = self._write(step, weights, parts)
         self._prune(_KEPT)
-        return folder, encoder.left_out
+        return saved
 
-    def _write(self, step: int, weights: Weights, encoder: state_tree.Encoder, state: dict[str, Any]) -> Path:
+    def _write(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> tuple[Path, list[str]]:
         partial = self._root / ".partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
-            files = {
-                WEIGHTS: weights.save(partial / WEIGHTS),
-                _TENSORS: safetensors_file.save(encoder.tensors, partial / _TENSORS),
-            }
-            content = {"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}
-            with whole_file(partial / _STATE) as file:
-                file.write(json.dumps(content | {"crc32": _checksum(content)}).encode())
-            sync_folder(partial)
+            left_out = write_checkpoint(partial, weights, parts)
             folder = partial.rename(self._free_name(step))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._root)
-        return folder
+        return folder, left_out
 
     def _free_name(self, step: int) -> Path:
         """A step may be saved again, after its validation."""

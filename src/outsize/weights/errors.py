@@ -7,3 +7,7 @@ class WeightsError(ValueError):
 
 class RunFolderError(OSError):
     """The run folder cannot be written, or is another run's."""
+
+
+class ExchangeError(OSError):
+    """An exchange cannot be reached, read or written."""

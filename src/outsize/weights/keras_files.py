@@ -23,6 +23,10 @@ def save(model: Any, path: Path) -> None:
     """Through a folder, since Keras would build the archive in memory."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".keras-") as folder:
         with _room_for_copies(model), warnings.catch_warnings(action="ignore"):
+            if path.suffix != ".keras":
+                (model.save_weights if path.name.endswith(".weights.h5") else model.save)(Path(folder, path.name))
+                Path(folder, path.name).replace(path)
+                return
             model.save(parts := Path(folder, "model"), zipped=False)
         with whole_file(path) as file, zipfile.ZipFile(file, "w") as archive:
             for each in sorted(parts.rglob("*")):

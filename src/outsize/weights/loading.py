@@ -16,7 +16,7 @@ from outsize.weights.safetensors_file import Stored
 from outsize.weights.sources import file_for, open_saved
 
 # What DataParallel, DistributedDataParallel and torch.compile put into the names.
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
 _MOST_LISTED = 8
 
 
@@ -75,10 +75,10 @@ def _paired(model: nn.Module, file: Path) -> tuple[dict[str, Any], dict[str, Any
 
 def _matched(own: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """What is saved for each of the model's names, and what has no partner."""
-    bare = {_WRAPPERS.sub("", name): name for name in saved if name not in own}
+    bare = {WRAPPERS.sub("", name): name for name in saved if name not in own}
     pairs, skipped, unused = {}, {}, dict.fromkeys(saved)
     for name, tensor in own.items():
-        if (partner := name if name in saved else bare.get(_WRAPPERS.sub("", name))) is None:
+        if (partner := name if name in saved else bare.get(WRAPPERS.sub("", name))) is None:
             continue
         unused.pop(partner, None)
         shapes = [list(getattr(each, "shape", ())) for each in (saved[partner], tensor) if not _is_lazy(each)]

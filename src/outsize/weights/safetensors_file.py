@@ -51,13 +51,15 @@ def check_storable(state: Mapping[str, object]) -> None:
             kind = f"{value.layout} tensor of {value.dtype}" if isinstance(value, Tensor) else type(value).__name__
             raise TypeError(
                 f"The model's state has {name!r}, a {kind}, which safetensors cannot hold. "
-                "Leave out `run_dir`, and save `run.model` in your own way."
+                "Save the model in your own way, with no `run_dir` or exchange."
             )
 
 
-def save(state: Mapping[str, "Tensor | Stored"], path: Path, metadata: Mapping[str, str] | None = None) -> str:
+def save(
+    state: Mapping[str, "Tensor | Stored | Piecemeal"], path: Path, metadata: Mapping[str, str] | None = None
+) -> str:
     """Write the file whole or not at all, and give its checksum. Tied weights are written under each of their names."""
-    check_storable({name: each for name, each in state.items() if not isinstance(each, Stored)})
+    check_storable({name: each for name, each in state.items() if not isinstance(each, Stored | Piecemeal)})
     tensors = dict(sorted(state.items(), key=lambda item: -item[1].dtype.itemsize))  # Keeps each one aligned.
     header = _header(tensors, metadata or {})
     with whole_file(path) as file:
@@ -71,10 +73,13 @@ def save(state: Mapping[str, "Tensor | Stored"], path: Path, metadata: Mapping[s
     return f"{checksum:08x}"
 
 
-def _contents(tensor: "Tensor | Stored") -> Iterator[Any]:
+def _contents(tensor: "Tensor | Stored | Piecemeal") -> Iterator[Any]:
+    if isinstance(tensor, Piecemeal):
+        yield from map(bytes_of, tensor.pieces)
+        return
     if isinstance(tensor, Tensor):
         for piece in _pieces(tensor):
-            yield _bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
+            yield bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
         return
     with tensor.path.open("rb") as file:
         file.seek(tensor.start)
@@ -87,11 +92,11 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize) if tensor.numel() else ()
 
 
-def _bytes_of(dense: Tensor) -> Any:
+def bytes_of(dense: Tensor) -> Any:
     return dense.view(-1).view(torch.uint8).numpy().data
 
 
-def _header(tensors: Mapping[str, "Tensor | Stored"], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Mapping[str, "Tensor | Stored | Piecemeal"], metadata: Mapping[str, str]) -> bytes:
     own = {_CHECKSUM: _NO_CHECKSUM, "format": "pt", "outsize.weights": str(FORMAT_VERSION)}
     entries: dict[str, object] = {"__metadata__": own | dict(metadata)}
     offset = 0
@@ -101,6 +106,19 @@ def _header(tensors: Mapping[str, "Tensor | Stored"], metadata: Mapping[str, str
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+@dataclass(frozen=True)
+class Piecemeal:
+    """A tensor that is worked out as it is written."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: Iterator[Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -119,6 +137,10 @@ class Stored:
     def read(self) -> Tensor:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
+    def read_span(self, start: int, stop: int) -> Tensor:
+        """Of its elements, laid flat."""
+        return Stored(self.path, self.start + start * self.dtype.itemsize, (stop - start,), self.dtype).read()
+
     def read_into(self, tensor: Tensor) -> Tensor:
         """One of this shape, of any type and on any device."""
         if not tensor.is_contiguous():
@@ -128,7 +150,7 @@ class Stored:
             file.seek(self.start)
             for piece in _pieces(tensor):
                 read = torch.empty(piece.shape, dtype=self.dtype, device="cpu")
-                if file.readinto(_bytes_of(read)) != read.nbytes:
+                if file.readinto(bytes_of(read)) != read.nbytes:
                     raise WeightsError(f"{self.path} was cut short while it was read. Copy it again.")
                 piece.copy_(read)
         return tensor

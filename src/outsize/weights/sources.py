@@ -68,20 +68,20 @@ def _newest_sound(checkpoints: list[Path]) -> Path:
 
 def open_saved(path: Path) -> Saved:
     if path.suffix == ".json":
-        return Saved({name: each for shard in _shards(path) for name, each in open_saved(shard).tensors.items()})
+        return Saved({name: each for shard in shards_of(path) for name, each in open_saved(shard).tensors.items()})
     with path.open("rb") as file:
         start = file.read(40)
     if start.startswith(b"version https://git-lfs"):
         raise WeightsError(f"{path} is only a pointer of Git LFS. Fetch the file with `git lfs pull`.")
     if path.suffix != ".safetensors" and start[8:9] != b"{":
-        return Saved(_from_torch(path))
+        return Saved(from_torch(path))
     found = safetensors_file.File(path)
     found.verify()
     names = found.metadata.get(KERAS_NAMES)
     return Saved(dict(found.tensors), json.loads(names) if names else None)
 
 
-def _shards(index: Path) -> list[Path]:
+def shards_of(index: Path) -> list[Path]:
     try:
         with index.open("rb") as file:
             names = sorted(set(json.loads(file.read(_LARGEST_INDEX))["weight_map"].values()))
@@ -95,12 +95,12 @@ def _shards(index: Path) -> list[Path]:
     return [index.parent / name for name in names]
 
 
-def _from_torch(path: Path) -> dict[str, Any]:
+def from_torch(path: Path, device: str = "cpu") -> dict[str, Any]:
     if not (can_map := zipfile.is_zipfile(path)):  # The format before torch 1.6 can only be read whole.
         room.make_room(path.stat().st_size)
     try:
         with warnings.catch_warnings(action="ignore"):
-            found = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
+            found = torch.load(path, map_location=device, weights_only=True, mmap=can_map and device == "cpu")
     except MemoryError:
         raise
     except Exception as error:

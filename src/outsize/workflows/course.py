@@ -1,5 +1,6 @@
 """Training in one process, be it alone or one of a team."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from outsize.data.loading.loader import loader_with
+from outsize.data.loading.loader import Loader, loader_with
 from outsize.memory.budget import Budget
 from outsize.training.durations import Duration
 from outsize.training.history import Watched
@@ -19,11 +20,13 @@ from outsize.training.learner import Learner
 from outsize.training.loop import Loop
 from outsize.training.preparing import prepared_model
 from outsize.training.progress import Display
+from outsize.training.publishing import Publisher
 from outsize.training.run import Run
 from outsize.training.seeding import seeded
 from outsize.training.stopping import Stopping
 from outsize.training.team import Team
 from outsize.weights import run_folder, safetensors_file
+from outsize.weights.exchange.exchange import Exchange
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,7 @@ class Course:
 
     Attributes:
         seconds_for_the_folder: How long to wait if it is in use, as it may be by a run that is just being restarted.
+        keeper: For a caller that keeps the run in a way of its own, and tells of its progress itself.
     """
 
     steps: int | None = None
@@ -44,18 +48,23 @@ class Course:
     maximize: str | None = None
     save_every: int | Duration = "auto"
     tensorboard: bool = False
+    publish_to: Exchange | None = None
+    publish_every: int | Duration = "auto"
     seconds_for_the_folder: float = 0
+    keeper: Callable[[Learner, Loader], Keeper] | None = None
 
     def check(self, validation: object) -> None:
         _check_needs(validation, "`validation` in the job", patience=self.patience, validate_every=self.validate_every)
         _check_needs(validation, "`validation` in the job", minimize=self.minimize, maximize=self.maximize)
         _check_needs(self.folder, "a `run_dir`", save_every=self.save_every != "auto", tensorboard=self.tensorboard)
+        _check_needs(self.publish_to, "`publish_to`", publish_every=self.publish_every != "auto")
         if self.minimize and self.maximize:
             raise ValueError("Give `minimize` or `maximize`, and not both.")
         if self.tensorboard:
             tensorboard_writer()
         self.stopping(None)
         Cadence(self.save_every)
+        Cadence(self.publish_every, "publish_every")
 
     def stopping(self, steps_per_epoch: int | None) -> Stopping:
         return Stopping(
@@ -78,22 +87,26 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         stack.enter_context(scope)
         stack.enter_context(seeded(job.seed))
         model, gpu = prepared_model(job, scope, device)
-        learner, display = Learner(job, model, gpu, team=team), Display(stopping, watched.name, scope.report, team)
+        learner = Learner(job, model, gpu, team=team)
+        display = Display(stopping, watched.name, scope.report, team, is_quiet=bool(course.keeper))
         own = [team.loading(settings, learner) for settings in job.loading if settings]
         batches, *held_out = [stack.enter_context(loader_with(each, device=gpu or each.device)) for each in own]
         team.begin(learner)
         for note in team.notes:
             display.say(note)
-        keeper = Keeper(display.say)
-        if folder:
+        keeper = course.keeper(learner, batches) if course.keeper else Keeper(display.say)
+        if folder or course.publish_to:
             safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
+        if folder:
             journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
             identity, cadence = identity_of(learner, batches, watched), Cadence(course.save_every)
             keeper = FolderKeeper(
                 folder, learner, identity, cadence, stack.enter_context(closing(journal)), display.say
             )
+        if course.publish_to:
+            keeper = Publisher(keeper, course.publish_to, learner, watched, Cadence(course.publish_every), folder)
         history = keeper.resume()
-        with stopping.on_signals(saves=bool(folder)), display.following(history):
+        with stopping.on_signals(saves=bool(folder or course.publish_to)), display.following(history):
             loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, keeper, display)
             stop_reason = loop.run()
         loading = batches.report()

@@ -14,6 +14,7 @@ from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.run import Run
 from outsize.training.team import Team
+from outsize.weights.exchange.exchange import Exchange, exchange_at
 from outsize.workflows import many
 from outsize.workflows.course import Course, train
 
@@ -33,6 +34,8 @@ def fit(
     maximize: str | None = None,
     save_every: int | Duration = "auto",
     tensorboard: bool = False,
+    publish_to: Exchange | str | os.PathLike[str] | None = None,
+    publish_every: int | Duration = "auto",
     processes: int = 1,
     stages: int = 1,
     parallel: Branches | DiLoCo | None = None,
@@ -65,6 +68,8 @@ def fit(
         save_every: A number of steps, or a time such as `"10min"`. By default every 30 seconds, or less often where
             that would take over a hundredth of the time.
         tensorboard: Also log for TensorBoard, in the `run_dir`.
+        publish_to: An `Exchange`, or its folder or URL. It gets a version after each validation, and at the end.
+        publish_every: And also this often, as for `save_every`.
         processes: Share each batch among this many, each with a GPU or a share of the cores. They share the limit on
             the machine's memory. Under `torchrun`, the processes that it has started are used.
         stages: Split the model over this many processes.
@@ -75,7 +80,7 @@ def fit(
         timeout: A process that keeps the others waiting this long counts as hung.
 
     Raises:
-        OSError: The `run_dir` cannot be written, is in use, or holds another job's run.
+        OSError: The `run_dir` cannot be written, is in use, or holds another job's run. Or the exchange cannot.
         RankError: Another process has died or hangs. An error that it raises is raised here as it is.
     """
     if not isinstance(job, Job):
@@ -91,6 +96,8 @@ def fit(
         maximize=maximize,
         save_every=save_every,
         tensorboard=tensorboard,
+        publish_to=None if publish_to is None else exchange_at(publish_to),
+        publish_every=publish_every,
     )
     course.check(job.validation)
     spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)

@@ -8,41 +8,18 @@ from outsize.data.loading.assembly import Assembly
 from outsize.data.loading.crew import Crew
 from outsize.data.loading.generators import unguarded_states
 from outsize.data.loading.recipe import Made, Ticket
-from outsize.data.loading.slots import Echoes
-from outsize.data.loading.streams import Stream
 from outsize.data.loading.threads import Drew
-from outsize.data.order import Order
+from outsize.data.loading.tickets import Tickets
 from outsize.data.trees import size_of
 
 _SAMPLES_TO_TRY = 2
 _SECONDS_BETWEEN_CHECKS = 0.2
 
 
-class Indexed:
-    """The tickets of one epoch of a source that can be indexed."""
-
-    def __init__(self, order: Order, epoch: int, start: int) -> None:
-        self._order, self._epoch_key = order, f"{order.seed},{epoch}"
-        self._batches, self._echoes = enumerate(order.batches(epoch, start), start), Echoes(order.echo)
-
-    def is_ready(self) -> bool:
-        return True
-
-    def next(self) -> Ticket | None:
-        for number, indices in self._batches:
-            slots = list(map(self._echoes.slot, indices.tolist())) if self._order.echo > 1 else None
-            first = number * self._order.batch_size
-            return Ticket(self._epoch_key, number, indices, range(first, first + len(indices)), slots=slots)
-        return None
-
-    def close(self) -> None:
-        self._batches = enumerate([])
-
-
 class Epoch:
     """A batch is a pure function of its ticket, so one that is under way can always be dropped and made again."""
 
-    def __init__(self, crew: Crew, tickets: Indexed | Stream) -> None:
+    def __init__(self, crew: Crew, tickets: Tickets) -> None:
         self._crew, self._tickets = crew, tickets
         self._under_way: deque[Assembly] = deque()
         self._has_more = True

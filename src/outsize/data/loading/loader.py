@@ -4,7 +4,7 @@ import dataclasses
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
@@ -15,12 +15,17 @@ from numpy.typing import NDArray
 from outsize.data.errors import DataError, WorkerError, check_count
 from outsize.data.loading.crew import Crew
 from outsize.data.loading.dealing import Portion
-from outsize.data.loading.epoch import Epoch, Indexed
+from outsize.data.loading.epoch import Epoch
+from outsize.data.loading.feeders import bodies, contract
+from outsize.data.loading.feeders.fed import Fed
+from outsize.data.loading.feeders.line import checked_urls
 from outsize.data.loading.generators import Generators
+from outsize.data.loading.hooks import EpochHooks
 from outsize.data.loading.recipe import Made
 from outsize.data.loading.report import LoaderReport
 from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.streams import Stream
+from outsize.data.loading.tickets import Chosen, Indexed
 from outsize.data.moving import moved
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
@@ -58,6 +63,7 @@ class Loader:
         keep: Keep samples in RAM. By default, those of `data.open` if all fit in a quarter of the room.
         on_error: With `"skip"`, a sample that raises is left out of its batch and counted.
         timeout: After this many seconds on a few samples, a worker counts as hung.
+        feeders: The URLs of `outsize feed` on the same job. They make the batches, which stay the same.
     """
 
     def __init__(
@@ -80,6 +86,7 @@ class Loader:
         keep: bool | Literal["auto"] = "auto",
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float = 600,
+        feeders: str | Sequence[str] = (),
     ) -> None:
         settings = Settings(
             samples=samples_of(source),
@@ -99,22 +106,26 @@ class Loader:
             keep=keep,
             on_error=on_error,
             timeout=timeout,
+            feeders=checked_urls(feeders or ()),
         )
+        if settings.feeders:
+            bodies.library()
+            settings = dataclasses.replace(settings, code_digests=contract.digests_of(settings))
         self._set_up(settings)
 
     def _set_up(self, settings: Settings) -> None:
         self._settings = settings
         self._crew: Crew | None = None
         self._running: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._epoch, self._batch, self._is_begun, self._epochs_announced = 0, 0, False, 0
-        self._batches = self._samples = self._skipped = 0
+        self._epoch, self._batch, self._is_begun, self._hooks = 0, 0, False, EpochHooks(settings)
+        self._batches = self._samples = self._skipped = self._fed = 0
         self._seconds, self._workers = 0.0, (0, 0)
         self._waited: defaultdict[str, float] = defaultdict(float)
         self._errors: list[str] = []
 
     def __len__(self) -> int:
         """The batches in an epoch. A stream has no length."""
-        return len(self._order(lengths=None))
+        return len(self._settings.order())
 
     def __bool__(self) -> bool:
         return True
@@ -172,6 +183,7 @@ class Loader:
             kept_bytes=crew.kept.nbytes if crew else 0,
             cache_hits=hits,
             cache_reads=reads,
+            fed=self._fed,
             skipped=self._skipped,
             errors=list(self._errors),
             notes=list(crew.notes.values()) if crew else [],
@@ -183,6 +195,8 @@ class Loader:
         if self._crew:
             self._crew.close()
             self._crew = None
+        if self._settings.samples.chooser:
+            self._settings.samples.chooser.close()
 
     def __enter__(self) -> "Loader":
         return self
@@ -201,11 +215,12 @@ class Loader:
             self._crew = Crew(settings)
             weakref.finalize(self, self._crew.close)
         crew, good_before, skipped_before = self._crew, self._samples, self._skipped
-        crew.begin_epoch(has_changed=self._announce_epoch())
+        self._hooks.announce(self._epoch)
+        crew.begin_epoch(has_changed=self._hooks.exist)
         key = f"{settings.seed},{self._epoch}"
         finish = self._finisher(key)
         try:
-            with closing(Epoch(crew, self._tickets(key))) as epoch:
+            with closing(self._makers(crew, key)) as epoch:
                 asked = last
                 for made in epoch:
                     self._batch = made.number + 1
@@ -229,12 +244,17 @@ class Loader:
             raise DataError(f"Every sample of the epoch was bad. The first: {self._errors[0]}")
 
     def _samples_in_epoch(self) -> int:
-        return 1 if self._settings.samples.stream else max(1, self._order(lengths=None).samples)
+        return 1 if self._settings.samples.stream else max(1, self._settings.order().samples)
 
-    def _tickets(self, key: str) -> Indexed | Stream:
-        if self._settings.samples.stream:
-            return Stream(self._settings, key, self._batch)
-        return Indexed(self._order(self._lengths()), self._epoch, self._batch)
+    def _makers(self, crew: Crew, key: str) -> Epoch | Fed:
+        settings, place = self._settings, (self._epoch, self._batch)
+        if settings.samples.stream:
+            return Epoch(crew, Stream(settings, key, self._batch))
+        if settings.samples.chooser:
+            return Epoch(crew, Chosen(settings.order(), *place, settings.samples.chooser, lambda: self._batch))
+        if settings.feeders:
+            return Fed(crew, self._whole_order(), *place, is_first=not self._batches)
+        return Epoch(crew, Indexed(self._whole_order(), *place))
 
     def _finisher(self, key: str) -> Callable[[Made], Any]:
         transform, device = self._settings.batch_transform, self._settings.device
@@ -259,7 +279,7 @@ class Loader:
     def _count(self, made: Made, waited: float, crew: Crew) -> None:
         good = made.samples - len(made.skipped)
         self._batches, self._samples = self._batches + bool(good), self._samples + good
-        self._workers = crew.threads.wanted, crew.processes.ready
+        self._workers, self._fed = (crew.threads.wanted, crew.processes.ready), self._fed + made.is_fed
         if made.skipped:
             self._skipped += len(made.skipped)
             self._errors += made.skipped[: _MOST_ERRORS - len(self._errors)]
@@ -269,40 +289,15 @@ class Loader:
         for stage, seconds in made.seconds.items():
             self._waited[stage] += seconds * share
 
-    def _announce_epoch(self) -> bool:
-        """Call the hooks of a Keras dataset for every epoch up to this one, since they often shuffle it."""
-        source = self._settings.samples.source
-        if not (self._settings.samples.are_batches and hasattr(source, "on_epoch_end")):
-            return False
-        generators = Generators(source)
-        for epoch in range(self._epochs_announced, self._epoch + 1):
-            with generators.seeded(f"{self._settings.seed},{epoch},hooks"):
-                if epoch:
-                    source.on_epoch_end()
-                source.on_epoch_begin()
-        self._epochs_announced = max(self._epochs_announced, self._epoch + 1)
-        return True
-
-    def _order(self, lengths: NDArray[np.integer] | None) -> Order:
-        s = self._settings
-        return Order(len(s.samples), s.samples_per_batch, s.shuffle, s.seed, s.drop_last, s.share, lengths, s.echo)
-
-    def _lengths(self) -> NDArray[np.integer] | None:
-        settings = self._settings
-        if (lengths := settings.lengths) is None:
-            return None
-        if callable(measure := lengths):
-            lengths = _measured(settings, measure)
-            self._settings = dataclasses.replace(settings, lengths=lengths)
-        found = np.asarray(lengths)
-        if found.shape != (len(settings.samples),) or found.dtype.kind not in "iuf":
-            raise ValueError(f"`lengths` needs a number for each of the {len(settings.samples):,} samples.")
-        return found
+    def _whole_order(self) -> Order:
+        if callable(self._settings.lengths):
+            self._settings = dataclasses.replace(self._settings, lengths=lengths_of(self._settings))
+        return self._settings.order(lengths_of(self._settings))
 
     def _what_fixes_the_order(self) -> dict[str, Any]:
         s, is_stream = self._settings, bool(self._settings.samples.stream)
         return {
-            "samples": None if is_stream else self._order(lengths=None).samples,
+            "samples": None if is_stream else self._settings.order().samples,
             "batch_size": int(s.samples_per_batch),
             "shuffle": bool(s.shuffle),
             "seed": int(s.seed),
@@ -310,6 +305,15 @@ class Loader:
             "by_length": s.lengths is not None,
             "shuffle_buffer": s.shuffle_buffer if is_stream else None,
         }
+
+
+def lengths_of(settings: Settings) -> NDArray[np.integer] | None:
+    if (lengths := settings.lengths) is None:
+        return None
+    found = np.asarray(_measured(settings, lengths) if callable(lengths) else lengths)
+    if found.shape != (len(settings.samples),) or found.dtype.kind not in "iuf":
+        raise ValueError(f"`lengths` needs a number for each of the {len(settings.samples):,} samples.")
+    return found
 
 
 def _measured(settings: Settings, measure: Callable[[Any], int]) -> NDArray[np.int32]:

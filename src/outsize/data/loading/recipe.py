@@ -85,6 +85,7 @@ class Made:
     stage_of_copies: str = "collating"
     number: int = 0
     is_stand_in: bool = False
+    is_fed: bool = False
 
 
 class Recipe:

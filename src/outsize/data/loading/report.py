@@ -16,6 +16,7 @@ class LoaderReport:
         processes: In use at the end.
         kept_bytes: The samples that are kept in RAM.
         cache_hits: The reads that the source's disk cache answered, out of `cache_reads`.
+        fed: How many of the batches came from feeders.
         skipped: How many bad samples were left out.
         errors: What was wrong with the first hundred of them.
         notes: Why work was not done in the background.
@@ -30,6 +31,7 @@ class LoaderReport:
     kept_bytes: int = 0
     cache_hits: int = 0
     cache_reads: int = 0
+    fed: int = 0
     skipped: int = 0
     errors: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -49,6 +51,8 @@ class LoaderReport:
             ("waited", f"{waited:.1f} s of {self.seconds:.1f} s" + f": {shares}" * bool(shares)),
             ("workers", " and ".join(workers) or "none"),
         ]
+        if self.fed:
+            rows.append(("from feeders", f"{self.fed:,} batches"))
         if self.kept_bytes:
             rows.append(("kept in RAM", format_size(self.kept_bytes)))
         if self.cache_reads:

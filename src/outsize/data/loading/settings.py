@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from outsize.data.errors import check_choice, check_count
 from outsize.data.loading.dealing import Hand
+from outsize.data.order import Order
 from outsize.data.sources import Samples
 
 MOST_WORKERS = 256
@@ -21,6 +22,7 @@ class Settings:
     """The arguments of `Loader`, and three that only `fit` sets.
 
     Attributes:
+        code_digests: Of the data and the functions as they were given, for feeders to compare.
         share: The part of the seed's own shuffle of the source that is used.
         is_evaluating: The source's own random crop is left out.
         hand: Only this process's samples are made. For training, each batch then comes as a `Portion`.
@@ -43,6 +45,8 @@ class Settings:
     keep: bool | Literal["auto"]
     on_error: Literal["raise", "skip"]
     timeout: float
+    feeders: tuple[str, ...] = ()
+    code_digests: dict[str, str] | None = None
     share: range | None = None
     is_evaluating: bool = False
     hand: Hand | None = None
@@ -67,6 +71,21 @@ class Settings:
                 raise TypeError(f"`{name}` has to be a function, not an object of type {type(code).__name__}.")
         if self.samples.stream and (self.lengths is not None or self.keep is True or self.echo > 1):
             raise ValueError("`lengths`, `keep` and `echo` need a source that can be indexed. `data.pack` makes one.")
+        if self.samples.chooser and (self.lengths is not None or self.echo > 1 or self.share is not None):
+            raise ValueError("`mine` chooses the samples, so `lengths`, `echo` and holding out a share do not apply.")
+        if self.feeders:
+            self.require_feedable()
+
+    def require_feedable(self) -> None:
+        if self.samples.stream or self.samples.chooser:
+            raise ValueError(
+                "A feeder has to be able to make any batch by its position, which a stream or `mine` cannot. "
+                "`data.pack` turns a stream into a source that can be indexed."
+            )
+
+    def order(self, lengths: NDArray[Any] | None = None) -> Order:
+        size = self.samples_per_batch
+        return Order(len(self.samples), size, self.shuffle, self.seed, self.drop_last, self.share, lengths, self.echo)
 
     @property
     def samples_per_batch(self) -> int:

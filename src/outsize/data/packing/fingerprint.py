@@ -4,7 +4,8 @@ import hashlib
 import os
 import re
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,23 +18,41 @@ from outsize.data.storage.store import Store
 _BYTES_AT_ONCE = 2**24
 
 
-def fingerprint(thing: Any) -> str:
-    """Of its values, of the user's code in it, and of the sizes and times of the files that it names."""
+def fingerprint(thing: Any, *, is_portable: bool = False) -> str:
+    """Of its values, of the user's code in it, and of the sizes and times of the files that it names.
+
+    One that `is_portable` knows files only by their last names, and so is the same for a copy on another machine.
+    """
     digest = hashlib.blake2b(digest_size=16)
     for way, value in reachable(thing, everything=True):
         for trait in (way, *(() if isinstance(value, np.ndarray) else [type(value).__qualname__])):
             digest.update(trait.encode(errors="surrogatepass"))
-        for trait in _traits(value):
+        for trait in _portable_traits(value) if is_portable else _traits(value):
             digest.update(trait if isinstance(trait, bytes) else ascii(trait).encode())
     return digest.hexdigest()
 
 
+def _portable_traits(value: Any) -> Iterator[Any]:
+    if isinstance(value, Records):
+        yield from _traits_of_records(value, lambda name: Path(name).name)
+    elif isinstance(value, str | os.PathLike):
+        yield Path(text).name if os.path.isabs(text := os.fspath(value)) else text  # noqa: PTH117
+    elif isinstance(value, np.memmap) or type(value).__module__.startswith("h5py"):
+        yield getattr(value, "shape", None)
+    else:
+        yield from _traits(value)
+
+
+def _traits_of_records(records: Records, trait_of_file: Callable[[str], str]) -> Iterator[Any]:
+    options = records.shaping and vars(records.shaping) | {"most_bytes": 0}
+    yield len(records), records.classes, records.padding, options, records.picker and vars(records.picker)
+    yield from map(trait_of_file, records.reader.files())
+    yield from _traits(np.asarray(getattr(records.reader, "labels", ())))
+
+
 def _traits(value: Any) -> Iterator[Any]:
     if isinstance(value, Records):
-        options = value.shaping and vars(value.shaping) | {"most_bytes": 0}
-        yield len(value), value.classes, value.padding, options, value.picker and vars(value.picker)
-        yield from (value.store.stamp(name) + name for name in value.reader.files())
-        yield from _traits(np.asarray(getattr(value.reader, "labels", ())))
+        yield from _traits_of_records(value, lambda name: value.store.stamp(name) + name)
     elif isinstance(value, str | os.PathLike):
         yield os.fspath(value)
         if len(os.fspath(value)) < 4096 and os.path.isfile(value):  # noqa: PTH113

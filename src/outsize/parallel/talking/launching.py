@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
@@ -36,7 +36,7 @@ def private_folder(parent: Path) -> Iterator[Path]:
         raise
 
 
-def send_off(task: Callable[[], Any], folder: Path) -> None:
+def send_off(task: object, folder: Path) -> None:
     parcels.write(parcels.Habits(), folder / "habits")
     try:
         parcels.write(task, folder / "task")
@@ -49,12 +49,15 @@ def send_off(task: Callable[[], Any], folder: Path) -> None:
         ) from error
 
 
-def launch(folder: Path, count: int, *, take_turns: bool = False, all_hear_signals: bool = False) -> Any:
+def launch(
+    folder: Path, count: int, *, take_turns: bool = False, all_hear_signals: bool = False, are_independent: bool = False
+) -> Any:
     """Run the task in the folder in each of `count` processes, and give the first one's result.
 
     Args:
         take_turns: Only one computes at a time, so each gets all the cores.
         all_hear_signals: Otherwise Ctrl-C and SIGTERM go to the first, which tells the others.
+        are_independent: Some may be killed, as long as one is not. There is then no result.
     """
     store, processes = host_store(LOOPBACK), list[subprocess.Popen[bytes]]()
     with ExitStack() as stack:
@@ -62,12 +65,12 @@ def launch(folder: Path, count: int, *, take_turns: bool = False, all_hear_signa
         stack.callback(_end, processes)
         for rank in range(count):
             processes.append(_start(folder, rank, count, store.port, take_turns=take_turns))
-        failure = _wait(processes, folder)
+        failure = _wait(processes, folder, are_independent=are_independent)
     if failure and heard:
         raise Signalled(heard[0])
     if failure:
         raise failure
-    return parcels.read(folder / "result")
+    return None if are_independent else parcels.read(folder / "result")
 
 
 def _start(folder: Path, rank: int, count: int, port: int, *, take_turns: bool) -> subprocess.Popen[bytes]:
@@ -90,11 +93,13 @@ def _start(folder: Path, rank: int, count: int, port: int, *, take_turns: bool) 
     )
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> BaseException | None:
+def _wait(processes: list[subprocess.Popen[bytes]], folder: Path, *, are_independent: bool) -> BaseException | None:
     """Until all have done their task, or one cannot. One that has may still be kept from exiting by a thread."""
     deadline = None
     while True:
         codes = [process.poll() for process in processes]
+        if are_independent and any(code is None or code >= 0 for code in codes):
+            codes = [code and max(code, 0) for code in codes]
         if (arrays := folder / "task.arrays").exists() and len(list(folder.glob("loaded-*"))) == len(processes):
             with suppress(OSError):
                 arrays.unlink()  # So that a kill leaves no copy of the data behind.

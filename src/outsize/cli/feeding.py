@@ -1,0 +1,41 @@
+"""`outsize feed`."""
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import typer
+
+from outsize.cli.job_file import load_job
+from outsize.cli.options import as_wrong_call
+from outsize.data.loading.feeders import bodies, contract
+from outsize.data.loading.settings import Settings
+
+
+def feed_from(file: Path, host: str, port: int) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    try:
+        bodies.library()
+        from outsize.serving import listening  # It names the extra, so it comes first.
+
+        # isort: split
+        from outsize.serving.feeder import feeder_app
+        from outsize.serving.kitchen import Kitchen
+    except ImportError as error:
+        raise typer.BadParameter(str(error)) from None
+
+    def load() -> Settings:
+        settings = load_job(file).loading[0]
+        with as_wrong_call():
+            settings.require_feedable()
+        return settings
+
+    with as_wrong_call():
+        socket = listening.listener(host, port, token := contract.token())
+    kitchen = Kitchen(load)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), listening.serving(feeder_app(kitchen, token), socket):
+        print(listening.url_of(socket), flush=True)
+        print(f"Feeding {kitchen.batches:,} batches an epoch. Ctrl-C stops.", file=sys.stderr)
+        kitchen.run()

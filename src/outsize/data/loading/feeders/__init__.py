@@ -1,0 +1,1 @@
+"""Taking batches from other machines."""

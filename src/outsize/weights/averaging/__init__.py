@@ -1,0 +1,1 @@
+"""The mean of saved weights, from file to file."""

@@ -1,0 +1,155 @@
+"""Finding where each tensor lies in a file of safetensors, torch or Keras, so that any piece can be read by itself."""
+
+import math
+import shutil
+import struct
+import tempfile
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.memory import private
+from outsize.weights import safetensors_file, sources
+from outsize.weights.errors import WeightsError
+from outsize.weights.loading import WRAPPERS
+from outsize.weights.safetensors_file import Stored
+
+KERAS_SUFFIXES, IN_A_KERAS_ARCHIVE = (".keras", ".h5", ".hdf5"), "model.weights.h5"
+_ZIP_HEADER = struct.Struct("<26xHH")
+
+
+@dataclass(frozen=True)
+class Strided(Stored):
+    """One that torch saved in another layout, such as channels last."""
+
+    strides: tuple[int, ...]
+
+    def read_span(self, start: int, stop: int) -> Tensor:
+        length = 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        mapped = np.memmap(self.path, np.uint8, "c", self.start, (length * self.dtype.itemsize,))
+        whole, row = torch.from_numpy(mapped).view(self.dtype).as_strided(self.shape, self.strides), self.shape[1:]
+        first, size = start // math.prod(row), math.prod(row)
+        return whole[first : -(-stop // size)].reshape(-1)[start - first * size : stop - first * size].clone()
+
+
+@dataclass
+class Input:
+    """
+    Attributes:
+        tensors: By names that are the same whatever wrapped the model, or whichever process built it.
+        own_names: What the file itself calls them.
+        left_out: What it holds that is no dense tensor.
+    """
+
+    path: Path
+    tensors: dict[str, Stored]
+    own_names: dict[str, str] = field(default_factory=dict)
+    keras_names: dict[str, str] | None = None
+    left_out: list[str] = field(default_factory=list)
+
+
+def is_of_keras(path: Path) -> bool:
+    return path.name.lower().endswith(KERAS_SUFFIXES)
+
+
+def open_input(path: Path, scratch: Path) -> Input:
+    """A file whose tensors cannot be read in place is first rewritten in `scratch`."""
+    if is_of_keras(path):
+        return Input(path, _of_keras(path, scratch))
+    if path.suffix == ".json":
+        found, keras_names = (
+            {k: v for shard in sources.shards_of(path) for k, v in _tensors(shard, scratch)[0].items()},
+            None,
+        )
+    else:
+        found, keras_names = _tensors(path, scratch)
+    stored = {name: each for name, each in found.items() if isinstance(each, Stored)}
+    if keras_names:
+        own_names = {lasting: name for lasting, name in keras_names.items() if name in stored}
+    else:
+        own_names = {WRAPPERS.sub("", name): name for name in stored}
+        own_names = own_names if len(own_names) == len(stored) else {name: name for name in stored}
+    tensors = {name: stored[own] for name, own in own_names.items()}
+    return Input(path, tensors, own_names, keras_names, [name for name in found if name not in stored])
+
+
+def _tensors(path: Path, scratch: Path) -> sources.Saved:
+    if zipfile.is_zipfile(path) and path.suffix != ".safetensors" and (in_place := _in_place(path)):
+        return sources.Saved(in_place)
+    saved = sources.open_saved(path)
+    if loaded := {name: each for name, each in saved.tensors.items() if safetensors_file.is_storable(each)}:
+        safetensors_file.save(loaded, copy := _new_path(scratch))
+        return sources.Saved(saved.tensors | safetensors_file.File(copy).tensors)
+    return saved
+
+
+def _in_place(path: Path) -> dict[str, Any] | None:
+    """Mapping the file instead would keep in memory all that has been read of it."""
+    found = sources.from_torch(path, device="meta")
+    members, tensors = set(_members(path).values()), dict(found)
+    for name, tensor in found.items():
+        if safetensors_file.is_storable(tensor):
+            storage = tensor.untyped_storage()
+            if (offset := private.offset_in_checkpoint(storage), storage.nbytes()) not in members:
+                return None  # Another program has packed it anew.
+            place = path, offset + tensor.storage_offset() * tensor.itemsize, tuple(tensor.shape), tensor.dtype
+            tensors[name] = Stored(*place) if tensor.is_contiguous() else Strided(*place, tensor.stride())
+    return tensors
+
+
+def _members(path: Path) -> dict[str, tuple[int, int]]:
+    """The start and the size of those in an archive that are not compressed."""
+    found = {}
+    with zipfile.ZipFile(path) as archive, path.open("rb") as file:
+        for member in archive.infolist():
+            if member.compress_type == zipfile.ZIP_STORED:
+                file.seek(member.header_offset)
+                start = member.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+                found[member.filename] = start, member.file_size
+    return found
+
+
+def _of_keras(path: Path, scratch: Path) -> dict[str, Stored]:
+    try:
+        if path.suffix.lower() != ".keras":
+            return datasets_of(path, path, 0)
+        with zipfile.ZipFile(path) as archive, archive.open(IN_A_KERAS_ARCHIVE) as inner:
+            while inner.read(2**21):  # Reading to the end checks its checksum.
+                pass
+            inner.seek(0)
+            if member := _members(path).get(IN_A_KERAS_ARCHIVE):
+                return datasets_of(inner, path, member[0])
+            with (copy := _new_path(scratch)).open("wb") as file:
+                shutil.copyfileobj(inner, file)
+        return datasets_of(copy, copy, 0)
+    except (OSError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+        raise WeightsError(f"{path} is damaged, or is not as Keras saves it ({error!s:.100}). Save it again.") from None
+
+
+def datasets_of(hdf5: Any, path: Path, start: int) -> dict[str, Stored]:
+    """Of an HDF5 file that lies at `start` in `path`. Keras writes each array in one piece."""
+    try:
+        import h5py
+    except ImportError:
+        raise ImportError('Averaging files of Keras needs h5py: pip install "outsize[hdf5]"') from None
+    found = {}
+
+    def note(name: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and item.size and item.dtype.kind not in "OSU":
+            if (offset := item.id.get_offset()) is None or not item.dtype.isnative:
+                raise OSError(f"{name!r} is compressed, in chunks or big-endian")
+            dtype = getattr(torch, item.attrs["dtype"] if item.dtype.kind == "V" else item.dtype.name)
+            found[name] = Stored(path, start + offset, item.shape, dtype)
+
+    with h5py.File(hdf5, "r") as file:
+        file.visititems(note)
+    return found
+
+
+def _new_path(scratch: Path) -> Path:
+    return Path(tempfile.mkdtemp(dir=scratch), "copy")

@@ -1,0 +1,1 @@
+"""Scoring candidates in another process, and training on the hard ones."""

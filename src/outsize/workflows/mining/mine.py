@@ -1,0 +1,184 @@
+"""`mine`: a source of the candidates that the model finds hard just now."""
+
+import dataclasses
+import time
+import warnings
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from outsize.data.errors import check_count
+from outsize.data.loading.loader import Loader, settings_of
+from outsize.data.order import Indices, seed_of
+from outsize.data.sources import Chooser, Source
+from outsize.memory.budget import Terms, checked_device
+from outsize.nn.keras_models import is_keras
+from outsize.workflows.mining.miner import Miner
+from outsize.workflows.mining.shaft import Shaft
+
+_PUBLICATIONS_PER_BOUND = 4
+
+
+@dataclass(frozen=True)
+class MiningReport:
+    """
+    Attributes:
+        scored: Candidates that the miner has looked at.
+        found: The hard ones among them.
+        hard: Those that were trained on. The others were pushed out by fresher ones, or grew too stale.
+        random: Candidates that were drawn at random, for `random_share` or since the queue was empty.
+        mean_staleness: The steps from the weights that scored a hard sample to the step that trained on it.
+        publishing_seconds: What the trainer spent on handing its weights over.
+    """
+
+    scored: int = 0
+    found: int = 0
+    hard: int = 0
+    random: int = 0
+    mean_staleness: float = 0.0
+    most_staleness: int = 0
+    publishing_seconds: float = 0.0
+
+    def __str__(self) -> str:
+        rows = {
+            "mined": f"{self.found:,} hard ones among {self.scored:,} candidates",
+            "trained on": f"{self.hard:,} hard and {self.random:,} random ones",
+            "staleness": f"{self.mean_staleness:.1f} steps on average, {self.most_staleness} at most",
+            "publishing": f"{self.publishing_seconds:.1f} s",
+        }
+        return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+
+
+def mine(
+    model: nn.Module,
+    candidates: Source,
+    score: Callable[[nn.Module, Any], Tensor],
+    *,
+    hardest: float = 0.1,
+    random_share: float = 0.0,
+    max_staleness: int = 200,
+    queue: int = 4096,
+    batch_size: int = 256,
+    transform: Callable[[Any], Any] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    device: str | torch.device = "cpu",
+    threads: int = 1,
+    seed: int = 0,
+) -> "Mined":
+    """A source for a `Loader` or a `Job`, whose samples another process has found hard for the model's latest weights.
+
+    ```python
+    negatives = outsize.mine(model, windows, score=lambda model, batch: model(batch)[:, 0])
+    for batch in outsize.Loader(negatives, batch_size=64):
+        ...
+    ```
+
+    The miner starts with the first batch, and ends with the loader. Training never waits for it: what the queue lacks
+    is drawn at random. So the batches depend on timing, and not on the seed alone.
+
+    Args:
+        model: The very module that is trained. Each batch counts as one step of it.
+        candidates: A source with a length and indexing. An epoch is as many samples.
+        score: `score(model, batch)` gives a number for each candidate, the higher the harder. It runs in `eval()` mode.
+        hardest: The share of each scored batch that counts as hard.
+        random_share: Of each batch for training, at least this share is drawn at random.
+        max_staleness: No sample is trained on more than this many steps after the weights that scored it.
+        queue: How many hard ones may wait.
+        batch_size: For scoring, as are `transform` and `collate_fn`.
+        device: Where to score.
+        threads: Of the miner.
+        seed: Fixes the order of the candidates, and the random draws.
+    """
+    if not isinstance(model, nn.Module) or (is_keras(model) and not model.built):
+        raise TypeError("`mine` follows the module that is trained. Build it first, and give it to the job too.")
+    if not callable(score):
+        raise TypeError("`score` is a function of the model and a batch, which gives a number for each candidate.")
+    if not (isinstance(hardest, int | float) and 0 < hardest <= 1):
+        raise ValueError(f"`hardest` is a share above 0 and up to 1, not {hardest!r:.60}.")
+    if not (isinstance(random_share, int | float) and 0 <= random_share < 1):
+        raise ValueError(f"`random_share` is a share from 0 to below 1, not {random_share!r:.60}.")
+    for name, count in {"max_staleness": max_staleness, "queue": queue, "threads": threads}.items():
+        check_count(name, count, least=1)
+    check_count("batch_size", batch_size, least=2)
+    options: dict[str, Any] = {"transform": transform, "collate_fn": collate_fn, "num_workers": 0, "keep": False}
+    loading = settings_of(Loader(candidates, batch_size, True, seed=seed, **options))
+    if loading.samples.stream or loading.samples.are_batches or loading.samples.chooser or not len(loading.samples):
+        raise ValueError("`candidates` are single samples that can be indexed, at least one. `data.pack` makes such.")
+    named = checked_device(device)
+    miner = Miner(model, loading, score, hardest, queue, Terms(device=named), named)
+    return Mined(candidates, miner, threads, random_share, max_staleness)
+
+
+class Mined(Chooser):
+    """The result of `mine`."""
+
+    def __init__(self, candidates: Source, miner: Miner, threads: int, random_share: float, max_staleness: int) -> None:
+        self.candidates, self._miner, self._threads = candidates, miner, threads
+        self._random_share, self._max_staleness = random_share, max_staleness
+        self._generator = np.random.default_rng(seed_of(miner.loading.seed, "mining"))
+        self._shaft: Shaft | None = None
+        self._chosen, self._next_publication, self._totals = 0, 0, MiningReport()
+
+    def choose(self, count: int, ahead: int) -> Indices:
+        shaft, used_at = self._running(), self._chosen
+        self._chosen, started = used_at + 1, time.perf_counter()
+        if (trained := used_at - ahead) >= self._next_publication and not shaft.has_left:
+            shaft.exchange.publish(self._miner.model, step=trained)
+            self._next_publication = trained + max(1, self._max_staleness // _PUBLICATIONS_PER_BOUND)
+        seconds, hard = time.perf_counter() - started, list[tuple[int, int]]()
+        with suppress(IndexError):  # The queue is empty.
+            while len(hard) < round(count * (1 - self._random_share)):
+                step, index = shaft.queue.pop()
+                if used_at - step <= self._max_staleness:
+                    hard.append((used_at - step, index))
+        self._count([staleness for staleness, _ in hard], count, seconds)
+        drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
+        return self._generator.permutation(np.array([*(index for _, index in hard), *drawn], np.int64))
+
+    def report(self) -> MiningReport:
+        """The totals so far."""
+        totals, (scored, found) = self._totals, (self._shaft.scored, self._shaft.found) if self._shaft else (0, 0)
+        return dataclasses.replace(totals, scored=totals.scored + scored, found=totals.found + found)
+
+    def close(self) -> None:
+        """End the miner now. The next batch starts another."""
+        if self._shaft:
+            self._shaft.close()
+            self._totals, self._shaft = self.report(), None
+
+    def __enter__(self) -> "Mined":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("`mine` follows a model in its own process")
+
+    def _running(self) -> Shaft:
+        if self._shaft is None:
+            self._shaft, self._next_publication = Shaft(self._miner, self._threads), 0
+            weakref.finalize(self, self._shaft.close)
+        if error := self._shaft.error:
+            self.close()
+            raise error
+        if self._shaft.has_left:
+            warnings.warn("An operation needed the miner's memory, so candidates are now random.", stacklevel=1)
+        return self._shaft
+
+    def _count(self, staleness: list[int], samples: int, seconds: float) -> None:
+        totals = self._totals
+        self._totals = dataclasses.replace(
+            totals,
+            hard=(hard := totals.hard + len(staleness)),
+            random=totals.random + samples - len(staleness),
+            mean_staleness=(totals.mean_staleness * totals.hard + sum(staleness)) / max(1, hard),
+            most_staleness=max([totals.most_staleness, *staleness]),
+            publishing_seconds=totals.publishing_seconds + seconds,
+        )

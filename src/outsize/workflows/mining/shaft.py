@@ -1,0 +1,111 @@
+"""The trainer's end of a miner: its process, the weights that go down, and the queue of what comes up."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from outsize.data.errors import WorkerError
+from outsize.data.loading import offspring, wire
+from outsize.memory import room
+from outsize.memory.sizes import MIB
+from outsize.memory.tenants import Tenant, tenants
+from outsize.parallel.talking import launching
+from outsize.weights.exchange import owners
+from outsize.weights.exchange.exchange import Exchange
+from outsize.workflows.mining.miner import Find, Miner
+
+# Until the miner has told: Python with torch and a library of models.
+_BASE_BYTES, _LEAST_WORKING_BYTES = 400 * MIB, 32 * MIB
+
+
+class Shaft:
+    """
+    Attributes:
+        queue: Pairs of the weights' step and a candidate's index. When it is full, the oldest fall out.
+        error: What ended the miner.
+        has_left: It was ended to make room for an operation of the training.
+    """
+
+    def __init__(self, miner: Miner, threads: int) -> None:
+        self.queue: deque[tuple[int, int]] = deque(maxlen=miner.queue)
+        self.error: BaseException | None = None
+        self.scored, self.found, self.has_left = 0, 0, False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._tenant, self._pid = Tenant(lambda: None, self._leave), os.getpid()
+        with ExitStack() as stack:
+            self._folder = stack.enter_context(owners.own_folder())
+            self.exchange = Exchange(self._folder / "weights", keep=1)
+            launching.send_off(self._within_the_limit(miner, stack), self._folder)
+            started = threading.Event()
+            self._listener = threading.Thread(target=self._listen, args=[miner, threads, started], daemon=True)
+            self._listener.start()
+            stack.callback(self._end)
+            started.wait()
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            self._stack.close()
+
+    def _within_the_limit(self, miner: Miner, stack: ExitStack) -> Miner:
+        """In a budget, the miner has a quarter of the room to work in, and the training gets that much less."""
+        self._working_bytes = 0
+        if not room.enclosing_limit():
+            return miner
+        base = _BASE_BYTES + sum(each.nbytes for each in miner.model.parameters())
+        room.require_room(base + _LEAST_WORKING_BYTES, "The miner's process", "")
+        self._working_bytes = max(_LEAST_WORKING_BYTES, (room.room_bytes() - base) // 4)
+        self._tenant.child_bytes = base + self._working_bytes
+        tenants.append(self._tenant)
+        stack.callback(tenants.remove, self._tenant)
+        room.make_room()
+        return replace(miner, terms=miner.terms._replace(host_limit=f"+{self._working_bytes}"))
+
+    def _listen(self, miner: Miner, threads: int, started: threading.Event) -> None:
+        """Linux ends the miner with the thread that started it, so this one does that."""
+        code = f"import sys; from outsize.workflows.mining.miner import main; main(sys.argv[1], {os.getpid()})"
+        try:
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-P", "-c", code, self._folder],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                env=offspring.environment(threads) | {"KERAS_TORCH_DEVICE": str(miner.device)},
+                start_new_session=True,  # Ctrl-C is for the trainer to handle.
+            )
+        except OSError as error:
+            self.error = error
+            return
+        finally:
+            started.set()
+        assert process.stdout
+        with process, suppress(EOFError):
+            while isinstance(message := wire.decode(wire.receive(process.stdout)), Find):
+                self._take(message)
+            self.error = message
+            process.kill()
+        if not self.error and not self.has_left:
+            ended = process.returncode
+            how = f"was ended by {signal.Signals(-ended).name}" if ended < 0 else f"exited with {ended}"
+            self.error = WorkerError(f"The miner {how}." + " The system may be out of memory." * (ended == -9))
+
+    def _take(self, find: Find) -> None:
+        self.queue.extend([(find.step, index) for index in find.indices])
+        self.scored, self.found = self.scored + find.scored, self.found + len(find.indices)
+        if self._tenant.child_bytes:
+            self._tenant.child_bytes = find.base_bytes + self._working_bytes
+
+    def _leave(self) -> None:
+        self.has_left = True
+        self._end()
+
+    def _end(self) -> None:
+        if self._process:
+            self._process.kill()
+        if self._listener is not threading.current_thread():
+            self._listener.join()
+        self._tenant.child_bytes = 0

@@ -1,0 +1,1 @@
+"""Population-based training, by workers that share nothing but an exchange."""

@@ -1,0 +1,135 @@
+"""`population`."""
+
+import copy
+import functools
+import os
+import random
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.data.errors import check_count
+from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.parallel.member import Means, launched
+from outsize.parallel.talking.seat import Seat
+from outsize.training.history import Watched
+from outsize.training.job import Job
+from outsize.training.preparing import prepared_model
+from outsize.training.seeding import seeded
+from outsize.weights.exchange.exchange import Exchange, exchange_at
+from outsize.workflows.population.result import Population
+from outsize.workflows.population.space import Settings, Space
+from outsize.workflows.population.worker import Search, Worker
+
+_MOST_MEMBERS, _MOST_ROUNDS = 1000, 5000
+
+
+def population(
+    make_job: Callable[[Settings], Job],
+    space: Mapping[str, tuple[float, float] | list[Any]],
+    *,
+    exchange: Exchange | str | os.PathLike[str],
+    steps: int,
+    interval: int,
+    members: int = 8,
+    minimize: str | None = None,
+    maximize: str | None = None,
+    replace: float = 0.25,
+    processes: int = 1,
+    memory: int | str | Budget = "auto",
+    device: str | torch.device | None = None,
+    seed: int = 0,
+) -> Population:
+    """Train many copies with different settings. Weak ones take over from strong ones, and vary their settings.
+
+    ```python
+    found = outsize.population(make_job, {"lr": (1e-4, 1.0)}, exchange="runs/search", steps=5000, interval=250)
+    ```
+
+    The same call, on any machine that reaches the exchange, joins in or goes on after a kill.
+
+    Args:
+        make_job: Takes a dict of settings, and returns a job with `validation`. It is called for each round.
+        space: For each setting a range as a tuple, or choices as a list. A range above 0 is logarithmic, and one
+            between two ints gives ints.
+        exchange: Where the population lives: an `Exchange`, or its folder or URL.
+        steps: For each member.
+        interval: The steps of a round. After each, a member is validated, published and compared.
+        members: There may be more or fewer of them than workers.
+        minimize: The metric to compare by. By default the loss.
+        maximize: In place of `minimize`.
+        replace: The share of the members that counts as weak, and as strong. With 0, it is a random search.
+        processes: The workers on this machine, each with a GPU or a share of the cores and of the memory.
+        memory: A limit, as for `fit`.
+        device: As for `fit`.
+        seed: Fixes the first settings. With one worker, it fixes everything.
+
+    Raises:
+        FloatingPointError: Every round diverged.
+    """
+    for name, count in {"steps": steps, "interval": interval, "members": members, "processes": processes}.items():
+        check_count(name, count, least=1)
+    if members > _MOST_MEMBERS or steps > _MOST_ROUNDS * interval:
+        raise ValueError(f"A population has at most {_MOST_MEMBERS:,} `members`, each of {_MOST_ROUNDS:,} rounds.")
+    if minimize and maximize:
+        raise ValueError("Give `minimize` or `maximize`, and not both.")
+    if not isinstance(replace, int | float) or not 0 <= replace <= 0.5:
+        raise ValueError(f"`replace` is a share from 0 to 0.5, not {replace!r:.60}.")
+    if not callable(make_job):
+        raise TypeError("`make_job` is a function that takes a dict of settings and returns an outsize.Job.")
+    watched, shared = Watched(maximize or minimize or "loss", bool(maximize)), copy.copy(exchange_at(exchange))
+    shared.keep = shared.keep and max(2, shared.keep)  # A donor may be a round ahead.
+    search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
+    named = None if device is None else checked_device(device)
+    scope = memory if isinstance(memory, Budget) else Terms(memory, device=named).budget()
+    with scope:
+        model = _model_of_a_trial(search)
+    means = Means.of(memory, device, model, take_turns=False, timeout=0)
+    del model
+    if seat := Seat.from_environment():
+        with means.share_for(seat) as (scope, named):
+            Worker(search, scope, named).work()
+    elif processes == 1:
+        Worker(search, scope, named).work()
+    elif search.unfinished(search.standings()):
+        with launched(functools.partial(_work, search), means, processes, are_independent=True):
+            pass
+    return _result(search, scope, named)
+
+
+def _model_of_a_trial(search: Search) -> object:
+    settings = search.space.drawn(random.Random(search.seed))
+    if isinstance(model := search.job_for(settings).model, nn.Module) and search.job_for(settings).model is model:
+        raise ValueError("`make_job` gives every member the same module. Give the job a function that builds one.")
+    return model
+
+
+def _work(search: Search, means: Means, seat: Seat, folder: Path) -> None:
+    with means.share_for(seat) as (scope, gpu):
+        Worker(search, scope, gpu).work()
+
+
+def _result(search: Search, scope: Budget, device: torch.device | None) -> Population:
+    standings = search.standings()
+    if (best := standings.best()) is None or best.score is None:
+        if search.unfinished(standings):
+            raise KeyboardInterrupt
+        raise FloatingPointError("Every round diverged. Narrow the `space`, and give the search a new exchange.")
+    job = search.job_for(best.settings)
+    with scope, seeded(job.seed):
+        model = prepared_model(job, scope, device)[0]
+        search.exchange.load(standings.version_of(best), model)
+    return Population(
+        model=model,
+        score=best.score,
+        metric=search.watched.name,
+        settings=best.settings,
+        lineage=standings.lineage(best),
+        rounds=[each for rounds in standings.rounds.values() for each in rounds],
+        version=standings.version_of(best),
+        is_complete=not search.unfinished(standings),
+        _space=search.space,
+    )

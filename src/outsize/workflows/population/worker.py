@@ -1,0 +1,176 @@
+"""A worker: it claims the member that is furthest behind, trains it for a round, and publishes it."""
+
+import functools
+import random
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from outsize.data.loading.loader import Loader
+from outsize.memory.budget import Budget
+from outsize.training.history import History, Watched
+from outsize.training.job import Job
+from outsize.training.keeping import Keeper
+from outsize.training.learner import Learner
+from outsize.training.team import Team
+from outsize.weights.checkpoints import open_checkpoint
+from outsize.weights.errors import WeightsError
+from outsize.weights.exchange.exchange import Exchange, Unreadable, publish_checkpoint
+from outsize.weights.exchange.versions import Version, finite_score
+from outsize.weights.model_state import Weights
+from outsize.workflows.course import Course, train
+from outsize.workflows.population import inheriting
+from outsize.workflows.population.rounds import Round, Standings, details_of, name_of
+from outsize.workflows.population.space import Settings, Space
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+
+
+@dataclass(frozen=True)
+class Search:
+    """The arguments of `population` that all its workers have in common."""
+
+    make_job: Callable[[Settings], Job]
+    space: Space
+    exchange: Exchange
+    members: int
+    steps: int
+    interval: int
+    watched: Watched
+    replace: float
+    seed: int
+
+    def standings(self) -> Standings:
+        return Standings(self.exchange.versions(), self.watched, set(self.space.axes))
+
+    def unfinished(self, standings: Standings) -> list[int]:
+        """Those that are furthest behind come first. Starting anew gives a member no more rounds."""
+        most = -(-self.steps // self.interval)
+        left = [each for each in range(self.members) if standings.count(each) < most]
+        left = [each for each in left if not standings.count(each) or standings.rounds[each][-1].step < self.steps]
+        return sorted(left, key=standings.count)
+
+    def job_for(self, settings: Settings) -> Job:
+        if not isinstance(job := self.make_job(dict(settings)), Job):
+            raise TypeError(f"`make_job` has to return an outsize.Job, not an object of type {type(job).__name__}.")
+        if job.validation is None:
+            raise ValueError("Members are compared by their validation. Give the job `validation`.")
+        return job
+
+
+class Worker:
+    def __init__(self, search: Search, scope: Budget, device: torch.device | None) -> None:
+        self._search, self._scope, self._device = search, scope, device
+        self._unreadable: set[Version] = set()
+        self._is_interrupted = False
+
+    def work(self) -> None:
+        """Until all members are done, or Ctrl-C. It stays to the end, in case another worker dies."""
+        search, chance = self._search, random.SystemRandom()
+        with suppress(KeyboardInterrupt):
+            while not self._is_interrupted and (left := search.unfinished(standings := search.standings())):
+                if not any(self._train_if_free(member, standings.count(member)) for member in left):
+                    time.sleep(_SECONDS_BETWEEN_LOOKS * chance.uniform(0.5, 1.5))
+
+    def _train_if_free(self, member: int, count: int) -> bool:
+        """Of two who claim it at once, at least one sees the other and steps back."""
+        with self._search.exchange.catalog.hold(name_of(member)) as claim:
+            if name_of(member) in claim.keys_of_others():
+                return False
+            if (standings := self._search.standings()).count(member) == count:
+                self._train(member, standings)
+            return True
+
+    def _train(self, member: int, standings: Standings) -> None:
+        search, rounds = self._search, standings.rounds.get(member, [])
+        parent, settings = self._choose(member, standings)
+        version, start = (standings.version_of(parent), parent.step) if parent else (None, 0)
+        course = Course(
+            steps=min(start + search.interval, search.steps),
+            validate_every=search.interval,
+            **{"maximize" if search.watched.is_maximized else "minimize": search.watched.name},  # type: ignore[arg-type]
+            keeper=functools.partial(_RoundKeeper, search, member, rounds, parent, version, settings),
+        )
+        try:
+            run = train(search.job_for(settings), course, self._scope, self._device, Team())
+            self._is_interrupted = run.stop_reason == "interrupted"
+        except Unreadable as error:
+            assert version
+            if search.exchange.catalog.has(version):
+                self._unreadable.add(version)
+                print(f"{error} It is passed over.", file=sys.stderr)
+
+    def _choose(self, member: int, standings: Standings) -> tuple[Round | None, Settings]:
+        """Whose weights it goes on with, and with which settings."""
+        search, rounds = self._search, standings.rounds.get(member, [])
+        generator = random.Random(f"{search.seed},{member},{len(rounds)}")
+
+        def is_usable(each: Round) -> bool:
+            version = standings.versions.get((each.member, each.number))
+            is_sound = each.score is not None and version is not None and version not in self._unreadable
+            return is_sound and each.step < search.steps
+
+        if rounds and (donor := standings.donor_for(rounds[-1], search.replace, generator)) and is_usable(donor):
+            return donor, search.space.nudged(donor.settings, generator)
+        if rounds and rounds[-1].score is not None and (own := next(filter(is_usable, reversed(rounds)), None)):
+            return own, own.settings
+        return None, search.space.drawn(generator)
+
+
+class _RoundKeeper(Keeper):
+    """Weights, optimizer, score and settings come from one version, and go into one."""
+
+    def __init__(
+        self,
+        search: Search,
+        member: int,
+        rounds: list[Round],
+        parent: Round | None,
+        version: Version | None,
+        settings: Settings,
+        learner: Learner,
+        batches: Loader,
+    ) -> None:
+        super().__init__(functools.partial(print, file=sys.stderr, flush=True))
+        self._search, self._member, self._rounds, self._parent, self._version = search, member, rounds, parent, version
+        self._settings, self._learner, self._batches = settings, learner, batches
+        self._built = inheriting.as_built(learner)
+
+    def resume(self) -> History:
+        if self._version is None:
+            return History()
+        with self._search.exchange.open(self._version) as folder:
+            checkpoint, is_changed = open_checkpoint(folder, is_verified=True), self._settings != self._version.settings
+            try:
+                return inheriting.inherit(checkpoint, self._learner, self._batches, has_new_settings=is_changed)
+            except WeightsError as error:
+                error.add_note("Members take over each other's weights, so no setting may change the model's shapes.")
+                raise
+
+    def finish(self, history: History, reason: str) -> None:
+        if reason != "interrupted":
+            self._publish(history, finite_score(history.validations[history.step][self._search.watched.name]))
+
+    def give_up(self, history: History, cause: str) -> None:
+        self._publish(history, None)
+
+    def _publish(self, history: History, score: float | None) -> None:
+        watched, parent = self._search.watched, (self._parent.member, self._parent.number) if self._parent else None
+        ended = Round(self._member, len(self._rounds) + 1, history.step, score, self._settings, parent)
+        draft = Version(
+            number=0,
+            token="",
+            name=name_of(self._member),
+            step=history.step,
+            score=score,
+            higher_is_better=watched.is_maximized,
+            settings=self._settings,
+            details=details_of([*self._rounds, ended], watched),
+        )
+        parts = {"learner": self._learner.state_dict(), "history": history.state_dict(), "built": self._built}
+        publish_checkpoint(self._search.exchange, draft, Weights.of(self._learner.model, history.step), parts)
+        self.say(ended.line(watched.name))
