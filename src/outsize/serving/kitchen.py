@@ -5,7 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -19,6 +19,7 @@ from outsize.data.loading.recipe import Ticket
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.tickets import Indexed
 from outsize.data.order import Order
+from outsize.memory import private, room
 
 MOST_WAITING = 1024
 
@@ -77,7 +78,9 @@ class Kitchen:
         self._hooks.announce(epoch)
         self._crew.begin_epoch(has_changed=self._hooks.exist)
         self._waiting.only_epoch = epoch if self._hooks.exist else None
-        with closing(Epoch(self._crew, self._waiting)) as batches:
+        # Unwatched, as in a loader's workers. The crew reserves the memory, and the engine would double small operations.
+        unwatched = private.without_modes() if room.other_threads_may_read_tensors() else nullcontext()
+        with unwatched, closing(Epoch(self._crew, self._waiting)) as batches:
             for made in batches:
                 body = bodies.encode(made)
                 self._waiting.under_way.popleft().body.set_result(body)
