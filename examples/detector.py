@@ -5,13 +5,12 @@ It also needs: pip install transformers scipy pycocotools
 """
 
 import argparse
-import gzip
 import io
 import re
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
+import fashion
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,6 @@ from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
 import outsize
 
-DOWNLOAD = Path("/usr/share/datasets/fashion-mnist")
 CLASSES = {1: "trousers", 8: "bag", 9: "boot"}
 SIDE, PRETRAINED = 160, "facebook/detr-resnet-50"
 
@@ -33,11 +31,8 @@ class Scenes:
     """Each is an image, and its boxes as DETR takes them: the centre, the width and the height, from 0 to 1."""
 
     def __init__(self, split: str, count: int) -> None:
-        photos, labels = (
-            np.frombuffer(gzip.decompress((DOWNLOAD / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=start)
-            for name, start in (("images-idx3", 16), ("labels-idx1", 8))
-        )
-        self.photos, self.count = [photos.reshape(-1, 28, 28)[labels == label][:1000] for label in CLASSES], count
+        photos, labels = fashion.arrays(split)
+        self.photos, self.count = [photos[labels == label][:1000] for label in CLASSES], count
 
     def __len__(self) -> int:
         return self.count
@@ -139,8 +134,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=150)
     arguments = parser.parse_args()
-    if not DOWNLOAD.exists():
-        parser.error("the data is missing: apt install dataset-fashion-mnist")
     job = outsize.Job(
         make_model,
         Scenes("train", 10_000),

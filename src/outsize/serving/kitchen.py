@@ -78,7 +78,7 @@ class Kitchen:
         self._hooks.announce(epoch)
         self._crew.begin_epoch(has_changed=self._hooks.exist)
         self._waiting.only_epoch = epoch if self._hooks.exist else None
-        # Unwatched, as in a loader's workers. The crew reserves the memory, and the engine would double small operations.
+        # Unwatched, as in a loader's workers. The crew reserves the memory, and the engine would slow small operations.
         unwatched = private.without_modes() if room.other_threads_may_read_tensors() else nullcontext()
         with unwatched, closing(Epoch(self._crew, self._waiting)) as batches:
             for made in batches:

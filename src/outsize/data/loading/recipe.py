@@ -52,6 +52,7 @@ class Ticket:
             indices=self.indices[offsets] if len(offsets) else hand.stand_in(self.indices),
             positions=[self.positions[at] for at in taken],
             given=self.given and [self.given[at] for at in taken],
+            slots=[self.slots[at] for at in taken] if self.slots and len(offsets) else None,
             is_stand_in=not len(offsets),
         )
 

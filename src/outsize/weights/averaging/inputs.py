@@ -1,6 +1,7 @@
 """Finding where each tensor lies in a file of safetensors, torch or Keras, so that any piece can be read by itself."""
 
 import math
+import re
 import shutil
 import struct
 import tempfile
@@ -148,7 +149,19 @@ def datasets_of(hdf5: Any, path: Path, start: int) -> dict[str, Stored]:
 
     with h5py.File(hdf5, "r") as file:
         file.visititems(note)
-    return found
+        lasting = _lasting_names(file.get("model_weights", file))
+    return {lasting.get(name, name): each for name, each in found.items()}
+
+
+def _lasting_names(root: Any) -> dict[str, str]:
+    """The layout from before Keras 3 has names such as `dense_7`, which depend on what the process had built."""
+    layers = [root[name] for name in root.attrs.get("layer_names", ())]
+    layers += [root[name] for name in ["top_level_model_weights"] if name in root]
+    paths = [layer[name].name[1:] for layer in layers for name in layer.attrs.get("weight_names", ())]
+    return {
+        path: re.sub(r"_\d+(?=/)|:0$", "", "/".join(path.split("/")[-2:])) + f" #{at}"
+        for at, path in enumerate(paths, 1)
+    }
 
 
 def _new_path(scratch: Path) -> Path:

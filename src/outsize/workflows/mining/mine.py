@@ -4,10 +4,11 @@ import dataclasses
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -25,13 +26,19 @@ from outsize.workflows.mining.shaft import Shaft
 _PUBLICATIONS_PER_BOUND = 4
 
 
+class _Hard(NamedTuple):
+    step: int
+    candidate: int
+    uses: int = 0
+
+
 @dataclass(frozen=True)
 class MiningReport:
     """
     Attributes:
         scored: Candidates that the miner has looked at.
         found: The hard ones among them.
-        hard: Those that were trained on. The others were pushed out by fresher ones, or grew too stale.
+        hard: How often one of those was trained on.
         random: Candidates that were drawn at random, for `random_share` or since the queue was empty.
         mean_staleness: The steps from the weights that scored a hard sample to the step that trained on it.
         publishing_seconds: What the trainer spent on handing its weights over.
@@ -62,6 +69,7 @@ def mine(
     *,
     hardest: float = 0.1,
     random_share: float = 0.0,
+    reuse: int = 4,
     max_staleness: int = 200,
     queue: int = 4096,
     batch_size: int = 256,
@@ -88,6 +96,7 @@ def mine(
         score: `score(model, batch)` gives a number for each candidate, the higher the harder. It runs in `eval()` mode.
         hardest: The share of each scored batch that counts as hard.
         random_share: Of each batch for training, at least this share is drawn at random.
+        reuse: While there are no new hard ones, each is trained on up to this often.
         max_staleness: No sample is trained on more than this many steps after the weights that scored it.
         queue: How many hard ones may wait.
         batch_size: For scoring, as are `transform` and `collate_fn`.
@@ -103,7 +112,7 @@ def mine(
         raise ValueError(f"`hardest` is a share above 0 and up to 1, not {hardest!r:.60}.")
     if not (isinstance(random_share, int | float) and 0 <= random_share < 1):
         raise ValueError(f"`random_share` is a share from 0 to below 1, not {random_share!r:.60}.")
-    for name, count in {"max_staleness": max_staleness, "queue": queue, "threads": threads}.items():
+    for name, count in {"reuse": reuse, "max_staleness": max_staleness, "queue": queue, "threads": threads}.items():
         check_count(name, count, least=1)
     check_count("batch_size", batch_size, least=2)
     options: dict[str, Any] = {"transform": transform, "collate_fn": collate_fn, "num_workers": 0, "keep": False}
@@ -112,15 +121,18 @@ def mine(
         raise ValueError("`candidates` are single samples that can be indexed, at least one. `data.pack` makes such.")
     named = checked_device(device)
     miner = Miner(model, loading, score, hardest, queue, Terms(device=named), named)
-    return Mined(candidates, miner, threads, random_share, max_staleness)
+    return Mined(candidates, miner, threads, random_share, reuse, max_staleness)
 
 
 class Mined(Chooser):
     """The result of `mine`."""
 
-    def __init__(self, candidates: Source, miner: Miner, threads: int, random_share: float, max_staleness: int) -> None:
+    def __init__(
+        self, candidates: Source, miner: Miner, threads: int, random_share: float, reuse: int, max_staleness: int
+    ) -> None:
         self.candidates, self._miner, self._threads = candidates, miner, threads
-        self._random_share, self._max_staleness = random_share, max_staleness
+        self._random_share, self._reuse, self._max_staleness = random_share, reuse, max_staleness
+        self._to_reuse: deque[_Hard] = deque(maxlen=miner.queue)
         self._generator = np.random.default_rng(seed_of(miner.loading.seed, "mining"))
         self._shaft: Shaft | None = None
         self._chosen, self._next_publication, self._totals = 0, 0, MiningReport()
@@ -131,15 +143,13 @@ class Mined(Chooser):
         if (trained := used_at - ahead) >= self._next_publication and not shaft.has_left:
             shaft.exchange.publish(self._miner.model, step=trained)
             self._next_publication = trained + max(1, self._max_staleness // _PUBLICATIONS_PER_BOUND)
-        seconds, hard = time.perf_counter() - started, list[tuple[int, int]]()
-        with suppress(IndexError):  # The queue is empty.
-            while len(hard) < round(count * (1 - self._random_share)):
-                step, index = shaft.queue.pop()
-                if used_at - step <= self._max_staleness:
-                    hard.append((used_at - step, index))
-        self._count([staleness for staleness, _ in hard], count, seconds)
+        seconds, hard = (
+            time.perf_counter() - started,
+            self._take(shaft, round(count * (1 - self._random_share)), used_at),
+        )
+        self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
-        return self._generator.permutation(np.array([*(index for _, index in hard), *drawn], np.int64))
+        return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))
 
     def report(self) -> MiningReport:
         """The totals so far."""
@@ -160,6 +170,17 @@ class Mined(Chooser):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("`mine` follows a model in its own process")
+
+    def _take(self, shaft: Shaft, count: int, used_at: int) -> list[_Hard]:
+        """The freshest first, and then those that were used the longest ago."""
+        taken = list[_Hard]()
+        with suppress(IndexError):  # Both are empty.
+            while len(taken) < count:
+                each = _Hard(*shaft.queue.pop()) if shaft.queue else self._to_reuse.popleft()
+                if used_at - each.step <= self._max_staleness:
+                    taken.append(each._replace(uses=each.uses + 1))
+        self._to_reuse.extend(each for each in taken if each.uses < self._reuse)
+        return taken
 
     def _running(self) -> Shaft:
         if self._shaft is None:

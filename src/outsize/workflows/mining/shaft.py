@@ -1,6 +1,7 @@
 """The trainer's end of a miner: its process, the weights that go down, and the queue of what comes up."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from dataclasses import replace
 from outsize.data.errors import WorkerError
 from outsize.data.loading import offspring, wire
 from outsize.memory import room
+from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB
 from outsize.memory.tenants import Tenant, tenants
 from outsize.parallel.talking import launching
@@ -21,6 +23,7 @@ from outsize.workflows.mining.miner import Find, Miner
 
 # Until the miner has told: Python with torch and a library of models.
 _BASE_BYTES, _LEAST_WORKING_BYTES = 400 * MIB, 32 * MIB
+_SHARE_OF_THE_ROOM = 4
 
 
 class Shaft:
@@ -54,12 +57,12 @@ class Shaft:
 
     def _within_the_limit(self, miner: Miner, stack: ExitStack) -> Miner:
         """In a budget, the miner has a quarter of the room to work in, and the training gets that much less."""
-        self._working_bytes = 0
-        if not room.enclosing_limit():
+        self._working_bytes, self._limit = 0, room.enclosing_limit()
+        if not self._limit:
             return miner
         base = _BASE_BYTES + sum(each.nbytes for each in miner.model.parameters())
         room.require_room(base + _LEAST_WORKING_BYTES, "The miner's process", "")
-        self._working_bytes = max(_LEAST_WORKING_BYTES, (room.room_bytes() - base) // 4)
+        self._working_bytes = max(_LEAST_WORKING_BYTES, (room.room_bytes() - base) // _SHARE_OF_THE_ROOM)
         self._tenant.child_bytes = base + self._working_bytes
         tenants.append(self._tenant)
         stack.callback(tenants.remove, self._tenant)
@@ -86,12 +89,20 @@ class Shaft:
         with process, suppress(EOFError):
             while isinstance(message := wire.decode(wire.receive(process.stdout)), Find):
                 self._take(message)
-            self.error = message
+            self.error = self._for_the_whole(message) if isinstance(message, BudgetError) else message
             process.kill()
         if not self.error and not self.has_left:
             ended = process.returncode
             how = f"was ended by {signal.Signals(-ended).name}" if ended < 0 else f"exited with {ended}"
             self.error = WorkerError(f"The miner {how}." + " The system may be out of memory." * (ended == -9))
+
+    def _for_the_whole(self, error: BudgetError) -> BudgetError:
+        """The user states the limit of both processes, and the miner gets a share of any rise."""
+        if not self._limit or error.needed_bytes <= self._working_bytes:
+            return error
+        needed = self._limit + _SHARE_OF_THE_ROOM * (error.needed_bytes - self._working_bytes)
+        total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB", lower `batch_size` in `mine`', str(error))
+        return BudgetError(f"The miner has a share of the limit. In the miner: {total}", needed)
 
     def _take(self, find: Find) -> None:
         self.queue.extend([(find.step, index) for index in find.indices])

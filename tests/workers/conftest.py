@@ -1,0 +1,11 @@
+import os
+
+import pytest
+
+
+@pytest.fixture
+def keras():
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    return keras
