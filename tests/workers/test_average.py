@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import warnings
 import zipfile
@@ -139,6 +140,16 @@ def test_batch_norms_are_refreshed_as_torch_does_it(tmp_path):
     torch.optim.swa_utils.update_bn(data.split(10), model)
     torch.testing.assert_close(load_file(result.path), dict(model.state_dict()))
     assert result.refreshed == 1
+    with pytest.raises(WeightsError, match="does not fit"):
+        average(paths, result.path, refresh=dataclasses.replace(job, model=nn.Linear(4, 4)))
+    torch.testing.assert_close(load_file(result.path), dict(model.state_dict()))
+
+
+def test_a_damaged_file_of_torch_is_refused(tmp_path):
+    torch.save({"w": torch.ones(999)}, path := tmp_path / "a.pt")
+    path.write_bytes(path.read_bytes().replace(b"\x80\x3f", b"\x81\x3f", 1))
+    with pytest.raises(WeightsError, match="checksum"):
+        average([path], tmp_path / "mean.safetensors")
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5", ".h5", ".safetensors"])

@@ -203,7 +203,7 @@ def test_fit_publishes_after_validations_when_due_and_at_the_end(tmp_path):
     job = Job(lambda: nn.Linear(3, 3), data, batch_size=4, validation=0.5, loss=F.mse_loss, optimizer=torch.optim.Adam)
     exchange, model = Exchange(tmp_path / "exchange", keep=None), nn.Linear(3, 3)
     run = fit(job, steps=12, publish_to=exchange, publish_every=4, run_dir=tmp_path / "run", save_every=7)
-    scores = {each.step: each.score for each in exchange.versions(name="run")}
+    scores = {each.step: each.score for each in exchange.versions(name=str(tmp_path / "run"))}
     assert scores == {4: None, 8: None} | run.validation_losses
     assert exchange.best().step == run.best_step
     exchange.latest(model, optimizer := torch.optim.Adam(model.parameters()))

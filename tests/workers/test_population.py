@@ -73,10 +73,10 @@ def test_rounds_change_no_bit_of_a_member_that_keeps_its_settings(tmp_path):
     def shuffling(settings):
         return make_job(settings, batch_size=5, shuffle=True, transform=lambda s: (s[0] + torch.rand(2) / 99, s[1]))
 
-    population(shuffling, SPACE, exchange=tmp_path, members=1, steps=6, interval=3)
-    found = population(shuffling, SPACE, exchange=tmp_path, members=1, steps=12, interval=3)
-    truth = fit(shuffling(found.settings), steps=12, validate_every=3).validation_losses
-    assert {each.step: each.score for each in found.rounds} == truth
+    population(shuffling, SPACE, exchange=tmp_path, members=1, steps=5, interval=3)
+    found = population(shuffling, SPACE, exchange=tmp_path, members=1, steps=12, interval=4)
+    truth = fit(shuffling(found.settings), steps=12, validate_every=1).validation_losses
+    assert {each.step: each.score for each in found.rounds} == {step: truth[step] for step in (3, 5, 9, 12)}
 
 
 def test_the_optimizer_the_batch_size_and_divergence_may_all_vary(tmp_path):
@@ -124,6 +124,13 @@ def test_a_worker_is_killed_in_a_round_and_the_other_does_its_work(tmp_path):
     found = population(job_that_kills, SPACE, exchange=tmp_path, members=3, steps=6, interval=2, processes=2)
     assert ((tmp_path / "killed").exists(), found.is_complete) == (True, True)
     assert {each.member for each in found.rounds if each.step == 6} == {0, 1, 2}
+
+
+def test_a_damaged_best_model_gives_way_to_the_next(tmp_path):
+    best = population(make_job, SPACE, exchange=tmp_path, members=2, steps=2, interval=2)
+    (tmp_path / "files" / best.version.token / "model.safetensors").write_text("cut")
+    with pytest.warns(UserWarning, match="next best"):
+        assert population(make_job, SPACE, exchange=tmp_path, members=2, steps=2, interval=2).score > best.score
 
 
 def test_ctrl_c_gives_what_there_is(tmp_path):

@@ -35,6 +35,10 @@ class Chooser(ABC):
         """For a batch before which the caller will take `ahead` others."""
 
     @abstractmethod
+    def notes_for(self, model: Any) -> list[str]:
+        """What looks wrong, given the model that is trained on it."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
 

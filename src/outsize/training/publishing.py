@@ -1,5 +1,6 @@
 """Publishing a run's weights to an exchange as it goes."""
 
+import secrets
 import time
 from pathlib import Path
 
@@ -32,7 +33,7 @@ class Publisher(Keeper):
             raise ValueError("To publish a model that is split over processes, also give a `run_dir`.")
         self._inner, self._exchange, self._learner, self._watched = inner, exchange, learner, watched
         self._cadence, self._gatherer = cadence, Gatherer(learner.team, folder or Path())
-        self._name, self._published = folder.absolute().name if folder else "", (0, False)
+        self._name, self._published = folder.as_posix() if folder else f"fit-{secrets.token_hex(4)}", (0, False)
 
     def resume(self) -> History:
         self._learner.team.by_leader(self._try_the_exchange)  # Now, and not after hours of training.

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from outsize.training.job import Job
 from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights import keras_files
-from outsize.weights.averaging.files import Average, average_files
+from outsize.weights.averaging.files import Average, average_files, replace_keras_weights
 from outsize.weights.averaging.inputs import is_of_keras
 from outsize.weights.loading import load_weights
 from outsize.weights.model_state import Weights
@@ -66,23 +67,31 @@ def average(
     named = None if device is None else checked_device(device)
     scope = refresh and (memory if isinstance(memory, Budget) else Terms(memory, device=named).budget())
     files, patterns = [Path(path).expanduser() for path in paths], [copy] if isinstance(copy, str) else copy
-    result = average_files(files, Path(out).expanduser(), weights, patterns)
+    out = Path(out).expanduser()
     if refresh and scope:
-        with scope, seeded(refresh.seed):
-            result = dataclasses.replace(
-                result, refreshed=_refresh(result.path, refresh, refresh_batches, scope, named)
-            )
-        result.notes.extend(["The model has no batch norm to refresh."] * (not result.refreshed))
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".average-") as draft:
+            result = average_files(files, Path(draft, out.name), weights, patterns)
+            with scope, seeded(refresh.seed):
+                count = _refresh(result, refresh, refresh_batches, scope, named)
+            result = dataclasses.replace(result, path=result.path.replace(out), refreshed=count)
+        result.notes.extend(["The model has no batch norm to refresh."] * (not count))
+    else:
+        result = average_files(files, out, weights, patterns)
     for note in result.notes:
         warnings.warn(note, stacklevel=2)
     return result
 
 
-def _refresh(path: Path, job: Job, most_batches: int, scope: Budget, device: torch.device | None) -> int:
+def _refresh(mean: Average, job: Job, most_batches: int, scope: Budget, device: torch.device | None) -> int:
     model, gpu = prepared_model(job, scope, device)
-    load_weights(model, path)
+    load_weights(model, path := mean.path)
     if norms := norm_statistics.batch_norms(model):
         with loader_with(settings := job.loading[0], device=gpu or settings.device) as batches:
             norm_statistics.refresh(job, model, itertools.islice(batches, most_batches))
-        keras_files.save(model, path) if is_of_keras(path) else Weights.of(model, 0).save(path)
+        if is_of_keras(path):
+            keras_files.save(model, refreshed := path.with_name(f"refreshed-{path.name}"))
+            replace_keras_weights(path, refreshed, mean.averaged)
+        else:
+            Weights.of(model, 0).save(path)
     return len(norms)

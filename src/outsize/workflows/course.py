@@ -92,7 +92,8 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         own = [team.loading(settings, learner) for settings in job.loading if settings]
         batches, *held_out = [stack.enter_context(loader_with(each, device=gpu or each.device)) for each in own]
         team.begin(learner)
-        for note in team.notes:
+        chooser = job.loading[0].samples.chooser
+        for note in [*team.notes, *(chooser.notes_for(model) if chooser else ())]:
             display.say(note)
         keeper = course.keeper(learner, batches) if course.keeper else Keeper(display.say)
         if folder or course.publish_to:
@@ -109,6 +110,8 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         with stopping.on_signals(saves=bool(folder or course.publish_to)), display.following(history):
             loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, keeper, display)
             stop_reason = loop.run()
+        if course.keeper and stopping.is_interrupted:  # Its caller has more runs to come, and has to hear of it.
+            stop_reason = "interrupted"
         loading = batches.report()
         team.make_whole()
     return Run(

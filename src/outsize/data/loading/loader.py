@@ -122,6 +122,7 @@ class Loader:
         self._seconds, self._workers = 0.0, (0, 0)
         self._waited: defaultdict[str, float] = defaultdict(float)
         self._errors: list[str] = []
+        self._last_indices: Any = ()
 
     def __len__(self) -> int:
         """The batches in an epoch. A stream has no length."""
@@ -223,7 +224,7 @@ class Loader:
             with closing(self._makers(crew, key)) as epoch:
                 asked = last
                 for made in epoch:
-                    self._batch = made.number + 1
+                    self._batch, self._last_indices = made.number + 1, made.indices
                     batches = [finish(made)] if made.content else []
                     if settings.hand and not settings.is_evaluating:
                         batches = [Portion(batches.pop(), made.samples * (not made.is_stand_in))]
@@ -328,6 +329,11 @@ def _measured(settings: Settings, measure: Callable[[Any], int]) -> NDArray[np.i
 
 def settings_of(loader: Loader) -> Settings:
     return loader._settings
+
+
+def last_indices_of(loader: Loader) -> NDArray[np.int64]:
+    """Of the samples in the batch that it has just given."""
+    return np.asarray(loader._last_indices)
 
 
 def loader_with(settings: Settings, **changes: Any) -> Loader:

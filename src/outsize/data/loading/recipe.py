@@ -87,6 +87,7 @@ class Made:
     number: int = 0
     is_stand_in: bool = False
     is_fed: bool = False
+    indices: Sequence[int] | Indices = ()
 
 
 class Recipe:
@@ -156,7 +157,9 @@ class Recipe:
             batch = self.take(ticket.indices)
         except DataError:
             return None
-        return Made(len(ticket.indices), [batch], seconds={"reading": time.perf_counter() - started})
+        return Made(
+            len(ticket.indices), [batch], seconds={"reading": time.perf_counter() - started}, indices=ticket.indices
+        )
 
     def put_together(self, ticket: Ticket, parts: list[Part], run: Runner) -> Made:
         made, samples, indices = Made(len(ticket.indices)), [], []
@@ -170,7 +173,7 @@ class Recipe:
                 else:
                     samples.append(value)
                     indices.append(index)
-        started = time.perf_counter()
+        made.indices, started = indices, time.perf_counter()
         if samples and self.collate:
             keys = Keys(ticket.epoch_key, indices[:1], [ticket.number])
             samples = read_in(samples) if self.settings.samples.records else samples

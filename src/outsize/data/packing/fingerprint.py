@@ -36,7 +36,7 @@ def _portable_traits(value: Any) -> Iterator[Any]:
     if isinstance(value, Records):
         yield from _traits_of_records(value, lambda name: Path(name).name)
     elif isinstance(value, str | os.PathLike):
-        yield Path(text).name if os.path.isabs(text := os.fspath(value)) else text  # noqa: PTH117
+        yield os.fspath(value).rstrip("/").rpartition("/")[2]
     elif isinstance(value, np.memmap) or type(value).__module__.startswith("h5py"):
         yield getattr(value, "shape", None)
     else:

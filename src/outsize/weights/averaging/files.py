@@ -61,6 +61,13 @@ def average_files(paths: Sequence[Path], out: Path, weights: Sequence[float] | N
         raise WeightsError(f"{out} could not be made. {cause}. Check the path, and the room on its disk.") from None
 
 
+def replace_keras_weights(path: Path, source: Path, names: Sequence[str]) -> None:
+    """With those in another file of its kind. Its optimizer and its configuration stay."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".average-") as scratch:
+        own, other = (open_input(each, Path(scratch)) for each in (path, source))
+        _write_keras(own, {name: mean.copied(name, other) for name in names}, path, Path(scratch))
+
+
 def shares_of(weights: Sequence[float] | None, count: int) -> list[float]:
     if not count:
         raise ValueError("There is nothing to average: `paths` is empty. Check its pattern.")

@@ -74,7 +74,8 @@ def open_input(path: Path, scratch: Path) -> Input:
         own_names = {lasting: name for lasting, name in keras_names.items() if name in stored}
     else:
         own_names = {WRAPPERS.sub("", name): name for name in stored}
-        own_names = own_names if len(own_names) == len(stored) else {name: name for name in stored}
+        is_own_name = len({name.startswith("module.") for name in stored}) > 1  # A wrapper's is in all names.
+        own_names = own_names if len(own_names) == len(stored) and not is_own_name else {name: name for name in stored}
     tensors = {name: stored[own] for name, own in own_names.items()}
     return Input(path, tensors, own_names, keras_names, [name for name in found if name not in stored])
 
@@ -92,6 +93,9 @@ def _tensors(path: Path, scratch: Path) -> sources.Saved:
 def _in_place(path: Path) -> dict[str, Any] | None:
     """Mapping the file instead would keep in memory all that has been read of it."""
     found = sources.from_torch(path, device="meta")
+    with zipfile.ZipFile(path) as archive:  # Torch can be told to leave the checksums as 0.
+        if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            raise WeightsError(f"{path} is damaged: it fails its checksum. Copy it again.")
     members, tensors = set(_members(path).values()), dict(found)
     for name, tensor in found.items():
         if safetensors_file.is_storable(tensor):

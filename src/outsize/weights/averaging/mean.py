@@ -49,7 +49,7 @@ class Mean:
         for start, stop in _spans(own.shape):
             first, change = own.read_span(start, stop), None
             for at, (each, share) in enumerate(zip(self.inputs, self.shares, strict=True)):
-                if at and not _same_bits(first, other := each.tensors[self.name].read_span(start, stop)):
+                if at and share and not _same_bits(first, other := each.tensors[self.name].read_span(start, stop)):
                     if change is None:
                         base, change = first.to(wide), torch.zeros(len(first), dtype=wide, device="cpu")
                     change.add_(self._difference(other.to(wide), base, each), alpha=share)

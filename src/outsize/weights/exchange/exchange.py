@@ -191,7 +191,7 @@ class Exchange:
                 else:
                     (file := safetensors_file.File(folder / WEIGHTS)).require_checksum(file.checksum or "")
             except (WeightsError, FileNotFoundError):
-                raise Unreadable(f"Version {version.number} in {self} is damaged. Publish it again.") from None
+                raise Unreadable(f"Version {version.number} in {self} is damaged.") from None
             try:
                 yield folder
             except (WeightsError, FileNotFoundError):

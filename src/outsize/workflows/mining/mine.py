@@ -1,6 +1,7 @@
 """`mine`: a source of the candidates that the model finds hard just now."""
 
 import dataclasses
+import math
 import time
 import warnings
 import weakref
@@ -8,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -75,6 +76,7 @@ def mine(
     batch_size: int = 256,
     transform: Callable[[Any], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
     device: str | torch.device = "cpu",
     threads: int = 1,
     seed: int = 0,
@@ -99,7 +101,7 @@ def mine(
         reuse: While there are no new hard ones, each is trained on up to this often.
         max_staleness: No sample is trained on more than this many steps after the weights that scored it.
         queue: How many hard ones may wait.
-        batch_size: For scoring, as are `transform` and `collate_fn`.
+        batch_size: For scoring, as are `transform`, `collate_fn` and `on_error`.
         device: Where to score.
         threads: Of the miner.
         seed: Fixes the order of the candidates, and the random draws.
@@ -116,7 +118,7 @@ def mine(
         check_count(name, count, least=1)
     check_count("batch_size", batch_size, least=2)
     options: dict[str, Any] = {"transform": transform, "collate_fn": collate_fn, "num_workers": 0, "keep": False}
-    loading = settings_of(Loader(candidates, batch_size, True, seed=seed, **options))
+    loading = settings_of(Loader(candidates, batch_size, True, seed=seed, on_error=on_error, **options))
     if loading.samples.stream or loading.samples.are_batches or loading.samples.chooser or not len(loading.samples):
         raise ValueError("`candidates` are single samples that can be indexed, at least one. `data.pack` makes such.")
     named = checked_device(device)
@@ -145,11 +147,15 @@ class Mined(Chooser):
             self._next_publication = trained + max(1, self._max_staleness // _PUBLICATIONS_PER_BOUND)
         seconds, hard = (
             time.perf_counter() - started,
-            self._take(shaft, round(count * (1 - self._random_share)), used_at),
+            self._take(shaft, count - math.ceil(count * self._random_share), used_at),
         )
         self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
         return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))
+
+    def notes_for(self, model: Any) -> list[str]:
+        is_another = set(map(id, model.parameters())).isdisjoint(map(id, self._miner.model.parameters()))
+        return ["`mine` was given another module than the job trains, so it does not follow the training."] * is_another
 
     def report(self) -> MiningReport:
         """The totals so far."""

@@ -4,7 +4,6 @@ import faulthandler
 import math
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.data.loading import offspring, wire
-from outsize.data.loading.loader import loader_with
+from outsize.data.loading.loader import last_indices_of, loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.order import Indices
 from outsize.memory.budget import Terms
@@ -64,10 +63,9 @@ class Miner:
                 yield Find(version.step, hard, len(indices), getattr(usage, "pss", usage.uss))
 
     def _batches(self) -> Iterator[tuple[Indices, Any]]:
-        order = self.loading.order()
         with loader_with(self.loading, device=self.device) as loader:
-            for epoch in range(sys.maxsize):
-                yield from zip(order.batches(epoch), loader, strict=True)
+            while True:
+                yield from ((last_indices_of(loader), batch) for batch in loader)
 
     def _hard_ones(self, scores: Any, indices: Indices) -> list[int]:
         if not isinstance(scores, Tensor) or scores.numel() != len(indices):

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import random
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
-from outsize.weights.exchange.exchange import Exchange, exchange_at
+from outsize.weights.exchange.exchange import Exchange, Unreadable, exchange_at
+from outsize.weights.exchange.versions import Version
 from outsize.workflows.population.result import Population
 from outsize.workflows.population.space import Settings, Space
 from outsize.workflows.population.worker import Search, Worker
@@ -112,16 +114,27 @@ def _work(search: Search, means: Means, seat: Seat, folder: Path) -> None:
         Worker(search, scope, gpu).work()
 
 
+def _model_of(search: Search, version: Version, scope: Budget, device: torch.device | None) -> nn.Module | None:
+    job = search.job_for(version.settings)
+    with scope, seeded(job.seed):
+        try:
+            search.exchange.load(version, model := prepared_model(job, scope, device)[0])
+        except Unreadable as error:
+            warnings.warn(f"{error} The next best is taken.", stacklevel=4)
+            return None
+    return model
+
+
 def _result(search: Search, scope: Budget, device: torch.device | None) -> Population:
     standings = search.standings()
-    if (best := standings.best()) is None or best.score is None:
+    while (best := standings.best()) and (
+        model := _model_of(search, standings.version_of(best), scope, device)
+    ) is None:
+        del standings.versions[best.member, best.number]
+    if best is None or best.score is None or model is None:
         if search.unfinished(standings):
             raise KeyboardInterrupt
         raise FloatingPointError("Every round diverged. Narrow the `space`, and give the search a new exchange.")
-    job = search.job_for(best.settings)
-    with scope, seeded(job.seed):
-        model = prepared_model(job, scope, device)[0]
-        search.exchange.load(standings.version_of(best), model)
     return Population(
         model=model,
         score=best.score,

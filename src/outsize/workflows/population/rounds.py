@@ -21,6 +21,7 @@ class Round:
     Attributes:
         number: Among that member's rounds, from 1.
         step: That it ended at.
+        cost: The steps that it took, or was meant to if it diverged.
         score: `None` if it diverged.
         parent: The member and the number of the round whose weights it began with. `None` for new weights.
     """
@@ -28,6 +29,7 @@ class Round:
     member: int
     number: int
     step: int
+    cost: int
     score: float | None
     settings: Settings
     parent: tuple[int, int] | None
@@ -71,6 +73,9 @@ class Standings:
 
     def count(self, member: int) -> int:
         return len(self.rounds.get(member, ()))
+
+    def cost(self, member: int) -> int:
+        return sum(each.cost for each in self.rounds.get(member, ()))
 
     def version_of(self, round_: Round) -> Version:
         return self.versions[round_.member, round_.number]

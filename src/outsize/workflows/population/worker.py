@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -48,11 +48,10 @@ class Search:
         return Standings(self.exchange.versions(), self.watched, set(self.space.axes))
 
     def unfinished(self, standings: Standings) -> list[int]:
-        """Those that are furthest behind come first. Starting anew gives a member no more rounds."""
-        most = -(-self.steps // self.interval)
-        left = [each for each in range(self.members) if standings.count(each) < most]
+        """Those that are furthest behind come first. Starting anew gives a member no more steps."""
+        left = [each for each in range(self.members) if standings.cost(each) < self.steps]
         left = [each for each in left if not standings.count(each) or standings.rounds[each][-1].step < self.steps]
-        return sorted(left, key=standings.count)
+        return sorted(left, key=standings.cost)
 
     def job_for(self, settings: Settings) -> Job:
         if not isinstance(job := self.make_job(dict(settings)), Job):
@@ -89,11 +88,15 @@ class Worker:
         search, rounds = self._search, standings.rounds.get(member, [])
         parent, settings = self._choose(member, standings)
         version, start = (standings.version_of(parent), parent.step) if parent else (None, 0)
+        cost = min(search.interval, search.steps - start, search.steps - standings.cost(member))
+        begun = Round(
+            member, len(rounds) + 1, start, cost, None, settings, (parent.member, parent.number) if parent else None
+        )
         course = Course(
-            steps=min(start + search.interval, search.steps),
+            steps=start + cost,
             validate_every=search.interval,
             **{"maximize" if search.watched.is_maximized else "minimize": search.watched.name},  # type: ignore[arg-type]
-            keeper=functools.partial(_RoundKeeper, search, member, rounds, parent, version, settings),
+            keeper=functools.partial(_RoundKeeper, search, rounds, begun, version),
         )
         try:
             run = train(search.job_for(settings), course, self._scope, self._device, Team())
@@ -127,17 +130,15 @@ class _RoundKeeper(Keeper):
     def __init__(
         self,
         search: Search,
-        member: int,
-        rounds: list[Round],
-        parent: Round | None,
+        earlier: list[Round],
+        begun: Round,
         version: Version | None,
-        settings: Settings,
         learner: Learner,
         batches: Loader,
     ) -> None:
         super().__init__(functools.partial(print, file=sys.stderr, flush=True))
-        self._search, self._member, self._rounds, self._parent, self._version = search, member, rounds, parent, version
-        self._settings, self._learner, self._batches = settings, learner, batches
+        self._search, self._earlier, self._begun, self._version = search, earlier, begun, version
+        self._settings, self._learner, self._batches = begun.settings, learner, batches
         self._built = inheriting.as_built(learner)
 
     def resume(self) -> History:
@@ -159,17 +160,16 @@ class _RoundKeeper(Keeper):
         self._publish(history, None)
 
     def _publish(self, history: History, score: float | None) -> None:
-        watched, parent = self._search.watched, (self._parent.member, self._parent.number) if self._parent else None
-        ended = Round(self._member, len(self._rounds) + 1, history.step, score, self._settings, parent)
+        watched, ended = self._search.watched, replace(self._begun, step=history.step, score=score)
         draft = Version(
             number=0,
             token="",
-            name=name_of(self._member),
+            name=name_of(ended.member),
             step=history.step,
             score=score,
             higher_is_better=watched.is_maximized,
             settings=self._settings,
-            details=details_of([*self._rounds, ended], watched),
+            details=details_of([*self._earlier, ended], watched),
         )
         parts = {"learner": self._learner.state_dict(), "history": history.state_dict(), "built": self._built}
         publish_checkpoint(self._search.exchange, draft, Weights.of(self._learner.model, history.step), parts)

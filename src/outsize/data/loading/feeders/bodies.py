@@ -43,8 +43,10 @@ def _node(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
     kind = type(value)
     if depth > _DEEPEST:
         raise DataError(f"The batch is nested over {_DEEPEST} deep, which a feeder cannot send. Flatten it.")
-    if value is None or kind in (bool, int, float, str):
+    if value is None or kind in (bool, int, float) or isinstance(value, str):
         return value
+    if kind is np.ndarray and value.dtype.kind == "U":
+        return {"texts": value.tolist()}
     if kind in (list, tuple):
         return {kind.__name__: [_node(each, tensors, depth + 1) for each in value]}
     if kind is dict:
@@ -63,9 +65,11 @@ def _node(value: Any, tensors: dict[str, Tensor], depth: int) -> Any:
         tensors[name := str(len(tensors))] = dense.clone() if shares else dense
         return {"tensor": [name, np.argsort(order).tolist()]}
     advice = "Turn it into a plain dict" if isinstance(value, Mapping) else "Make that in `batch_transform`"
+    if isinstance(value, Tensor) and kind is not Tensor:
+        advice = "End the transform with plain tensors, such as MONAI's `.as_tensor()` gives"
     raise DataError(
-        f"The batch holds a {kind.__name__}, and a feeder sends only tensors, arrays, numbers and text, in dicts, "
-        f"lists and tuples. {advice}."
+        f"The batch holds a {kind.__name__}, and a feeder sends only plain tensors, arrays, numbers and text, in "
+        f"dicts, lists and tuples. {advice}."
     )
 
 
@@ -78,6 +82,8 @@ def _value(node: Any, tensors: dict[str, Tensor]) -> Any:
             return (list if kind == "list" else tuple)(_value(each, tensors) for each in inside)
         case "dict":
             return {_value(key, tensors): _value(each, tensors) for key, each in inside}
+        case "texts":
+            return np.array(inside, str)
         case "bytes":
             return inside.encode("latin-1")
         case "array":
