@@ -23,6 +23,13 @@ if TYPE_CHECKING:
     from outsize.weights.exchange.versions import Version
     from outsize.weights.loading import load_weights
     from outsize.workflows.average import average
+    from outsize.serving.comparing.compare import Comparison
+    from outsize.serving.comparing.compare import compare
+    from outsize.serving.exporting.exporter import Export
+    from outsize.serving.exporting.export import export
+    from outsize.serving.errors import ExportError
+    from outsize.serving.loading import load
+    from outsize.serving.predictor import Predictor
     from outsize.workflows.doctor import doctor
     from outsize.workflows.fit import fit
     from outsize.workflows.mining.mine import mine
@@ -30,7 +37,7 @@ if TYPE_CHECKING:
     from outsize.workflows.plan_result import Plan
     from outsize.workflows.population.population import population
     from outsize.workflows.population.result import Population
-    from outsize.workflows.predict import predict
+    from outsize.serving.predicting.predict import predict
 
 __all__ = [
     "Augment",
@@ -46,6 +53,13 @@ __all__ = [
     "Version",
     "WeightsError",
     "average",
+    "Comparison",
+    "compare",
+    "Export",
+    "export",
+    "ExportError",
+    "load",
+    "Predictor",
     "branches",
     "budget",
     "data",
@@ -66,11 +80,15 @@ _HOMES = {
     "Augment": "outsize.nn.augment",
     "Average": "outsize.weights.averaging.files",
     "BudgetError": "outsize.memory.errors",
+    "Comparison": "outsize.serving.comparing.compare",
     "Exchange": "outsize.weights.exchange.exchange",
+    "Export": "outsize.serving.exporting.exporter",
+    "ExportError": "outsize.serving.errors",
     "Job": "outsize.training.job",
     "Loader": "outsize.data.loading.loader",
     "Plan": "outsize.workflows.plan_result",
     "Population": "outsize.workflows.population.result",
+    "Predictor": "outsize.serving.predictor",
     "RankError": "outsize.parallel.errors",
     "Run": "outsize.training.run",
     "Version": "outsize.weights.exchange.versions",
@@ -78,14 +96,17 @@ _HOMES = {
     "average": "outsize.workflows.average",
     "branches": "outsize.parallel.splitting.units",
     "budget": "outsize.memory.budget",
+    "compare": "outsize.serving.comparing.compare",
     "diloco": "outsize.parallel.replicas.diloco",
     "doctor": "outsize.workflows.doctor",
+    "export": "outsize.serving.exporting.export",
     "fit": "outsize.workflows.fit",
+    "load": "outsize.serving.loading",
     "load_weights": "outsize.weights.loading",
     "mine": "outsize.workflows.mining.mine",
     "plan": "outsize.workflows.plan",
     "population": "outsize.workflows.population.population",
-    "predict": "outsize.workflows.predict",
+    "predict": "outsize.serving.predicting.predict",
     "ragged": "outsize.nn.ragged",
     "replicas": "outsize.parallel.replicas.own_loop",
 }

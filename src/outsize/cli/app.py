@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from outsize.cli import using
+from outsize.cli.running import budget_for, plain_failures
 from outsize.cli.job_file import load_job
 from outsize.cli.options import (
     AsJson,
     Device,
     Exact,
+    Host,
     HostLimit,
     JobFile,
     Memory,
@@ -34,20 +37,6 @@ from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
 from outsize.parallel.errors import RankError
 from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
-
-if TYPE_CHECKING:
-    from outsize.memory.budget import Budget
-
-_PLAIN_FAILURES = (
-    BudgetError,
-    SpillError,
-    RunFolderError,
-    ExchangeError,
-    WeightsError,
-    DataError,
-    WorkerError,
-    RankError,
-)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -127,11 +116,11 @@ def train(
         spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
         seat, exchange = spread.seat(), outsize.Exchange(publish_to) if publish_to else None
         is_spread, is_on_gpu = seat or spread.count > 1, device and checked_device(device).type != "cpu"
-    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         if is_spread:  # Each process makes a budget of its share, and for its own GPU.
-            scope = _budget(host_limit if is_on_gpu else memory, "cpu", host_limit, spill_dir, exact=False)
+            scope = budget_for(host_limit if is_on_gpu else memory, "cpu", host_limit, spill_dir, exact=False)
         else:
-            scope = _budget(memory, device, host_limit, spill_dir, exact)
+            scope = budget_for(memory, device, host_limit, spill_dir, exact)
         with scope:  # What the file loads counts too.
             job = load_job(file)
             if job.validation is None and (patience or validate_every or minimize or maximize):
@@ -177,11 +166,11 @@ def doctor(
     """Find out by experiment why the job of SOURCE does not learn, or learns slowly."""
     import outsize
 
-    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         if source.is_dir():
             findings = outsize.doctor(source)
         else:
-            with _budget(memory, device, host_limit, spill_dir, False) as scope:
+            with budget_for(memory, device, host_limit, spill_dir, False) as scope:
                 job = load_job(source)
                 findings = outsize.doctor(job, run_dir=run_dir, memory=scope, device=device, max_time=max_time)
     found = {"findings": list(map(dataclasses.asdict, findings)), "notes": findings.notes}
@@ -207,8 +196,8 @@ def plan(
     """Tell what the job that FILE defines needs, and how fast it will be, without training it."""
     import outsize
 
-    with _plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        scope = _budget(memory, device, "auto", spill_dir, exact)
+    with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
+        scope = budget_for(memory, device, "auto", spill_dir, exact)
         with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
             job = load_job(file)
         found = outsize.plan(job, memory=scope, device=device, workers=workers, network=network)
@@ -233,7 +222,7 @@ def pack(
         raise typer.BadParameter("It is for a path. In a job, give `size` to data.open.", param_hint="--size")
     from outsize.cli.packing import pack_source
 
-    with _plain_failures(), redirect_stdout(sys.stderr), _budget(memory, "cpu", "auto", None, False):
+    with plain_failures(), redirect_stdout(sys.stderr), budget_for(memory, "cpu", "auto", None, False):
         result = pack_source(source, folder, size, compress=compress, overwrite=overwrite, skip_bad=skip_bad)
     print(json.dumps(result) if as_json else "\n".join(f"{name:<12} {value}" for name, value in result.items()))
 
@@ -259,8 +248,8 @@ def average(
     from outsize.cli.results import average_as_text
 
     shares = checked_shares(weights, len(paths))
-    with _plain_failures(), redirect_stdout(sys.stderr), ExitStack() as stack:
-        scope = stack.enter_context(_budget(memory, device, "auto", None, False)) if refresh else memory
+    with plain_failures(), redirect_stdout(sys.stderr), ExitStack() as stack:
+        scope = stack.enter_context(budget_for(memory, device, "auto", None, False)) if refresh else memory
         job = load_job(refresh) if refresh else None
         stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))  # The notes have them.
         result = outsize.average(
@@ -281,14 +270,14 @@ def average(
 @app.command()
 def feed(
     file: JobFile,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a token in OUTSIZE_TOKEN.")] = "127.0.0.1",
+    host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8470,
     memory: Memory = "auto",
 ) -> None:
     """Serve the batches of the job that FILE defines, to loaders that have this address among their `feeders`."""
     from outsize.cli.feeding import feed_from
 
-    with _plain_failures(), _budget(memory, "cpu", "auto", None, False):
+    with plain_failures(), budget_for(memory, "cpu", "auto", None, False):
         feed_from(file, host, port)
 
 
@@ -318,35 +307,19 @@ def run(
             (spread := Spread(processes, timeout=timeout)).seat()
             terms = Terms(memory, exact, device, host_limit, spill_dir)
             means = Means.of(terms, device or usual_device(), None, take_turns=False, timeout=spread.seconds)
-        with _plain_failures():
+        with plain_failures():
             exit_code, report = run_in_processes(script, arguments or [], means, processes, is_module=is_module)
         if report:
             print(report, file=sys.stderr)
         raise typer.Exit(exit_code)
-    with _plain_failures(), _budget(memory, device, host_limit, spill_dir, exact) as scope:
+    with plain_failures(), budget_for(memory, device, host_limit, spill_dir, exact) as scope:
         exit_code = run_as_main(script, arguments or [], is_module=is_module)
     print(scope.report(), file=sys.stderr)
     raise typer.Exit(exit_code)
 
 
-def _budget(memory: str, device: str | None, host_limit: str, spill_dir: Path | None, exact: bool) -> "Budget":
-    from outsize import budget
-
-    try:
-        return budget(memory, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--device") from None
-
-
-@contextmanager
-def _plain_failures() -> Iterator[None]:
-    """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
-    try:
-        yield
-    except _PLAIN_FAILURES as error:
-        notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
-        print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
-        raise typer.Exit(1) from None
+for command in (using.predict, using.export, using.compare, using.serve):
+    app.command()(command)
 
 
 def main() -> None:

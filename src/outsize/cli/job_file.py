@@ -15,15 +15,11 @@ if TYPE_CHECKING:
 def load_job(file: Path) -> "Job":
     """Run the file as a module, with its neighbours importable, and take the `job` that it defines."""
     from outsize.training.job import Job
+    from outsize.training.job_file import run_as_module
 
     if file.suffix != ".py":
         raise typer.BadParameter(f"{file} is not a Python file. Give a .py file that defines `job`.", param_hint="FILE")
-    module = sys.modules["__job__"] = types.ModuleType("__job__")
-    module.__file__ = str(file.resolve())
-    cloudpickle.register_pickle_by_value(module)  # A loader's worker process could not import it.
-    sys.path.insert(0, str(file.resolve().parent))
-    exec(compile(file.read_bytes(), module.__file__, "exec"), vars(module))
-    job = vars(module).get("job")
+    job = run_as_module(file).get("job")
     if not isinstance(job, Job):
         found = "defines no `job`" if job is None else f"defines `job` as an object of type {type(job).__name__}"
         advice = 'Write `job = outsize.Job(...)` at its top level, outside `if __name__ == "__main__"`.'

@@ -27,7 +27,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f'Reading this data needs {module}: pip install "outsize[{extra}]"') from error
+        raise ImportError(f'This needs {module}: pip install "outsize[{extra}]"') from error
 
 
 def some(items: Collection[Any], most: int = 8) -> str:

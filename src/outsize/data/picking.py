@@ -40,14 +40,14 @@ class Picker:
         """Args:
         unwraps: The format stores a single value as a list of one.
         """
-        self._roles, self._fields, self._unwraps = picks.roles, picks.fields, unwraps
+        self.roles, self._fields, self._unwraps = picks.roles, picks.fields, unwraps
         self._classes = {name: at for at, name in enumerate(classes or ())}
 
     def pick(self, record: Mapping[str, Any], where: str) -> dict[str, Any]:
         if missing := [field for field in self._fields if field not in record]:
             raise DataError(f"{where} has no field {some(missing)}. It has {some(record, 30) or 'none'}.")
         picked = {role: record[role] for role in ("input", "target", "weight") if role in record}
-        for role, fields in self._roles.items():
+        for role, fields in self.roles.items():
             if isinstance(fields, str):
                 picked[role] = self._one(role, record[fields], f"The field {fields!r:.60} of {where}")
                 continue

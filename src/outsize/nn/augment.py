@@ -52,6 +52,10 @@ class Augment(nn.Module):
         self.flip = [-1] * flip if isinstance(flip, bool) else list(flip)
         self.rotate, self.shift, self.crop, self.channels_last = rotate, shift, crop, channels_last
 
+    @property
+    def is_idle_in_evaluation(self) -> bool:
+        return self.crop is None
+
     def forward(self, batch: Any) -> Any:
         if isinstance(batch, Tensor):
             return self._moved([batch])[0]

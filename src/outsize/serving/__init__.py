@@ -1,1 +1,1 @@
-"""Servers."""
+"""Using a trained model: predicting, exporting, comparing and serving."""

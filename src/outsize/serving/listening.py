@@ -1,10 +1,11 @@
 """What every server has: a socket on loopback unless told otherwise, a token for any other, and a thread to run in."""
 
+import functools
 import hmac
 import ipaddress
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ try:
 except ImportError as error:
     raise ImportError(f'Serving needs {error.name}: pip install "outsize[feed]"') from None
 
-_SHORTEST_TOKEN, _MOST_CONNECTIONS, _IDLE_SECONDS = 16, 4096, 120
+_SHORTEST_TOKEN, _MOST_CONNECTIONS, _IDLE_SECONDS, _SECONDS_TO_WIND_DOWN = 16, 4096, 120, 25
 
 
 def listener(host: str, port: int, token: str) -> socket.socket:
@@ -46,27 +47,34 @@ def admit(request: Request, token: str) -> None:
     if token:
         if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
             raise HTTPException(401, "The token is missing or wrong.", {"WWW-Authenticate": "Bearer"})
-    elif not _is_loopback(_host_in(request.headers.get("host", ""))):
-        raise HTTPException(403, f"Call it by localhost, or start it with {TOKEN_VARIABLE}.")
+    elif not _is_loopback_header(request.headers.get("host", "")) or "origin" in request.headers:
+        raise HTTPException(403, f"Call it by localhost and not from a web page, or start it with {TOKEN_VARIABLE}.")
 
 
 @contextmanager
-def serving(app: Any, listening: socket.socket) -> Iterator[None]:
+def serving(app: Any, listening: socket.socket) -> Iterator[Callable[[], None]]:
+    """Gives what stops it from taking requests, and waits for those under way."""
     limits: dict[str, Any] = {"limit_concurrency": _MOST_CONNECTIONS, "timeout_keep_alive": _IDLE_SECONDS}
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none", **limits))
     thread = threading.Thread(target=server.run, args=[[listening]], name="outsize-server", daemon=True)
     thread.start()
+
+    def wind_down() -> None:
+        server.should_exit = True
+        thread.join(_SECONDS_TO_WIND_DOWN)
+
     try:
-        yield
+        yield wind_down
     finally:
         server.should_exit = server.force_exit = True
 
 
-def _host_in(header: str) -> str:
+@functools.lru_cache(maxsize=16)
+def _is_loopback_header(header: str) -> bool:
     try:
-        return urlsplit(f"//{header}").hostname or ""
+        return _is_loopback(urlsplit(f"//{header}").hostname or "")
     except ValueError:
-        return ""
+        return False
 
 
 def _is_loopback(host: str) -> bool:

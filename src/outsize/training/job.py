@@ -1,5 +1,8 @@
 """`Job`: what to train, as plain data."""
 
+import traceback
+from pathlib import Path
+from outsize.data.loading.reachable import is_users_file
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
@@ -90,7 +93,14 @@ class Job:
         check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
-        _ = self.data is None or self.loading
+        _ = self.data is None or self.loading, self.file
+
+    @cached_property
+    def file(self) -> str | None:
+        """The script or the module whose top level was running when the job was made."""
+        frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>")
+        name = next((frame.f_globals.get("__file__") for frame in frames), None)
+        return str(Path(name).resolve()) if name and is_users_file(name) else None
 
     @cached_property
     def loading(self) -> tuple[Settings, Settings | None]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from outsize.data.errors import check_count
 from outsize.nn.keras_models import is_keras
 from outsize.training import chart
+from outsize.training.card import Card
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.gathering import NOT_SHARED, Gatherer
 from outsize.training.history import History
@@ -124,6 +125,8 @@ class FolderKeeper(Keeper):
             self.say(f"Going on after step {history.step:,}, from {folder}.")
         self._cadence.restart(history.step, 0.0)
         self._journal.open(history, log_bytes)
+        with suppress(OSError):  # A full disk is told at the first checkpoint.
+            self._team.by_leader(lambda: Card.of(self._learner.job).write(self._run_dir))
         return history
 
     def note_step(self, history: History, parts: dict[str, Tensor]) -> None:

@@ -12,6 +12,7 @@ from outsize.parallel.splitting.units import Branches
 from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
 from outsize.training.durations import Duration
 from outsize.training.job import Job
+from outsize.training.job_file import stop_if_only_looking
 from outsize.training.run import Run
 from outsize.training.team import Team
 from outsize.weights.exchange.exchange import Exchange, exchange_at
@@ -85,6 +86,7 @@ def fit(
     """
     if not isinstance(job, Job):
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
+    stop_if_only_looking(job)
     course = Course(
         steps=steps,
         epochs=epochs,

@@ -73,6 +73,13 @@ class Files(Reader):
             record.setdefault("target", int(target) if isinstance(target, np.integer) else target)
         return record
 
+    def input_name(self, index: int) -> str:
+        """Below the root. For a DICOM series, that of its first file."""
+        return self._inputs[index].partition(SERIES_SEPARATOR)[0]
+
+    def input_path(self, index: int) -> str:
+        return below(self._root, self.input_name(index))
+
     def locate(self, index: int) -> str:
         lists = [names for names in (self._inputs, self._targets) if isinstance(names, Names)]
         return " with ".join(shown(_paths(self._root, names[index])[0]) for names in lists)

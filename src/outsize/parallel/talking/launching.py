@@ -50,7 +50,7 @@ def send_off(task: object, folder: Path) -> None:
 
 
 def launch(
-    folder: Path, count: int, *, take_turns: bool = False, all_hear_signals: bool = False, are_independent: bool = False
+    folder: Path, count: int, *, take_turns: bool = False, all_hear_signals: bool = False, are_independent: bool = False, variables: dict[str, str] | None = None
 ) -> Any:
     """Run the task in the folder in each of `count` processes, and give the first one's result.
 
@@ -58,13 +58,14 @@ def launch(
         take_turns: Only one computes at a time, so each gets all the cores.
         all_hear_signals: Otherwise Ctrl-C and SIGTERM go to the first, which tells the others.
         are_independent: Some may be killed, as long as one is not. There is then no result.
+        variables: More for their environment.
     """
     store, processes = host_store(LOOPBACK), list[subprocess.Popen[bytes]]()
     with ExitStack() as stack:
         heard = stack.enter_context(_passing_on_signals(processes, None if all_hear_signals else 1))
         stack.callback(_end, processes)
         for rank in range(count):
-            processes.append(_start(folder, rank, count, store.port, take_turns=take_turns))
+            processes.append(_start(folder, rank, count, store.port, variables or {}, take_turns=take_turns))
         failure = _wait(processes, folder, are_independent=are_independent)
     if failure and heard:
         raise Signalled(heard[0])
@@ -73,7 +74,7 @@ def launch(
     return None if are_independent else parcels.read(folder / "result")
 
 
-def _start(folder: Path, rank: int, count: int, port: int, *, take_turns: bool) -> subprocess.Popen[bytes]:
+def _start(folder: Path, rank: int, count: int, port: int, variables: dict[str, str], *, take_turns: bool) -> subprocess.Popen[bytes]:
     cores = usable_cores()
     threads = cores if take_turns else max(1, cores // count)
     threads = (
@@ -81,7 +82,7 @@ def _start(folder: Path, rank: int, count: int, port: int, *, take_turns: bool) 
     )
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
     environment = offspring.environment(threads) | {name: str(value) for name, value in places.items()}
-    environment |= {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    environment |= variables | {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     own_cores = None if take_turns or count > cores else (rank * cores // count, (rank + 1) * cores // count)
     code = "import sys; from outsize.parallel.talking.rank_process import main; "

@@ -14,6 +14,7 @@ from torch import nn
 
 from outsize.weights import optimizer_state, safetensors_file
 from outsize.weights.checkpoints import FILES, WEIGHTS, open_checkpoint, write_checkpoint
+from outsize.weights.durable import link_or_copy, sync_folder
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.catalog import Catalog
 from outsize.weights.exchange.place import place_at
@@ -171,6 +172,17 @@ class Exchange:
             restore = optimizer_state.restorer(optimizer, model, checkpoint.read("learner")["optimizer"])
             load_weights(model, folder / WEIGHTS)
             restore()
+
+    def restore(self, version: Version) -> Version:
+        """Publish an earlier version again, so that it is the latest."""
+        with self.open(version) as source:
+
+            def write(folder: Path) -> None:
+                for name in FILES:
+                    link_or_copy(source / name, folder / name)
+                sync_folder(folder)
+
+            return self.catalog.add(version, write, self.keep)
 
     @contextmanager
     def open(self, version: Version) -> Iterator[Path]:

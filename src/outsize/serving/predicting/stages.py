@@ -1,4 +1,4 @@
-"""`predict`: run a model inside a memory limit, in one process or split over several."""
+"""Predicting with a model that is split over processes."""
 
 import functools
 from collections.abc import Callable
@@ -31,53 +31,21 @@ from outsize.weights import safetensors_file, state_tree
 _CPU, _OUTPUTS = torch.device("cpu"), "outputs.safetensors"
 
 
-def predict(
-    model: nn.Module,
-    inputs: Tensor | np.ndarray[Any, Any],
-    *,
-    memory: int | str | Budget = "auto",
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
-    stages: int = 1,
-    timeout: Duration = USUAL_TIMEOUT,
+def predict_in_stages(
+    model: Any, inputs: Any, memory: int | str | Budget, batch_size: int | None, device: str | torch.device | None, spread: Spread
 ) -> Any:
-    """The model's output on the host, in evaluation mode and inside a memory limit.
-
-    ```python
-    labels = outsize.predict(run.model, scans, memory="8GiB", batch_size=1, stages=2).argmax(1)
-    ```
-
-    Args:
-        model: A torch module or a Keras model. It may return a tensor, or a tuple or a dict of them.
-        inputs: With one row for each sample.
-        memory: A limit, in any form that `budget` takes, or a `budget(...)` itself.
-        batch_size: The samples that go through at once. By default all.
-        device: Where to run, as for `fit`.
-        stages: Split the model over this many processes. Each works on the next batch while the later ones go on.
-        timeout: A process that keeps the others waiting this long counts as hung.
-    """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"`predict` takes a model and then its inputs, not an object of type {type(model).__name__}.")
+        raise TypeError(f"With `stages`, the model is a module, not an object of type {type(model).__name__}.")
     if not isinstance(rows := as_tensor(inputs), Tensor) or not rows.dim() or not len(rows):
-        raise TypeError("`inputs` is a tensor or an array of numbers, with one row for each sample and at least one.")
-    check_count("batch_size", size := len(rows) if batch_size is None else batch_size, least=1)
-    spread = Spread(stages=stages, timeout=timeout)
-    if stages == 1:
-        named = None if device is None else checked_device(device)
-        with (
-            memory if isinstance(memory, Budget) else budget(memory, device=named) as scope,
-            evaluating(model),
-            torch.no_grad(),
-        ):
-            gpu = place_on_gpu(model, named, scope.device)
-            return _joined([moved(_output(model, batch, gpu), _CPU) for batch in rows.split(size)], size)
+        raise TypeError("With `stages`, `inputs` is a tensor or an array, with one row for each sample and at least one.")
+    size = batch_size or len(rows)
     seat = spread.seat()
     means = Means.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
     if seat:
         with means.taking(seat) as member, member.scope:
             return _in_stages(model, rows, size, member, stays=True)
     with (
-        launched(functools.partial(_predict, model, rows, size), means, stages) as (tree, folder),
+        launched(functools.partial(_predict, model, rows, size), means, spread.count) as (tree, folder),
         budget(
             means.terms.host_limit if means.first_gpu else means.terms.limit,
             device="cpu",

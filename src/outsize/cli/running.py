@@ -1,0 +1,42 @@
+"""What the commands run inside: a budget, and failures that need no traceback."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from outsize.data.errors import DataError, WorkerError
+from outsize.memory.errors import BudgetError, SpillError
+from outsize.parallel.errors import RankError
+from outsize.serving.errors import ExportError
+from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
+
+if TYPE_CHECKING:
+    from outsize.memory.budget import Budget
+
+_PLAIN = (BudgetError, SpillError, RunFolderError, ExchangeError, WeightsError, DataError, WorkerError, RankError, ExportError)
+
+
+def budget_for(
+    memory: str, device: str | None = None, host_limit: str = "auto", spill_dir: Path | None = None, exact: bool = False
+) -> "Budget":
+    from outsize import budget
+
+    try:
+        return budget(memory, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--device") from None
+
+
+@contextmanager
+def plain_failures() -> Iterator[None]:
+    """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
+    try:
+        yield
+    except _PLAIN as error:
+        notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
+        print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -1,0 +1,1 @@
+"""Finding where two models part, and why."""

@@ -1,0 +1,1 @@
+"""Exporting a model, and proving that the copy gives the same."""

@@ -1,0 +1,82 @@
+"""`export`."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from outsize.data.errors import import_extra
+from outsize.memory.tiers.disk import choose_folder
+from outsize.parallel.errors import RankError
+from outsize.parallel.talking import launching
+from outsize.serving import trees
+from outsize.serving.errors import ExportError
+from outsize.serving.exporting.exporter import Export, Exporter
+from outsize.serving.loading import Model, load
+from outsize.serving.predictor import Predictor, module_of
+
+
+def export(
+    model: Model,
+    example: Any,
+    path: str | os.PathLike[str],
+    *,
+    dynamic: Sequence[int] | None = None,
+    tolerance: float | None = None,
+    trust_code: bool = False,
+) -> Export:
+    """Export a model in evaluation mode, run the export at several shapes, and keep it only if it gives the same.
+
+    ```python
+    print(outsize.export(model, images[:2], "model.onnx"))
+    ```
+
+    Args:
+        model: A torch module or a Keras model on any device, a predictor, or a path that `load` takes. A job's
+            transforms are not exported.
+        example: A small batch of inputs: a tensor, or a tuple or a dict of them. `None` takes one from the job.
+        path: Ends in `.onnx`, or in `.pt2` for `torch.export`.
+        dynamic: The dimensions of the input that may vary. By default the batch's, and each that the model lets vary.
+        tolerance: The largest difference, as a share of the largest output. By default 1e-4 for float32.
+        trust_code: As for `load`.
+
+    Raises:
+        ExportError: It cannot be exported, or the export differs. A file that was at `path` is as it was.
+    """
+    if (path := Path(path).expanduser()).suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"`path` has to end in .onnx, or in .pt2 for torch.export, and is {str(path)!r:.80}.")
+    for module in ("onnx", "onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
+        import_extra(module, "onnx")
+    if isinstance(model, str | os.PathLike):
+        model = load(model, trust_code=trust_code)
+    predictor = model if isinstance(model, Predictor) else Predictor(model)
+    module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
+    card = {"classes": predictor.classes, "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as staging,
+        launching.private_folder(choose_folder(None)) as folder,
+    ):
+        dims = None if dynamic is None else sorted(set(dynamic))
+        launching.send_off(Exporter(module, example, Path(staging, path.name), dims, tolerance, card), folder)
+        try:
+            result = launching.launch(folder, 1, variables={"KERAS_TORCH_DEVICE": "cpu"})
+        except RankError as error:
+            raise ExportError(str(error).replace("Rank 0", "The exporter")) from None
+        for file in sorted(Path(staging).iterdir(), key=lambda each: each.name == path.name):  # Any weights first.
+            file.replace(path.with_name(file.name))
+    return dataclasses.replace(result, path=path)
+
+
+def _checked_example(predictor: Predictor, example: Any, dynamic: Sequence[int] | None) -> Any:
+    if example is None and (example := predictor.example()) is not None:
+        with predictor.evaluating():
+            example = predictor.prepared(example)
+    tensors = trees.tensors_of(example := trees.map_tensors(lambda each: each.detach().cpu().clone(), example))
+    if not tensors or not tensors[0].dim() or not tensors[0].numel():
+        raise ValueError("`example` is a small batch of inputs: a tensor or an array, or a tuple or a dict of them.")
+    if dynamic is not None and not all(dim in range(tensors[0].dim()) for dim in dynamic):
+        raise ValueError(f"`dynamic` lists dimensions of the example, from 0 to {tensors[0].dim() - 1}, not {dynamic!r:.60}.")
+    return example

@@ -1,0 +1,192 @@
+"""Exporting and checking, in a process of its own, since the exporters leave torch's global state changed."""
+
+import json
+import logging
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outsize.nn.keras_models import is_keras
+from outsize.serving import trees
+from outsize.serving.closeness import relative_gap, usual_tolerance
+from outsize.serving.errors import ExportError
+from outsize.serving.exporting import shapes
+from outsize.serving.foreign import CARD_KEY, ExportedProgram, OnnxModel
+from outsize.serving.predictor import call
+
+_LARGEST_PROTOBUF = 1900 * 2**20
+
+
+@dataclass(frozen=True)
+class Export:
+    """The result of `export`.
+
+    Attributes:
+        dynamic: The dimensions of the input that may have any size.
+        checked: The shapes of the input at which it was compared with its source.
+        difference: The largest found, as a share of the largest output.
+    """
+
+    path: Path
+    dynamic: list[int]
+    checked: list[list[int]]
+    difference: float
+
+    def __str__(self) -> str:
+        rows = {
+            "exported": self.path,
+            "dynamic": f"the dimensions {self.dynamic}" if self.dynamic else "nothing",
+            "checked at": ", ".join(map(str, self.checked)),
+            "difference": f"{self.difference:.1e} of the largest output, at most",
+        }
+        return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+
+
+class _Flat(nn.Module):
+    """Tensors in and tensors out, whatever the model takes and gives."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.model, self._outline = model, trees.map_tensors(lambda _: 0, example)
+
+    def forward(self, *tensors: Tensor) -> Any:
+        found = trees.tensors_of(call(self.model, trees.rebuilt(self._outline, tensors)))
+        return found[0] if len(found) == 1 else tuple(found)
+
+
+@dataclass
+class Exporter:
+    """Calling it writes into `path`'s folder, which is a temporary one."""
+
+    model: nn.Module
+    example: Any
+    path: Path
+    dynamic: list[int] | None
+    tolerance: float | None
+    card: dict[str, Any]
+
+    def __call__(self) -> Export:
+        logging.disable(logging.CRITICAL)
+        self.model.eval().requires_grad_(is_keras(self.model))
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            call(self.model, self.example)  # A mistake in the example is the model's own error.
+            dims = self.dynamic
+            if trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
+                self.example = shapes.resized(self.example, {0: 2})  # The exporters take a size of 1 as fixed.
+            if dims is None:
+                dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example)]
+            truths, failures = list(self._truths(dims)), []
+            for write in self._ways():
+                try:
+                    self._quietly(write, dims)
+                    return self._checked(dims, truths)
+                except ExportError as failure:
+                    failures.append(failure)
+        raise failures[-1]
+
+    def _ways(self) -> list[Callable[[list[int]], None]]:
+        if self.path.suffix == ".pt2":
+            return [self._write_program]
+        # The older exporter keeps the length of a recurrent layer free, and takes what the newer cannot trace.
+        is_older_first = is_keras(self.model) or any(isinstance(each, nn.RNNBase) for each in self.model.modules())
+        return [self._write_onnx, self._write_traced_onnx][:: -1 if is_older_first else 1]
+
+    def _truths(self, dims: list[int]) -> Iterator[tuple[Any, list[Tensor]]]:
+        """At each of the other shapes that the source takes."""
+        shape, inner = trees.tensors_of(self.example)[0].shape, [dim for dim in dims if dim]
+        changes = [{0: 1}, {0: shape[0] + 1}] * (0 in dims) + [{dim: 2 * shape[dim] for dim in inner}]
+        changes += [{dim: max(2, shape[dim] // 2) for dim in inner}, *({dim: shape[dim] + 1} for dim in inner)]
+        yield self.example, trees.tensors_of(call(self.model, self.example))
+        for sizes in {str(each): each for each in [{}, *changes]}.values():
+            inputs = shapes.varied(shapes.resized(self.example, sizes))
+            try:
+                outputs = trees.tensors_of(call(self.model, inputs))
+            except Exception:
+                continue
+            yield inputs, outputs
+
+    def _checked(self, dims: list[int], truths: list[tuple[Any, list[Tensor]]]) -> Export:
+        worst, checked = 0.0, list[list[int]]()
+        try:
+            copy: Any = OnnxModel(self.path) if self.path.suffix == ".onnx" else ExportedProgram(self.path)
+        except ValueError as error:
+            raise ExportError(f"The export does not load: {error}") from None
+        for inputs, truth in truths:
+            shape = list(trees.tensors_of(inputs)[0].shape)
+            is_example = shape == list(trees.tensors_of(self.example)[0].shape)
+            try:
+                found = trees.tensors_of(copy(*trees.tensors_of(inputs)))
+            except Exception as error:
+                raise _mismatch(f"fails ({_gist(error)})", shape, is_example=is_example) from None
+            if [each.shape for each in found] != [each.shape for each in truth]:
+                raise _mismatch("gives an output of another shape", shape, is_example=is_example)
+            worst = max([worst, *map(relative_gap, truth, found)])
+            if worst > (self.tolerance or usual_tolerance(truth)):
+                raise _mismatch(f"is off by {worst:.2g} of the largest output", shape, is_example=is_example)
+            checked += [shape] * (shape not in checked)
+        return Export(self.path, dims, checked, worst)
+
+    def _quietly(self, write: Callable[[list[int]], None], dims: list[int]) -> None:
+        shutil.rmtree(self.path.parent)
+        self.path.parent.mkdir()
+        try:
+            with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+                write(dims)
+        except Exception as error:
+            raise ExportError(f"torch cannot export this model: {_gist(error)}") from error
+
+    def _arguments(self, dims: list[int]) -> tuple[nn.Module, tuple[Tensor, ...], list[list[int]]]:
+        tensors = tuple(trees.tensors_of(self.example))
+        free = [shapes.dims_shared_with(tensors[0], each, dims) for each in tensors]
+        return _Flat(self.model, self.example).eval(), tensors, free
+
+    def _program(self, dims: list[int]) -> torch.export.ExportedProgram:
+        flat, tensors, free = self._arguments(dims)
+        sizes = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in free)
+        return torch.export.export(flat, tensors, dynamic_shapes=(sizes,))
+
+    def _names(self) -> dict[str, Any]:
+        inputs, outputs = trees.named(self.example, "input"), trees.named(call(self.model, self.example), "output")
+        return {"input_names": list(inputs), "output_names": [name + "_out" * (name in inputs) for name in outputs]}
+
+    def _write_program(self, dims: list[int]) -> None:
+        torch.export.save(self._program(dims), self.path, extra_files={CARD_KEY: json.dumps(self.card)})
+
+    def _write_onnx(self, dims: list[int]) -> None:
+        program = torch.onnx.export(self._program(dims), verbose=False, **self._names())
+        assert program
+        program.model.metadata_props[CARD_KEY] = json.dumps(self.card)
+        program.save(self.path, external_data=sum(each.nbytes for each in self.model.parameters()) > _LARGEST_PROTOBUF)
+
+    def _write_traced_onnx(self, dims: list[int]) -> None:
+        import onnx
+
+        (flat, tensors, free), names = self._arguments(dims), self._names()
+        axes = {name: {dim: f"size_{dim}" for dim in own} for name, own in zip(names["input_names"], free, strict=True)}
+        axes |= {name: {0: "size_0"} for name in names["output_names"] if 0 in dims}
+        torch.onnx.export(flat, tensors, self.path, dynamo=False, dynamic_axes=axes, **names)
+        onnx.helper.set_model_props(model := onnx.load(self.path, load_external_data=False), {CARD_KEY: json.dumps(self.card)})
+        onnx.save(model, self.path)
+
+
+def _mismatch(what: str, shape: list[int], *, is_example: bool) -> ExportError:
+    advice = (
+        "The model may draw random numbers, keep a state or branch on a value. If it is only rounding, raise `tolerance`."
+        if is_example
+        else "A size, or a branch on one, was baked in. Fix that, or name the sizes that may vary, as in dynamic=[0]."
+    )
+    return ExportError(f"For an input of {shape}, the export {what}. No file was written. {advice}")
+
+
+def _gist(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{' '.join(str(error).split()):.300}"

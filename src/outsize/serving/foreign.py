@@ -1,0 +1,90 @@
+"""Exported models, as functions on tensors."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from outsize.data.errors import import_extra
+from outsize.serving import trees
+from outsize.weights.errors import WeightsError
+
+CARD_KEY = "outsize.card"
+_ONNX_TYPES = {"float": "float32", "double": "float64"}
+
+
+class OnnxModel:
+    """ONNX Runtime has memory of its own, which a limit notices but cannot spill.
+
+    Attributes:
+        shapes: Of each input, with `None` for a size that may vary.
+    """
+
+    def __init__(self, source: Path | bytes, device: torch.device | None = None, *, as_written: bool = False) -> None:
+        runtime = import_extra("onnxruntime", "onnx")
+        options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
+        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+        if as_written:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if device and device.type == "cuda":
+            if "CUDAExecutionProvider" not in runtime.get_available_providers():
+                raise ValueError("This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU.")
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
+        try:
+            self._session = runtime.InferenceSession(source, options, providers)
+        except Exception as error:  # It has many kinds of its own.
+            name = source if isinstance(source, Path) else "The model"
+            raise WeightsError(f"{name} cannot be run by ONNX Runtime: {error!s:.300}. Export it again.") from None
+        self.source, inputs = source, self._session.get_inputs()
+        self.shapes = {each.name: [size if isinstance(size, int) else None for size in each.shape] for each in inputs}
+        self.dtypes = {each.name: _ONNX_TYPES.get(each.type[7:-1], each.type[7:-1]) for each in inputs}
+        self.outputs = [each.name for each in self._session.get_outputs()]
+
+    @property
+    def card(self) -> dict[str, Any]:
+        return json.loads(self._session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "{}"))
+
+    def example(self) -> Any:
+        """`None` if a size other than the batch's may vary."""
+        if any(None in shape[1:] for shape in self.shapes.values()):
+            return None
+        found = {k: torch.from_numpy(np.zeros([1, *v[1:]], self.dtypes[k])) for k, v in self.shapes.items()}  # type: ignore[arg-type]
+        return found if len(found) > 1 else next(iter(found.values()))
+
+    def __call__(self, *inputs: Any, **by_name: Tensor) -> Any:
+        tensors = trees.tensors_of([inputs, by_name])
+        if len(tensors) != len(self.shapes):
+            raise ValueError(f"The ONNX model takes {list(self.shapes)}, and got {len(tensors)} tensors.")
+        given = by_name if by_name.keys() == self.shapes.keys() else dict(zip(self.shapes, tensors, strict=True))
+        arrays = {name: np.ascontiguousarray(each.detach().cpu().numpy()) for name, each in given.items()}
+        try:
+            found = trees.map_tensors(lambda each: each, self._session.run(None, arrays))
+        except Exception as error:
+            raise ValueError(f"ONNX Runtime refuses the input: {' '.join(str(error).split()):.400}") from None
+        return found[0] if len(found) == 1 else dict(zip(self.outputs, found, strict=True))
+
+
+class ExportedProgram(nn.Module):
+    """A file of `torch.export`. It is fixed in the mode that it was exported in."""
+
+    def __init__(self, path: Path, device: torch.device | None = None) -> None:
+        from torch.export.passes import move_to_device_pass
+
+        super().__init__()
+        extra = {CARD_KEY: "{}"}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.export.load(path, extra_files=extra)
+        except Exception as error:
+            raise WeightsError(f"{path} is not a sound file of torch.export: {error!s:.200}") from None
+        self.graph, self.card = move_to_device_pass(program, device or "cpu").module(), json.loads(extra[CARD_KEY])
+
+    def train(self, mode: bool = True) -> "ExportedProgram":
+        return self
+
+    def forward(self, *inputs: Any, **by_name: Any) -> Any:
+        return self.graph(*inputs, **by_name)

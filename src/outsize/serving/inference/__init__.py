@@ -1,0 +1,1 @@
+"""A server for the Open Inference Protocol."""

@@ -1,0 +1,120 @@
+"""Picking up new weights from a run folder or an exchange. They are fetched and checked aside, and then swapped in."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn, Protocol
+
+import torch
+
+from outsize.serving import trees
+from outsize.serving.inference.batching import Batcher
+from outsize.serving.inference.metrics import Metrics
+from outsize.serving.loading import version_of, weights_in
+from outsize.serving.predictor import module_of
+from outsize.training.non_finite import spoiled_weights
+from outsize.weights import safetensors_file
+from outsize.weights.checkpoints import WEIGHTS
+from outsize.weights.durable import link_or_copy
+from outsize.weights.errors import WeightsError
+from outsize.weights.exchange.exchange import Exchange
+from outsize.weights.exchange.versions import Version
+from outsize.weights.loading import load_weights
+from outsize.weights.model_state import Weights
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Origin(Protocol):
+    def newest(self) -> object | None:
+        """A mark that changes when the weights do."""
+
+    def fetch(self, mark: object, path: Path) -> str:
+        """Gives their version."""
+
+
+class FromRun:
+    """Its best weights, or those of its newest checkpoint."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+
+    def newest(self) -> object | None:
+        files = [self._run_dir / "best.safetensors", *sorted(self._run_dir.glob("checkpoints/step-*"), reverse=True)]
+        return next(((each.name, each.stat().st_mtime_ns) for each in files if each.exists()), None)
+
+    def fetch(self, mark: object, path: Path) -> str:
+        link_or_copy(weights_in(self._run_dir), path)
+        return version_of(path)
+
+
+class FromExchange:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    def newest(self) -> object | None:
+        return self._exchange.latest()
+
+    def fetch(self, mark: object, path: Path) -> str:
+        assert isinstance(mark, Version)
+        with self._exchange.open(mark) as folder:
+            link_or_copy(folder / WEIGHTS, path)
+        return str(mark.number)
+
+
+def origin_at(url: str) -> Origin:
+    is_run = "://" not in url and any(Path(url, name).exists() for name in ("checkpoints", "run.json", "log.jsonl"))
+    return FromRun(Path(url)) if is_run else FromExchange(Exchange(url))
+
+
+class Follower:
+    def __init__(self, origin: Origin, batcher: Batcher, metrics: Metrics, folder: Path) -> None:
+        self._origin, self._batcher, self._metrics = origin, batcher, metrics
+        self._model, self._mark = module_of(batcher.predictor, "Following"), object()
+        self._live, self._next, self._lock = folder / "live.safetensors", folder / "next.safetensors", threading.Lock()
+        self._said = ""
+        Weights.of(self._model, 0).save(self._live)
+
+    def catch_up(self, *, is_serving: bool = True) -> None:
+        """Weights that are damaged, do not fit or are not finite are passed over."""
+        with self._lock, self._telling():
+            if (mark := self._origin.newest()) is None or mark == self._mark:
+                return
+            with suppress(FileNotFoundError):  # It was pruned just now, so there is a newer one.
+                try:
+                    version = self._origin.fetch(mark, self._next)
+                    safetensors_file.File(self._next).verify()
+                    self._batcher.between_batches(lambda: self._swap(version)) if is_serving else self._swap(version)
+                except WeightsError:
+                    self._mark = mark
+                    raise
+                self._mark = mark
+
+    def run(self) -> NoReturn:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            self.catch_up()
+
+    def _swap(self, version: str) -> None:
+        predictor = self._batcher.predictor
+        load_weights(self._model, self._next)
+        if spoiled_weights(self._model):
+            load_weights(self._model, self._live)
+            raise WeightsError(f"Version {version} has weights that are not finite.")
+        self._next.replace(self._live)
+        predictor.version = version
+        self._metrics.version.set(int(version))
+        print(f"Version {version} is live.", file=sys.stderr)
+
+    @contextmanager
+    def _telling(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, WeightsError) as error:
+            if str(error) != self._said:
+                self._said = str(error)
+                print(f"Version {self._batcher.predictor.version} stays live. {error}", file=sys.stderr)

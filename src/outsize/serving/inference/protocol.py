@@ -1,0 +1,165 @@
+"""The bodies of the Open Inference Protocol: JSON, with tensors in it or after it."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+HEADER_LENGTH = "inference-header-content-length"
+LARGEST_JSON, _MOST_DIMENSIONS = 16 * 2**20, 16
+DTYPES = {
+    "BOOL": "bool",
+    **{f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+}
+DATATYPES = {np.dtype(name): datatype for datatype, name in DTYPES.items()}
+Arrays = dict[str, NDArray[Any]]
+
+
+class Refusal(Exception):
+    """It becomes a reply with that status."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One tensor of a model. A size of -1 may vary, as the batch's always does."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+    def __str__(self) -> str:
+        return f"{self.name!r} of {self.datatype} and the shape {self.shape}"
+
+
+@dataclass(frozen=True)
+class Asked:
+    """Attributes:
+    outputs: The parameters of each that is wanted.
+    """
+
+    arrays: Arrays
+    outputs: dict[str, dict[str, Any]]
+    id: str | None
+
+
+def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: list[Spec]) -> Asked:
+    if header_length is not None and not (header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)):
+        raise Refusal("Inference-Header-Content-Length is the length of the JSON at the start of the body.")
+    if (length := len(body) if header_length is None else int(header_length)) > LARGEST_JSON:
+        raise Refusal(f"The JSON is over {LARGEST_JSON // 2**20} MiB. Send the tensors as binary data.", 413)
+    request, rest = parse_json(body[:length]), memoryview(body)[length:]
+    given, arrays = _by_name(request.get("inputs"), "inputs", inputs), {}
+    if missing := [spec for spec in inputs if spec.name not in given]:
+        raise Refusal(f"An input is missing: {missing[0]}.")
+    for name, entry in given.items():
+        arrays[name], rest = _array(entry, next(spec for spec in inputs if spec.name == name), rest)
+    if rest:
+        raise Refusal(f"{len(rest)} bytes after the JSON belong to no input's binary_data_size.")
+    if len({len(each) for each in arrays.values()}) > 1:
+        raise Refusal("The inputs differ in their first size, which is the number of samples.")
+    common = {"binary_data": _parameters(request).get("binary_data_output", False)}
+    wanted = _by_name(request.get("outputs") or [{"name": spec.name} for spec in outputs], "outputs", outputs)
+    chosen = {name: common | _parameters(entry) for name, entry in wanted.items()}
+    if not all(type(count := each.get("classification", 0)) is int and count >= 0 for each in chosen.values()):
+        raise Refusal("`classification` is the number of classes to return.")
+    if not isinstance(request.get("id"), str | None):
+        raise Refusal("`id` is text.")
+    return Asked({spec.name: arrays[spec.name] for spec in inputs}, chosen, request.get("id"))
+
+
+def parse_json(text: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(text)
+    except RecursionError:
+        raise Refusal(f"The JSON is nested too deeply. A tensor has {_MOST_DIMENSIONS} dimensions at most.") from None
+    except ValueError as error:
+        raise Refusal(f"The body is not JSON: {error!s:.100}.") from None
+    if not isinstance(found, dict):
+        raise Refusal("The body has to be a JSON object.")
+    return found
+
+
+def reply(about: dict[str, Any], asked: Asked, arrays: Arrays, classes: list[str] | None) -> tuple[bytes, dict[str, str]]:
+    """The body, and its headers."""
+    entries, blobs = [], []
+    for name, parameters in asked.outputs.items():
+        array = _top_classes(arrays[name], count, classes) if (count := parameters.get("classification")) else arrays[name]
+        entry = {"name": name, "datatype": DATATYPES.get(array.dtype, "BYTES"), "shape": array.shape}
+        if parameters["binary_data"]:
+            texts = [each.encode(errors="replace") for each in array.flat] if count else []
+            blobs.append(b"".join(struct.pack("<I", len(each)) + each for each in texts) if count else array.tobytes())
+            entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
+        else:
+            is_plain = array.dtype.kind != "f" or np.isfinite(array).all()  # JSON has no NaN.
+            entries.append(entry | {"data": (array if is_plain else np.where(np.isfinite(array), array, None)).ravel().tolist()})  # type: ignore[call-overload]
+    text = json.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries}).encode()
+    if not blobs:
+        return text, {"content-type": "application/json"}
+    return b"".join([text, *blobs]), {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(text))}
+
+
+def _by_name(entries: Any, what: str, specs: list[Spec]) -> dict[str, dict[str, Any]]:
+    if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
+        raise Refusal(f"`{what}` is a list of objects. The model has {', '.join(map(str, specs))}.")
+    names = [spec.name for spec in specs]
+    if wrong := [each.get("name") for each in entries if each.get("name") not in names]:
+        raise Refusal(f"The model has no {what[:-1]} {wrong[0]!r:.80}. It has {', '.join(map(str, specs))}.")
+    if len(found := {each["name"]: each for each in entries}) < len(entries):
+        raise Refusal(f"`{what}` has a name twice.")
+    return found
+
+
+def _parameters(entry: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(found := entry.get("parameters") or {}, dict):
+        raise Refusal("`parameters` is an object.")
+    return found
+
+
+def _array(entry: dict[str, Any], spec: Spec, rest: memoryview) -> tuple[NDArray[Any], memoryview]:
+    shape, dtype = entry.get("shape"), np.dtype(DTYPES[spec.datatype])
+    is_shape = isinstance(shape, list) and len(shape) == len(spec.shape) and all(type(n) is int and n > 0 for n in shape)
+    fits = is_shape and all(wanted in (-1, size) for size, wanted in zip(shape, spec.shape, strict=True))  # type: ignore[arg-type]
+    if not fits or not shape or entry.get("datatype") != spec.datatype:
+        raise Refusal(f"Expected {spec}, and got {entry.get('datatype')!r:.20} and {shape!r:.100}.")
+    count = math.prod(shape)
+    if (size := _parameters(entry).get("binary_data_size")) is None:
+        return _from_json(entry.get("data"), spec, dtype, count).reshape(shape), rest
+    if type(size) is not int or size != count * dtype.itemsize or size > len(rest):
+        raise Refusal(f"{spec.name!r} takes {count * dtype.itemsize:.0f} bytes, and has {size!r:.20} of {len(rest)}.")
+    array = np.frombuffer(rest[:size], np.uint8 if dtype.kind == "b" else dtype).astype(dtype)
+    return array.reshape(shape), rest[size:]
+
+
+def _from_json(data: Any, spec: Spec, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+    refusal = Refusal(f"The `data` of {spec.name!r} has to be as many numbers of {spec.datatype} as its shape says.")
+    flat = data
+    for _ in spec.shape[1:]:  # By hand, since NumPy would make room for the longest text in every place.
+        if isinstance(flat, list) and all(isinstance(each, list) for each in flat):
+            flat = [inner for each in flat for inner in each]
+    kinds = {"b": {bool}, "f": {int, float}}.get(dtype.kind, {int})
+    if not isinstance(flat, list) or len(flat) != count or not set(map(type, flat)) <= kinds:
+        raise refusal
+    try:
+        with np.errstate(over="raise"):
+            return np.array(flat, dtype)
+    except (OverflowError, FloatingPointError):
+        raise refusal from None
+
+
+def _top_classes(scores: NDArray[Any], count: int, classes: list[str] | None) -> NDArray[Any]:
+    """As Triton gives them: the score, the index and the name."""
+    if scores.ndim != 2:
+        raise Refusal("`classification` is for an output with one score for each class.")
+    names = [f":{each}" for each in classes] if classes and len(classes) == scores.shape[1] else [""] * scores.shape[1]
+    order = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :count]
+    return np.array([[f"{row[at]:f}:{at}{names[at]}" for at in top] for row, top in zip(scores, order, strict=True)], object)

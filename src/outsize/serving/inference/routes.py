@@ -1,0 +1,190 @@
+"""The server's routes, and its limits."""
+
+import asyncio
+import dataclasses
+import importlib.metadata
+import time
+import zlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from outsize.serving import listening
+from outsize.serving.inference import protocol
+from outsize.serving.inference.batching import Batcher, Task
+from outsize.serving.inference.metrics import Metrics
+from outsize.serving.inference.protocol import Refusal
+from outsize.serving.learning.teacher import Teacher
+
+_SECONDS_FOR_A_BODY, _BODIES_AT_ONCE = 300, 2
+Handler = Callable[[Request], Awaitable[Response]]
+
+
+@dataclasses.dataclass
+class Routes:
+    """
+    Attributes:
+        max_body: In bytes, also once unpacked. All bodies together may take twice that.
+        max_queue: The requests that may be under way.
+    """
+
+    name: str
+    batcher: Batcher
+    metrics: Metrics
+    teacher: Teacher | None
+    token: str
+    max_body: int
+    max_queue: int
+    _requests: int = 0
+    _bytes: int = 0
+
+    def app(self) -> Starlette:
+        self.metrics.waiting.set_function(lambda: self._requests)
+        self.batcher.on_done = lambda tasks: tasks[0].waiter.get_loop().call_soon_threadsafe(_wake, tasks)
+        models = ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"]
+        posts = {f"{model}/infer": self._infer for model in models} | {"/v2/repository/index": self._index}
+        gets: dict[str, Handler] = {"/v2": self._about, "/metrics": self._prometheus}
+        for model in models:
+            gets |= {model: self._metadata, f"{model}/ready": _fine, f"{model}/config": self._config}
+        if self.teacher:
+            posts |= {f"{models[0]}/examples": self._examples, f"{models[0]}/rollback": self._roll_back}
+            gets |= {f"{models[0]}/learning": self._learning}
+        routes = [Route(path, self._counted(self._guarded(each), each.__name__[1:]), methods=["POST"]) for path, each in posts.items()]
+        routes += [Route(path, self._guarded(each)) for path, each in gets.items()]
+        routes += [Route(f"/v2/health/{kind}", _fine) for kind in ("live", "ready")]  # Probes carry no token.
+        return Starlette(routes=routes, exception_handlers={HTTPException: _http_error})
+
+    def _guarded(self, handler: Handler) -> Handler:
+        async def guarded(request: Request) -> Response:
+            try:
+                listening.admit(request, self.token)
+                self._check_model(request)
+                return await handler(request)
+            except Refusal as refusal:
+                headers = {"Retry-After": "1"} if refusal.status == 429 else None
+                return JSONResponse({"error": ascii(str(refusal))[1:-1].replace("\\'", "'")}, refusal.status, headers)
+
+        return guarded
+
+    def _counted(self, handler: Handler, route: str) -> Handler:
+        async def counted(request: Request) -> Response:
+            self._requests, request.state.nbytes = self._requests + 1, 0
+            try:
+                response = await handler(request)
+            finally:
+                self._requests, self._bytes = self._requests - 1, self._bytes - request.state.nbytes
+            self.metrics.requests.labels(route, response.status_code).inc()
+            return response
+
+        return counted
+
+    def _check_model(self, request: Request) -> None:
+        if request.path_params.get("name", self.name) != self.name:
+            raise Refusal(f"There is no such model. This server has {self.name!r}.", 404)
+        if request.path_params.get("version", live := self.batcher.predictor.version) != live:
+            raise Refusal(f"That version is not live. Leave it out, or ask for {live}.", 404)
+
+    async def _body(self, request: Request) -> bytes:
+        if self._requests > self.max_queue:
+            raise Refusal(f"{self.max_queue:,} requests are waiting. Try again soon.", 429)
+        stated, parts = request.headers.get("content-length", ""), []
+        self._take(request, int(stated) if stated.isdecimal() else 0)
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_A_BODY):
+                async for part in request.stream():
+                    parts.append(part)
+                    self._take(request, 0 if stated else len(part))
+        except (TimeoutError, ClientDisconnect):
+            raise Refusal(f"The body did not come within {_SECONDS_FOR_A_BODY} s.", 408) from None
+        if (encoding := request.headers.get("content-encoding", "identity")) == "identity":
+            return b"".join(parts)
+        try:  # Both gzip and deflate, which zlib tells apart.
+            body = zlib.decompressobj(wbits=47).decompress(b"".join(parts), self.max_body + 1)
+        except zlib.error:
+            raise Refusal(f"The body is not sound {encoding!r:.20}. Send it as it is, or with gzip or deflate.") from None
+        self._take(request, max(0, len(body) - request.state.nbytes))
+        return body
+
+    def _take(self, request: Request, nbytes: int) -> None:
+        if request.state.nbytes + nbytes > self.max_body:
+            raise Refusal(f"The body is over {self.max_body:,} bytes. Send fewer samples, or raise --max-body.", 413)
+        if self._bytes + nbytes > _BODIES_AT_ONCE * self.max_body:
+            raise Refusal("The requests that are waiting fill the memory for them. Try again soon.", 429)
+        self._bytes, request.state.nbytes = self._bytes + nbytes, request.state.nbytes + nbytes
+
+    async def _infer(self, request: Request) -> Response:
+        started, signature = time.perf_counter(), self.batcher.signature
+        length = request.headers.get(protocol.HEADER_LENGTH)
+        asked = protocol.parse(await self._body(request), length, signature.inputs, signature.outputs)
+        self.batcher.submit(task := Task(asked.arrays, asyncio.get_running_loop().create_future()))
+        await task.waiter
+        if not isinstance(task.result, tuple):
+            raise task.result or RuntimeError("The task has no result.")
+        version, outputs = task.result
+        if request.path_params.get("version", version) != version:
+            raise Refusal(f"That version is not live. Leave it out, or ask for {version}.", 404)
+        about = {"model_name": self.name, "model_version": version}
+        body, headers = protocol.reply(about, asked, outputs, self.batcher.predictor.classes)
+        self.metrics.seconds.observe(time.perf_counter() - started)
+        return Response(body, headers=headers)
+
+    async def _examples(self, request: Request) -> Response:
+        assert self.teacher
+        length = request.headers.get(protocol.HEADER_LENGTH)
+        asked = protocol.parse(await self._body(request), length, self.teacher.specs, [])
+        count = await asyncio.to_thread(self.teacher.store, asked.arrays)
+        return JSONResponse({"stored": count})
+
+    async def _roll_back(self, request: Request) -> Response:
+        assert self.teacher
+        wanted = protocol.parse_json(await self._body(request) or b"{}").get("version")
+        return JSONResponse({"model_version": await asyncio.to_thread(self.teacher.roll_back, wanted)})
+
+    async def _learning(self, request: Request) -> Response:
+        assert self.teacher
+        return JSONResponse(self.teacher.status())
+
+    async def _about(self, request: Request) -> Response:
+        version = importlib.metadata.version("outsize")
+        return JSONResponse({"name": "outsize", "version": version, "extensions": ["binary_tensor_data", "classification"]})
+
+    async def _index(self, request: Request) -> Response:
+        return JSONResponse([{"name": self.name, "version": self.batcher.predictor.version, "state": "READY"}])
+
+    async def _metadata(self, request: Request) -> Response:
+        signature, predictor = self.batcher.signature, self.batcher.predictor
+        specs: dict[str, Any] = {kind: list(map(dataclasses.asdict, getattr(signature, kind))) for kind in ("inputs", "outputs")}
+        about = {"name": self.name, "versions": [predictor.version], "platform": "outsize"}
+        return JSONResponse(about | specs | ({"parameters": {"classes": predictor.classes}} if predictor.classes else {}))
+
+    async def _config(self, request: Request) -> Response:
+        """Triton's own route, which its clients' examples call."""
+        signature = self.batcher.signature
+        specs = {
+            kind: [{"name": each.name, "data_type": f"TYPE_{each.datatype}", "format": "FORMAT_NONE", "dims": each.shape[1:]} for each in own]
+            for kind, own in {"input": signature.inputs, "output": signature.outputs}.items()
+        }
+        return JSONResponse({"name": self.name, "platform": "outsize", "max_batch_size": 2**31 - 1, **specs})
+
+    async def _prometheus(self, request: Request) -> Response:
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _wake(tasks: list[Task]) -> None:
+    for task in tasks:
+        if not task.waiter.done():
+            task.waiter.set_result(None)
+
+
+async def _fine(request: Request) -> Response:
+    return Response()
+
+
+async def _http_error(request: Request, error: Any) -> Response:
+    return JSONResponse({"error": error.detail}, error.status_code, error.headers)

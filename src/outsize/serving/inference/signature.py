@@ -1,0 +1,58 @@
+"""What a served model takes and gives, found by running it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from outsize.serving import trees
+from outsize.serving.exporting import shapes
+from outsize.serving.inference.protocol import DATATYPES, Arrays, Spec
+from outsize.serving.predicting.grids import as_array
+from outsize.serving.predicting.predict import with_rows
+from outsize.serving.predicting.sizing import Sizer
+from outsize.serving.predictor import Predictor
+
+_LARGEST_PROBE = 2**20
+
+
+@dataclass(frozen=True)
+class Signature:
+    example: Any
+    inputs: list[Spec]
+    outputs: list[Spec]
+    ranks: list[int]
+
+    @staticmethod
+    def of(predictor: Predictor, example: Any, sizer: Sizer) -> "Signature":
+        first = trees.tensors_of(example := trees.rows(example, slice(1)))[0]
+        probe = trees.rows(example, [0] * sizer.size_for(example))
+        outputs = trees.named(with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output")
+        if first.nbytes <= _LARGEST_PROBE:
+            free = shapes.free_dims(predictor.forward, probe)
+        else:  # Trying would take long. A size that the model refuses is a 400 all the same.
+            free = list(range(1, first.dim() - 1) if predictor.has_channels_last else range(2, first.dim()))
+        larger = outputs
+        if free and first.nbytes <= _LARGEST_PROBE:
+            doubled = shapes.resized(probe, {dim: 2 * first.shape[dim] for dim in free})
+            larger = trees.named(with_rows(predictor.forward(doubled), trees.row_count(probe), [])[0], "output")
+        inputs = trees.named(example, "input")
+
+        def free_in(name: str, output: Tensor) -> list[int]:
+            is_unknown = larger is outputs and output.dim() == first.dim()
+            return free if is_unknown else [dim for dim, size in enumerate(output.shape) if size != larger[name].shape[dim]]
+
+        return Signature(
+            example,
+            [spec_of(name, each, shapes.dims_shared_with(first, each, free)) for name, each in inputs.items()],
+            [spec_of(name, each, free_in(name, each)) for name, each in outputs.items()],
+            [each.dim() for each in outputs.values()],
+        )
+
+    def inputs_from(self, arrays: Arrays) -> Any:
+        return trees.map_tensors(lambda each: each, trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs]))
+
+
+def spec_of(name: str, tensor: Tensor, free: list[int]) -> Spec:
+    shape = [-1 if dim in (0, *free) else size for dim, size in enumerate(tensor.shape)]
+    return Spec(name, DATATYPES[as_array(tensor[:0]).dtype], shape)

@@ -1,0 +1,1 @@
+"""Learning from examples that are posted to the server."""

@@ -1,0 +1,147 @@
+"""`load`: from a run folder or a file to a predictor."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.nn.keras_models import is_keras
+from outsize.serving.foreign import ExportedProgram, OnnxModel
+from outsize.serving.predictor import Predictor
+from outsize.training.card import Card
+from outsize.training.job import Job
+from outsize.training.job_file import job_without_training
+from outsize.training.placing import place_on_gpu
+from outsize.training.preparing import prepared_model
+from outsize.training.seeding import seeded
+from outsize.weights import run_folder, safetensors_file
+from outsize.weights.errors import WeightsError
+from outsize.weights.loading import load_weights
+from outsize.weights.sources import file_for
+
+_TRUST = "trust_code=True (--trust-code)"
+Model = Predictor | Callable[..., Any] | str | os.PathLike[str]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    job: Job | None = None,
+    model: nn.Module | None = None,
+    trust_code: bool = False,
+    device: str | torch.device | None = None,
+    memory: int | str | Budget = "auto",
+) -> Predictor:
+    """A predictor that stays in memory, with a run's best weights, its preprocessing and its class names.
+
+    ```python
+    predictor = outsize.load("runs/pets", trust_code=True)
+    labels = predictor("new-photos/", labels=True)
+    ```
+
+    Args:
+        path: A run folder, a file of weights, or a `.keras`, `.onnx` or `.pt2` file.
+        job: Gives the model and the preprocessing.
+        model: In place of `job`: a module, which gets the weights.
+        trust_code: Run the Python file that the run names to get its job, or read a `.pt2` file, which has pickles.
+        device: Where to run, whichever device the weights come from.
+        memory: The limit while it is loaded.
+
+    Raises:
+        WeightsError: Something is missing or damaged, does not fit, or would need code that is not trusted.
+    """
+    named = None if device is None else checked_device(device)
+    with memory if isinstance(memory, Budget) else Terms(memory, device=named).budget() as scope:
+        if not (path := Path(path).expanduser()).exists():
+            raise WeightsError(f"{path} does not exist. Check the path.")
+        if path.suffix in (".onnx", ".pt2"):
+            return _exported(path, named, trust_code=trust_code)
+        card = Card.read(path if path.is_dir() else path.parent)
+        if job is None and model is None and trust_code and card.job_file:
+            job = _job_at(Path(card.job_file))
+        if job is None and card.has_transform and model is None:
+            raise _needs_code(path, card)
+        if job is None and card.has_transform:
+            warnings.warn("The run's job has a transform, which only `job` can give. Apply it yourself.", stacklevel=2)
+        if job is not None:
+            own = Card.of(job)
+            card = dataclasses.replace(own, classes=card.classes or own.classes, opening=card.opening or own.opening)
+        if model is None and job is not None:
+            with seeded(job.seed):
+                model = prepared_model(job, scope, named)[0]
+        model = _saved_by_keras(path, card) if model is None else model
+        file = weights_in(path)
+        load_weights(model, file)
+        return Predictor(model.eval(), card, job, _placed(model, named, scope), version_of(file))
+
+
+def predictor_for(model: Model, device: torch.device | None, scope: Budget, *, trust_code: bool = False) -> Predictor:
+    if isinstance(model, str | os.PathLike):
+        return load(model, trust_code=trust_code, device=device, memory=scope)
+    if isinstance(model, Predictor):
+        if device and device != (model.device or torch.device("cpu")):
+            if isinstance(model.model, OnnxModel):
+                model.model = OnnxModel(model.model.source, device)
+            model.device = _placed(model.model, device, scope)
+        return model
+    if not callable(model):
+        raise TypeError(f"The model is a module, a function or a path, not an object of type {type(model).__name__}.")
+    return Predictor(model, device=_placed(model, device, scope))
+
+
+def weights_in(path: Path) -> Path:
+    return path / run_folder.BEST if (path / run_folder.BEST).is_file() else file_for(path)
+
+
+def version_of(file: Path) -> str:
+    return safetensors_file.File(file).metadata.get("outsize.step", "1") if file.suffix == ".safetensors" else "1"
+
+
+def _placed(model: Any, named: torch.device | None, scope: Budget) -> torch.device | None:
+    if not isinstance(model, nn.Module):
+        return None if isinstance(model, OnnxModel) else named
+    if named and named.type == "cpu":
+        model.to(named)
+    return place_on_gpu(model, named, scope.device)
+
+
+def _exported(path: Path, device: torch.device | None, *, trust_code: bool) -> Predictor:
+    if path.suffix == ".pt2" and not trust_code:
+        raise WeightsError(f"Reading {path} unpickles parts of it, which can run code. If you trust it, say {_TRUST}.")
+    model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
+    card = Card(classes=model.card.get("classes"), opening=model.card.get("opening", {}))
+    return Predictor(model, card, device=device if path.suffix == ".pt2" else None)
+
+
+def _job_at(file: Path) -> Job:
+    advice = "Give the `job` (--job) or the `model`."
+    if not file.is_file():
+        raise WeightsError(f"The run's job was defined in {str(file)!r}, which is not here. {advice}")
+    if (job := job_without_training(file)) is None:
+        raise WeightsError(f"{file} has no `job` at its top level, outside any function. {advice}")
+    return job
+
+
+def _saved_by_keras(path: Path, card: Card) -> nn.Module:
+    if (file := path / run_folder.KERAS if path.is_dir() else path).suffix != ".keras" or not file.is_file():
+        raise _needs_code(path, card)
+    import keras
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = keras.saving.load_model(file, compile=False, safe_mode=True)
+    except Exception as error:  # Such as a layer of the user's own.
+        raise WeightsError(f"Keras cannot build {file} by itself ({error!s:.150}). {_needs_code(path, card)}") from None
+    assert is_keras(model)
+    return model
+
+
+def _needs_code(path: Path, card: Card) -> WeightsError:
+    way = f"To run {card.job_file!r}, where its job was defined, say {_TRUST}. Or give" if card.job_file else "Give"
+    return WeightsError(f"{path} has weights, and they need code. {way} the `job` (--job) or the `model`.")

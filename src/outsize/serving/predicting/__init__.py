@@ -1,0 +1,1 @@
+"""Predicting inside a memory limit."""

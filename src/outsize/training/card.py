@@ -1,0 +1,65 @@
+"""A run's card: what is needed besides the weights to use its model."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outsize.data.records import Records
+from outsize.training.job import Job
+from outsize.weights.durable import whole_file
+from outsize.weights.errors import WeightsError
+
+FORMAT_VERSION, FILE, _LARGEST = 1, "run.json", 2**26
+_SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw")
+
+
+@dataclass(frozen=True)
+class Card:
+    """
+    Attributes:
+        job_file: Where the job was made.
+        opening: The options of `data.open` that shape an input.
+        has_transform: The job has code of its own that prepares an input.
+    """
+
+    job_file: str | None = None
+    classes: list[str] | None = None
+    opening: dict[str, Any] = field(default_factory=dict)
+    has_transform: bool = False
+
+    @staticmethod
+    def of(job: Job) -> "Card":
+        if job.data is None:
+            return Card(job.file)
+        settings = job.loading[1] or job.loading[0]
+        is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
+        records, has_transform = settings.samples.records, bool(settings.transform) or not is_idle
+        classes = getattr(job.loading[0].samples.source, "classes", None)
+        names = list(map(str, classes)) if isinstance(classes, list | tuple) else None
+        return Card(job.file, names, _opening(records) if records else {}, has_transform)
+
+    def write(self, run_dir: Path) -> None:
+        with whole_file(run_dir / FILE) as file:
+            file.write(json.dumps({"outsize.run": FORMAT_VERSION, **asdict(self)}, indent=1, default=float).encode())
+
+    @staticmethod
+    def read(run_dir: Path) -> "Card":
+        """An empty one for a run that has none."""
+        try:
+            with (path := run_dir / FILE).open("rb") as file:
+                content = json.loads(file.read(_LARGEST))
+            if (version := content.pop("outsize.run")) == FORMAT_VERSION:
+                return Card(**content)
+        except (FileNotFoundError, NotADirectoryError):
+            return Card()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise WeightsError(f"{path} is damaged. Delete it, and give the `job`.") from None
+        raise WeightsError(f"{path} is of version {version!r:.20}. Upgrade outsize to read it.")
+
+
+def _opening(records: Records) -> dict[str, Any]:
+    options = {name: getattr(records.shaping, name) for name in _SHAPING} if records.shaping else {}
+    options |= {"pad": records.padding.multiple} if records.padding else {}
+    return options | ({"input": fields} if records.picker and (fields := records.picker.roles.get("input")) else {})
