@@ -103,7 +103,7 @@ def measure(setup: Setup) -> Measurement:
         # Keras keeps moving statistics and seeds as parameters that take no gradient.
         frozen = [(name, parameter) for name, parameter in model.named_parameters() if not parameter.requires_grad]
         buffers = _sample([*model.named_buffers(), *frozen])
-    peak = _high_water(setup.device) - base
+    peak = high_water(setup.device) - base
     typical = statistics.median(seconds[1:] or seconds)
     return Measurement(base, peak, typical, seconds[0], losses, gradients, buffers, _random_state(setup.device))
 
@@ -127,7 +127,7 @@ def start_measuring(device: str) -> int:
     return _status_bytes("VmRSS")
 
 
-def _high_water(device: str) -> int:
+def high_water(device: str) -> int:
     return _status_bytes("VmHWM") if device == "cpu" else torch.get_device_module(device).max_memory_reserved()
 
 

@@ -1,3 +1,4 @@
+import os
 import random
 import signal
 
@@ -38,3 +39,11 @@ def _seed():
 def _ctrl_c_as_in_a_terminal():
     """A shell starts a background job with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def keras():
+    os.environ["KERAS_BACKEND"] = "torch"
+    import keras
+
+    return keras

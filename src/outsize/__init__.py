@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from outsize.parallel.replicas.diloco import diloco
     from outsize.parallel.replicas.own_loop import replicas
     from outsize.parallel.splitting.units import branches
+    from outsize.serving.comparing.compare import Comparison, compare
+    from outsize.serving.errors import ExportError
+    from outsize.serving.exporting.export import export
+    from outsize.serving.exporting.exporter import Export
+    from outsize.serving.loading import load
+    from outsize.serving.predicting.predict import predict
+    from outsize.serving.predictor import Predictor
     from outsize.training.job import Job
     from outsize.training.run import Run
     from outsize.weights.averaging.files import Average
@@ -23,13 +30,6 @@ if TYPE_CHECKING:
     from outsize.weights.exchange.versions import Version
     from outsize.weights.loading import load_weights
     from outsize.workflows.average import average
-    from outsize.serving.comparing.compare import Comparison
-    from outsize.serving.comparing.compare import compare
-    from outsize.serving.exporting.exporter import Export
-    from outsize.serving.exporting.export import export
-    from outsize.serving.errors import ExportError
-    from outsize.serving.loading import load
-    from outsize.serving.predictor import Predictor
     from outsize.workflows.doctor import doctor
     from outsize.workflows.fit import fit
     from outsize.workflows.mining.mine import mine
@@ -37,35 +37,34 @@ if TYPE_CHECKING:
     from outsize.workflows.plan_result import Plan
     from outsize.workflows.population.population import population
     from outsize.workflows.population.result import Population
-    from outsize.serving.predicting.predict import predict
 
 __all__ = [
     "Augment",
     "Average",
     "BudgetError",
+    "Comparison",
     "Exchange",
+    "Export",
+    "ExportError",
     "Job",
     "Loader",
     "Plan",
     "Population",
+    "Predictor",
     "RankError",
     "Run",
     "Version",
     "WeightsError",
     "average",
-    "Comparison",
-    "compare",
-    "Export",
-    "export",
-    "ExportError",
-    "load",
-    "Predictor",
     "branches",
     "budget",
+    "compare",
     "data",
     "diloco",
     "doctor",
+    "export",
     "fit",
+    "load",
     "load_weights",
     "mine",
     "plan",

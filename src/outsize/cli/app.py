@@ -5,15 +5,13 @@ import importlib.util
 import json
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from outsize.cli import using
-from outsize.cli.running import budget_for, plain_failures
 from outsize.cli.job_file import load_job
 from outsize.cli.options import (
     AsJson,
@@ -33,10 +31,7 @@ from outsize.cli.options import (
     checked_time,
     steps_or_time,
 )
-from outsize.data.errors import DataError, WorkerError
-from outsize.memory.errors import BudgetError, SpillError
-from outsize.parallel.errors import RankError
-from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
+from outsize.cli.running import budget_for, plain_failures
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 

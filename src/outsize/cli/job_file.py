@@ -1,11 +1,8 @@
 """Getting the job from a user's Python file."""
 
-import sys
-import types
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import cloudpickle
 import typer
 
 if TYPE_CHECKING:

@@ -17,7 +17,17 @@ from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
 if TYPE_CHECKING:
     from outsize.memory.budget import Budget
 
-_PLAIN = (BudgetError, SpillError, RunFolderError, ExchangeError, WeightsError, DataError, WorkerError, RankError, ExportError)
+_PLAIN = (
+    BudgetError,
+    SpillError,
+    RunFolderError,
+    ExchangeError,
+    WeightsError,
+    DataError,
+    WorkerError,
+    RankError,
+    ExportError,
+)
 
 
 def budget_for(

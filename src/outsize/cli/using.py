@@ -116,7 +116,9 @@ def serve(
     name: Annotated[str, typer.Option(help="The model's name in the routes.")] = "model",
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
-    follow: Annotated[str | None, typer.Option(metavar="URL", help="A run folder or an exchange with new weights.")] = None,
+    follow: Annotated[
+        str | None, typer.Option(metavar="URL", help="A run folder or an exchange with new weights.")
+    ] = None,
     learn: Annotated[str | None, typer.Option(metavar="URL", help="Learn from posted examples, kept there.")] = None,
     learn_every: Annotated[int, typer.Option(min=1, metavar="N", help="New examples for a round.")] = 500,
     learn_steps: Annotated[int, typer.Option(min=1, metavar="N", help="The steps of a round.")] = 300,

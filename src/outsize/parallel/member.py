@@ -104,8 +104,11 @@ def launched(
         launching.send_off(_Errand(task, means, folder), folder)
         held = psutil.Process().memory_info().rss + _GRAIN // 2
         (folder / "taken").write_text(str(math.ceil(held / _GRAIN) * _GRAIN))
-        options = {"all_hear_signals": all_hear_signals or are_independent, "are_independent": are_independent}
-        yield launching.launch(folder, count, take_turns=means.take_turns, **options), folder
+        all_hear = all_hear_signals or are_independent
+        result = launching.launch(
+            folder, count, take_turns=means.take_turns, all_hear_signals=all_hear, are_independent=are_independent
+        )
+        yield result, folder
 
 
 @dataclass

@@ -52,7 +52,7 @@ class OnnxModel:
         """`None` if a size other than the batch's may vary."""
         if any(None in shape[1:] for shape in self.shapes.values()):
             return None
-        found = {k: torch.from_numpy(np.zeros([1, *v[1:]], self.dtypes[k])) for k, v in self.shapes.items()}  # type: ignore[arg-type]
+        found = {k: torch.from_numpy(np.zeros([1, *v[1:]], self.dtypes[k])) for k, v in self.shapes.items()}
         return found if len(found) > 1 else next(iter(found.values()))
 
     def __call__(self, *inputs: Any, **by_name: Tensor) -> Any:

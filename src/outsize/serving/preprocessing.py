@@ -16,7 +16,15 @@ from outsize.serving import trees
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 
-PLAIN: dict[str, Any] = {"share": None, "lengths": None, "echo": 1, "feeders": (), "drop_last": False, "num_workers": 0, "keep": False}
+PLAIN: dict[str, Any] = {
+    "share": None,
+    "lengths": None,
+    "echo": 1,
+    "feeders": (),
+    "drop_last": False,
+    "num_workers": 0,
+    "keep": False,
+}
 
 
 def input_of(sample: Any) -> Any:

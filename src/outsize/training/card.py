@@ -1,7 +1,6 @@
 """A run's card: what is needed besides the weights to use its model."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any

@@ -1,11 +1,10 @@
 """`Job`: what to train, as plain data."""
 
 import traceback
-from pathlib import Path
-from outsize.data.loading.reachable import is_users_file
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from outsize.data.errors import check_choice, check_count
 from outsize.data.loading.loader import Loader
+from outsize.data.loading.reachable import is_users_file
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import Source, is_columns
 from outsize.nn.keras_models import is_keras

@@ -50,7 +50,13 @@ def send_off(task: object, folder: Path) -> None:
 
 
 def launch(
-    folder: Path, count: int, *, take_turns: bool = False, all_hear_signals: bool = False, are_independent: bool = False, variables: dict[str, str] | None = None
+    folder: Path,
+    count: int,
+    *,
+    take_turns: bool = False,
+    all_hear_signals: bool = False,
+    are_independent: bool = False,
+    variables: dict[str, str] | None = None,
 ) -> Any:
     """Run the task in the folder in each of `count` processes, and give the first one's result.
 
@@ -74,7 +80,9 @@ def launch(
     return None if are_independent else parcels.read(folder / "result")
 
 
-def _start(folder: Path, rank: int, count: int, port: int, variables: dict[str, str], *, take_turns: bool) -> subprocess.Popen[bytes]:
+def _start(
+    folder: Path, rank: int, count: int, port: int, variables: dict[str, str], *, take_turns: bool
+) -> subprocess.Popen[bytes]:
     cores = usable_cores()
     threads = cores if take_turns else max(1, cores // count)
     threads = (

@@ -37,7 +37,7 @@ class Inquiry:
     def finding(self) -> Finding:
         layer, counterpart = self._culprits()
         if found := self._of_the_outputs():
-            last = [(self.traces[name].layers or [None])[-1] for name in self.names]
+            last = [next(reversed(self.traces[name].layers), None) for name in self.names]
             return Finding(*found, *last)
         if dropout := self._dropout():
             return dropout
@@ -52,7 +52,7 @@ class Inquiry:
             return None, None
         own, others = (self.partings[name].suspects for name in self.names)
         if not own:  # The other has a layer more.
-            return (self.traces[self._own].layers or [None])[-1], next(iter(others), None)
+            return next(reversed(self.traces[self._own].layers), None), next(iter(others), None)
         alike = [each for each in others if each.value.numel() == own[0].value.numel()] or others
         return own[0], min(alike, key=lambda each: each.name != own[0].name, default=None)
 
@@ -68,7 +68,9 @@ class Inquiry:
                 count = min(early.shape[axis], late.shape[axis] - 1)
                 if common > 1 and self._agree(early.narrow(axis, 0, count), late.narrow(axis, 1, count)):
                     return "labels-off-by-one", f"Class 0 of {names[0]} is class 1 of {names[1]}, and so on."
-                if any(self._agree(each, late) for each in (early.softmax(axis), early.log_softmax(axis), early.sigmoid())):
+                if any(
+                    self._agree(each, late) for each in (early.softmax(axis), early.log_softmax(axis), early.sigmoid())
+                ):
                     return "last-activation", f"{names[1]} ends in a softmax or a sigmoid, and {names[0]} gives logits."
         return None
 
@@ -99,14 +101,25 @@ class Inquiry:
 
     def _by_looks(self, layer: Activation, counterpart: Activation) -> tuple[str, str] | None:
         for name, each in zip(self.names, (layer, counterpart), strict=True):
-            if _has_fresh_statistics(each.layer) and not all(_has_fresh_statistics(x.layer) for x in (layer, counterpart)):
+            if _has_fresh_statistics(each.layer) and not all(
+                _has_fresh_statistics(x.layer) for x in (layer, counterpart)
+            ):
                 return "weights-not-loaded", f"In {name}, that norm's statistics are still zeros and ones."
+        before = self.traces[self._own].layers[layer.source] if layer.source not in (None, -1) else None
+        if before and "norm" in layer.kind.lower() and self._agree(before.value, counterpart.value):
+            return "weights-not-loaded", f"In {self._other}, that norm changes nothing, as before any training."
         own, others = (self.partings[name].suspects for name in self.names)
         for mine, theirs in ((mine, theirs) for mine in own[:3] for theirs in others[:2]):
             if _differ_at_the_border(mine.value, theirs.value, self._tolerance):
-                return "padding", "The values are the same inside, and differ, are missing or are shifted at the border."
+                return (
+                    "padding",
+                    "The values are the same inside, and differ, are missing or are shifted at the border.",
+                )
         if self._pads_otherwise():
-            return "padding", "It matches inside once the input is shifted, as between `same` in Keras and padding in torch."
+            return (
+                "padding",
+                "It matches inside once the input is shifted, as between `same` in Keras and padding in torch.",
+            )
         if (same := laid_out_as(layer.value, counterpart.value)) is not None and _are_unrelated(layer.value, same):
             return "weights-not-loaded", "The two get the same input, and their outputs have nothing in common."
         return None
@@ -149,7 +162,12 @@ def _has_fresh_statistics(layer: Any) -> bool:
 def _differ_at_the_border(own: Tensor, other: Tensor, tolerance: float) -> bool:
     if own.dim() < 3 or own.dim() != other.dim() or not own.is_floating_point():
         return False
-    ends = [(own, other), (own, other.movedim(-1, 1)), (own.movedim(-1, 1), other), (own.movedim(-1, 1), other.movedim(-1, 1))]
+    ends = [
+        (own, other),
+        (own, other.movedim(-1, 1)),
+        (own.movedim(-1, 1), other),
+        (own.movedim(-1, 1), other.movedim(-1, 1)),
+    ]
     for first, second in (pair for pair in ends if pair[0].shape[:2] == pair[1].shape[:2]):
         sizes = [min(pair) for pair in zip(first.shape[2:], second.shape[2:], strict=True)]
         for shift in range(-3, 4):
@@ -163,5 +181,8 @@ def _differ_at_the_border(own: Tensor, other: Tensor, tolerance: float) -> bool:
 
 
 def _are_unrelated(own: Tensor, other: Tensor) -> bool:
+    """In how they vary between samples, since their means may be alike by chance."""
+    if len(own) > 1:
+        own, other = own.double() - own.double().mean(0), other.double() - other.double().mean(0)
     correlation = torch.stack([own.flatten(), other.flatten()]).double().corrcoef()[0, 1]
     return bool(correlation.abs() < _UNRELATED)

@@ -56,16 +56,32 @@ class Comparison:
 
     def __str__(self) -> str:
         def listed(samples: list[int]) -> str:
-            return f"{len(samples):,} of {self.count:,}: {', '.join(map(str, samples[:_MOST_SHOWN]))}" + ", ..." * (len(samples) > _MOST_SHOWN)
+            return f"{len(samples):,} of {self.count:,}: {', '.join(map(str, samples[:_MOST_SHOWN]))}" + ", ..." * (
+                len(samples) > _MOST_SHOWN
+            )
 
-        by = "their shapes differ" if self.difference == float("inf") else f"by up to {self.difference:.2g} of the largest"
+        by = (
+            "their shapes differ"
+            if self.difference == float("inf")
+            else f"by up to {self.difference:.2g} of the largest"
+        )
         layer = f"{self.first_difference!r}" + f", against {self.counterpart!r}" * bool(self.counterpart)
         rows = [
-            ("outputs", f"match for {self.count:,} samples, to {self.difference:.1e}" if self.matches else f"differ: {by}"),
+            (
+                "outputs",
+                f"match for {self.count:,} samples, to {self.difference:.1e}" if self.matches else f"differ: {by}",
+            ),
             ("samples", self.samples and listed(self.samples)),
             ("other class", self.other_class and listed(self.other_class)),
-            ("first layer", self.first_difference and layer + (f", by {self.layer_difference:.2g}" if self.layer_difference else "")),
-            ("cause", not self.matches and (f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones")),
+            (
+                "first layer",
+                self.first_difference
+                and layer + (f", by {self.layer_difference:.2g}" if self.layer_difference else ""),
+            ),
+            (
+                "cause",
+                not self.matches and (f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones"),
+            ),
             *(("note", note) for note in self.notes),
         ]
         return "\n".join(f"{name:<12} {value}" for name, value in rows if value)
@@ -109,7 +125,9 @@ def compare(
         if inputs is None and (inputs := next((each.inputs for each in dumps), None)) is None:
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
         openings = [each.card.opening for each in opened.values() if isinstance(each, Predictor)]
-        return _compare(sides, Batcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps))
+        return _compare(
+            sides, Batcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps)
+        )
 
 
 def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bool) -> Predictor | Dump:

@@ -41,7 +41,9 @@ def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator
 
 
 def is_training(side: Side) -> bool:
-    return isinstance(side, Module) and not is_keras(side.module) and any(each.training for each in side.module.modules())
+    return (
+        isinstance(side, Module) and not is_keras(side.module) and any(each.training for each in side.module.modules())
+    )
 
 
 def _of_the_mode(side: Module) -> Iterator[Experiment]:
@@ -58,7 +60,11 @@ def _of_the_mode(side: Module) -> Iterator[Experiment]:
                 module.training = mode
 
     trains = is_training(side)
-    text = "is in training mode: call `eval()` on it" if trains else "matches in training mode, so the other is in that mode"
+    text = (
+        "is in training mode: call `eval()` on it"
+        if trains
+        else "matches in training mode, so the other is in that mode"
+    )
     yield Experiment("training-mode", text, flipped)
 
 
@@ -111,7 +117,9 @@ def _of_epsilon(suspect: Activation) -> Iterator[Experiment]:
 
 
 def _kernel_of(layer: Any) -> Tensor | None:
-    kernel = getattr(getattr(layer, "kernel", None), "value", None) if is_keras(layer) else getattr(layer, "weight", None)
+    kernel = (
+        getattr(getattr(layer, "kernel", None), "value", None) if is_keras(layer) else getattr(layer, "weight", None)
+    )
     return kernel if isinstance(kernel, Tensor) and 2 <= kernel.dim() <= 5 else None
 
 
@@ -125,7 +133,9 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
             kernel.copy_(own)
 
     def experiment(text: str, convert: Callable[[Tensor], Tensor]) -> Experiment:
-        return Experiment("transposed-kernel", f"matches if that kernel {text}", lambda: changed(convert), layer=suspect)
+        return Experiment(
+            "transposed-kernel", f"matches if that kernel {text}", lambda: changed(convert), layer=suspect
+        )
 
     dims = list(range(kernel.dim()))
     channels, window = (dims[-2:], dims[:-2]) if is_keras(suspect.layer) else (dims[:2], dims[2:])
@@ -145,7 +155,10 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
 
 def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Experiment]:
     """A dense layer after a flattening sees channels first in torch, and last in Keras."""
-    axis, text = int(not is_keras(suspect.layer)), "matches if its input is flattened with the channels at the other end"
+    axis, text = (
+        int(not is_keras(suspect.layer)),
+        "matches if its input is flattened with the channels at the other end",
+    )
     features = kernel.shape[axis]
     for rows in (each for each in suspect.channels if 1 < each < features and features % each == 0):
         for shape in ((rows, -1), (-1, rows)):

@@ -60,7 +60,9 @@ def parting(own: Trace, other: Trace, tolerance: float) -> Parting:
     index, layers, used = Index(other.layers, tolerance), own.layers, set[Activation]()
     partners: list[Activation | None] = []
     for layer in layers:
-        found = sorted(index.find(layer.value), key=lambda each: (each.name != layer.name, each in used))
+        found = sorted(index.find(layer.value), key=lambda each: (each in used, each.name != layer.name))
+        if found and found[0] in used and not _is_idle(layers, len(partners)):
+            found = []  # It nearly passes its input on, as a norm with fresh statistics does.
         partners.append(next(iter(found), None))
         used.update(found[:1])
     # A layer that the other side has fused into the next one has no partner, and yet is right.
@@ -81,5 +83,7 @@ def _is_idle(layers: list[Activation], at: int) -> bool:
     """It only passes its input on, perhaps in another shape."""
     if layers[at].kind in ("Transpose", "Permute", "Flatten", "Reshape", "Identity"):
         return True
-    source = layers[at].source
-    return source is not None and source >= 0 and torch.equal(layers[source].value.flatten(), layers[at].value.flatten())
+    source = layers[at].source if layers[at].kind else at - 1  # A dump does not tell.
+    return (
+        source is not None and source >= 0 and torch.equal(layers[source].value.flatten(), layers[at].value.flatten())
+    )

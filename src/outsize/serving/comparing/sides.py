@@ -64,7 +64,7 @@ class Function:
 
     def find_layout(self, inputs: Any) -> bool:
         """Whether it takes the inputs only with their channels at the other end."""
-        failures = []
+        failures: list[Exception] = []
         for self._turn in [(1, 1), (1, -1), (-1, 1)] if isinstance(inputs, Tensor) and inputs.dim() > 2 else [(1, 1)]:
             try:
                 self.outputs(inputs)
@@ -183,7 +183,9 @@ class Dump:
 
     def find_layout(self, inputs: Any) -> bool:
         if (rows := len(self._trace.outputs[0])) != trees.row_count(inputs):
-            raise ValueError(f"The dump is of {rows} samples, and there are {trees.row_count(inputs)} inputs. Give the same.")
+            raise ValueError(
+                f"The dump is of {rows} samples, and there are {trees.row_count(inputs)} inputs. Give the same."
+            )
         return False
 
 
@@ -193,7 +195,11 @@ Side = Function | Dump
 def side_of(predictor: Predictor) -> Function:
     if isinstance(model := predictor.model, OnnxModel):
         return Onnx(predictor, model.source)
-    return Module(predictor) if isinstance(model, nn.Module) and not isinstance(model, ExportedProgram) else Function(predictor)
+    return (
+        Module(predictor)
+        if isinstance(model, nn.Module) and not isinstance(model, ExportedProgram)
+        else Function(predictor)
+    )
 
 
 def read_arrays(path: Path) -> dict[str, Tensor]:

@@ -47,13 +47,16 @@ def export(
     """
     if (path := Path(path).expanduser()).suffix not in (".onnx", ".pt2"):
         raise ValueError(f"`path` has to end in .onnx, or in .pt2 for torch.export, and is {str(path)!r:.80}.")
-    for module in ("onnx", "onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
-        import_extra(module, "onnx")
+    for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
+        import_extra(library, "onnx")
     if isinstance(model, str | os.PathLike):
         model = load(model, trust_code=trust_code)
     predictor = model if isinstance(model, Predictor) else Predictor(model)
     module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
-    card = {"classes": predictor.classes, "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening}
+    card = {
+        "classes": predictor.classes,
+        "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening,
+    }
     path.parent.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as staging,
@@ -78,5 +81,7 @@ def _checked_example(predictor: Predictor, example: Any, dynamic: Sequence[int] 
     if not tensors or not tensors[0].dim() or not tensors[0].numel():
         raise ValueError("`example` is a small batch of inputs: a tensor or an array, or a tuple or a dict of them.")
     if dynamic is not None and not all(dim in range(tensors[0].dim()) for dim in dynamic):
-        raise ValueError(f"`dynamic` lists dimensions of the example, from 0 to {tensors[0].dim() - 1}, not {dynamic!r:.60}.")
+        raise ValueError(
+            f"`dynamic` lists dimensions of the example, from 0 to {tensors[0].dim() - 1}, not {dynamic!r:.60}."
+        )
     return example

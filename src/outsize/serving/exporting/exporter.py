@@ -75,7 +75,7 @@ class Exporter:
 
     def __call__(self) -> Export:
         logging.disable(logging.CRITICAL)
-        self.model.eval().requires_grad_(is_keras(self.model))
+        self.model.eval()
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             call(self.model, self.example)  # A mistake in the example is the model's own error.
             dims = self.dynamic
@@ -97,7 +97,8 @@ class Exporter:
             return [self._write_program]
         # The older exporter keeps the length of a recurrent layer free, and takes what the newer cannot trace.
         is_older_first = is_keras(self.model) or any(isinstance(each, nn.RNNBase) for each in self.model.modules())
-        return [self._write_onnx, self._write_traced_onnx][:: -1 if is_older_first else 1]
+        ways: list[Callable[[list[int]], None]] = [self._write_onnx, self._write_traced_onnx]
+        return ways[::-1] if is_older_first else ways
 
     def _truths(self, dims: list[int]) -> Iterator[tuple[Any, list[Tensor]]]:
         """At each of the other shapes that the source takes."""
@@ -173,13 +174,15 @@ class Exporter:
         axes = {name: {dim: f"size_{dim}" for dim in own} for name, own in zip(names["input_names"], free, strict=True)}
         axes |= {name: {0: "size_0"} for name in names["output_names"] if 0 in dims}
         torch.onnx.export(flat, tensors, self.path, dynamo=False, dynamic_axes=axes, **names)
-        onnx.helper.set_model_props(model := onnx.load(self.path, load_external_data=False), {CARD_KEY: json.dumps(self.card)})
+        onnx.helper.set_model_props(
+            model := onnx.load(self.path, load_external_data=False), {CARD_KEY: json.dumps(self.card)}
+        )
         onnx.save(model, self.path)
 
 
 def _mismatch(what: str, shape: list[int], *, is_example: bool) -> ExportError:
     advice = (
-        "The model may draw random numbers, keep a state or branch on a value. If it is only rounding, raise `tolerance`."
+        "The model may draw random numbers, keep a state or branch on a value. For rounding, raise `tolerance`."
         if is_example
         else "A size, or a branch on one, was baked in. Fix that, or name the sizes that may vary, as in dynamic=[0]."
     )

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -115,12 +115,17 @@ class Batcher:
                 self._answer([task])
             if len(tasks) == 1:
                 status = 413 if isinstance(error, MemoryError) else 400
-                tasks[0].result = Refusal(f"The model refuses the input. {type(error).__name__}: {error!s:.400}", status)
+                tasks[0].result = Refusal(
+                    f"The model refuses the input. {type(error).__name__}: {error!s:.400}", status
+                )
 
     def _predict(self, arrays: Arrays, count: int) -> Arrays:
         inputs, parts = self.signature.inputs_from(arrays), list[list[Any]]()
         for start in range(0, count, size := self._sizer.size_for(inputs)):
-            batch, samples = trees.rows(inputs, slice(start, start + size)) if count > size else inputs, min(size, count - start)
+            batch, samples = (
+                trees.rows(inputs, slice(start, start + size)) if count > size else inputs,
+                min(size, count - start),
+            )
             self._metrics.batches.observe(samples)
             for outputs in with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
                 parts.append(list(map(as_array, trees.tensors_of(outputs))))

@@ -1,6 +1,5 @@
 """Picking up new weights from a run folder or an exchange. They are fetched and checked aside, and then swapped in."""
 
-import os
 import sys
 import threading
 import time
@@ -9,9 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-import torch
-
-from outsize.serving import trees
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.loading import version_of, weights_in

@@ -10,7 +10,9 @@ class Metrics:
         self.registry = own = CollectorRegistry()
         self.requests = Counter("outsize_requests", "Replies to a POST.", ["route", "status"], registry=own)
         self.seconds = Histogram("outsize_request_seconds", "Of a prediction.", buckets=_SECONDS, registry=own)
-        self.batches = Histogram("outsize_batch_samples", "In one batch.", buckets=[2**n for n in range(11)], registry=own)
+        self.batches = Histogram(
+            "outsize_batch_samples", "In one batch.", buckets=[2**n for n in range(11)], registry=own
+        )
         self.waiting = Gauge("outsize_waiting_requests", "Taken in, and not yet answered.", registry=own)
         self.version = Gauge("outsize_model_version", "Of the weights that are live.", registry=own)
         self.memory = Gauge("outsize_memory_bytes", "Held, and allowed.", ["kind"], registry=own)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from outsize.training.journal import without_nan
+
 HEADER_LENGTH = "inference-header-content-length"
 LARGEST_JSON, _MOST_DIMENSIONS = 16 * 2**20, 16
 DTYPES = {
@@ -53,7 +55,9 @@ class Asked:
 
 
 def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: list[Spec]) -> Asked:
-    if header_length is not None and not (header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)):
+    if header_length is not None and not (
+        header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)
+    ):
         raise Refusal("Inference-Header-Content-Length is the length of the JSON at the start of the body.")
     if (length := len(body) if header_length is None else int(header_length)) > LARGEST_JSON:
         raise Refusal(f"The JSON is over {LARGEST_JSON // 2**20} MiB. Send the tensors as binary data.", 413)
@@ -89,19 +93,23 @@ def parse_json(text: bytes) -> dict[str, Any]:
     return found
 
 
-def reply(about: dict[str, Any], asked: Asked, arrays: Arrays, classes: list[str] | None) -> tuple[bytes, dict[str, str]]:
+def reply(
+    about: dict[str, Any], asked: Asked, arrays: Arrays, classes: list[str] | None
+) -> tuple[bytes, dict[str, str]]:
     """The body, and its headers."""
     entries, blobs = [], []
     for name, parameters in asked.outputs.items():
-        array = _top_classes(arrays[name], count, classes) if (count := parameters.get("classification")) else arrays[name]
+        array = (
+            _top_classes(arrays[name], count, classes) if (count := parameters.get("classification")) else arrays[name]
+        )
         entry = {"name": name, "datatype": DATATYPES.get(array.dtype, "BYTES"), "shape": array.shape}
         if parameters["binary_data"]:
             texts = [each.encode(errors="replace") for each in array.flat] if count else []
             blobs.append(b"".join(struct.pack("<I", len(each)) + each for each in texts) if count else array.tobytes())
             entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
         else:
-            is_plain = array.dtype.kind != "f" or np.isfinite(array).all()  # JSON has no NaN.
-            entries.append(entry | {"data": (array if is_plain else np.where(np.isfinite(array), array, None)).ravel().tolist()})  # type: ignore[call-overload]
+            is_plain, values = array.dtype.kind != "f" or np.isfinite(array).all(), array.ravel().tolist()
+            entries.append(entry | {"data": values if is_plain else without_nan(values)})
     text = json.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries}).encode()
     if not blobs:
         return text, {"content-type": "application/json"}
@@ -127,7 +135,9 @@ def _parameters(entry: Mapping[str, Any]) -> dict[str, Any]:
 
 def _array(entry: dict[str, Any], spec: Spec, rest: memoryview) -> tuple[NDArray[Any], memoryview]:
     shape, dtype = entry.get("shape"), np.dtype(DTYPES[spec.datatype])
-    is_shape = isinstance(shape, list) and len(shape) == len(spec.shape) and all(type(n) is int and n > 0 for n in shape)
+    is_shape = (
+        isinstance(shape, list) and len(shape) == len(spec.shape) and all(type(n) is int and n > 0 for n in shape)
+    )
     fits = is_shape and all(wanted in (-1, size) for size, wanted in zip(shape, spec.shape, strict=True))  # type: ignore[arg-type]
     if not fits or not shape or entry.get("datatype") != spec.datatype:
         raise Refusal(f"Expected {spec}, and got {entry.get('datatype')!r:.20} and {shape!r:.100}.")
@@ -146,7 +156,7 @@ def _from_json(data: Any, spec: Spec, dtype: np.dtype[Any], count: int) -> NDArr
     for _ in spec.shape[1:]:  # By hand, since NumPy would make room for the longest text in every place.
         if isinstance(flat, list) and all(isinstance(each, list) for each in flat):
             flat = [inner for each in flat for inner in each]
-    kinds = {"b": {bool}, "f": {int, float}}.get(dtype.kind, {int})
+    kinds: set[type] = {bool} if dtype.kind == "b" else {int, float} if dtype.kind == "f" else {int}
     if not isinstance(flat, list) or len(flat) != count or not set(map(type, flat)) <= kinds:
         raise refusal
     try:
@@ -162,4 +172,6 @@ def _top_classes(scores: NDArray[Any], count: int, classes: list[str] | None) ->
         raise Refusal("`classification` is for an output with one score for each class.")
     names = [f":{each}" for each in classes] if classes and len(classes) == scores.shape[1] else [""] * scores.shape[1]
     order = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :count]
-    return np.array([[f"{row[at]:f}:{at}{names[at]}" for at in top] for row, top in zip(scores, order, strict=True)], object)
+    return np.array(
+        [[f"{row[at]:f}:{at}{names[at]}" for at in top] for row, top in zip(scores, order, strict=True)], object
+    )

@@ -55,7 +55,10 @@ class Routes:
         if self.teacher:
             posts |= {f"{models[0]}/examples": self._examples, f"{models[0]}/rollback": self._roll_back}
             gets |= {f"{models[0]}/learning": self._learning}
-        routes = [Route(path, self._counted(self._guarded(each), each.__name__[1:]), methods=["POST"]) for path, each in posts.items()]
+        routes = [
+            Route(path, self._counted(self._guarded(each), each.__name__[1:]), methods=["POST"])
+            for path, each in posts.items()
+        ]
         routes += [Route(path, self._guarded(each)) for path, each in gets.items()]
         routes += [Route(f"/v2/health/{kind}", _fine) for kind in ("live", "ready")]  # Probes carry no token.
         return Starlette(routes=routes, exception_handlers={HTTPException: _http_error})
@@ -107,7 +110,9 @@ class Routes:
         try:  # Both gzip and deflate, which zlib tells apart.
             body = zlib.decompressobj(wbits=47).decompress(b"".join(parts), self.max_body + 1)
         except zlib.error:
-            raise Refusal(f"The body is not sound {encoding!r:.20}. Send it as it is, or with gzip or deflate.") from None
+            raise Refusal(
+                f"The body is not sound {encoding!r:.20}. Send it as it is, or with gzip or deflate."
+            ) from None
         self._take(request, max(0, len(body) - request.state.nbytes))
         return body
 
@@ -152,22 +157,36 @@ class Routes:
 
     async def _about(self, request: Request) -> Response:
         version = importlib.metadata.version("outsize")
-        return JSONResponse({"name": "outsize", "version": version, "extensions": ["binary_tensor_data", "classification"]})
+        return JSONResponse(
+            {"name": "outsize", "version": version, "extensions": ["binary_tensor_data", "classification"]}
+        )
 
     async def _index(self, request: Request) -> Response:
         return JSONResponse([{"name": self.name, "version": self.batcher.predictor.version, "state": "READY"}])
 
     async def _metadata(self, request: Request) -> Response:
         signature, predictor = self.batcher.signature, self.batcher.predictor
-        specs: dict[str, Any] = {kind: list(map(dataclasses.asdict, getattr(signature, kind))) for kind in ("inputs", "outputs")}
+        specs: dict[str, Any] = {
+            kind: list(map(dataclasses.asdict, getattr(signature, kind))) for kind in ("inputs", "outputs")
+        }
         about = {"name": self.name, "versions": [predictor.version], "platform": "outsize"}
-        return JSONResponse(about | specs | ({"parameters": {"classes": predictor.classes}} if predictor.classes else {}))
+        return JSONResponse(
+            about | specs | ({"parameters": {"classes": predictor.classes}} if predictor.classes else {})
+        )
 
     async def _config(self, request: Request) -> Response:
         """Triton's own route, which its clients' examples call."""
         signature = self.batcher.signature
         specs = {
-            kind: [{"name": each.name, "data_type": f"TYPE_{each.datatype}", "format": "FORMAT_NONE", "dims": each.shape[1:]} for each in own]
+            kind: [
+                {
+                    "name": each.name,
+                    "data_type": f"TYPE_{each.datatype}",
+                    "format": "FORMAT_NONE",
+                    "dims": each.shape[1:],
+                }
+                for each in own
+            ]
             for kind, own in {"input": signature.inputs, "output": signature.outputs}.items()
         }
         return JSONResponse({"name": self.name, "platform": "outsize", "max_batch_size": 2**31 - 1, **specs})

@@ -49,10 +49,16 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
     metrics.memory.labels("held").set_function(scope.held_bytes)
     metrics.memory.labels("limit").set(scope.limit_bytes)
     with ExitStack() as stack:
-        teacher = options.lessons and Teacher(options.lessons, batcher, metrics, scope)
+        teacher = Teacher(options.lessons, batcher, metrics, scope) if options.lessons else None
         if teacher:
             stack.enter_context(teacher.claimed())
-        if origin := FromExchange(teacher.weights) if teacher else origin_at(options.follow) if options.follow else None:
+        if (
+            origin := FromExchange(teacher.weights)
+            if teacher
+            else origin_at(options.follow)
+            if options.follow
+            else None
+        ):
             follower = Follower(origin, batcher, metrics, stack.enter_context(owners.own_folder()))
             follower.catch_up(is_serving=False)
             _in_background(follower.run)

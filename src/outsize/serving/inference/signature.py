@@ -40,7 +40,11 @@ class Signature:
 
         def free_in(name: str, output: Tensor) -> list[int]:
             is_unknown = larger is outputs and output.dim() == first.dim()
-            return free if is_unknown else [dim for dim, size in enumerate(output.shape) if size != larger[name].shape[dim]]
+            return (
+                free
+                if is_unknown
+                else [dim for dim, size in enumerate(output.shape) if size != larger[name].shape[dim]]
+            )
 
         return Signature(
             example,
@@ -50,7 +54,9 @@ class Signature:
         )
 
     def inputs_from(self, arrays: Arrays) -> Any:
-        return trees.map_tensors(lambda each: each, trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs]))
+        return trees.map_tensors(
+            lambda each: each, trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs])
+        )
 
 
 def spec_of(name: str, tensor: Tensor, free: list[int]) -> Spec:

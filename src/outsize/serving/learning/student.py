@@ -55,7 +55,10 @@ class Student:
         learner.scheduler = None
         if isinstance(learner.optimizer, KerasOptimizer):
             learner.optimizer = learner.optimizer.without_schedule(self.model)
-        rates = [rate or group.get("initial_lr", group.get("lr", learner.learning_rate)) for group in learner.optimizer.param_groups]
+        rates = [
+            rate or group.get("initial_lr", group.get("lr", learner.learning_rate))
+            for group in learner.optimizer.param_groups
+        ]
         loadings = [self.preprocessing.settings_for(each, own, shuffle=True) for each in groups if each]
         with ExitStack() as stack:
             streams = [stack.enter_context(closing(self._endless(each, seed))) for each in [*loadings, own]]
@@ -77,7 +80,9 @@ class Student:
             evaluating(self.model, settings.batch_transform),
             torch.no_grad(),
         ):
-            for batch in itertools.takewhile(lambda _: count < _MOST_SCORED, loader):
+            for batch in loader:
+                if count >= _MOST_SCORED:
+                    break
                 outcome, rows = outcome_of(self._job, self.model, batch), rows_of(batch)
                 errors = _errors(outcome.output, outcome.target, has_channels_last=is_keras(self.model))
                 is_error_rate = errors is not None
@@ -105,7 +110,11 @@ def _joined(batches: list[Any]) -> Iterator[Any]:
 
 
 def _errors(output: Any, target: Any, *, has_channels_last: bool) -> Tensor | None:
-    if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or target.is_floating_point() or output.dim() < 2:
+    if (
+        not (isinstance(output, Tensor) and isinstance(target, Tensor))
+        or target.is_floating_point()
+        or output.dim() < 2
+    ):
         return None
     labels = output.argmax(axis := -1 if has_channels_last else 1)
     if output.shape[axis] < 2 or labels.numel() != target.numel():

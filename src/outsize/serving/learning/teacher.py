@@ -89,7 +89,9 @@ class Teacher:
         shape, target = self._signature.outputs[0].shape, arrays[TARGET]
         classes = shape[-1 if self._predictor.has_channels_last else 1] if len(shape) == target.ndim + 1 else -1
         if target.dtype.kind in "iu" and classes > 1 and not 0 <= target.min() <= target.max() < classes:
-            raise Refusal(f"The classes in {TARGET!r} go from 0 to {classes - 1}, not {target.min()} to {target.max()}.")
+            raise Refusal(
+                f"The classes in {TARGET!r} go from 0 to {classes - 1}, not {target.min()} to {target.max()}."
+            )
         try:
             count = self._examples.add(arrays)
         except OSError as error:
@@ -112,7 +114,12 @@ class Teacher:
     def status(self) -> dict[str, Any]:
         counts = {"examples": self._count(self._examples.numbers()), "waiting": self._count(self._after("decided"))}
         is_learning = self._is_busy or self._is_due()
-        return {"model_version": self._predictor.version, **counts, "is_learning": is_learning, "rounds": self._progress["rounds"]}
+        return {
+            "model_version": self._predictor.version,
+            **counts,
+            "is_learning": is_learning,
+            "rounds": self._progress["rounds"],
+        }
 
     # In its own thread
 
@@ -139,7 +146,11 @@ class Teacher:
         try:
             before, after = self._learn(numbers, live)
             best = min(before[gate.VALIDATION].value, live.details["best"] or float("inf"))
-            verdict, reason = gate.verdict(before, after, best, self._lessons.tolerance) if gate.NEW in before else (gate.WAITING, "none is held out yet")
+            verdict, reason = (
+                gate.verdict(before, after, best, self._lessons.tolerance)
+                if gate.NEW in before
+                else (gate.WAITING, "none is held out yet")
+            )
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -158,8 +169,12 @@ class Teacher:
 
     def _learn(self, numbers: list[int], live: Version) -> tuple[dict[str, Score], dict[str, Score]]:
         spans, most_bytes = live.details["learned"], room.room_bytes() // _SHARE_OF_THE_ROOM
-        earlier = [each for each in self._examples.numbers() if any(a <= each <= b for a, b in spans) and each < numbers[0]]
-        (new, new_held), (old, old_held) = (map(self._samples, self._examples.read(each, most_bytes)) for each in (numbers, earlier))
+        earlier = [
+            each for each in self._examples.numbers() if any(a <= each <= b for a, b in spans) and each < numbers[0]
+        ]
+        (new, new_held), (old, old_held) = (
+            map(self._samples, self._examples.read(each, most_bytes)) for each in (numbers, earlier)
+        )
         held_out = {gate.NEW: new_held, gate.EARLIER: old_held, gate.VALIDATION: None}
 
         def scores() -> dict[str, Score]:
@@ -171,7 +186,9 @@ class Teacher:
 
     def _samples(self, examples: list[Arrays]) -> list[Any]:
         sample = self._student.preprocessing.sample
-        return [sample(self._signature.inputs_from(each), trees.map_tensors(lambda t: t, each[TARGET])) for each in examples]
+        return [
+            sample(self._signature.inputs_from(each), trees.map_tensors(lambda t: t, each[TARGET])) for each in examples
+        ]
 
     def _is_due(self) -> bool:
         return self._count(self._after("tried")) >= self._lessons.every
@@ -196,7 +213,9 @@ class Teacher:
             try:
                 found = json.loads(self._place.read(_PROGRESS, 2**24))
             except ValueError:
-                raise ExchangeError(f"{_PROGRESS} in {self._place} is damaged. Delete it to judge all examples anew.") from None
+                raise ExchangeError(
+                    f"{_PROGRESS} in {self._place} is damaged. Delete it to judge all examples anew."
+                ) from None
         if found.get("outsize.learning") != FORMAT_VERSION:
             raise ExchangeError(f"{_PROGRESS} in {self._place} is of another version. Upgrade outsize to read it.")
         return found

@@ -85,7 +85,9 @@ class Inputs:
         size = max(1, min(_MOST_IN_A_CHUNK, _CHUNK_BYTES // size_of(samples.read(0))))
         are_stacked = bool(samples.take) or samples.are_batches
         is_small = size == _MOST_IN_A_CHUNK and not (self.records and self.records.is_random)
-        loader = Loader(source, 1 if samples.are_batches else size, collate_fn=None if are_stacked else list, keep=False)
+        loader = Loader(
+            source, 1 if samples.are_batches else size, collate_fn=None if are_stacked else list, keep=False
+        )
         with loader_with(settings_of(loader), is_evaluating=True, num_workers=0 if is_small else "auto") as loader:
             for batch in loader:
                 yield from [Chunk.of(input_of(batch))] if are_stacked else map(self._one, batch)

@@ -105,7 +105,9 @@ class _Table:
             columns["file"] = list(map(about.file_of, indices))
         for name, tensor in trees.named(outputs, "label" if about.are_labels else "output").items():
             if tensor[0].numel() > _MOST_COLUMNS:
-                raise DataError(f"A table takes {_MOST_COLUMNS:,} numbers for a sample, not {tensor[0].numel():,}. Use .npy.")
+                raise DataError(
+                    f"A table takes {_MOST_COLUMNS:,} numbers for a sample, not {tensor[0].numel():,}. Use .npy."
+                )
             values = grids.as_array(tensor).reshape(len(indices), -1)
             classes = about.classes if "label" not in columns else None
             if classes and about.are_labels and tensor.dim() == 1 and values.max() < len(classes):
@@ -125,7 +127,9 @@ class _Table:
 
     def _write_parquet(self, columns: dict[str, Any]) -> None:
         table = import_extra("pyarrow", "tables").table(columns)
-        self._parquet = self._parquet or import_extra("pyarrow.parquet", "tables").ParquetWriter(self._file, table.schema)
+        self._parquet = self._parquet or import_extra("pyarrow.parquet", "tables").ParquetWriter(
+            self._file, table.schema
+        )
         self._parquet.write_table(table)
 
 
@@ -201,7 +205,9 @@ def writer_for(path: Path, about: About) -> Iterator[_Array | _Table | _FileEach
 
 def _only_tensor(outputs: Any) -> Tensor:
     if len(found := trees.named(outputs, "output")) != 1:
-        raise DataError(f"The model gives {list(found)!r:.200}, and this format holds one. Wrap it in a function that picks.")
+        raise DataError(
+            f"The model gives {list(found)!r:.200}, and this format holds one. Wrap it in a function that picks."
+        )
     return next(iter(found.values()))
 
 

@@ -100,7 +100,7 @@ def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
     """As one batch, or as batches of one if the model gives an item for each sample, as a detector does.
 
     Args:
-        ranks: Of an earlier batch's tensors. A model that squeezes its output loses the batch's dimension for one sample.
+        ranks: Of an earlier batch's tensors. A model that squeezes its output loses a dimension for one sample.
     """
     if not (tensors := trees.tensors_of(outputs)):
         raise TypeError(f"The model gives no tensor, but {outputs!r:.80}.")
@@ -112,7 +112,7 @@ def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
         return [trees.rebuilt(outputs, [t[None] if t.dim() < rank or t.shape[:1] != (1,) else t for t, rank in pairs])]
     if wrong := [name for name, each in trees.named(outputs, "output").items() if each.shape[:1] != (count,)]:
         raise ValueError(
-            f"The model's {wrong[0]!r:.60} has no row for each sample, so batches cannot be joined. Wrap the model in a "
+            f"The model's {wrong[0]!r:.60} has no row for each sample, so batches cannot be joined. Wrap it in a "
             "function that leaves it out, or use batch_size=1."
         )
     return [outputs]
@@ -121,6 +121,8 @@ def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
 def _labels(outputs: Any, predictor: Predictor) -> Tensor:
     scores, axis = trees.tensors_of(outputs)[0], -1 if predictor.has_channels_last else 1
     if scores.dim() < 2 or scores.shape[axis] < 2:
-        raise ValueError("`labels` needs a channel for each class. For a single one, apply your threshold to the scores.")
+        raise ValueError(
+            "`labels` needs a channel for each class. For a single one, apply your threshold to the scores."
+        )
     is_grid = scores.dim() > 2 and scores.shape[axis] <= 256
     return scores.argmax(axis).to(torch.uint8 if is_grid else torch.int64)

@@ -5,25 +5,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
-from outsize.data.errors import check_count
 from outsize.data.moving import moved
 from outsize.memory import private
-from outsize.memory.budget import Budget, budget, checked_device
+from outsize.memory.budget import Budget, budget
 from outsize.nn.keras_models import is_keras
 from outsize.parallel.holdings import Holdings
 from outsize.parallel.member import Means, Member, launched
 from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.split_model import SplitModel
 from outsize.parallel.splitting.units import Layers
-from outsize.parallel.spread import USUAL_TIMEOUT, Spread
+from outsize.parallel.spread import Spread
 from outsize.parallel.talking.seat import Seat
 from outsize.parallel.together import make_equal, weights_and_buffers
-from outsize.training.durations import Duration
 from outsize.training.placing import place_on_gpu
 from outsize.training.validating import evaluating
 from outsize.weights import safetensors_file, state_tree
@@ -32,12 +29,19 @@ _CPU, _OUTPUTS = torch.device("cpu"), "outputs.safetensors"
 
 
 def predict_in_stages(
-    model: Any, inputs: Any, memory: int | str | Budget, batch_size: int | None, device: str | torch.device | None, spread: Spread
+    model: Any,
+    inputs: Any,
+    memory: int | str | Budget,
+    batch_size: int | None,
+    device: str | torch.device | None,
+    spread: Spread,
 ) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"With `stages`, the model is a module, not an object of type {type(model).__name__}.")
     if not isinstance(rows := as_tensor(inputs), Tensor) or not rows.dim() or not len(rows):
-        raise TypeError("With `stages`, `inputs` is a tensor or an array, with one row for each sample and at least one.")
+        raise TypeError(
+            "With `stages`, `inputs` is a tensor or an array, with one row for each sample and at least one."
+        )
     size = batch_size or len(rows)
     seat = spread.seat()
     means = Means.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)

@@ -54,7 +54,9 @@ def timings(predictor: Predictor, inputs: Any, terms: Terms, batch_size: int | N
                 alone = _seconds(predictor.forward, one)
                 together = statistics.median(_seconds(predictor.forward, batch) if size > 1 else alone)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
-        found.append(Timing(f"{device} ({name})", 1e3 * statistics.median(alone), 1e3 * max(alone), size / together, size))
+        found.append(
+            Timing(f"{device} ({name})", 1e3 * statistics.median(alone), 1e3 * max(alone), size / together, size)
+        )
     return found
 
 
