@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     repeats, (own_core, core, *_) = parser.parse_args().repeats, sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [own_core])
-    print("| model | FastAPI, requests a second | outsize serve | ratio |")
+    print("| model | FastAPI, requests a second | --max-batch 1 | outsize serve | over FastAPI |")
     for name, (model, shape) in MODELS.items():
         with tempfile.TemporaryDirectory() as folder_name:
             (folder := Path(folder_name)).joinpath("job.py").write_text(JOB.format(model=model, shape=shape))
@@ -139,10 +139,14 @@ def main() -> None:
                 "-m outsize serve weights.pt --job job.py --port 0 --follow new".split(),
                 torch.rand(1, *shape),
             )
-            with _server(folder, core, "plain.py") as plain, _server(folder, core, *ours) as batching:
-                rates = [(_rate(plain, sample), _rate(batching, sample)) for _ in range(repeats + 1)][1:]
-                theirs, own = map(statistics.median, zip(*rates, strict=True))
-                print(f"| {name} | {theirs:,.0f} | {own:,.0f} | {own / theirs:.1f} |", flush=True)
+            with (
+                _server(folder, core, "plain.py") as plain,
+                _server(folder, core, *ours, "--max-batch=1") as one_by_one,
+                _server(folder, core, *ours) as batching,
+            ):
+                rates = [[_rate(port, sample) for port in (plain, one_by_one, batching)] for _ in range(repeats + 1)]
+                theirs, single, own = map(statistics.median, zip(*rates[1:], strict=True))
+                print(f"| {name} | {theirs:,.0f} | {single:,.0f} | {own:,.0f} | {own / theirs:.1f} |", flush=True)
                 if name == list(MODELS)[-1]:
                     print(asyncio.run(_across_swaps(batching, folder, sample)))
 

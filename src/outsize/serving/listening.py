@@ -55,7 +55,8 @@ def admit(request: Request, token: str) -> None:
 def serving(app: Any, listening: socket.socket) -> Iterator[Callable[[], None]]:
     """Gives what stops it from taking requests, and waits for those under way."""
     limits: dict[str, Any] = {"limit_concurrency": _MOST_CONNECTIONS, "timeout_keep_alive": _IDLE_SECONDS}
-    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none", **limits))
+    unused: dict[str, Any] = dict.fromkeys(["access_log", "proxy_headers", "server_header"], False)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none", **limits | unused))
     thread = threading.Thread(target=server.run, args=[[listening]], name="outsize-server", daemon=True)
     thread.start()
 

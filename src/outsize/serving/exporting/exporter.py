@@ -82,7 +82,7 @@ class Exporter:
             if trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
                 self.example = shapes.resized(self.example, {0: 2})  # The exporters take a size of 1 as fixed.
             if dims is None:
-                dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example)]
+                dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example, self.model)]
             truths, failures = list(self._truths(dims)), []
             for write in self._ways():
                 try:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 
 
@@ -39,7 +40,7 @@ def varied(example: Any) -> Any:
     return trees.map_tensors(vary, example)
 
 
-def free_dims(forward: Callable[[Any], Any], example: Any) -> list[int]:
+def free_dims(forward: Callable[[Any], Any], example: Any, model: Any) -> list[int]:
     """Besides the batch's: those that the model also takes at twice their size, alone or with those of equal size."""
     shape = trees.tensors_of(example)[0].shape
 
@@ -52,6 +53,8 @@ def free_dims(forward: Callable[[Any], Any], example: Any) -> list[int]:
             return False
         return all(each.shape[:1] == shape[:1] for each in trees.tensors_of(outputs)[:1])
 
-    dims = range(1, len(shape))
+    declared = getattr(model, "input_shape", None) if is_keras(model) else None  # It may take others all the same.
+    is_declared = isinstance(declared, tuple) and len(declared) == len(shape)
+    dims = [dim for dim in range(1, len(shape)) if not (declared and is_declared and declared[dim])]
     alike = {dim: [other for other in dims if shape[other] == shape[dim]] for dim in dims}
     return [dim for dim in dims if takes([dim]) or (len(alike[dim]) > 1 and takes(alike[dim]))]

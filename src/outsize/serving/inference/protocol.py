@@ -1,6 +1,5 @@
 """The bodies of the Open Inference Protocol: JSON, with tensors in it or after it."""
 
-import json
 import math
 import struct
 from collections.abc import Mapping
@@ -8,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
-from outsize.training.journal import without_nan
-
 HEADER_LENGTH = "inference-header-content-length"
-LARGEST_JSON, _MOST_DIMENSIONS = 16 * 2**20, 16
+LARGEST_JSON = 16 * 2**20
 DTYPES = {
     "BOOL": "bool",
     **{f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)},
@@ -83,11 +81,9 @@ def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: l
 
 def parse_json(text: bytes) -> dict[str, Any]:
     try:
-        found = json.loads(text)
-    except RecursionError:
-        raise Refusal(f"The JSON is nested too deeply. A tensor has {_MOST_DIMENSIONS} dimensions at most.") from None
+        found = orjson.loads(text)
     except ValueError as error:
-        raise Refusal(f"The body is not JSON: {error!s:.100}.") from None
+        raise Refusal(f"The body is not JSON, or is nested over 1,024 deep: {error!s:.100}.") from None
     if not isinstance(found, dict):
         raise Refusal("The body has to be a JSON object.")
     return found
@@ -108,9 +104,8 @@ def reply(
             blobs.append(b"".join(struct.pack("<I", len(each)) + each for each in texts) if count else array.tobytes())
             entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
         else:
-            is_plain, values = array.dtype.kind != "f" or np.isfinite(array).all(), array.ravel().tolist()
-            entries.append(entry | {"data": values if is_plain else without_nan(values)})
-    text = json.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries}).encode()
+            entries.append(entry | {"data": array.ravel().tolist()})  # What is not finite becomes null.
+    text = orjson.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries})
     if not blobs:
         return text, {"content-type": "application/json"}
     return b"".join([text, *blobs]), {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(text))}

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import importlib.metadata
 import time
 import zlib
@@ -14,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outsize.serving import listening
 from outsize.serving.inference import protocol
@@ -44,7 +46,7 @@ class Routes:
     _requests: int = 0
     _bytes: int = 0
 
-    def app(self) -> Starlette:
+    def app(self) -> ASGIApp:
         self.metrics.waiting.set_function(lambda: self._requests)
         self.batcher.on_done = lambda tasks: tasks[0].waiter.get_loop().call_soon_threadsafe(_wake, tasks)
         models = ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"]
@@ -61,7 +63,15 @@ class Routes:
         ]
         routes += [Route(path, self._guarded(each)) for path, each in gets.items()]
         routes += [Route(f"/v2/health/{kind}", _fine) for kind in ("live", "ready")]  # Probes carry no token.
-        return Starlette(routes=routes, exception_handlers={HTTPException: _http_error})
+        others = Starlette(routes=routes, exception_handlers={HTTPException: _http_error})
+        usual, infer = f"/v2/models/{self.name}/infer", self._counted(self._guarded(self._infer), "infer")
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            """The usual request goes past the routing and the middleware, which take longer than a small model."""
+            is_usual = scope["path"] == usual and scope["method"] == "POST"
+            await (await infer(Request(scope, receive)) if is_usual else others)(scope, receive, send)
+
+        return app
 
     def _guarded(self, handler: Handler) -> Handler:
         async def guarded(request: Request) -> Response:
@@ -69,6 +79,8 @@ class Routes:
                 listening.admit(request, self.token)
                 self._check_model(request)
                 return await handler(request)
+            except HTTPException as error:
+                return await _http_error(request, error)
             except Refusal as refusal:
                 headers = {"Retry-After": "1"} if refusal.status == 429 else None
                 return JSONResponse({"error": ascii(str(refusal))[1:-1].replace("\\'", "'")}, refusal.status, headers)
@@ -76,13 +88,15 @@ class Routes:
         return guarded
 
     def _counted(self, handler: Handler, route: str) -> Handler:
+        counter_for = functools.cache(functools.partial(self.metrics.requests.labels, route))
+
         async def counted(request: Request) -> Response:
             self._requests, request.state.nbytes = self._requests + 1, 0
             try:
                 response = await handler(request)
             finally:
                 self._requests, self._bytes = self._requests - 1, self._bytes - request.state.nbytes
-            self.metrics.requests.labels(route, response.status_code).inc()
+            counter_for(response.status_code).inc()
             return response
 
         return counted

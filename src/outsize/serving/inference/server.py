@@ -1,5 +1,6 @@
 """Putting a server together, and running it until it is told to stop."""
 
+import gc
 import signal
 import socket
 import sys
@@ -70,6 +71,7 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
             print(listening.url_of(listener), flush=True)
             print(f"Serving {options.name!r}, version {predictor.version}. Ctrl-C stops.", file=sys.stderr)
             _stop_on_signals(wind_down, batcher)
+            gc.freeze()  # Or each full collection would walk through all of torch, while requests wait.
             batcher.run()
 
 

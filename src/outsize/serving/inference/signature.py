@@ -29,7 +29,7 @@ class Signature:
         probe = trees.rows(example, [0] * sizer.size_for(example))
         outputs = trees.named(with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output")
         if first.nbytes <= _LARGEST_PROBE:
-            free = shapes.free_dims(predictor.forward, probe)
+            free = shapes.free_dims(predictor.forward, probe, predictor.model)
         else:  # Trying would take long. A size that the model refuses is a 400 all the same.
             free = list(range(1, first.dim() - 1) if predictor.has_channels_last else range(2, first.dim()))
         larger = outputs
