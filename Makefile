@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers zoo gpu
+.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving zoo gpu
 
 demo: .venv/has-demo
 	$(BIN)/python examples/brain_mri.py
@@ -38,6 +38,9 @@ benchmark-processes: .venv/has-benchmark
 
 benchmark-workers: .venv/has-benchmark
 	for name in exchanging averaging feeding; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-serving: .venv/has-benchmark
+	for name in predicting serving; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan
