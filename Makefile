@@ -13,13 +13,15 @@ demo: .venv/has-demo
 
 test: .venv/has-test
 	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
+	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py --ignore tests/memory/test_whatever_people_bring.py
 	$(PYTEST) tests/gpu --stand-in
 
 test-slow: .venv/has-test
 	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m slow tests/memory
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory/test_whatever_people_bring.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -54,5 +56,7 @@ gpu: .venv/has-test .venv/has-benchmark
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+	@# On all cores, where pip takes one. Some packages ship files that do not compile.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
 	touch $@

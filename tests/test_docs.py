@@ -49,6 +49,7 @@ def test_the_brain_example_runs_inside_its_limit_and_draws(tmp_path):
     assert (tmp_path / "runs/brain_mri.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "least_accuracy"),
     [("clothes.py --images 3000 --epochs 1", 60), ("sentences.py --sayings 300 --epochs 3", 75)],
@@ -72,3 +73,24 @@ def test_the_gru_on_spark_tells_late_flights_from_others(tmp_path):
     assert done.returncode == 0, done.stderr
     shares = list(map(float, re.findall(r"([\d.]+)% late", done.stdout)))
     assert (len(shares), shares[-1] > 3 * shares[0]) == (5, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "pattern", "least"),
+    [
+        ("search.py --steps 500 --members 4", r"population +test accuracy ([\d.]+)%", 70),
+        ("copies.py --images 4000 --rounds 2", r"round 2 .* accuracy ([\d.]+)%", 70),
+        ("negatives.py --seconds 15", r"mined .* precision ([\d.]+)%", 90),
+        ("drift.py", r"part 5 .* tilted ([\d.]+)%", 75),
+    ],
+)
+def test_the_examples_of_workers_and_serving_learn(tmp_path, example, pattern, least):
+    script, *options = example.split()
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / script, *options], cwd=tmp_path, capture_output=True, text=True
+    )
+    if "the data is missing" in done.stderr:
+        pytest.skip(done.stderr.splitlines()[-1])
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(pattern, done.stdout)[1]) > least

@@ -76,3 +76,40 @@ def test_planning_for_workers_times_a_group_of_one(gpu):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     job = outsize.Job(model, data, loss=nn.MSELoss(), optimizer=torch.optim.Adam, batch_size=16)
     assert outsize.plan(job, device=gpu, workers=2).scaling.exchanged_bytes == 4 * 28
+
+
+def test_weights_from_the_device_are_exchanged_loaded_and_predict_on_either(gpu, tmp_path):
+    points = torch.randn(60, 8)
+    job = outsize.Job(
+        lambda: nn.Sequential(nn.Linear(8, 400), nn.BatchNorm1d(400), nn.ReLU(), nn.Linear(400, 3)),
+        (points, points[:, :3].argmax(1)),
+        batch_size=20,
+        transform=lambda sample: (2 * sample[0], sample[1]),
+        loss=nn.CrossEntropyLoss(),
+        optimizer=torch.optim.AdamW,
+    )
+    run = outsize.fit(
+        job, steps=3, run_dir=tmp_path / "run", publish_to=tmp_path / "shared", device=gpu, memory="+300MiB"
+    )
+    outsize.Exchange(tmp_path / "shared").latest(on_cpu := job.model().eval())
+    truth = on_cpu(2 * points).detach()
+    for device in (gpu, "cpu"):
+        found = outsize.load(tmp_path / "run", job=job, device=device, memory="+300MiB")(points, memory="+300MiB")
+        torch.testing.assert_close(found, truth, atol=1e-3, rtol=0)
+    assert outsize.compare(run.model.eval(), on_cpu, points, tolerance=1e-2, memory="+300MiB").matches
+    on_cpu[1].eps = 0.1
+    assert outsize.compare(run.model, on_cpu, points, tolerance=1e-3, memory="+300MiB").first_difference == "1"
+
+
+def test_a_population_trains_on_the_device(gpu, tmp_path):
+    def make_job(settings):
+        options = {"loss": nn.MSELoss(), "optimizer": lambda parameters: torch.optim.Adam(parameters, settings["lr"])}
+        return outsize.Job(lambda: nn.Linear(4, 4), (points, points), batch_size=8, validation=0.5, **options)
+
+    def search(device):
+        options = {"members": 2, "steps": 6, "interval": 2, "replace": 0.5, "device": device, "memory": "+300MiB"}
+        return outsize.population(make_job, {"lr": (1e-3, 0.1)}, exchange=tmp_path / str(device), **options)
+
+    points = torch.randn(32, 4)
+    found = search(gpu)
+    assert (found.model.weight.device, found.score) == (gpu, pytest.approx(search("cpu").score, rel=1e-3))

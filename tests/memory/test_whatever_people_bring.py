@@ -224,7 +224,7 @@ def test_a_result_whose_size_depends_on_the_data_is_refused_beforehand(operation
     assert found["few"] == 0
 
 
-@pytest.mark.parametrize("flavour", ["foreach", "fused"])
+@pytest.mark.parametrize("flavour", [pytest.param("foreach", marks=pytest.mark.slow), "fused"])
 def test_a_model_whose_state_alone_exceeds_the_limit(flavour, tmp_path):
     found = fresh_process.run(
         f"""

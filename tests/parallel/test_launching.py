@@ -91,6 +91,7 @@ def test_the_processes_share_the_limit_listen_on_loopback_and_stop_for_ctrl_c(tm
     assert (tmp_path / result["weights_path"]).exists()
 
 
+@pytest.mark.slow
 def test_each_stage_takes_its_share_of_the_memory_and_the_users_own_model_is_trained(tmp_path):
     found = fresh_process.run(
         """

@@ -88,6 +88,7 @@ def test_weights_load_whole_or_as_far_as_they_fit(keras, tmp_path, name):
         load_weights(keras.Sequential([keras.Input((5,)), keras.layers.Dense(6)]), tmp_path / name)
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_the_limit_is_saved_as_keras_inside_it(tmp_path):
     found = fresh_process.run(
         """

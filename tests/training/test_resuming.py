@@ -107,6 +107,7 @@ def test_a_bad_sample_loses_no_step(tmp_path):
     assert [each.name for each in tmp_path.glob("checkpoints/*")] == ["step-000000002"]
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_no_bit(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/survival.py", "--kills", "3", "--steps", "12"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

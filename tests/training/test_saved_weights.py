@@ -41,6 +41,7 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_tensor_larger_than_the_limit_is_saved_inside_it(tmp_path):
     found = fresh_process.run(
         """
