@@ -26,6 +26,7 @@ from outsize import Exchange, fit
 from outsize.cli.job_file import load_job
 from outsize.serving.inference import protocol
 from outsize.serving.learning.examples import Examples
+from outsize.serving.learning.teacher import read_progress
 
 JOB = """
 import time, torch, outsize
@@ -244,10 +245,12 @@ def test_it_learns_a_shift_refuses_wrong_labels_survives_a_kill_and_rolls_back(r
         assert server.process.wait(30) == 0
 
 
-def test_stored_examples_of_version_1_are_read(tmp_path):
-    folder = shutil.copytree(Path(__file__).parents[1] / "frozen/learning-v1", tmp_path / "state")
-    examples = Examples(Exchange(folder).catalog.place)
-    found = sorted(
-        (each["target"].item(), each["input"].tolist()) for part in examples.read([1], 2**20) for each in part
-    )
-    assert found == [(0, [1.0, 2.0]), (1, [3.0, 4.0])]
+def test_a_state_of_version_1_is_read(tmp_path):
+    place = Exchange(
+        shutil.copytree(Path(__file__).parents[1] / "frozen/learning-v1", tmp_path / "state")
+    ).catalog.place
+    found = [
+        (each["target"].item(), each["input"].tolist()) for part in Examples(place).read([1], 2**20) for each in part
+    ]
+    assert sorted(found) == [(0, [1.0, 2.0]), (1, [3.0, 4.0])]
+    assert read_progress(place)["waiting"] == [[1, 1]]

@@ -25,11 +25,13 @@ from outsize.serving.learning.student import Score, Student
 from outsize.serving.predictor import module_of
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange.exchange import Exchange
+from outsize.weights.exchange.place import Place
 from outsize.weights.exchange.versions import Version
 
 FORMAT_VERSION, _PROGRESS = 1, "learning.json"
 _VERSIONS_KEPT, _ROUNDS_KEPT, _LEASE_SECONDS, _SECONDS_AFTER_A_FAILURE = 20, 100, 30, 10
-_SHARE_OF_THE_ROOM = 8
+_SHARE_OF_THE_ROOM, _MOST_WAITING = 8, 4
+Spans = list[list[int]]  # The numbers of the first and the last file of each.
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Teacher:
                 print(f"Waiting for another server to let go of {self._place}.", file=sys.stderr)
                 time.sleep(_LEASE_SECONDS / 6)
                 hold.renew()
-            self._examples, self._progress = Examples(self._place), self._read_progress()
+            self._examples, self._progress = Examples(self._place), read_progress(self._place)
             if not self.weights.latest():
                 self.weights.publish(self._student.model, details={"learned": [], "parent": None, "best": None})
             yield
@@ -112,7 +114,7 @@ class Teacher:
         return self._predictor.version
 
     def status(self) -> dict[str, Any]:
-        counts = {"examples": self._count(self._examples.numbers()), "waiting": self._count(self._after("decided"))}
+        counts = {"examples": self._count(self._examples.numbers()), "waiting": self._count(self._waiting())}
         is_learning = self._is_busy or self._is_due()
         return {
             "model_version": self._predictor.version,
@@ -139,12 +141,13 @@ class Teacher:
                 self._is_busy = False
 
     def _round(self) -> None:
-        numbers, live = self._after("decided"), self.weights.latest(self._student.model)
+        fresh, live = self._untried(), self.weights.latest(self._student.model)
+        spans = [*self._progress["waiting"], [fresh[0], fresh[-1]]]
         assert live
         before: dict[str, Score] = {}
         after: dict[str, Score] = {}
         try:
-            before, after = self._learn(numbers, live)
+            before, after = self._learn(spans, live)
             best = min(before[gate.VALIDATION].value, live.details["best"] or float("inf"))
             verdict, reason = (
                 gate.verdict(before, after, best, self._lessons.tolerance)
@@ -159,19 +162,17 @@ class Teacher:
             if self.weights.latest() != live:  # It was rolled back meanwhile.
                 return
             if verdict == gate.LIVE:
-                learned = [*live.details["learned"], [numbers[0], numbers[-1]]]
+                learned = [*live.details["learned"], *spans]
                 details = {"learned": learned, "parent": live.number, "best": min(best, after[gate.VALIDATION].value)}
                 self.weights.publish(self._student.model, details=details)
                 self.go_live()
             scores = {name: [before[name].value, each.value] for name, each in after.items() if np.isfinite(each.value)}
-            self._note({"files": [numbers[0], numbers[-1]], "verdict": verdict, "reason": reason, "scores": scores})
-        print(f"{self._count(numbers):,} examples are {verdict}: {reason!a}.", file=sys.stderr)
+            self._note({"files": spans[-1], "verdict": verdict, "reason": reason, "scores": scores})
+        print(f"{self._count(fresh):,} examples are {verdict}: {ascii(reason)[1:-1]}.", file=sys.stderr)
 
-    def _learn(self, numbers: list[int], live: Version) -> tuple[dict[str, Score], dict[str, Score]]:
-        spans, most_bytes = live.details["learned"], room.room_bytes() // _SHARE_OF_THE_ROOM
-        earlier = [
-            each for each in self._examples.numbers() if any(a <= each <= b for a, b in spans) and each < numbers[0]
-        ]
+    def _learn(self, spans: Spans, live: Version) -> tuple[dict[str, Score], dict[str, Score]]:
+        numbers, most_bytes = self._within(spans), room.room_bytes() // _SHARE_OF_THE_ROOM
+        earlier = sorted(set(self._within(live.details["learned"])) - set(numbers))
         (new, new_held), (old, old_held) = (
             map(self._samples, self._examples.read(each, most_bytes)) for each in (numbers, earlier)
         )
@@ -191,31 +192,39 @@ class Teacher:
         ]
 
     def _is_due(self) -> bool:
-        return self._count(self._after("tried")) >= self._lessons.every
+        return self._count(self._untried()) >= self._lessons.every
 
-    def _after(self, mark: str) -> list[int]:
-        return [each for each in self._examples.numbers() if each > self._progress[mark]]
+    def _untried(self) -> list[int]:
+        return [each for each in self._examples.numbers() if each > self._progress["tried"]]
+
+    def _waiting(self) -> list[int]:
+        return self._within(self._progress["waiting"]) + self._untried()
+
+    def _within(self, spans: Spans) -> list[int]:
+        return [each for each in self._examples.numbers() if any(first <= each <= last for first, last in spans)]
 
     def _count(self, numbers: list[int]) -> int:
         return sum(self._examples.counts[each] for each in numbers)
 
     def _note(self, round_: dict[str, Any]) -> None:
         last, rounds = round_["files"][1], [*self._progress["rounds"], round_][-_ROUNDS_KEPT:]
-        decided = self._progress["decided"] if round_["verdict"] == gate.WAITING else last
-        progress = {"outsize.learning": FORMAT_VERSION, "tried": last, "decided": decided, "rounds": rounds}
+        waiting = self._progress["waiting"]  # Those are not to blame if the round is set aside.
+        waiting = {gate.LIVE: [], gate.WAITING: [*waiting, round_["files"]][-_MOST_WAITING:]}.get(
+            round_["verdict"], waiting
+        )
+        progress = {"outsize.learning": FORMAT_VERSION, "tried": last, "waiting": waiting, "rounds": rounds}
         self._place.write(_PROGRESS, json.dumps(progress).encode())
         self._progress = progress
         self._metrics.rounds.labels(round_["verdict"]).inc()
 
-    def _read_progress(self) -> dict[str, Any]:
-        found = {"outsize.learning": FORMAT_VERSION, "tried": 0, "decided": 0, "rounds": []}
-        with suppress(FileNotFoundError):
-            try:
-                found = json.loads(self._place.read(_PROGRESS, 2**24))
-            except ValueError:
-                raise ExchangeError(
-                    f"{_PROGRESS} in {self._place} is damaged. Delete it to judge all examples anew."
-                ) from None
-        if found.get("outsize.learning") != FORMAT_VERSION:
-            raise ExchangeError(f"{_PROGRESS} in {self._place} is of another version. Upgrade outsize to read it.")
-        return found
+
+def read_progress(place: Place) -> dict[str, Any]:
+    found = {"outsize.learning": FORMAT_VERSION, "tried": 0, "waiting": [], "rounds": []}
+    with suppress(FileNotFoundError):
+        try:
+            found = json.loads(place.read(_PROGRESS, 2**24))
+        except ValueError:
+            raise ExchangeError(f"{_PROGRESS} in {place} is damaged. Delete it to judge all examples anew.") from None
+    if found.get("outsize.learning") != FORMAT_VERSION:
+        raise ExchangeError(f"{_PROGRESS} in {place} is of another version. Upgrade outsize to read it.")
+    return found
