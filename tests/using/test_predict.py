@@ -6,6 +6,7 @@ from pathlib import Path
 import fresh_process
 import nibabel
 import numpy as np
+import pandas
 import pyarrow.parquet
 import pytest
 import torch
@@ -70,8 +71,42 @@ def test_a_run_gives_its_best_weights_preprocessing_and_classes_and_runs_code_on
     for inputs in (folder / "pets", images, images.numpy(), iter(images)):
         torch.testing.assert_close(predictor(inputs), truth)
     torch.testing.assert_close(predictor(folder / "pets/dog/01.png"), truth[6:7])
-    with pytest.warns(UserWarning, match="Apply it yourself"):
-        load(folder / "run", model=predictor.model)
+    with pytest.warns(UserWarning, match="transform, which is not here"):
+        load(folder / "run", model=predictor.model)(images)
+
+
+def test_an_export_of_a_run_knows_that_it_lacks_the_transform(pets, tmp_path):
+    (folder, truth, images), path = pets, tmp_path / "model.onnx"
+    outsize.export(predictor := load(folder / "run", trust_code=True), None, path)
+    with pytest.warns(UserWarning, match="transform, which is not here"):
+        torch.testing.assert_close(predict(path, 4 * images - 2), truth)
+    torch.testing.assert_close(load(path, job=predictor.job)(folder / "pets"), truth)
+    assert outsize.compare(predictor, path, folder / "pets").matches
+
+
+def test_a_tables_columns_are_taken_by_their_names(tmp_path):
+    frame, model = pandas.DataFrame(np.random.rand(9, 3), columns=list("abc")), nn.Linear(3, 2)
+    frame.assign(y=["no", "yes", "no"] * 3).to_csv(tmp_path / "train.csv", index=False)
+    frame[list("cab")].to_csv(tmp_path / "new.csv", index=False, sep=";")
+    data = outsize.data.open(tmp_path / "train.csv", target="y")
+    fit(Job(model, data, loss=F.cross_entropy, optimizer=torch.optim.Adam), steps=1, run_dir=tmp_path / "run")
+    predictor, truth = load(tmp_path / "run", model=model), model(torch.tensor(frame.to_numpy()).float())
+    for inputs in (tmp_path / "train.csv", tmp_path / "new.csv", frame[list("cba")], frame.to_numpy()):
+        torch.testing.assert_close(predictor(inputs), truth)
+
+
+def test_a_collate_fn_runs_tokens_get_a_label_each_and_the_inputs_stay_as_they_were(tmp_path):
+    def collate(samples):
+        return [torch.stack(column) / 255 for column in zip(*samples, strict=True)]
+
+    model, points, ids = nn.Linear(3, 3), torch.randn(4, 3), torch.randint(9, (3, 5))
+    job = Job(
+        model, list(zip(points, points, strict=True)), collate_fn=collate, loss=F.mse_loss, optimizer=torch.optim.Adam
+    )
+    fit(job, steps=1, run_dir=tmp_path)
+    torch.testing.assert_close(load(tmp_path, job=job)(points), model(points / 255))
+    assert predict(lambda x: F.one_hot(x, 9), ids, labels=True).tolist() == ids.tolist()
+    assert predict(torch.relu_, points).min() == 0 > points.min()
 
 
 def test_the_command_writes_tables_in_which_text_stays_text_and_times_the_devices(pets, tmp_path, monkeypatch):

@@ -49,10 +49,11 @@ class OnnxModel:
         return json.loads(self._session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "{}"))
 
     def example(self) -> Any:
-        """`None` if a size other than the batch's may vary."""
-        if any(None in shape[1:] for shape in self.shapes.values()):
+        """`None` if a size other than the batch's may vary, and the file does not tell a usual one."""
+        shapes = dict(zip(self.shapes, self.card.get("shapes") or self.shapes.values(), strict=True))
+        if any(None in shape[1:] for shape in shapes.values()):
             return None
-        found = {k: torch.from_numpy(np.zeros([1, *v[1:]], self.dtypes[k])) for k, v in self.shapes.items()}
+        found = {name: torch.from_numpy(np.zeros([1, *shape[1:]], self.dtypes[name])) for name, shape in shapes.items()}
         return found if len(found) > 1 else next(iter(found.values()))
 
     def __call__(self, *inputs: Any, **by_name: Tensor) -> Any:

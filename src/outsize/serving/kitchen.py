@@ -5,7 +5,7 @@ import queue
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -97,8 +97,9 @@ class _Waiting:
         self._order, self._first = order, deque[_Request]()
 
     def peek(self) -> _Request:
-        if not self._first:
-            self._first.append(self.new.get())
+        while not self._first:
+            with suppress(queue.Empty):  # A signal may wake another thread, and its handler waits until this one runs.
+                self._first.append(self.new.get(timeout=0.2))
         return self._first[0]
 
     def fail_the_first(self, error: Exception) -> None:

@@ -61,14 +61,12 @@ def load(
         if not (path := Path(path).expanduser()).exists():
             raise WeightsError(f"{path} does not exist. Check the path.")
         if path.suffix in (".onnx", ".pt2"):
-            return _exported(path, named, trust_code=trust_code)
+            return _exported(path, job, named, trust_code=trust_code)
         card = Card.read(path if path.is_dir() else path.parent)
         if job is None and model is None and trust_code and card.job_file:
             job = _job_at(Path(card.job_file))
         if job is None and card.has_transform and model is None:
             raise _needs_code(path, card)
-        if job is None and card.has_transform:
-            warnings.warn("The run's job has a transform, which only `job` can give. Apply it yourself.", stacklevel=2)
         if job is not None:
             own = Card.of(job)
             card = dataclasses.replace(own, classes=card.classes or own.classes, opening=card.opening or own.opening)
@@ -111,12 +109,12 @@ def _placed(model: Any, named: torch.device | None, scope: Budget) -> torch.devi
     return place_on_gpu(model, named, scope.device)
 
 
-def _exported(path: Path, device: torch.device | None, *, trust_code: bool) -> Predictor:
+def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust_code: bool) -> Predictor:
     if path.suffix == ".pt2" and not trust_code:
         raise WeightsError(f"Reading {path} unpickles parts of it, which can run code. If you trust it, say {_TRUST}.")
     model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
-    card = Card(classes=model.card.get("classes"), opening=model.card.get("opening", {}))
-    return Predictor(model, card, device=device if path.suffix == ".pt2" else None)
+    card = Card(**{name: model.card[name] for name in ("classes", "opening", "has_transform") if name in model.card})
+    return Predictor(model, card, job, device=device if path.suffix == ".pt2" else None)
 
 
 def _job_at(file: Path) -> Job:

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -44,6 +45,10 @@ class Predictor:
         self.classes = self.card.classes
         self.preprocessing = Preprocessing(job) if job and self.card.has_transform else None
         self.has_channels_last = bool(self.card.opening.get("channels_last", is_keras(model)))
+        self._spatial = slice(1, -1) if self.has_channels_last else slice(2, None)
+        dtypes = {each.dtype for each in model.parameters()} if isinstance(model, nn.Module) else set()
+        is_onnx_single = isinstance(model, OnnxModel) and set(model.dtypes.values()) == {"float32"}
+        self._is_single = is_onnx_single or (torch.float32 in dtypes and torch.float64 not in dtypes)
 
     def __repr__(self) -> str:
         return f"<Predictor: {type(self.model).__name__}, version {self.version}>"
@@ -70,23 +75,38 @@ class Predictor:
         with nullcontext() if is_fixed else evaluating(self.model), torch.no_grad():
             yield
 
+    def warn_if_unprepared(self) -> None:
+        if self.card.has_transform and not self.preprocessing:
+            advice = "Give the `job` (--job), or apply it to the inputs yourself."
+            warnings.warn(f"The model was trained with a transform, which is not here. {advice}", stacklevel=3)
+
     def prepared(self, inputs: Any) -> Any:
         """What the model itself gets."""
-        return self.preprocessing(inputs, self.device) if self.preprocessing else moved(inputs, self.device)
+        return self._padded(self._transformed(inputs))
 
     def forward(self, inputs: Any) -> Any:
-        """One batch, from the host to the host. Padding is added, and cut off again."""
-        inputs, spatial = self.prepared(inputs), slice(1, -1) if self.has_channels_last else slice(2, None)
+        """One batch, from the host to the host. Padding is cut off again."""
+        outputs, spatial = call(self.model, padded := self._padded(own := self._transformed(inputs))), self._spatial
+
+        def finished(output: Tensor) -> Tensor:
+            is_padded = padded is not own and output.shape[spatial] == padded.shape[spatial]
+            return (
+                output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))] if is_padded else output
+            ).to(_CPU)
+
+        return trees.map_tensors(finished, outputs)
+
+    def _transformed(self, inputs: Any) -> Any:
+        inputs = self.preprocessing(inputs, self.device) if self.preprocessing else moved(inputs, self.device)
+        is_double = isinstance(inputs, Tensor) and inputs.dtype == torch.float64  # As NumPy makes them.
+        return inputs.float() if is_double and self._is_single else inputs
+
+    def _padded(self, inputs: Any) -> Any:
         multiple = self.card.opening.get("pad") if isinstance(inputs, Tensor) else None
-        if not multiple or not any(size % multiple for size in inputs.shape[spatial]):
-            return trees.map_tensors(lambda each: each.to(_CPU), call(self.model, inputs))
-        own, ends = inputs.shape[spatial], [0, 0] * self.has_channels_last
-        inputs = F.pad(inputs, ends + [each for size in reversed(own) for each in (0, -size % multiple)])
-        inside = (slice(None),) * spatial.start + tuple(map(slice, own))
-        return trees.map_tensors(
-            lambda each: (each[inside] if each.shape[spatial] == inputs.shape[spatial] else each).to(_CPU),
-            call(self.model, inputs),
-        )
+        if not multiple or not any(size % multiple for size in inputs.shape[self._spatial]):
+            return inputs
+        ends = [each for size in reversed(inputs.shape[self._spatial]) for each in (0, -size % multiple)]
+        return F.pad(inputs, [0, 0] * self.has_channels_last + ends)
 
 
 def call(model: Any, inputs: Any) -> Any:

@@ -34,7 +34,10 @@ class Card:
             return Card(job.file)
         settings = job.loading[1] or job.loading[0]
         is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
-        records, has_transform = settings.samples.records, bool(settings.transform) or not is_idle
+        records, has_transform = (
+            settings.samples.records,
+            bool(settings.transform or settings.collate_fn) or not is_idle,
+        )
         classes = getattr(job.loading[0].samples.source, "classes", None)
         names = list(map(str, classes)) if isinstance(classes, list | tuple) else None
         return Card(job.file, names, _opening(records) if records else {}, has_transform)
@@ -61,4 +64,5 @@ class Card:
 def _opening(records: Records) -> dict[str, Any]:
     options = {name: getattr(records.shaping, name) for name in _SHAPING} if records.shaping else {}
     options |= {"pad": records.padding.multiple} if records.padding else {}
-    return options | ({"input": fields} if records.picker and (fields := records.picker.roles.get("input")) else {})
+    roles = records.picker.roles if records.picker else getattr(records.reader, "roles", {})  # A table may pick itself.
+    return options | ({"input": roles["input"]} if "input" in roles else {})

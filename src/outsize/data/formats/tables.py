@@ -133,9 +133,9 @@ class Numbers(Table):
 
     def __init__(self, table: Table) -> None:
         vars(self).update(vars(table))
-        self._roles, self.picks = table.picks.roles, Picks()
+        self.roles, self.picks = table.picks.roles, Picks()
         layout = []
-        for role, columns in self._roles.items():
+        for role, columns in self.roles.items():
             is_scalar = isinstance(columns, str) and role != "input"
             is_whole = is_scalar and role == "target" and not pa.types.is_floating(self._schema.field(columns).type)
             layout.append((role, "i8" if is_whole else "f4", () if is_scalar else (len(_listed(columns)),)))
@@ -163,16 +163,16 @@ class Numbers(Table):
             at = rows["gap"].nonzero()[0][0]
             column = self._columns[rows["gap"][at] - 1]
             or_class = ", or one that is not among `classes`" * (
-                column == self._roles.get("target") and bool(self.classes)
+                column == self.roles.get("target") and bool(self.classes)
             )
             raise DataError(
                 f"{self.locate(int(indices[at]))} has no value in the column {column!r:.60}{or_class}. Fill it in."
             )
-        return {role: rows[role].copy() for role in self._roles}
+        return {role: rows[role].copy() for role in self.roles}
 
     def _turned(self, batch: Any) -> NDArray[Any]:
         rows, numbers = np.zeros(len(batch), self._layout), {column: at for at, column in enumerate(self._columns, 1)}
-        for role, columns in self._roles.items():
+        for role, columns in self.roles.items():
             for at, name in enumerate(_listed(columns)):
                 column = batch[name]
                 if _is_text(column.type):

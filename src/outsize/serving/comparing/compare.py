@@ -118,6 +118,7 @@ def compare(
         given = {"a": a, "b": b}
         model = next((each for each in (model, a, b) if isinstance(each, nn.Module)), None)
         opened = {name: _opened(each, model, scope, trust_code) for name, each in given.items()}
+        _share_preprocessing([each for each in opened.values() if isinstance(each, Predictor)])
         sides = {name: each if isinstance(each, Dump) else side_of(each) for name, each in opened.items()}
         dumps = [each for each in sides.values() if isinstance(each, Dump)]
         if isinstance(inputs, str | os.PathLike) and Path(inputs).suffix == ".npy":
@@ -130,9 +131,15 @@ def compare(
         )
 
 
+def _share_preprocessing(predictors: list[Predictor]) -> None:
+    """An export of a run lacks the transforms that the run has."""
+    for lacking in (each for each in predictors if each.card.has_transform and not each.preprocessing):
+        lacking.preprocessing = next(filter(None, (each.preprocessing for each in predictors)), None)
+
+
 def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bool) -> Predictor | Dump:
     if not isinstance(given, str | os.PathLike):
-        return predictor_for(given, None, scope)
+        return copy.copy(predictor_for(given, None, scope))
     if (path := Path(given).expanduser()).suffix == ".npz":
         return Dump(path)
     is_bare = path.suffix not in (".onnx", ".pt2", ".keras") and not (trust_code and path.is_dir())

@@ -55,6 +55,8 @@ def export(
     module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
     card = {
         "classes": predictor.classes,
+        "has_transform": predictor.card.has_transform,
+        "shapes": [list(each.shape) for each in trees.tensors_of(example)],
         "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening,
     }
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,8 @@ from outsize.serving.predictor import Predictor
 
 # Clients that were answered together come back together, and are worth a short wait.
 _LONGEST_WAIT_SECONDS = 0.002
+# A signal may wake another thread, and its handler then waits until this one runs.
+_SECONDS_BETWEEN_SIGNALS = 0.2
 
 
 @dataclass(eq=False)
@@ -86,7 +88,7 @@ class Batcher:
     def _next_tasks(self) -> list[Task]:
         with self._changed:
             self._wanted = 1
-            self._changed.wait_for(lambda: self._tasks or self._errands)
+            self._changed.wait_for(lambda: self._tasks or self._errands, _SECONDS_BETWEEN_SIGNALS)
             if not self._tasks:
                 return []
             self._wanted = self._expected

@@ -62,9 +62,17 @@ class FromExchange:
         return str(mark.number)
 
 
-def origin_at(url: str) -> Origin:
-    is_run = "://" not in url and any(Path(url, name).exists() for name in ("checkpoints", "run.json", "log.jsonl"))
-    return FromRun(Path(url)) if is_run else FromExchange(Exchange(url))
+class FromEither:
+    """A folder that is still empty may become either."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._exchange = url, FromExchange(Exchange(url))
+
+    def newest(self) -> object | None:
+        return self._exchange.newest() or (None if "://" in self._url else FromRun(Path(self._url)).newest())
+
+    def fetch(self, mark: object, path: Path) -> str:
+        return (self._exchange if isinstance(mark, Version) else FromRun(Path(self._url))).fetch(mark, path)
 
 
 class Follower:
@@ -78,7 +86,9 @@ class Follower:
     def catch_up(self, *, is_serving: bool = True) -> None:
         """Weights that are damaged, do not fit or are not finite are passed over."""
         with self._lock, self._telling():
-            if (mark := self._origin.newest()) is None or mark == self._mark:
+            if (mark := self._origin.newest()) is None:
+                raise WeightsError("There are no weights to follow yet.")
+            if mark == self._mark:
                 return
             with suppress(FileNotFoundError):  # It was pruned just now, so there is a newer one.
                 try:
@@ -110,7 +120,7 @@ class Follower:
     def _telling(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, WeightsError) as error:
+        except Exception as error:  # Whatever it is, the next weights may be sound.
             if str(error) != self._said:
                 self._said = str(error)
                 print(f"Version {self._batcher.predictor.version} stays live. {error}", file=sys.stderr)

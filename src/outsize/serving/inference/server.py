@@ -16,7 +16,7 @@ from outsize.memory.sizes import GIB
 from outsize.memory.tenants import Tenant, tenants
 from outsize.serving import listening
 from outsize.serving.inference.batching import Batcher
-from outsize.serving.inference.following import Follower, FromExchange, origin_at
+from outsize.serving.inference.following import Follower, FromEither, FromExchange
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.routes import Routes
 from outsize.serving.inference.signature import Signature
@@ -43,6 +43,7 @@ class Options:
 def serve(predictor: Predictor, example: Any, options: Options, listener: socket.socket, scope: Budget) -> None:
     """In the main thread, inside the budget. After Ctrl-C or SIGTERM, the requests under way are still answered."""
     metrics, sizer = Metrics(), Sizer(scope, options.max_batch)
+    predictor.warn_if_unprepared()
     max_body = _reserve_for_bodies(options.max_body)
     with predictor.evaluating():
         batcher = Batcher(predictor, Signature.of(predictor, example, sizer), sizer, metrics)
@@ -56,7 +57,7 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
         if (
             origin := FromExchange(teacher.weights)
             if teacher
-            else origin_at(options.follow)
+            else FromEither(options.follow)
             if options.follow
             else None
         ):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import sys
 import threading
 import time
@@ -135,7 +136,7 @@ class Teacher:
                 self._is_busy = True
                 try:
                     self._round()
-                except (OSError, MemoryError) as error:  # That is not the examples' fault.
+                except Exception as error:  # That is not the examples' fault.
                     print(f"Learning has to wait. {error}", file=sys.stderr)
                     time.sleep(_SECONDS_AFTER_A_FAILURE)
                 self._is_busy = False
@@ -148,7 +149,9 @@ class Teacher:
         after: dict[str, Score] = {}
         try:
             before, after = self._learn(spans, live)
-            best = min(before[gate.VALIDATION].value, live.details["best"] or float("inf"))
+            best = min(
+                before[gate.VALIDATION].value, math.inf if live.details["best"] is None else live.details["best"]
+            )
             verdict, reason = (
                 gate.verdict(before, after, best, self._lessons.tolerance)
                 if gate.NEW in before

@@ -61,9 +61,12 @@ class Inputs:
         self.records = given if isinstance(given, Records) else None
 
     def chunks(self) -> Generator[Chunk, None, None]:
-        given = self._given
+        given: Any = self._given
         if hasattr(given, "to_numpy"):
-            given = given.to_numpy(np.float32)
+            columns = self._opening.get("input") if hasattr(given, "columns") else None
+            given = (given[[columns] if isinstance(columns, str) else columns] if columns else given).to_numpy(
+                np.float32
+            )
         parts = given.values() if isinstance(given, Mapping) else given if type(given) is tuple else [given]
         if all(isinstance(each, Tensor | np.ndarray) for each in parts):
             yield from _of_arrays(given)
@@ -134,4 +137,6 @@ class Batcher:
             parts.append(chunk[:size])
             self._held, size = chunk[size:] or None, size - len(parts[-1])
         affines = list(itertools.chain.from_iterable(each.affines for each in parts))
-        return Chunk(trees.joined([each.inputs for each in parts]), affines)
+        inputs = trees.joined([each.inputs for each in parts])
+        # A model may work in place, and one part is a view of the caller's data.
+        return Chunk(trees.map_tensors(torch.clone, inputs) if len(parts) == 1 else inputs, affines)

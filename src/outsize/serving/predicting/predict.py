@@ -68,6 +68,7 @@ def predict(
     path, named = None if out is None else checked_out(out), None if device is None else checked_device(device)
     with memory if isinstance(memory, Budget) else Terms(memory, device=named).budget() as scope:
         predictor = predictor_for(model, named, scope, trust_code=trust_code)
+        predictor.warn_if_unprepared()
         source, count = Inputs(inputs, predictor.card.opening), 0
         about = About(source.records, predictor.classes, predictor.has_channels_last, labels)
         with (
@@ -75,8 +76,11 @@ def predict(
             predictor.evaluating(),
             closing(source.chunks()) as chunks,
         ):
-            for outputs, affines in _batches(predictor, Batcher(chunks), Sizer(scope, batch_size)):
-                sink.add(count, _labels(outputs, predictor) if labels else outputs, affines)
+            first = (batcher := Batcher(chunks)).peek()
+            is_of_tokens = bool(first and trees.tensors_of(first.inputs)[0].dtype in (torch.int64, torch.int32))
+            axis, first = -1 if predictor.has_channels_last or is_of_tokens else 1, None
+            for outputs, affines in _batches(predictor, batcher, Sizer(scope, batch_size)):
+                sink.add(count, _labels(outputs, axis) if labels else outputs, affines)
                 count += len(affines)
                 del outputs
             if not count:
@@ -118,8 +122,8 @@ def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
     return [outputs]
 
 
-def _labels(outputs: Any, predictor: Predictor) -> Tensor:
-    scores, axis = trees.tensors_of(outputs)[0], -1 if predictor.has_channels_last else 1
+def _labels(outputs: Any, axis: int) -> Tensor:
+    scores = trees.tensors_of(outputs)[0]
     if scores.dim() < 2 or scores.shape[axis] < 2:
         raise ValueError(
             "`labels` needs a channel for each class. For a single one, apply your threshold to the scores."
