@@ -29,13 +29,15 @@ from outsize.serving.learning.examples import Examples
 from outsize.serving.learning.teacher import read_progress
 
 JOB = """
-import time, torch, outsize
+import os, time, torch, outsize
 from torch import nn
 
 class Model(nn.Sequential):
     def forward(self, x):
-        if x.max() > 1000:
-            time.sleep(1) if x.max() < 2000 else 1 / 0
+        if x.max() > 2000:
+            raise ZeroDivisionError
+        while x.max() > 1000 and not os.path.exists(__file__ + ".go"):
+            time.sleep(0.01)
         return super().forward(x)
 
 points = torch.randn(2000, 4, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 1, 0, 0])
@@ -170,7 +172,7 @@ def test_each_reply_is_of_the_version_that_it_names(server, run):
     ) == (4, True)
 
 
-def test_bad_requests_are_told_what_was_expected(server):
+def test_bad_requests_are_told_what_was_expected(server, run):
     point = [[1.0, 2, 3, 4]]
     for body, headers, status, message in [
         (request([[1.0, 2]]), {}, 400, "shape [-1, 4], and got 'FP32' and [1, 2]"),
@@ -187,11 +189,14 @@ def test_bad_requests_are_told_what_was_expected(server):
     ]:
         found, reply = server.call(INFER, body, **headers)
         assert (found, message in reply["error"], "\x1b" in reply["error"]) == (status, True, False), reply
-    with ThreadPoolExecutor(31) as pool:
-        slow = pool.submit(server.call, INFER, request([[1500.0] * 4]))
-        server.until("/metrics", lambda text: "outsize_waiting_requests 1.0" in text)
-        statuses = list(pool.map(lambda at: server.call(INFER, request([[3000.0 * (at == 0)] * 4]))[0], range(30)))
-    assert (slow.result()[0], statuses.count(400), 429 in statuses, statuses.count(200) >= 18) == (200, 1, True, True)
+    with ThreadPoolExecutor(20) as pool:
+        waiting = []
+        for value in [1500.0, 3000.0, *[0.0] * 18]:  # The first holds the model up, and the second fails in a batch.
+            waiting.append(pool.submit(server.call, INFER, request([[value] * 4])))
+            server.until("/metrics", lambda text: f"outsize_waiting_requests {len(waiting)}.0" in text)
+        refused = server.call(INFER, request(point))[0]
+        run.weights_path.parent.with_name("job.py.go").touch()
+    assert (refused, [each.result()[0] for each in waiting]) == (429, [200, 400, *[200] * 18])
 
 
 JSON = st.recursive(

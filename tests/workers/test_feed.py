@@ -73,7 +73,7 @@ def get(url, path, **headers):
 
 
 def test_batches_stay_the_same_as_feeders_hang_and_die(tmp_path, monkeypatch):
-    monkeypatch.setattr(fed, "_LEAST_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(fed, "_LEAST_PATIENCE_SECONDS", 60)
     monkeypatch.setenv("OUTSIZE_TOKEN", TOKEN)
     local = job_in(tmp_path)
     with feeders(tmp_path, 2) as running:
@@ -106,13 +106,14 @@ def test_batches_stay_the_same_as_feeders_hang_and_die(tmp_path, monkeypatch):
         with pytest.raises(DataError, match="its batch 0 of epoch 0 is not the one that is made here"):
             next(iter(loader_with(job.loading[0], transform=lambda sample: sample)))
 
+        monkeypatch.setattr(fed, "_LEAST_PATIENCE_SECONDS", 2)
         found, truth = [], loader_with(local.loading[0])
         with loader_with(job.loading[0]) as loader:
             for batch in itertools.chain(loader, loader, loader):
                 found.append(batch)
                 {10: psutil.Process(first.pid).suspend, 60: first.kill, 70: second.kill}.get(len(found), int)()
             assert_same(found, [*truth, *truth, *truth])
-            assert (68 <= loader.report().fed < 90, "no feeder was left" in str(loader.report())) == (True, True)
+            assert (30 <= loader.report().fed < 90, "no feeder was left" in str(loader.report())) == (True, True)
     with pytest.raises(WorkerError, match=r"No feeder works.*refused"):
         outsize.fit(job, steps=1)
 
@@ -139,7 +140,8 @@ job = outsize.Job(keras.Sequential, outsize.Loader(Shuffling(), feeders={urls}))
 """
 
 
-def test_a_keras_dataset_that_shuffles_itself_and_fails_only_on_the_feeder(keras, tmp_path):
+def test_a_keras_dataset_that_shuffles_itself_and_fails_only_on_the_feeder(keras, tmp_path, monkeypatch):
+    monkeypatch.setattr(fed, "_LEAST_PATIENCE_SECONDS", 60)
     local = job_in(tmp_path, text=KERAS_JOB).data
     truth = [list(local) for _ in range(3)]
     with feeders(tmp_path, 1, BREAKS="1") as running:

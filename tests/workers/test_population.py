@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import os
 import random
@@ -113,8 +114,9 @@ def test_a_worker_is_killed_in_a_round_and_the_other_does_its_work(tmp_path):
     def job_that_kills(settings, data=(X, Y), mark=tmp_path / "killed", exchange=tmp_path):
         def loss(output, target):
             if os.environ.get("RANK") and any(exchange.glob("versions/*2-*.json")) and not mark.exists():
-                mark.touch(exist_ok=False)
-                os.kill(os.getpid(), signal.SIGKILL)
+                with contextlib.suppress(FileExistsError):
+                    mark.touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.SIGKILL)
             return F.mse_loss(output, target)
 
         return Job(

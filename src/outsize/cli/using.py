@@ -64,7 +64,12 @@ def predict(
         result = {"samples": count, "out": out, "report": dataclasses.asdict(scope.report())}
         print(json.dumps(list(map(dataclasses.asdict, found)) if benchmark else result))
     else:
-        print(*found if benchmark else [f"{'predicted':<12} {count:,} samples, into {out}", scope.report()], sep="\n")
+        print(
+            *found
+            if benchmark
+            else [f"{'predicted':<12} {count:,} sample{'s' * (count != 1)}, into {out}", scope.report()],
+            sep="\n",
+        )
 
 
 def export(
