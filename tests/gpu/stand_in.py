@@ -69,7 +69,7 @@ class Allocation:
 
 class Stream:
     def __init__(self, device=None):
-        self.copies, self.kernels_awaited = [], 0
+        self.copies, self.kernels_awaited, self._copying = [], 0, threading.RLock()
         state.side_streams.add(self)
 
     def wait_stream(self, other):
@@ -77,9 +77,10 @@ class Stream:
         self.kernels_awaited = state.kernels_queued
 
     def synchronize(self):
-        while self.copies:
-            target, source = self.copies.pop(0)
-            target.copy_(source)
+        with self._copying:  # Another thread may be in the middle of the last copy, and that has to be waited for too.
+            while self.copies:
+                target, source = self.copies.pop(0)
+                target.copy_(source)
         state.kernels_awaited = max(state.kernels_awaited, self.kernels_awaited)
 
 
