@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outsize import data
+    from outsize import kernel as kernel
     from outsize import spark as spark
     from outsize.data.loading.loader import Loader
     from outsize.memory.budget import budget
@@ -112,7 +113,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "spark"):
+    if name in ("data", "kernel", "spark"):
         return importlib.import_module(f"outsize.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'outsize' has no attribute {name!r}")

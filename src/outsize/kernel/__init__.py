@@ -1,0 +1,13 @@
+"""Kernel methods on millions of rows, as scikit-learn estimators. None holds a matrix with a row for each sample."""
+
+try:
+    import sklearn as _  # noqa: F401
+except ImportError:
+    raise ImportError('Kernel methods need scikit-learn: pip install "outsize[kernel]"') from None
+
+from outsize.kernel.kmeans import KernelKMeans
+from outsize.kernel.nystroem import Nystroem
+from outsize.kernel.regressor import KernelRegressor
+from outsize.kernel.saving import load
+
+__all__ = ["KernelKMeans", "KernelRegressor", "Nystroem", "load"]

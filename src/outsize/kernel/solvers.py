@@ -1,0 +1,88 @@
+"""Fitting weights to features, by passes over the rows. Each gives the weights, its iterations, and if it converged."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.kernel.features import Features
+from outsize.kernel.workspace import Workspace
+
+Solution = tuple[Tensor, int, bool]
+_NARROWING, _NARROWEST, _HALVINGS = 0.3, 1e-5, 30
+
+
+def least_squares(
+    features: Features,
+    targets: Tensor,
+    row_weights: Tensor,
+    alpha: float,
+    limits: tuple[int, float],
+    generator: np.random.RandomState,
+    work: Workspace,
+) -> Solution:
+    """Preconditioned conjugate gradients, for all targets at once, until the objective can fall by `tol` at most."""
+    (most_iterations, tolerance), solve = limits, features.preconditioner(row_weights, alpha, generator)
+    residual = features.transposed_times(lambda span, _: row_weights[span] * targets[span], targets.shape[1])
+    weights, direction = torch.zeros_like(residual), solve(residual)
+    objective, left = (row_weights * targets.square()).sum(0), (residual * direction).sum(0)
+    floor = 1e-12 * objective  # Where the fit is perfect, only rounding is left.
+    for iteration in range(1, most_iterations + 1):
+        product = features.gram_times(direction, row_weights) + alpha * features.is_penalised * direction
+        step = _ratio(left, (direction * product).sum(0))
+        weights, residual, objective = weights + step * direction, residual - step * product, objective - step * left
+        before, left = left, (residual * (solved := solve(residual))).sum(0)
+        direction = solved + _ratio(left, before) * direction
+        work.tell(f"iteration {iteration}  objective {float(objective.sum()):.6g}")
+        if (left <= tolerance * objective.maximum(floor)).all():
+            return weights, iteration, True
+    return weights, most_iterations, False
+
+
+def epsilon_insensitive(
+    features: Features,
+    target: Tensor,
+    costs: Tensor,
+    epsilon: float,
+    limits: tuple[int, float],
+    generator: np.random.RandomState,
+    work: Workspace,
+) -> Solution:
+    """SVR's objective for one target, by the method of multipliers, until the duality gap is within `tol` of it.
+
+    The loss's two corners are rounded over a `width` that narrows. Each iteration is a Newton step, whose curvature
+    comes from the rows at the corners.
+    """
+
+    def slopes_at(errors: Tensor) -> Tensor:
+        shifted = errors + width * multipliers
+        return shifted.sign() * ((shifted.abs() - epsilon) / width).clamp_(0, 1)
+
+    (most_iterations, tolerance), is_penalised = limits, features.is_penalised
+    weights, errors, multipliers = torch.zeros_like(is_penalised), target.clone(), torch.zeros_like(target)
+    width = widest = float(target.abs().mean() + target.std(correction=0)) or 1.0
+    for iteration in range(1, most_iterations + 1):
+        pulls = costs * (slopes := slopes_at(errors))
+        descent = features.transposed_times(lambda span, _, pulls=pulls: pulls[span], 1) - is_penalised * weights  # type: ignore[misc]
+        curvatures = costs * ((slopes != 0) & (slopes.abs() < 1)) / width
+        direction = features.preconditioner(curvatures, 1.0, generator)(descent)
+        changes, decrement = features.times(direction), float((descent * direction).sum())
+        low, high = 0.0, 2.0
+        for _ in range(_HALVINGS):  # The derivative along the line rises, and needs no pass.
+            middle = (low + high) / 2
+            rise = (is_penalised * (weights + middle * direction) * direction).sum()
+            is_short = rise < (costs * slopes_at(errors - middle * changes) * changes).sum()
+            low, high = (middle, high) if is_short else (low, middle)
+        weights, errors = weights + low * direction, errors - low * changes
+        slopes, losses = slopes_at(errors), (errors.abs() - epsilon).clamp_(min=0)
+        objective = float((costs * losses).sum() + (is_penalised * weights.square()).sum() / 2)
+        gap = float((costs * (losses - slopes * errors + epsilon * slopes.abs())).sum())
+        work.tell(f"iteration {iteration}  objective {objective:.6g}")
+        if gap + decrement <= tolerance * objective:
+            return weights, iteration, True
+        if decrement <= 2 * gap:
+            multipliers, width = slopes, max(_NARROWING * width, _NARROWEST * widest)
+    return weights, most_iterations, False
+
+
+def _ratio(above: Tensor, below: Tensor) -> Tensor:
+    return torch.where(below > 0, above / below, 0)

@@ -1,0 +1,73 @@
+"""Where a kernel method works: on a device, inside a limit, a block at a time, and telling how far it is."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from outsize.kernel.kernels import Against
+from outsize.kernel.rows import Rows
+from outsize.memory import private, room
+from outsize.memory.budget import Budget, budget, checked_device
+from outsize.memory.errors import BudgetError
+from outsize.memory.sizes import MIB, format_size
+
+# On a CPU, a block that stays in the cache is the fastest.
+_BLOCK_BYTES = {"cpu": 4 * MIB}
+_LARGE_BLOCK_BYTES, _BLOCKS_AT_ONCE, _LEAST_ROWS, _SECONDS_BETWEEN_LINES = 256 * MIB, 8, 16, 10
+
+
+class Workspace:
+    def __init__(self, name: str, scope: Budget, device: torch.device) -> None:
+        self._name, self._scope, self.device, self._stage = name, scope, device, ""
+        self._block_bytes, self._next_line = (
+            _BLOCK_BYTES.get(device.type, _LARGE_BLOCK_BYTES),
+            time.monotonic() + _SECONDS_BETWEEN_LINES,
+        )
+
+    def require(self, nbytes: int, purpose: str, advice: str = ", or lower `n_components`") -> None:
+        """Room for that on the device, and for the blocks beside it."""
+        if self.device.type == "cpu":
+            room.require_room(nbytes + _BLOCKS_AT_ONCE * self._block_bytes, purpose, advice)
+            room.make_room(nbytes + _BLOCKS_AT_ONCE * self._block_bytes)
+        elif (free := self._scope.limit_bytes - self._scope.held_bytes() - nbytes) < _BLOCKS_AT_ONCE * MIB:
+            needed = self._scope.limit_bytes - free + _BLOCKS_AT_ONCE * MIB
+            raise BudgetError(
+                f'{purpose} needs {format_size(nbytes)}. Raise the limit to "{-(-needed // MIB)}MiB"{advice}.', needed
+            )
+        else:
+            self._block_bytes = min(self._block_bytes, free // _BLOCKS_AT_ONCE)
+
+    def blocks(self, rows: Rows, against: Against, width: int = 0) -> Iterator[tuple[slice, Tensor]]:
+        """Each part of the kernel matrix. `width` is that of anything wider that is made of it."""
+        widest = max(len(against), width, 2 * rows.columns)
+        for span, block in rows.blocks(max(_LEAST_ROWS, self._block_bytes // (widest * against.dtype.itemsize))):
+            yield span, against(block)
+            self._show(f"{span.stop / len(rows):.0%} of a pass")
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float64, device=self.device)
+
+    def tell(self, stage: str) -> None:
+        self._stage = stage
+        self._show("")
+
+    def _show(self, detail: str) -> None:
+        if (now := time.monotonic()) >= self._next_line:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            print("  ".join(filter(None, [self._name, self._stage, detail])), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def workspace(name: str, memory: int | str, device: str | None) -> Iterator[Workspace]:
+    """All sizes are known beforehand, so the engine need not watch each operation."""
+    named = checked_device(device or "cpu")
+    with (
+        budget(memory, device=named) as scope,
+        private.without_modes() if named.type in ("cpu", "cuda") else nullcontext(),
+        torch.no_grad(),
+    ):
+        yield Workspace(name, scope, named)
