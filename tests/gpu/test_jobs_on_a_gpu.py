@@ -113,3 +113,16 @@ def test_a_population_trains_on_the_device(gpu, tmp_path):
     points = torch.randn(32, 4)
     found = search(gpu)
     assert (found.model.weight.device, found.score) == (gpu, pytest.approx(search("cpu").score, rel=1e-3))
+
+
+def test_kernel_methods_give_on_the_device_what_they_give_on_the_cpu(gpu):
+    points = torch.randn(300, 4, dtype=torch.float64).numpy()
+
+    def results(device):
+        options = {"n_components": 20, "random_state": 0, "device": str(device), "memory": "+300MiB"}
+        losses = ("squared_error", "epsilon_insensitive")
+        fits = [outsize.kernel.KernelRegressor(loss=each, **options).fit(points, points[:, 0]) for each in losses]
+        features = outsize.kernel.Nystroem(landmarks="kernel_kmeans", **options).fit_transform(points)
+        return [features, *(each.predict(points) for each in fits)]
+
+    torch.testing.assert_close(results(gpu), results("cpu"), atol=1e-3, rtol=0)

@@ -5,7 +5,7 @@ import os
 from contextlib import AbstractContextManager
 from numbers import Integral, Real
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from sklearn.base import BaseEstimator
 from sklearn.metrics.pairwise import kernel_metrics
