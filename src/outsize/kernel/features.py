@@ -23,7 +23,7 @@ class Features:
     def __init__(self, rows: Rows, kernel: Kernel, landmarks: Array, work: Workspace, *, has_intercept: bool) -> None:
         self._rows, self._work, self._constant = rows, work, float(has_intercept)
         self._against = kernel.against(landmarks, work.device, rows.dtype)
-        rounding = torch.finfo(self._against.dtype).eps / (8 if self._against.dtype == torch.float32 else 1)
+        rounding = torch.finfo(self._against.dtype).eps / (256 if self._against.dtype == torch.float32 else 1)
         self._root = root_of(kernel.against(landmarks, work.device)(landmarks), rounding)
         self.is_penalised = torch.cat([work.zeros(len(landmarks), 1) + 1, work.zeros(1, 1)])
 
