@@ -30,6 +30,7 @@ def _pipeline(count: int) -> str:
     hidden = generator.standard_normal((count + 10_000, 5), np.float32)
     points = np.tanh(hidden @ mixing)
     target = np.sin(2 * hidden[:, 0]) + hidden[:, 1] * hidden[:, 2] / 2 + generator.normal(0, 0.1, len(hidden))
+    del hidden
     options: dict[str, Any] = {"n_components": LANDMARKS, "landmarks": "kernel_kmeans", "gamma": 0.2, "random_state": 0}
     model, started = KernelRegressor(loss="epsilon_insensitive", memory="1GiB", **options), time.perf_counter()
     model.fit(points[:count], target[:count])

@@ -10,7 +10,7 @@ from outsize.kernel.kernels import Kernel, root_of
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 
-_ROWS_PER_LANDMARK, _LEAST_ROWS = 6, 4096
+_LEAST_ROWS = 4096
 
 
 class Features:
@@ -23,7 +23,7 @@ class Features:
     def __init__(self, rows: Rows, kernel: Kernel, landmarks: Array, work: Workspace, *, has_intercept: bool) -> None:
         self._rows, self._work, self._constant = rows, work, float(has_intercept)
         self._against = kernel.against(landmarks, work.device, rows.dtype)
-        rounding = torch.finfo(self._against.dtype).eps / (256 if self._against.dtype == torch.float32 else 1)
+        rounding = torch.finfo(self._against.dtype).eps / (64 if self._against.dtype == torch.float32 else 1)
         self._root = root_of(kernel.against(landmarks, work.device)(landmarks), rounding)
         self.is_penalised = torch.cat([work.zeros(len(landmarks), 1) + 1, work.zeros(1, 1)])
 
@@ -58,7 +58,7 @@ class Features:
         )
 
     def preconditioner(
-        self, row_weights: Tensor, penalty: float, generator: np.random.RandomState
+        self, row_weights: Tensor, penalty: float, rows_per_landmark: int, generator: np.random.RandomState
     ) -> Callable[[Tensor], Tensor]:
         """It inverts the weighted Gram matrix plus the penalty, as a sample of the rows tells that.
 
@@ -66,8 +66,8 @@ class Features:
         were not drawn uniformly, and saves many passes.
         """
         shares, size = row_weights[:, 0].cpu().numpy(), len(self._root)
-        chances = np.minimum(1, shares * max(_LEAST_ROWS, _ROWS_PER_LANDMARK * size) / (shares.sum() or 1))
-        if np.count_nonzero(shares) <= max(_LEAST_ROWS, _ROWS_PER_LANDMARK * size):
+        chances = np.minimum(1, shares * max(_LEAST_ROWS, rows_per_landmark * size) / (shares.sum() or 1))
+        if np.count_nonzero(shares) <= max(_LEAST_ROWS, rows_per_landmark * size):
             chances = (shares > 0).astype(float)
         indices = np.flatnonzero(generator.random_sample(len(shares)) < chances)
         root = self._root.to(self._against.dtype)

@@ -22,7 +22,7 @@ from outsize.kernel.rows import Array, Rows, field
 from outsize.kernel.workspace import Workspace
 
 # In double precision: the square matrices of the landmarks, and the vectors with a number for each sample.
-_MATRICES, _VECTORS = 5, {"squared_error": 3, "epsilon_insensitive": 16}
+_MATRICES, _VECTORS = 4, {"squared_error": 3, "epsilon_insensitive": 10}
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # type: ignore[misc]

@@ -9,6 +9,8 @@ from outsize.kernel.workspace import Workspace
 
 Solution = tuple[Tensor, int, bool]
 _NARROWING, _NARROWEST, _HALVINGS = 0.3, 1e-5, 30
+# The rows for each landmark that a preconditioner is taken on.
+_SAMPLE_FOR_ALL_STEPS, _SAMPLE_FOR_ONE_STEP = 12, 6
 
 
 def least_squares(
@@ -21,7 +23,10 @@ def least_squares(
     work: Workspace,
 ) -> Solution:
     """Preconditioned conjugate gradients, for all targets at once, until the objective can fall by `tol` at most."""
-    (most_iterations, tolerance), solve = limits, features.preconditioner(row_weights, alpha, generator)
+    (most_iterations, tolerance), solve = (
+        limits,
+        features.preconditioner(row_weights, alpha, _SAMPLE_FOR_ALL_STEPS, generator),
+    )
     residual = features.transposed_times(lambda span, _: row_weights[span] * targets[span], targets.shape[1])
     weights, direction = torch.zeros_like(residual), solve(residual)
     objective, left = (row_weights * targets.square()).sum(0), (residual * direction).sum(0)
@@ -64,7 +69,8 @@ def epsilon_insensitive(
         pulls = costs * (slopes := slopes_at(errors))
         descent = features.transposed_times(lambda span, _, pulls=pulls: pulls[span], 1) - is_penalised * weights  # type: ignore[misc]
         curvatures = costs * ((slopes != 0) & (slopes.abs() < 1)) / width
-        direction = features.preconditioner(curvatures, 1.0, generator)(descent)
+        direction = features.preconditioner(curvatures, 1.0, _SAMPLE_FOR_ONE_STEP, generator)(descent)
+        del pulls, slopes, curvatures  # Each has a number for every row.
         changes, decrement = features.times(direction), float((descent * direction).sum())
         low, high = 0.0, 2.0
         for _ in range(_HALVINGS):  # The derivative along the line rises, and needs no pass.
@@ -77,6 +83,7 @@ def epsilon_insensitive(
         objective = float((costs * losses).sum() + (is_penalised * weights.square()).sum() / 2)
         gap = float((costs * (losses - slopes * errors + epsilon * slopes.abs())).sum())
         work.tell(f"iteration {iteration}  objective {objective:.6g}")
+        del changes, losses
         if gap + decrement <= tolerance * objective:
             return weights, iteration, True
         if decrement <= 2 * gap:
