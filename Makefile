@@ -6,10 +6,10 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving zoo gpu
+.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels zoo gpu docs
 
 demo: .venv/has-demo
-	$(BIN)/python examples/brain_mri.py
+	$(BIN)/outsize demo
 
 test: .venv/has-test
 	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
@@ -18,7 +18,7 @@ test: .venv/has-test
 	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py --ignore tests/memory/test_whatever_people_bring.py
 	$(PYTEST) tests/gpu --stand-in
 
-test-slow: .venv/has-test
+test-slow: .venv/has-test-slow
 	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m slow tests/memory
 	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory/test_whatever_people_bring.py
@@ -28,6 +28,9 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-docs
+	$(BIN)/mkdocs build --strict --quiet
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python benchmarks/against_peers.py
@@ -43,6 +46,9 @@ benchmark-workers: .venv/has-benchmark
 
 benchmark-serving: .venv/has-benchmark
 	for name in predicting serving; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-kernels: .venv/has-benchmark
+	$(BIN)/python benchmarks/kernel_methods.py
 
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan

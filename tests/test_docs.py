@@ -11,25 +11,36 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+# Spark's page runs in `test_spark.py`, which has a session already, and the recipes in `test_recipes.py`.
+RUN_ELSEWHERE = ("spark.md", "recipes.md")
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-# Spark's page runs in `test_spark.py`, which has a session already.
+def commands(text):
+    return re.findall(r"^\$ (.*)", "".join(blocks(text, "console")), re.MULTILINE)
+
+
+def save_named_blocks(text, folder):
+    for block in blocks(text, "python"):
+        if named := re.match(r"# (\w+\.py)\n", block):
+            (folder / named[1]).write_text(block)
+
+
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python") and p.name != "spark.md"], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page.read_text(), "python") and page.name not in RUN_ELSEWHERE],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):
     """A page's Python runs as one script. A block that starts with a file's name is also saved as that file."""
-    for block in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", block):
-            (tmp_path / named[1]).write_text(block)
-    (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for command in ["python page.py", *re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)]:
-        done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    save_named_blocks(text := page.read_text(), tmp_path)
+    (tmp_path / "page.py").write_text("\n".join(blocks(text, "python")))
+    for command in ["python page.py", *commands(text)]:
+        done = subprocess.run(command, shell=True, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "over by" not in done.stdout + done.stderr
 
@@ -41,7 +52,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-def test_the_brain_example_runs_inside_its_limit_and_draws(tmp_path):
+def test_the_demo_runs_inside_its_limit_and_draws(tmp_path):
     command = [sys.executable, ROOT / "examples/brain_mri.py", "--steps", "1"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

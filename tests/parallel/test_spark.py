@@ -129,7 +129,7 @@ def test_a_job_with_its_own_data_and_a_keras_model_of_its_own_layers(spark):
 
 def test_the_docs_example(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(ROOT / "docs/spark.md", "python")), names := {"__name__": "__main__"})
+    exec("\n".join(blocks((ROOT / "docs/spark.md").read_text(), "python")), names := {"__name__": "__main__"})
     assert names["run"].step == 18
 
 

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from outsize import ExportError, Job, WeightsError, export, fit, predict
 from outsize.cli.app import app
+from outsize.memory.budget import Terms
 from outsize.serving.exporting.exporter import Exporter
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 def export_here(model, example, path, dynamic=None):
     path.parent.mkdir(exist_ok=True)
     try:
-        return Exporter(model, example, path, dynamic, None, {})()
+        return Exporter(model, example, path, dynamic, None, {}, Terms(device="cpu"))()
     finally:
         logging.disable(logging.NOTSET)
 

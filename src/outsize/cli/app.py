@@ -36,9 +36,40 @@ from outsize.cli.running import budget_for, plain_failures
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"outsize {version('outsize')}, torch {version('torch')}, Python {sys.version.split()[0]}")
+        raise typer.Exit
+
+
 @app.callback()
-def _outsize() -> None:
+def _outsize(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Train what doesn't fit: state a memory limit, and your unedited model trains inside it."""
+
+
+@app.command()
+def demo(
+    memory: Memory = "2GiB",
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Training steps.")] = 12,
+    picture: Annotated[Path, typer.Option(dir_okay=False, help="Where to draw.")] = Path("runs/brain_mri.png"),
+    device: Device = None,
+    spill_dir: SpillDir = None,
+) -> None:
+    """Train a 3D U-Net on a whole brain scan in 2 GiB. It takes a few minutes, and draws the result."""
+    if missing := [name for name in ("matplotlib", "monai", "nilearn") if not importlib.util.find_spec(name)]:
+        raise typer.BadParameter(f'The demo needs {", ".join(missing)}: pip install "outsize[demo]"')
+    picture.parent.mkdir(parents=True, exist_ok=True)
+    checked_picture(picture)
+    from outsize.demo import brain
+
+    with plain_failures():
+        brain.run(budget_for(memory, device, spill_dir=spill_dir), steps, picture)
 
 
 @app.command()

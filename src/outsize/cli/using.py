@@ -80,17 +80,19 @@ def export(
     tolerance: Annotated[float | None, typer.Option(min=0, help="As a share of the largest output.")] = None,
     job: JobOption = None,
     trust_code: TrustCode = False,
+    memory: Memory = "auto",
+    spill_dir: SpillDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Export MODEL, and keep the file only if it gives the same at several shapes."""
     import outsize
 
     dims = None if dynamic is None else _numbers(dynamic, "--dynamic")
-    with plain_failures(), redirect_stdout(sys.stderr):
-        with budget_for("auto") as scope:
-            predictor = _loaded(model, job, trust_code, None, scope)
+    with plain_failures(), redirect_stdout(sys.stderr), budget_for(memory, "cpu", spill_dir=spill_dir) as scope:
+        predictor = _loaded(model, job, trust_code, "cpu", scope)
         with _as_wrong_call_unless_plain():
-            result = outsize.export(predictor, _example(example), path, dynamic=dims, tolerance=tolerance)
+            inputs = _example(example)
+            result = outsize.export(predictor, inputs, path, dynamic=dims, tolerance=tolerance, memory=scope)
     print(json.dumps(dataclasses.asdict(result), default=str) if as_json else result)
 
 

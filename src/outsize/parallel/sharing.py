@@ -73,11 +73,18 @@ def explaining_the_share(gpu: torch.device | None, sharers: int, taken_bytes: in
     except BudgetError as error:
         if gpu or sharers == 1:
             raise
-        needed = sharers * error.needed_bytes + taken_bytes
-        starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
-        total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB"', str(error))
-        message = f"{sharers} processes share the limit{starter}. In one of them: {total}"
-        raise BudgetError(message, needed).with_traceback(error.__traceback__) from None
+        summary = f"{sharers} processes share the limit"
+        raise for_all_sharers(error, sharers, taken_bytes, summary).with_traceback(error.__traceback__) from None
+
+
+def for_all_sharers(error: BudgetError, sharers: int, taken_bytes: int, summary: str) -> BudgetError:
+    """One process's error, with the limit that all of them need together."""
+    needed = sharers * error.needed_bytes + taken_bytes
+    starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
+    total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB"', str(error))
+    if sharers == 1:
+        return BudgetError(f"{summary}, which holds {format_size(taken_bytes)}. In its share: {total}", needed)
+    return BudgetError(f"{summary}{starter}. In one of them: {total}", needed)
 
 
 @contextmanager

@@ -7,13 +7,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from outsize.data.errors import import_extra
+from outsize.memory import room
+from outsize.memory.budget import Budget, Terms
+from outsize.memory.errors import BudgetError
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel.errors import RankError
+from outsize.parallel.sharing import for_all_sharers, own_terms
 from outsize.parallel.talking import launching
 from outsize.serving import trees
 from outsize.serving.errors import ExportError
-from outsize.serving.exporting.exporter import Export, Exporter
+from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
 from outsize.serving.loading import Model, load
 from outsize.serving.predictor import Predictor, module_of
 
@@ -26,6 +32,7 @@ def export(
     dynamic: Sequence[int] | None = None,
     tolerance: float | None = None,
     trust_code: bool = False,
+    memory: int | str | Budget = "auto",
 ) -> Export:
     """Export a model in evaluation mode, run the export at several shapes, and keep it only if it gives the same.
 
@@ -41,16 +48,18 @@ def export(
         dynamic: The dimensions of the input that may vary. By default the batch's, and each that the model lets vary.
         tolerance: The largest difference, as a share of the largest output. By default 1e-4 for float32.
         trust_code: As for `load`.
+        memory: A limit for this process and the exporter's together, or a budget whose limit on the host counts.
 
     Raises:
         ExportError: It cannot be exported, or the export differs. A file that was at `path` is as it was.
+        BudgetError: There is no room for the exporter, or for ONNX Runtime to check the smallest example.
     """
     if (path := Path(path).expanduser()).suffix not in (".onnx", ".pt2"):
         raise ValueError(f"`path` has to end in .onnx, or in .pt2 for torch.export, and is {str(path)!r:.80}.")
-    for library in ("onnx", "onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
+    for library in ONNX_LIBRARIES if path.suffix == ".onnx" else ():
         import_extra(library, "onnx")
     if isinstance(model, str | os.PathLike):
-        model = load(model, trust_code=trust_code)
+        model = load(model, trust_code=trust_code, memory=memory)
     predictor = model if isinstance(model, Predictor) else Predictor(model)
     module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
     card = {
@@ -60,19 +69,32 @@ def export(
         "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
+    held = psutil.Process().memory_info().rss
+    terms = own_terms(_terms_for_the_host(memory), None, 1, held)
     with (
         tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as staging,
-        launching.private_folder(choose_folder(None)) as folder,
+        launching.private_folder(choose_folder(terms.spill_dir)) as folder,
     ):
         dims = None if dynamic is None else sorted(set(dynamic))
-        launching.send_off(Exporter(module, example, Path(staging, path.name), dims, tolerance, card), folder)
+        launching.send_off(Exporter(module, example, Path(staging, path.name), dims, tolerance, card, terms), folder)
         try:
             result = launching.launch(folder, 1, variables={"KERAS_TORCH_DEVICE": "cpu"})
         except RankError as error:
             raise ExportError(str(error).replace("Rank 0", "The exporter")) from None
+        except BudgetError as error:
+            raise for_all_sharers(error, 1, held, "The exporter shares the limit with this process") from None
         for file in sorted(Path(staging).iterdir(), key=lambda each: each.name == path.name):  # Any weights first.
             file.replace(path.with_name(file.name))
     return dataclasses.replace(result, path=path)
+
+
+def _terms_for_the_host(memory: int | str | Budget) -> Terms:
+    if isinstance(memory, Budget):
+        stated = memory.terms
+        memory, spill_dir = stated.limit if memory.device.type == "cpu" else stated.host_limit, stated.spill_dir
+    else:
+        spill_dir = None
+    return Terms((memory == "auto" and room.enclosing_limit()) or memory, device="cpu", spill_dir=spill_dir)
 
 
 def _checked_example(predictor: Predictor, example: Any, dynamic: Sequence[int] | None) -> Any:

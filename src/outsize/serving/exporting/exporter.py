@@ -1,5 +1,6 @@
 """Exporting and checking, in a process of its own, since the exporters leave torch's global state changed."""
 
+import importlib
 import json
 import logging
 import shutil
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -14,14 +16,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outsize.memory.budget import Budget, Terms
+from outsize.memory.errors import BudgetError
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
-from outsize.serving.exporting import shapes
+from outsize.serving.exporting import fitting, shapes
 from outsize.serving.foreign import CARD_KEY, ExportedProgram, OnnxModel
 from outsize.serving.predictor import call
 
+ONNX_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 _LARGEST_PROTOBUF = 1900 * 2**20
 
 
@@ -72,18 +77,26 @@ class Exporter:
     dynamic: list[int] | None
     tolerance: float | None
     card: dict[str, Any]
+    terms: Terms
+
+    @cached_property
+    def _scope(self) -> Budget:
+        """Around all that runs the model. The exporters themselves trace it, which a budget would get into."""
+        for library in ONNX_LIBRARIES if self._is_onnx else ():
+            importlib.import_module(library)  # So that the room that is left is known.
+        return self.terms.budget()
+
+    @property
+    def _is_onnx(self) -> bool:
+        return self.path.suffix == ".onnx"
 
     def __call__(self) -> Export:
         logging.disable(logging.CRITICAL)
         self.model.eval()
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            call(self.model, self.example)  # A mistake in the example is the model's own error.
-            dims = self.dynamic
-            if trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
-                self.example = shapes.resized(self.example, {0: 2})  # The exporters take a size of 1 as fixed.
-            if dims is None:
-                dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example, self.model)]
-            truths, failures = list(self._truths(dims)), []
+            with self._scope:
+                dims = self._settle_the_example()
+                truths, failures = list(self._truths(dims)), []
             for write in self._ways():
                 try:
                     self._quietly(write, dims)
@@ -92,8 +105,21 @@ class Exporter:
                     failures.append(failure)
         raise failures[-1]
 
+    def _settle_the_example(self) -> list[int]:
+        """Gives the dimensions that may vary."""
+        call(self.model, self.example)  # A mistake in the example is the model's own error.
+        dims = self.dynamic
+        if trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
+            self.example = shapes.resized(self.example, {0: 2})  # The exporters take a size of 1 as fixed.
+        if dims is None:
+            dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example, self.model)]
+        self.example = fitting.shrunk(self.model, self.example, dims, self._scope)
+        if self._is_onnx:
+            fitting.require_room_for_the_runtime(self.model, self.example, self._scope)
+        return dims
+
     def _ways(self) -> list[Callable[[list[int]], None]]:
-        if self.path.suffix == ".pt2":
+        if not self._is_onnx:
             return [self._write_program]
         # The older exporter keeps the length of a recurrent layer free, and takes what the newer cannot trace.
         is_older_first = is_keras(self.model) or any(isinstance(each, nn.RNNBase) for each in self.model.modules())
@@ -101,7 +127,7 @@ class Exporter:
         return ways[::-1] if is_older_first else ways
 
     def _truths(self, dims: list[int]) -> Iterator[tuple[Any, list[Tensor]]]:
-        """At each of the other shapes that the source takes."""
+        """At each of the other shapes that the source takes, and that there is room for."""
         shape, inner = trees.tensors_of(self.example)[0].shape, [dim for dim in dims if dim]
         changes = [{0: 1}, {0: shape[0] + 1}] * (0 in dims) + [{dim: 2 * shape[dim] for dim in inner}]
         changes += [{dim: max(2, shape[dim] // 2) for dim in inner}, *({dim: shape[dim] + 1} for dim in inner)]
@@ -110,6 +136,8 @@ class Exporter:
             inputs = shapes.varied(shapes.resized(self.example, sizes))
             try:
                 outputs = trees.tensors_of(call(self.model, inputs))
+                if self._is_onnx:
+                    fitting.require_room_for_the_runtime(self.model, inputs, self._scope)
             except Exception:
                 continue
             yield inputs, outputs
@@ -117,14 +145,17 @@ class Exporter:
     def _checked(self, dims: list[int], truths: list[tuple[Any, list[Tensor]]]) -> Export:
         worst, checked = 0.0, list[list[int]]()
         try:
-            copy: Any = OnnxModel(self.path) if self.path.suffix == ".onnx" else ExportedProgram(self.path)
+            copy: Any = OnnxModel(self.path) if self._is_onnx else ExportedProgram(self.path)
         except ValueError as error:
             raise ExportError(f"The export does not load: {error}") from None
         for inputs, truth in truths:
             shape = list(trees.tensors_of(inputs)[0].shape)
             is_example = shape == list(trees.tensors_of(self.example)[0].shape)
             try:
-                found = trees.tensors_of(copy(*trees.tensors_of(inputs)))
+                with self._scope:
+                    found = trees.tensors_of(copy(*trees.tensors_of(inputs)))
+            except BudgetError:
+                raise
             except Exception as error:
                 raise _mismatch(f"fails ({_gist(error)})", shape, is_example=is_example) from None
             if [each.shape for each in found] != [each.shape for each in truth]:
@@ -155,7 +186,8 @@ class Exporter:
         return torch.export.export(flat, tensors, dynamic_shapes=(sizes,))
 
     def _names(self) -> dict[str, Any]:
-        inputs, outputs = trees.named(self.example, "input"), trees.named(call(self.model, self.example), "output")
+        with self._scope:
+            inputs, outputs = trees.named(self.example, "input"), trees.named(call(self.model, self.example), "output")
         return {"input_names": list(inputs), "output_names": [name + "_out" * (name in inputs) for name in outputs]}
 
     def _write_program(self, dims: list[int]) -> None:

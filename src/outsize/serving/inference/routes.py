@@ -46,9 +46,7 @@ class Routes:
     _requests: int = 0
     _bytes: int = 0
 
-    def app(self) -> ASGIApp:
-        self.metrics.waiting.set_function(lambda: self._requests)
-        self.batcher.on_done = lambda tasks: tasks[0].waiter.get_loop().call_soon_threadsafe(_wake, tasks)
+    def table(self) -> list[Route]:
         models = ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"]
         posts = {f"{model}/infer": self._infer for model in models} | {"/v2/repository/index": self._index}
         gets: dict[str, Handler] = {"/v2": self._about, "/metrics": self._prometheus}
@@ -63,7 +61,12 @@ class Routes:
         ]
         routes += [Route(path, self._guarded(each)) for path, each in gets.items()]
         routes += [Route(f"/v2/health/{kind}", _fine) for kind in ("live", "ready")]  # Probes carry no token.
-        others = Starlette(routes=routes, exception_handlers={HTTPException: _http_error})
+        return routes
+
+    def app(self) -> ASGIApp:
+        self.metrics.waiting.set_function(lambda: self._requests)
+        self.batcher.on_done = lambda tasks: tasks[0].waiter.get_loop().call_soon_threadsafe(_wake, tasks)
+        others = Starlette(routes=self.table(), exception_handlers={HTTPException: _http_error})
         usual, infer = f"/v2/models/{self.name}/infer", self._counted(self._guarded(self._infer), "infer")
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:

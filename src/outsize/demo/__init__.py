@@ -1,0 +1,1 @@
+"""`outsize demo`."""

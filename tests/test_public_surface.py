@@ -1,0 +1,90 @@
+"""The names, signatures, flags and routes that users' programs rely on. As a script, it records them."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import typer
+
+import outsize
+from outsize.cli.app import app
+from outsize.data.loading.report import LoaderReport
+from outsize.memory.budget import Budget
+from outsize.memory.report import Report
+from outsize.parallel.replicas.own_loop import Alone
+from outsize.parallel.scaling import Scaling
+from outsize.serving.feeder import feeder_app
+from outsize.serving.inference.routes import Routes
+from outsize.training.doctor.findings import CODES, Finding, Findings
+from outsize.training.team import Rank
+
+FROZEN = Path(__file__).parent / "frozen/surface.txt"
+# Users get these from public calls, and never name them.
+RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, Alone, Scaling]
+
+
+def signature(function):
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values()]
+    return str(found.replace(parameters=bare, return_annotation=found.empty))
+
+
+def described(name, thing):
+    if isinstance(thing, ModuleType):
+        for member in thing.__all__:
+            yield from described(f"{name}.{member}", getattr(thing, member))
+    elif inspect.isclass(thing):
+        yield from members(name, thing)
+    else:
+        yield name + signature(thing)
+
+
+def members(name, kind):
+    own = [each for each in kind.__mro__ if each.__module__.startswith("outsize")]
+    if issubclass(kind, BaseException):
+        yield f"{name} is a {next(each for each in kind.__mro__ if each not in own).__name__}"
+    else:
+        yield name + signature(kind) * (kind not in RETURNED)
+    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    for member in sorted({*fields, *(member for each in own for member in vars(each))}):
+        is_method = member not in fields and inspect.isfunction(found := getattr(kind, member, None))
+        if not member.startswith(("_", "set_")):  # scikit-learn adds set_fit_request and the like.
+            yield f"{name}.{member}" + (signature(found) if is_method else "")
+
+
+def flags():
+    group = typer.main.get_command(app)
+    for name, command in {"": group, **group.commands}.items():
+        for each in command.params:
+            default = "" if each.default in (None, False) else f" = {each.default}"
+            yield " ".join(filter(None, ["outsize", name, "|".join(each.opts)])) + default
+
+
+def routes():
+    feeder = feeder_app(SimpleNamespace(facts={}), "").routes
+    server = Routes("model", None, SimpleNamespace(requests=SimpleNamespace(labels=print)), object(), "", 1, 1).table()
+    for name, table in {"feed": feeder, "serve": server}.items():
+        yield from sorted(f"{name}: {min(each.methods)} {each.path}" for each in table)
+
+
+def surface():
+    lines = [*described("outsize", outsize)]
+    lines += [line for name in ("kernel", "spark") for line in described(f"outsize.{name}", getattr(outsize, name))]
+    lines += [line for kind in RETURNED for line in members(kind.__name__, kind)]
+    return [*lines, *(f"finding: {code}" for code in CODES), *flags(), *routes()]
+
+
+def test_the_public_surface_is_the_recorded_one():
+    assert surface() == FROZEN.read_text().splitlines()
+
+
+def test_every_public_name_is_in_the_reference():
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text().splitlines()
+    modules = [outsize, outsize.data, outsize.kernel, outsize.spark]
+    names = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
+    assert [name for name in names if f"::: {name}" not in page] == ["outsize.data"]
+
+
+if __name__ == "__main__":
+    FROZEN.write_text("\n".join(surface()) + "\n")
