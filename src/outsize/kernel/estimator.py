@@ -16,8 +16,9 @@ from outsize.kernel.workspace import Workspace, workspace
 
 
 class KernelEstimator(BaseEstimator):  # type: ignore[misc]
-    """Attributes:
-    _not_saved: Fitted attributes that have a row for each sample, or follow from the others.
+    """
+    Attributes:
+        _not_saved: Fitted attributes that have a row for each sample, or follow from the others.
     """
 
     _not_saved: ClassVar[tuple[str, ...]] = ()
@@ -49,5 +50,5 @@ class KernelEstimator(BaseEstimator):  # type: ignore[misc]
             what = f"{'a whole number' if kind is Integral else 'a number'} {'above' if is_excluded else 'of at least'}"
             raise ValueError(f"`{name}` has to be {what} {least}, not {value!r:.60}.")
 
-    def _after_loading(self) -> None:
-        pass
+    def _derive_attributes(self) -> None:
+        """Set the fitted attributes that follow from the saved ones."""

@@ -66,15 +66,13 @@ class Features:
         were not drawn uniformly, and saves many passes.
         """
         shares, size = row_weights[:, 0].cpu().numpy(), len(self._root)
-        chances = np.minimum(1, shares * max(_LEAST_ROWS, rows_per_landmark * size) / (shares.sum() or 1))
-        if np.count_nonzero(shares) <= max(_LEAST_ROWS, rows_per_landmark * size):
-            chances = (shares > 0).astype(float)
+        wanted = max(_LEAST_ROWS, rows_per_landmark * size)
+        takes_all = np.count_nonzero(shares) <= wanted
+        chances = (shares > 0).astype(float) if takes_all else np.minimum(1, shares * wanted / shares.sum())
         indices = np.flatnonzero(generator.random_sample(len(shares)) < chances)
         root = self._root.to(self._against.dtype)
-        scales, gram = (
-            torch.tensor(shares[indices] / chances[indices]).sqrt().to(root),
-            root.new_zeros(size + 1, size + 1),
-        )
+        scales = torch.tensor(shares[indices] / chances[indices]).sqrt().to(root)
+        gram = root.new_zeros(size + 1, size + 1)
         for span, block in self._work.blocks(Rows(self._rows.take(indices)), self._against) if len(indices) else ():
             features = torch.linalg.solve_triangular(root.T, block, upper=True, left=False)
             features = torch.nn.functional.pad(features, (0, 1), value=self._constant).mul_(scales[span, None])

@@ -64,11 +64,9 @@ class Against:
         if kind == "laplacian":
             return torch.cdist(left, self._right, 1).mul_(-self._gamma).clamp_(min=self._least_exponent).exp_()
         products = left @ self._right.T
-        return (
-            products
-            if kind == "linear"
-            else products.mul_(self._gamma).add_(options.get("coef0", 1)).pow_(options.get("degree", 3))
-        )
+        if kind == "linear":
+            return products
+        return products.mul_(self._gamma).add_(options.get("coef0", 1)).pow_(options.get("degree", 3))
 
     def _centred(self, rows: Array) -> Tensor:
         return torch.from_numpy(np.subtract(rows, self._middle, order="C")).to(self.device, self.dtype)

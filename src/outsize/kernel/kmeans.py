@@ -17,7 +17,7 @@ from outsize.kernel.landmarks import basis_size
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 
-MOST_EXACT_ROWS = 10_000
+_MOST_EXACT_ROWS = 10_000
 
 
 class KernelKMeans(ClusterMixin, KernelEstimator):  # type: ignore[misc]
@@ -61,34 +61,22 @@ class KernelKMeans(ClusterMixin, KernelEstimator):  # type: ignore[misc]
         memory: int | str = "auto",
         device: str | None = None,
     ) -> None:
-        self.n_clusters, self.algorithm, self.n_components, self.max_samples = (
-            n_clusters,
-            algorithm,
-            n_components,
-            max_samples,
-        )
-        self.kernel, self.gamma, self.coef0, self.degree, self.kernel_params = (
-            kernel,
-            gamma,
-            coef0,
-            degree,
-            kernel_params,
-        )
+        self.n_clusters, self.algorithm = n_clusters, algorithm
+        self.n_components, self.max_samples = n_components, max_samples
+        self.kernel, self.kernel_params = kernel, kernel_params
+        self.gamma, self.coef0, self.degree = gamma, coef0, degree
         self.init, self.n_init, self.max_iter, self.tol = init, n_init, max_iter, tol
         self.random_state, self.memory, self.device = random_state, memory, device
 
     def fit(self, X: Any, y: Any = None) -> Self:
         kernel, generator, rows = self._kernel(), check_random_state(self.random_state), self._checked(X)
-        is_exact = self.algorithm == "exact" or (self.algorithm == "auto" and len(rows) <= MOST_EXACT_ROWS)
+        is_exact = self.algorithm == "exact" or (self.algorithm == "auto" and len(rows) <= _MOST_EXACT_ROWS)
         size = len(rows) if is_exact else min(len(rows), max(self.max_samples or len(rows), self.n_clusters))
         with self._workspace() as work:
             work.require(8 * (5 * len(rows) + size * rows.columns), "Holding the rows", ", or lower `max_samples`")
             points = rows.sample(size, generator)[1]
-            basis = (
-                None
-                if is_exact
-                else Rows(points).sample(self.n_components or basis_size(self.n_clusters), generator)[1]
-            )
+            basis_rows = self.n_components or basis_size(self.n_clusters)
+            basis = None if is_exact else Rows(points).sample(basis_rows, generator)[1]
             lloyd, is_given = Lloyd(kernel, points, basis, self.n_clusters, work), not isinstance(self.init, str)
             starts = [check_array(self.init)] if is_given else (lloyd.seeds(generator) for _ in range(self.n_init))
             runs = (lloyd.run(lloyd.first_labels(seeds), self.max_iter, self.tol) for seeds in starts)
@@ -112,22 +100,15 @@ class KernelKMeans(ClusterMixin, KernelEstimator):  # type: ignore[misc]
             return -float(self._nearest(Rows.checked(self, X, is_fitting=False), work)[1].sum())
 
     def _checked(self, X: Any) -> Rows:
-        for name in (
-            "n_clusters",
-            "n_init",
-            "max_iter",
-            *(n for n in ("n_components", "max_samples") if getattr(self, n) is not None),
-        ):
+        stated = [name for name in ("n_components", "max_samples") if getattr(self, name) is not None]
+        for name in ("n_clusters", "n_init", "max_iter", *stated):
             self._check(name)
         self._check("tol", Real, least=0)
         check_choice("algorithm", self.algorithm, ["auto", "exact", "nystroem"])
         if len(rows := Rows.checked(self, X, is_fitting=True)) < self.n_clusters:
             raise ValueError(f"n_samples={len(rows)} should be >= n_clusters={self.n_clusters}.")
-        if (
-            self.init != "k-means++"
-            if isinstance(self.init, str)
-            else np.shape(self.init) != (self.n_clusters, rows.columns)
-        ):
+        is_named = isinstance(self.init, str) and self.init == "k-means++"
+        if not is_named and np.shape(self.init) != (self.n_clusters, rows.columns):
             raise ValueError(f'`init` is "k-means++", or an array of {self.n_clusters} by {rows.columns}.')
         return rows
 

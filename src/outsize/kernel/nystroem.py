@@ -52,34 +52,21 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimato
         memory: int | str = "auto",
         device: str | None = None,
     ) -> None:
-        self.kernel, self.gamma, self.coef0, self.degree, self.kernel_params = (
-            kernel,
-            gamma,
-            coef0,
-            degree,
-            kernel_params,
-        )
-        self.n_components, self.landmarks, self.random_state, self.n_jobs = (
-            n_components,
-            landmarks,
-            random_state,
-            n_jobs,
-        )
-        self.memory, self.device = memory, device
+        self.kernel, self.kernel_params = kernel, kernel_params
+        self.gamma, self.coef0, self.degree = gamma, coef0, degree
+        self.n_components, self.landmarks, self.n_jobs = n_components, landmarks, n_jobs
+        self.random_state, self.memory, self.device = random_state, memory, device
 
     def fit(self, X: Any, y: Any = None) -> Self:
         self._check("n_components")
-        kernel, generator, rows = (
-            self._kernel(),
-            check_random_state(self.random_state),
-            Rows.checked(self, X, is_fitting=True),
-        )
+        kernel, generator = self._kernel(), check_random_state(self.random_state)
+        rows = Rows.checked(self, X, is_fitting=True)
         if isinstance(self.landmarks, str) and self.n_components > len(rows):
             warnings.warn(f"n_components > n_samples, so there are only {len(rows)} features.", stacklevel=2)
         with self._workspace() as work:
             found = choosing.choose(self.landmarks, self.n_components, rows, kernel, generator, work)
         self.components_, self.component_indices_ = found
-        self._after_loading()
+        self._derive_attributes()
         return self
 
     def transform(self, X: Any, out: str | os.PathLike[str] | None = None) -> Array:
@@ -117,7 +104,7 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimato
         for span, block in work.blocks(rows, against):
             yield span, (block @ normalization).cpu().numpy()
 
-    def _after_loading(self) -> None:
+    def _derive_attributes(self) -> None:
         """Directions that are only rounding, as between repeated landmarks, are left out."""
         with self._workspace() as work:
             work.require(8 * 5 * len(self.components_) ** 2, "The landmarks' kernel matrix")

@@ -64,13 +64,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         memory: int | str = "auto",
         device: str | None = None,
     ) -> None:
-        self.kernel, self.gamma, self.coef0, self.degree, self.kernel_params = (
-            kernel,
-            gamma,
-            coef0,
-            degree,
-            kernel_params,
-        )
+        self.kernel, self.kernel_params = kernel, kernel_params
+        self.gamma, self.coef0, self.degree = gamma, coef0, degree
         self.loss, self.alpha, self.C, self.epsilon, self.fit_intercept = loss, alpha, C, epsilon, fit_intercept
         self.n_components, self.landmarks, self.tol, self.max_iter = n_components, landmarks, tol, max_iter
         self.random_state, self.memory, self.device = random_state, memory, device
@@ -78,11 +73,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """A source of `data.open` brings its own `target` and `weight`."""
         self._check_parameters()
-        kernel, generator, rows = (
-            self._kernel(),
-            check_random_state(self.random_state),
-            Rows.checked(self, X, is_fitting=True),
-        )
+        kernel, generator = self._kernel(), check_random_state(self.random_state)
+        rows = Rows.checked(self, X, is_fitting=True)
         y, sample_weight = self._checked_targets(X, y, sample_weight, len(rows))
         with self._workspace() as work:
             points = choosing.choose(self.landmarks, self.n_components, rows, kernel, generator, work)[0]
@@ -93,9 +85,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
             )
             middle = (row_weights * targets).sum(0) / row_weights.sum() * bool(self.fit_intercept)
             features = Features(rows, kernel, points, work, has_intercept=bool(self.fit_intercept))
-            slopes, intercept = features.coefficients(
-                self._solve(features, targets.sub_(middle), row_weights, generator, work)
-            )
+            weights = self._solve(features, targets.sub_(middle), row_weights, generator, work)
+            slopes, intercept = features.coefficients(weights)
         self.components_, self.dual_coef_ = points, slopes.cpu().numpy().reshape(len(points), *y.shape[1:])
         self.intercept_ = (intercept + middle).cpu().numpy().reshape(y.shape[1:])
         self.precision_ = rows.dtype.name
@@ -115,7 +106,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     def _solve(
         self, features: Features, targets: Tensor, row_weights: Tensor, generator: Any, work: Workspace
     ) -> Tensor:
-        common = (self.max_iter, self.tol), generator, work
+        common = self.max_iter, self.tol, generator, work
         if self.loss == "squared_error":
             found = [solvers.least_squares(features, targets, row_weights, self.alpha, *common)]
         else:
@@ -124,13 +115,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
                 solvers.epsilon_insensitive(features, each, costs, self.epsilon, *common)
                 for each in targets.split(1, 1)
             ]
-        self.n_iter_ = max(iterations for _, iterations, _ in found)
-        if not all(has_converged for *_, has_converged in found):
+        self.n_iter_ = max(each.iterations for each in found)
+        if not all(each.has_converged for each in found):
             advice = "Raise `max_iter` or `tol`, or regularise more."
             warnings.warn(
                 f"It has not converged in {self.max_iter} iterations. {advice}", ConvergenceWarning, stacklevel=3
             )
-        return torch.cat([weights for weights, *_ in found], 1)
+        return torch.cat([each.weights for each in found], 1)
 
     def _check_parameters(self) -> None:
         check_choice("loss", self.loss, list(_VECTORS))

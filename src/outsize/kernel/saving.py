@@ -49,7 +49,7 @@ def load(path: str | os.PathLike[str], **parameters: Any) -> Any:
         raise WeightsError(f"The kernel of {path} is a function, which is not saved. Give it: load(path, kernel=...).")
     if hasattr(estimator, "feature_names_in_"):
         estimator.feature_names_in_ = np.array(estimator.feature_names_in_, object)
-    estimator._after_loading()
+    estimator._derive_attributes()
     return estimator
 
 

@@ -1,4 +1,6 @@
-"""Fitting weights to features, by passes over the rows. Each gives the weights, its iterations, and if it converged."""
+"""Fitting weights to features, by passes over the rows."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -7,10 +9,15 @@ from torch import Tensor
 from outsize.kernel.features import Features
 from outsize.kernel.workspace import Workspace
 
-Solution = tuple[Tensor, int, bool]
 _NARROWING, _NARROWEST, _HALVINGS = 0.3, 1e-5, 30
 # The rows for each landmark that a preconditioner is taken on.
 _SAMPLE_FOR_ALL_STEPS, _SAMPLE_FOR_ONE_STEP = 12, 6
+
+
+class Solution(NamedTuple):
+    weights: Tensor
+    iterations: int
+    has_converged: bool
 
 
 def least_squares(
@@ -18,15 +25,13 @@ def least_squares(
     targets: Tensor,
     row_weights: Tensor,
     alpha: float,
-    limits: tuple[int, float],
+    most_iterations: int,
+    tolerance: float,
     generator: np.random.RandomState,
     work: Workspace,
 ) -> Solution:
     """Preconditioned conjugate gradients, for all targets at once, until the objective can fall by `tol` at most."""
-    (most_iterations, tolerance), solve = (
-        limits,
-        features.preconditioner(row_weights, alpha, _SAMPLE_FOR_ALL_STEPS, generator),
-    )
+    solve = features.preconditioner(row_weights, alpha, _SAMPLE_FOR_ALL_STEPS, generator)
     residual = features.transposed_times(lambda span, _: row_weights[span] * targets[span], targets.shape[1])
     weights, direction = torch.zeros_like(residual), solve(residual)
     objective, left = (row_weights * targets.square()).sum(0), (residual * direction).sum(0)
@@ -39,8 +44,8 @@ def least_squares(
         direction = solved + _ratio(left, before) * direction
         work.tell(f"iteration {iteration}  objective {float(objective.sum()):.6g}")
         if (left <= tolerance * objective.maximum(floor)).all():
-            return weights, iteration, True
-    return weights, most_iterations, False
+            return Solution(weights, iteration, True)
+    return Solution(weights, most_iterations, False)
 
 
 def epsilon_insensitive(
@@ -48,7 +53,8 @@ def epsilon_insensitive(
     target: Tensor,
     costs: Tensor,
     epsilon: float,
-    limits: tuple[int, float],
+    most_iterations: int,
+    tolerance: float,
     generator: np.random.RandomState,
     work: Workspace,
 ) -> Solution:
@@ -62,7 +68,7 @@ def epsilon_insensitive(
         shifted = errors + width * multipliers
         return shifted.sign() * ((shifted.abs() - epsilon) / width).clamp_(0, 1)
 
-    (most_iterations, tolerance), is_penalised = limits, features.is_penalised
+    is_penalised = features.is_penalised
     weights, errors, multipliers = torch.zeros_like(is_penalised), target.clone(), torch.zeros_like(target)
     width = widest = float(target.abs().mean() + target.std(correction=0)) or 1.0
     for iteration in range(1, most_iterations + 1):
@@ -85,10 +91,10 @@ def epsilon_insensitive(
         work.tell(f"iteration {iteration}  objective {objective:.6g}")
         del changes, losses
         if gap + decrement <= tolerance * objective:
-            return weights, iteration, True
+            return Solution(weights, iteration, True)
         if decrement <= 2 * gap:
             multipliers, width = slopes, max(_NARROWING * width, _NARROWEST * widest)
-    return weights, most_iterations, False
+    return Solution(weights, most_iterations, False)
 
 
 def _ratio(above: Tensor, below: Tensor) -> Tensor:

@@ -16,17 +16,16 @@ from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size
 
 # On a CPU, a block that stays in the cache is the fastest.
-_BLOCK_BYTES = {"cpu": 4 * MIB}
-_LARGE_BLOCK_BYTES, _BLOCKS_AT_ONCE, _LEAST_ROWS, _SECONDS_BETWEEN_LINES = 256 * MIB, 8, 16, 10
+_CPU_BLOCK_BYTES, _GPU_BLOCK_BYTES = 4 * MIB, 256 * MIB
+_BLOCKS_AT_ONCE, _LEAST_ROWS = 8, 16
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Workspace:
     def __init__(self, name: str, scope: Budget, device: torch.device) -> None:
         self._name, self._scope, self.device, self._stage = name, scope, device, ""
-        self._block_bytes, self._next_line = (
-            _BLOCK_BYTES.get(device.type, _LARGE_BLOCK_BYTES),
-            time.monotonic() + _SECONDS_BETWEEN_LINES,
-        )
+        self._block_bytes = _CPU_BLOCK_BYTES if device.type == "cpu" else _GPU_BLOCK_BYTES
+        self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def require(self, nbytes: int, purpose: str, advice: str = ", or lower `n_components`") -> None:
         """Room for that on the device, and for the blocks beside it."""
