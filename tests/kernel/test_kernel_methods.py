@@ -1,6 +1,7 @@
 """Dense fp64 NumPy and scikit-learn are the truth."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import fresh_process
@@ -153,6 +154,19 @@ def test_every_kind_of_input_gives_the_same_model(tmp_path):
     np.save(tmp_path / "spoiled.npy", points)
     with pytest.raises(ValueError, match="Input X contains NaN"):
         KernelRegressor(n_components=40).fit(np.load(tmp_path / "spoiled.npy", "r"), target)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced there")
+def test_a_memory_map_keeps_its_rows_when_its_file_is_replaced_or_deleted(tmp_path):
+    (points, target), path = table(100), tmp_path / "features.npy"
+    features = Nystroem(n_components=10).fit(points)
+    mapped = features.transform(points, out=path)
+    model = KernelRegressor(n_components=10).fit(mapped, target)
+    truth = model.predict(mapped)
+    features.transform(-points, out=path)
+    np.testing.assert_allclose(model.predict(mapped), truth)
+    path.unlink()
+    np.testing.assert_allclose(model.predict(mapped), truth)
 
 
 def test_in_a_pipeline_and_a_grid_search():

@@ -14,14 +14,14 @@ from outsize.data.records import Records
 
 Array = NDArray[Any]
 FLOATS = [np.float64, np.float32]
-_READ_BYTES = 2**22
+_READ_BYTES, _COMPARED = 2**22, 2**12
 
 
 class Rows:
     """What is on the disk is read anew in each pass, and checked as it is read."""
 
     def __init__(self, source: Any) -> None:
-        self._source = source
+        self._source, self._is_file = source, _is_whole_file(source)
         first = self.take(np.arange(min(1, len(source))))
         self.columns, self.dtype = first.shape[1], first.dtype
 
@@ -41,7 +41,7 @@ class Rows:
         if isinstance(source, Records):
             found = field(source, indices, "input")
             return check_array(found.reshape(len(found), -1), dtype=FLOATS, input_name="X")
-        if not _is_whole_file(source):
+        if not self._is_file:
             return np.asarray(source[indices])
         step, order = max(1, _READ_BYTES * len(source) // max(1, source.nbytes)), np.argsort(indices)
         found = np.empty((len(indices), *source.shape[1:]), source.dtype)
@@ -51,7 +51,7 @@ class Rows:
 
     def blocks(self, size: int) -> Iterator[tuple[slice, Array]]:
         step = size * max(1, _READ_BYTES // (size * self.columns * self.dtype.itemsize))
-        is_in_memory = not isinstance(self._source, Records) and not _is_whole_file(self._source)
+        is_in_memory = not isinstance(self._source, Records) and not self._is_file
         for start in range(0, len(self), step):
             stop = min(start + step, len(self))
             read = self._source[start:stop] if is_in_memory else self.take(np.arange(start, stop))
@@ -74,12 +74,20 @@ def field(records: Records, indices: Array, role: str) -> Array:
 
 
 def _is_whole_file(array: Any) -> bool:
-    return (
-        isinstance(array, np.memmap)
-        and isinstance(array.base, mmap.mmap)
-        and bool(array.filename)
-        and array.mode != "c"
-    )
+    """Whether it is a memory map that can be opened again by its name."""
+    if not (isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap)):
+        return False
+    if not array.filename or array.mode == "c":
+        return False
+    try:
+        anew = _mapped_anew(array)
+    except (OSError, ValueError):  # The file has been deleted, or replaced by a shorter one.
+        if array.base.size() < array.offset + array.nbytes:  # Cut short in place, so reading it would be a SIGBUS.
+            raise
+        return False
+    # A map outlives the replacing of its file and does not tell which one it has, so their ends are compared.
+    old, new = (each.ravel("K") for each in (array, anew))
+    return all(old[end].tobytes() == new[end].tobytes() for end in (slice(_COMPARED), slice(-_COMPARED, None)))
 
 
 def _mapped_anew(array: Any) -> Array:
