@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import kernel_approximation
 from sklearn.datasets import make_blobs, make_circles
+from sklearn.gaussian_process.kernels import Matern
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics import adjusted_rand_score
@@ -204,6 +205,12 @@ def test_saving_and_loading(tmp_path):
     np.testing.assert_allclose(load(frozen / "kernel-v1.safetensors").predict(points[:5, :3]), truth)
     with pytest.raises(outsize.WeightsError, match="was not saved by"):
         load(shutil.copy(frozen / "weights-v1.safetensors", path))
+
+
+def test_a_model_whose_kernel_has_parameters_of_its_own_loads(tmp_path):
+    (points, target), path = table(30), tmp_path / "model.safetensors"
+    (model := KernelRegressor(Matern(2.0)).fit(points, target)).save(path)
+    np.testing.assert_array_equal(load(path, kernel=Matern(2.0)).predict(points), model.predict(points))
 
 
 def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_path):

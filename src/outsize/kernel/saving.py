@@ -21,7 +21,8 @@ _NOT_SAVED = ("memory", "device")
 
 
 def save(estimator: KernelEstimator, path: Path) -> None:
-    parameters = {name: _plain(each) for name, each in estimator.get_params().items() if name not in _NOT_SAVED}
+    stated = estimator.get_params(deep=False)
+    parameters = {name: _plain(each) for name, each in stated.items() if name not in _NOT_SAVED}
     fitted = {
         name: _plain(each)
         for name, each in vars(estimator).items()
