@@ -170,6 +170,17 @@ def test_a_memory_map_keeps_its_rows_when_its_file_is_replaced_or_deleted(tmp_pa
     np.testing.assert_allclose(model.predict(mapped), truth)
 
 
+@pytest.mark.parametrize(
+    "estimator",
+    [Nystroem(n_components=9), KernelKMeans(2), KernelKMeans(2, init=np.eye(2, 4)), KernelRegressor(n_components=1)],
+    ids=["features", "seeded", "given", "regressor"],
+)
+def test_a_kernel_that_gives_nan_is_an_error(estimator):
+    points, target = table(50)
+    with pytest.raises(ValueError, match="overflows"):
+        estimator.set_params(kernel="poly", degree=1.5, coef0=0).fit(points, target)
+
+
 def test_in_a_pipeline_and_a_grid_search():
     points, target = table(300)
     for steps, name in [

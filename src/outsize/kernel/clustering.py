@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.kernel.kernels import Against, Kernel, root_of
+from outsize.kernel.kernels import Against, Kernel, checked_finite, root_of
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 
@@ -97,7 +97,7 @@ class Lloyd:
             tried = np.searchsorted(shares, draws).clip(max=len(points) - 1)
             distances = (lengths[tried, None] + lengths - 2 * against(points[tried])).clamp_(min=0).minimum(nearest)
             chosen.append(tried[best := int(distances.sum(1).argmin())])
-            nearest = distances[best]
+            nearest = checked_finite(distances[best])
         return points[chosen]
 
     def _assign(self, centres: Centres, *, with_sums: bool = True) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -109,7 +109,7 @@ class Lloyd:
             distances[span] += partial
             if sums is not None:
                 sums.index_add_(0, nearest, block.double())
-        return labels, distances.clamp_(min=0), sums
+        return labels, checked_finite(distances).clamp_(min=0), sums
 
     def _centres(self, labels: Tensor, sums: Tensor | None) -> Centres:
         sizes = labels.bincount(minlength=self._count)

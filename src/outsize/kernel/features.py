@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.kernel.kernels import Kernel, root_of
+from outsize.kernel.kernels import Kernel, checked_finite, root_of
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 
@@ -47,7 +47,7 @@ class Features:
             sums[:-1] += (values.T.to(block.dtype) @ block).T
             sums[-1] += self._constant * values.sum(0)
         sums[:-1] = torch.linalg.solve_triangular(self._root, sums[:-1], upper=False)
-        return sums
+        return checked_finite(sums)
 
     def gram_times(self, weights: Tensor, row_weights: Tensor) -> Tensor:
         """Also one pass."""

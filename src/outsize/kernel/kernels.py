@@ -72,6 +72,13 @@ class Against:
         return torch.from_numpy(np.subtract(rows, self._middle, order="C")).to(self.device, self.dtype)
 
 
+def checked_finite(values: Tensor) -> Tensor:
+    """For what is computed from a kernel, since the rows being finite does not make that so."""
+    if not values.isfinite().all():
+        raise ValueError("The kernel gives NaN or overflows on this data. Scale the features, or check its parameters.")
+    return values
+
+
 def root_of(matrix: Tensor, rounding: float) -> Tensor:
     """The lower Cholesky factor. Its diagonal is raised by a hair, in place, since landmarks may repeat."""
     nudge = rounding * max(float(matrix.diagonal().abs().sum()), 1e-30)

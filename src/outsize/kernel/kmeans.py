@@ -13,6 +13,7 @@ from torch import Tensor
 from outsize.data.errors import check_choice
 from outsize.kernel.clustering import Centres, Lloyd, fill_empty_clusters
 from outsize.kernel.estimator import KernelEstimator
+from outsize.kernel.kernels import checked_finite
 from outsize.kernel.landmarks import basis_size
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
@@ -123,4 +124,4 @@ class KernelKMeans(ClusterMixin, KernelEstimator):  # type: ignore[misc]
         for span, _, nearest, partial in centres.nearest(rows, work):
             labels[span] = nearest
             distances[span] += partial
-        return labels, distances.clamp_(min=0)
+        return labels, checked_finite(distances).clamp_(min=0)

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from outsize.kernel import landmarks as choosing
 from outsize.kernel.estimator import KernelEstimator
+from outsize.kernel.kernels import checked_finite
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 from outsize.memory import room
@@ -108,7 +109,8 @@ class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimato
         """Directions that are only rounding, as between repeated landmarks, are left out."""
         with self._workspace() as work:
             work.require(8 * 5 * len(self.components_) ** 2, "The landmarks' kernel matrix")
-            values, vectors = torch.linalg.eigh(self._kernel().against(self.components_, work.device)(self.components_))
+            against = self._kernel().against(self.components_, work.device)
+            values, vectors = torch.linalg.eigh(checked_finite(against(self.components_)))
             least = values.abs().max() * max(1e-14, float(np.finfo(self.components_.dtype).eps) ** 1.5)
             scales = torch.where(values.abs() > least, values.sign() * values.abs().rsqrt(), 0)
             self.normalization_ = ((vectors * scales) @ vectors.T).cpu().numpy()
