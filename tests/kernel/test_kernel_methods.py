@@ -224,6 +224,18 @@ def test_a_model_whose_kernel_has_parameters_of_its_own_loads(tmp_path):
     np.testing.assert_array_equal(load(path, kernel=Matern(2.0)).predict(points), model.predict(points))
 
 
+def test_predictions_that_do_not_fit_are_refused(tmp_path):
+    code = """
+    from outsize.kernel import KernelRegressor
+    model = KernelRegressor(memory="+100MiB").fit(np.eye(2), np.ones((2, 500)))
+    try:
+        answer(error=str(model.predict(np.ones((50_000, 2))).shape))
+    except outsize.BudgetError as error:
+        answer(error=str(error))
+    """
+    assert "Holding the predictions" in fresh_process.run(code, tmp_path)["error"]
+
+
 def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_path):
     np.save(tmp_path / "points.npy", points := np.random.default_rng(0).random((300_000, 100), np.float32))
     np.save(tmp_path / "target.npy", points[:, 0])

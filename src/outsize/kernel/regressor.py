@@ -20,6 +20,7 @@ from outsize.kernel.estimator import KernelEstimator
 from outsize.kernel.features import Features
 from outsize.kernel.rows import Array, Rows, field
 from outsize.kernel.workspace import Workspace
+from outsize.memory import room
 
 # In double precision: the square matrices of the landmarks, and the vectors with a number for each sample.
 _MATRICES, _VECTORS = 4, {"squared_error": 3, "epsilon_insensitive": 10}
@@ -96,6 +97,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         check_is_fitted(self)
         rows = Rows.checked(self, X, is_fitting=False)
         with self._workspace() as work:
+            room.require_room(len(rows) * self.dual_coef_[0].nbytes, "Holding the predictions", "")
+            work.require(4 * self.components_.nbytes + self.dual_coef_.nbytes, "Predicting", "")
             against = self._kernel().against(self.components_, work.device, np.result_type(self.precision_, rows.dtype))
             slopes = torch.tensor(self.dual_coef_, dtype=against.dtype, device=work.device)
             found = np.empty((len(rows), *slopes.shape[1:]))
