@@ -59,6 +59,13 @@ def test_masks_move_alike_keep_their_numbers_and_keep_their_padding(size, channe
     assert (moved["target"] != mask).float().mean() > 0.1
 
 
+@pytest.mark.parametrize("crop", [None, 6])
+def test_a_mask_that_is_ignored_everywhere_stays_so(crop):
+    mask = torch.tensor([-100, 1]).view(2, 1, 1).expand(2, 8, 8)
+    image, moved = Augment(rotate=40, crop=crop)([torch.ones(2, 1, 8, 8), mask])
+    assert (image.shape[2:], moved[0].unique().tolist(), int(moved[1].max())) == (moved.shape[1:], [-100], 1)
+
+
 def test_a_loader_seeds_it_and_class_labels_stay():
     def epochs(**options):
         loader = Loader((torch.ones(4, 1, 8, 8), torch.arange(4)), 2, batch_transform=Augment(rotate=40), **options)

@@ -87,7 +87,11 @@ class Augment(nn.Module):
         """So that the padding stays where a loss expects it."""
         rows = []
         for row, target in enumerate(grids[1]):
-            own = (slice(None), slice(None), *map(slice, extent_of(target, target.dim() - 1, channels_last=False)))
+            if not all(extent := extent_of(target, target.dim() - 1, channels_last=False)):
+                rows.append(moved := self._resampled({at: grid[row : row + 1] for at, grid in grids.items()}))
+                moved[1].fill_(target.flatten()[0])  # No point has a label, and none may get the 0 from outside.
+                continue
+            own = (slice(None), slice(None), *map(slice, extent))
             rows.append(moved := self._resampled({at: grid[row : row + 1][own] for at, grid in grids.items()}))
             for at in grids if self.crop is None else ():
                 inside, moved[at] = moved[at], grids[at][row : row + 1].clone()
@@ -117,10 +121,8 @@ class Augment(nn.Module):
         if self.training:
             angles, shifts, places, flips, factors = torch.rand(5, count, axes, dtype=torch.float64, device="cpu")
             for at, (one, other) in enumerate([(0, 1), (0, 2), (1, 2)][: 1 if axes == 2 else 3]):
-                angle, turn = (
-                    (2 * angles[:, at] - 1) * math.radians(self.rotate),
-                    torch.diag_embed(torch.ones_like(angles)),
-                )
+                angle = (2 * angles[:, at] - 1) * math.radians(self.rotate)
+                turn = torch.diag_embed(torch.ones_like(angles))
                 turn[:, one, one], turn[:, one, other] = angle.cos(), -angle.sin()
                 turn[:, other, one], turn[:, other, other] = angle.sin(), angle.cos()
                 matrix = matrix @ turn
