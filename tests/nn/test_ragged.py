@@ -1,4 +1,3 @@
-import os
 import warnings
 
 import pytest
@@ -55,10 +54,7 @@ def test_each_sequence_has_the_results_and_gradients_it_would_have_alone(
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "SimpleRNN"])
-def test_a_keras_layer_gives_what_it_gives_itself(kind):
-    os.environ["KERAS_BACKEND"] = "torch"
-    import keras
-
+def test_a_keras_layer_gives_what_it_gives_itself(kind, keras):
     options = {"return_sequences": True, "bias_initializer": "random_normal"}
     layer = keras.layers.Bidirectional(getattr(keras.layers, kind)(4, **options))
     sequences = [torch.randn(length, 3) for length in (2, 7, 4)]
@@ -68,6 +64,9 @@ def test_a_keras_layer_gives_what_it_gives_itself(kind):
     torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]))
     with pytest.raises(ValueError, match="activation='tanh'"):
         outsize.ragged(getattr(keras.layers, kind)(4, activation="elu"), sequences)
+    other = getattr(keras.layers, kind)(4, activation="elu", go_backwards=True)
+    with pytest.raises(ValueError, match="backward_layer"):
+        outsize.ragged(keras.layers.Bidirectional(getattr(keras.layers, kind)(4), backward_layer=other), sequences)
 
 
 def test_a_subclass_keeps_its_own_forward():

@@ -42,6 +42,10 @@ def of_keras(layer: Any, features: int) -> Recurrent:
     config = parts[0].get_config() | {"merge_mode": getattr(layer, "merge_mode", "concat")}
     if unusual := [f"{key}={value!r}" for key, value in usual.items() if config.get(key, value) != value]:
         raise ValueError(f"The fused kernels need a layer with {', '.join(unusual)}.")
+    backward = config | parts[-1].get_config() | {"go_backwards": False}
+    shared = [*usual, "units", "use_bias"]
+    if type(parts[-1]) is not type(parts[0]) or any(backward.get(key) != config.get(key) for key in shared):
+        raise ValueError("The fused kernels need a `backward_layer` of the forward layer's kind and settings.")
     kernel = _KERAS_KERNELS[type(parts[0]).__name__]
     return Recurrent(kernel, [[_keras_weights(part.cell, kernel) for part in parts]], parts[0].use_bias)
 
