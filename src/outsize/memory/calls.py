@@ -97,6 +97,10 @@ class Call:
         """The arguments that were given."""
         return dict(zip(self.op.positions, self.args, strict=False)) | self.kwargs
 
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Those of them that are a single tensor."""
+        return {name: value for name, value in self.named().items() if isinstance(value, Tensor)}
+
     def written(self) -> list[Tensor]:
         if self.op.is_collective:  # Their schemas do not say which.
             return self.tensors

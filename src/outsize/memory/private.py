@@ -411,9 +411,11 @@ def _saved_names(kind: type) -> list[str]:
 
 # Convolution
 
+CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
 
 def convolution_backend(input: Tensor, weight: Tensor, *settings: Any) -> Any:
-    """The kernel that torch picks. `settings` are those of `aten.convolution`, from `stride` on."""
+    """The kernel that torch picks, given the values of `CONVOLUTION_SETTINGS`."""
     return _C._select_conv_backend(input, weight, None, *settings)
 
 

@@ -28,41 +28,50 @@ def estimate(call: Call, results: Any) -> tuple[int, int]:
     if name in ("convolution", "convolution_backward") and results is not None:
         known = _convolution(call, outputs)
         return known, known // 4
-    if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not inputs:
+    if _is_lean(call):
         return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
     if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
         return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * RNN_VALUES_PER_UNIT, 0
     if name in _MATRIX_PRODUCTS:
         matrices = inputs[-2:]
         return sum(m.nbytes for m in matrices if 1 not in m.stride()[-2:]), sum(t.nbytes for t in outputs) // 4
-    if name.endswith("_like") or name.startswith("new_"):
+    if _takes_only_a_shape(name):
         return 0, 0
-    copies = sum(tensor.nbytes for tensor in inputs if not _is_contiguous_in_some_format(tensor))
-    largest = max(tensor.nbytes for tensor in inputs + outputs)
+    copies, largest = _contiguous_copies(call), max(tensor.nbytes for tensor in inputs + outputs)
     return copies + _PER_ELEMENT.get(name, 0) * inputs[0].numel(), largest * (1 if results is not None else 4)
 
 
 def estimate_on_gpu(call: Call, results: Any) -> tuple[int, int]:
     """A GPU converts types as it reads, and its allocator refuses in time what is not foreseen here."""
     name, tensors = call.op.name, call.tensors + tensors_in(results)
-    if name in _LEAN or call.op.takes_all_parameters or torch.Tag.pointwise in call.op.func.tags or not call.tensors:
+    if _is_lean(call) or name in _MATRIX_PRODUCTS or _takes_only_a_shape(name):
         return 0, 0
-    if name in _MATRIX_PRODUCTS or name.endswith("_like") or name.startswith("new_"):
-        return 0, 0
-    copies = sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor))
     # With less room, cuDNN falls back to a slower algorithm.
-    return copies, sum(tensor.nbytes for tensor in tensors) if name.startswith("convolution") else 0
+    return _contiguous_copies(call), sum(tensor.nbytes for tensor in tensors) if name.startswith("convolution") else 0
+
+
+def _is_lean(call: Call) -> bool:
+    op = call.op
+    return op.name in _LEAN or op.takes_all_parameters or torch.Tag.pointwise in op.func.tags or not call.tensors
+
+
+def _takes_only_a_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def _contiguous_copies(call: Call) -> int:
+    return sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor))
 
 
 def _casts(call: Call, outputs: list[Tensor]) -> int:
     """On a CPU, operands of another type than the computation's are converted whole beforehand."""
-    if not outputs or (not outputs[0].dim() and call.op.name not in ("sum", "mean", "linalg_vector_norm")):
+    if not outputs:
         return 0
     if call.op.name in ("sum", "mean", "linalg_vector_norm"):
         source = call.tensors[0]
         wide = max(outputs[0].itemsize, 4 if call.op.name == "mean" else 0)
         return source.numel() * wide if source.dtype != outputs[0].dtype or wide > source.itemsize else 0
-    if torch.Tag.pointwise not in call.op.func.tags:
+    if not outputs[0].dim() or torch.Tag.pointwise not in call.op.func.tags:
         return 0
     selects = call.op.name in ("where", "masked_fill", "masked_fill_")
     operands = [t for t in call.tensors + outputs if t.dim() and not (selects and t.dtype == torch.bool)]
@@ -83,7 +92,7 @@ def _is_contiguous_in_some_format(tensor: Tensor) -> bool:
 def _convolution(call: Call, outputs: list[Tensor]) -> int:
     input, weight = call["input"], call["weight"]
     output = call.get("grad_output", outputs[0] if outputs else input)
-    settings = [call[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
+    settings = [call[name] for name in private.CONVOLUTION_SETTINGS]
     backward = call.op.name == "convolution_backward"
     copies = sum(t.nbytes for t in (input, output) if t.dim() == 3 or not _is_contiguous_in_some_format(t))
     copies += output.nbytes * (input.is_contiguous() != output.is_contiguous())

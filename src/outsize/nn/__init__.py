@@ -1,1 +1,1 @@
-"""Layers and losses in plain torch, for batches whose samples differ in size."""
+"""Plain torch: samples that differ in size, augmenting a batch, and recognising Keras's models."""

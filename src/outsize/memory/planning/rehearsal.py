@@ -23,12 +23,11 @@ from outsize.memory.planning.trace import Kernel
 from outsize.memory.policy import Link
 from outsize.memory.runs import Runs
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
-from outsize.memory.tiers import cuda
+from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiling import slabs, table
 from outsize.memory.tiling.executor import LEAST_SLAB, Access, CannotTile, Operand, Tiler
 
 _LARGEST_WHOLE, _LARGEST_SLAB = 384 * MIB, 128 * MIB
-_MAP_NORESERVE = 0x4000
 _LOADED = (Access.READ, Access.UPDATE)
 
 
@@ -199,7 +198,7 @@ def _phantom(nbytes: int, dtype: torch.dtype, device: torch.device) -> UntypedSt
     """Addresses with no memory behind them, unless it is small."""
     if nbytes < SMALLEST_BLOCK:
         return _filled(nbytes, dtype, device)
-    options = {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE} if sys.platform == "linux" else {}
+    options = {"flags": mmap.MAP_PRIVATE | linux.MAP_NORESERVE} if sys.platform == "linux" else {}
     addresses = torch.frombuffer(mmap.mmap(-1, nbytes, **options), dtype=torch.uint8).untyped_storage()
     if device.type == "cpu":
         return addresses

@@ -172,9 +172,9 @@ class Gpu(SwappingTier):
         self.wait(None)
         parked = self._parked_storages()
         for shelf in sorted(self._pinned, key=lambda shelf: bool(shelf.extents.end_of_taken())):
-            tenants = [(block, storage) for block, storage in parked if block.parked.shelf is shelf]
-            if all(self.can_move(block) for block, _ in tenants):
-                for block, storage in tenants:
+            occupants = [(block, storage) for block, storage in parked if block.parked.shelf is shelf]
+            if all(self.can_move(block) for block, _ in occupants):
+                for block, storage in occupants:
                     slot = self._files.take(block.nbytes)
                     assert isinstance(slot.shelf, FileShelf)
                     slot.shelf.write(slot.offset, system.bytes_at(block.address, block.nbytes))

@@ -14,7 +14,7 @@ from outsize.memory.tiers.system import address_of
 MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 4, 14, 15
 
 _READ_WRITE = 3
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _MREMAP_MAYMOVE_FIXED = 3
 _FAILED = ctypes.c_size_t(-1).value
 
@@ -46,12 +46,12 @@ def _checked(address: int) -> int:
 
 
 def map_anonymous(length: int, at: int = 0) -> int:
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE | (_MAP_FIXED if at else 0)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE | (_MAP_FIXED if at else 0)
     return _checked(libc().mmap(at, length, _READ_WRITE, flags, -1, 0))
 
 
 def map_file(descriptor: int, offset: int, length: int, at: int, *, shared: bool = True) -> None:
-    flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    flags = _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | MAP_NORESERVE)
     _checked(libc().mmap(at, length, _READ_WRITE, flags, descriptor, offset))
 
 

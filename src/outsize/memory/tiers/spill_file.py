@@ -1,5 +1,6 @@
 """The one file that holds what a Linux process has spilled."""
 
+import mmap
 import os
 import time
 import weakref
@@ -83,7 +84,6 @@ class SpillFile:
     def _bypass_page_cache(self) -> None:
         """Use direct I/O where it works: it costs almost no CPU, and pushes nothing else out of RAM."""
         import fcntl  # Not on Windows.
-        import mmap
 
         flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL)
         try:

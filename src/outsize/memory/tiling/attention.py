@@ -13,7 +13,7 @@ def attention(tiler: Tiler, call: Call) -> Any:
     """The forward or the backward kernel."""
     if call["key"].shape[:2] != call["query"].shape[:2] or call["dropout_p"] or not call["query"].numel():
         raise CannotTile
-    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    arguments = call.named_tensors()
     results = layouts.results_as_plain(tiler, call, always_ask=True)
 
     def kernel(*pieces: Tensor) -> None:

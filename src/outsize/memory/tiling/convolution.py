@@ -22,7 +22,6 @@ from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
 from outsize.memory.workspace import blocked_bytes
 
-_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 # The axes of a pass are the batch, the channels (or the groups, if there are several), and then space.
 _BATCH, _CHANNELS, _SPACE = 0, 1, 2
 _CHANNELS_PER_VECTOR = 16
@@ -68,7 +67,7 @@ def _result_format(call: Call) -> torch.memory_format:
     source, weight = call["input"], call["weight"]
     if not source.numel() or not source.is_floating_point() or source.dtype != weight.dtype:
         raise CannotTile
-    return private.convolution_format(source, weight, *(call[name] for name in _SETTINGS))
+    return private.convolution_format(source, weight, *(call[name] for name in private.CONVOLUTION_SETTINGS))
 
 
 def _empty_like(tiler: Tiler, like: Tensor, layout: torch.memory_format) -> Tensor:

@@ -16,7 +16,7 @@ _LINES_PER_SLAB = 16
 def by_lines(tiler: Tiler, call: Call) -> Any:
     """Run the kernel itself on bundles of whole lines."""
     dim = call.get("dim", -1)
-    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    arguments = call.named_tensors()
     if len({_shape_across(tensor, dim) for tensor in arguments.values()}) > 1:
         raise CannotTile  # An index that is smaller than its tensor in another dimension.
     if call.op.written:

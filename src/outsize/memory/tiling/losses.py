@@ -40,7 +40,7 @@ def elementwise_loss_backward(tiler: Tiler, call: Call) -> Any:
 def _tensor_arguments(call: Call) -> dict[str, Tensor]:
     if call["self"].shape != call["target"].shape or not call["self"].numel():
         raise CannotTile
-    return {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    return call.named_tensors()
 
 
 def _count(call: Call) -> int:

@@ -68,7 +68,7 @@ def backward(tiler: Tiler, call: Call) -> Tensor:
 
 def adaptive(tiler: Tiler, call: Call) -> Any:
     """Adaptive max pooling and its gradient, by whole channels."""
-    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
+    arguments = call.named_tensors()
     results = tiler.results()
 
     def kernel(*pieces: Tensor) -> None:

@@ -16,8 +16,7 @@ _OVERWRITERS = {"copy_", "fill_", "zero_"}
 
 
 def pointwise(tiler: Tiler, call: Call) -> Any:
-    arguments = {name: value for name, value in call.named().items() if isinstance(value, Tensor)}
-    reads = {name: tensor for name, tensor in arguments.items() if name not in call.op.written}
+    reads = {name: tensor for name, tensor in call.named_tensors().items() if name not in call.op.written}
     if call.op.written:
         return _in_place(tiler, call, reads)
     results = layouts.results_as_plain(tiler, call)

@@ -59,7 +59,7 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
 def _tensor_arguments(call: Call) -> dict[str, Tensor]:
     if call["batch_sizes"] or call["input"].dtype != torch.float32:
         raise CannotTile
-    return {name: value for name, value in call.named().items() if isinstance(value, Tensor) and name != "workspace"}
+    return {name: tensor for name, tensor in call.named_tensors().items() if name != "workspace"}
 
 
 def _by_batch(tensor: Tensor, access: Access) -> Operand:
