@@ -138,6 +138,13 @@ def test_many_rows_with_an_offset_give_ridge_on_the_features(dtype, offset):
     )
 
 
+def test_float32_rows_that_lie_far_apart_give_kernel_ridge():
+    points, target = table(200)
+    points = (points + 100 * np.sign(points[:, :1])).astype("float32")
+    found = KernelRegressor(fit_intercept=False).fit(points, target).predict(points)
+    np.testing.assert_allclose(found, KernelRidge(kernel="rbf").fit(wide := points.astype(float), target).predict(wide))
+
+
 def test_every_kind_of_input_gives_the_same_model(tmp_path):
     points, target = (each.astype("float32") for each in table(300))
     (frame := pandas.DataFrame(points, columns=list("abcd"))).assign(y=target).to_parquet(tmp_path / "table.parquet")

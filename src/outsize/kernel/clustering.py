@@ -36,7 +36,7 @@ class Centres:
 
     def products(self, block: Tensor) -> Tensor:
         if self.weights.dim() == 2:
-            return block @ self.weights
+            return block @ self.weights.to(block.dtype)
         sums = block.new_zeros(len(block), len(self.lengths)).index_add_(1, self.weights, block)
         return sums.div_(self.weights.bincount(minlength=len(self.lengths)))
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from outsize.kernel.rows import Array
 
 _BY_DISTANCE, _BY_PRODUCT = ("rbf", "laplacian"), ("linear", "poly", "polynomial")
+# An RBF exponent is a difference of terms as large as gamma times the points' variance, and has their rounding.
+_WIDEST_IN_FLOAT32 = 300
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,10 @@ class Against:
 
     def __init__(self, kernel: Kernel, points: Array, device: torch.device, dtype: torch.dtype) -> None:
         self._kernel, self._points, self.device = kernel, points, device
-        self.dtype = dtype if kernel.kind in _BY_DISTANCE else torch.float64
         self._gamma = kernel.options.get("gamma", 1 / points.shape[1])
+        self.dtype = dtype if kernel.kind in _BY_DISTANCE else torch.float64
+        if kernel.kind == "rbf" and self._gamma * points.var(0, np.float64).sum() > _WIDEST_IN_FLOAT32:
+            self.dtype = torch.float64
         self._middle = points.mean(0, np.float64) if kernel.kind in _BY_DISTANCE else np.zeros(points.shape[1])
         self._right = right = self._centred(points)
         if kernel.kind == "rbf":  # One product then gives the whole exponent.
