@@ -8,6 +8,7 @@ import fresh_process
 import numpy as np
 import pandas
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import kernel_approximation
@@ -143,6 +144,14 @@ def test_float32_rows_that_lie_far_apart_give_kernel_ridge():
     points = (points + 100 * np.sign(points[:, :1])).astype("float32")
     found = KernelRegressor(fit_intercept=False).fit(points, target).predict(points)
     np.testing.assert_allclose(found, KernelRidge(kernel="rbf").fit(wide := points.astype(float), target).predict(wide))
+
+
+def test_autocast_changes_nothing():
+    points, target = (each.astype("float32") for each in table(100))
+    model = KernelRegressor(random_state=0)
+    with torch.autocast("cpu"):
+        found = model.fit(points, target).predict(points)
+    np.testing.assert_array_equal(found, model.fit(points, target).predict(points))
 
 
 def test_every_kind_of_input_gives_the_same_model(tmp_path):

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -64,9 +64,8 @@ class Workspace:
 def workspace(name: str, memory: int | str, device: str | None) -> Iterator[Workspace]:
     """All sizes are known beforehand, so the engine need not watch each operation."""
     named = checked_device(device or "cpu")
-    with (
-        budget(memory, device=named) as scope,
-        private.without_modes() if named.type in ("cpu", "cuda") else nullcontext(),
-        torch.no_grad(),
-    ):
+    with budget(memory, device=named) as scope, torch.no_grad(), ExitStack() as stack:
+        if named.type in ("cpu", "cuda"):
+            stack.enter_context(private.without_modes())
+            stack.enter_context(torch.autocast(named.type, enabled=False))
         yield Workspace(name, scope, named)
