@@ -1,16 +1,19 @@
 """Dense fp64 NumPy and scikit-learn are the truth."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import fresh_process
 import numpy as np
 import pandas
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import kernel_approximation
 from sklearn.datasets import make_blobs, make_circles
+from sklearn.gaussian_process.kernels import Matern
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics import adjusted_rand_score
@@ -136,6 +139,21 @@ def test_many_rows_with_an_offset_give_ridge_on_the_features(dtype, offset):
     )
 
 
+def test_float32_rows_that_lie_far_apart_give_kernel_ridge():
+    points, target = table(200)
+    points = (points + 100 * np.sign(points[:, :1])).astype("float32")
+    found = KernelRegressor(fit_intercept=False).fit(points, target).predict(points)
+    np.testing.assert_allclose(found, KernelRidge(kernel="rbf").fit(wide := points.astype(float), target).predict(wide))
+
+
+def test_autocast_changes_nothing():
+    points, target = (each.astype("float32") for each in table(100))
+    model = KernelRegressor(random_state=0)
+    with torch.autocast("cpu"):
+        found = model.fit(points, target).predict(points)
+    np.testing.assert_array_equal(found, model.fit(points, target).predict(points))
+
+
 def test_every_kind_of_input_gives_the_same_model(tmp_path):
     points, target = (each.astype("float32") for each in table(300))
     (frame := pandas.DataFrame(points, columns=list("abcd"))).assign(y=target).to_parquet(tmp_path / "table.parquet")
@@ -153,6 +171,30 @@ def test_every_kind_of_input_gives_the_same_model(tmp_path):
     np.save(tmp_path / "spoiled.npy", points)
     with pytest.raises(ValueError, match="Input X contains NaN"):
         KernelRegressor(n_components=40).fit(np.load(tmp_path / "spoiled.npy", "r"), target)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot be replaced there")
+def test_a_memory_map_keeps_its_rows_when_its_file_is_replaced_or_deleted(tmp_path):
+    (points, target), path = table(100), tmp_path / "features.npy"
+    features = Nystroem(n_components=10).fit(points)
+    mapped = features.transform(points, out=path)
+    model = KernelRegressor(n_components=10).fit(mapped, target)
+    truth = model.predict(mapped)
+    features.transform(-points, out=path)
+    np.testing.assert_allclose(model.predict(mapped), truth)
+    path.unlink()
+    np.testing.assert_allclose(model.predict(mapped), truth)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [Nystroem(n_components=9), KernelKMeans(2), KernelKMeans(2, init=np.eye(2, 4)), KernelRegressor(n_components=1)],
+    ids=["features", "seeded", "given", "regressor"],
+)
+def test_a_kernel_that_gives_nan_is_an_error(estimator):
+    points, target = table(50)
+    with pytest.raises(ValueError, match="overflows"):
+        estimator.set_params(kernel="poly", degree=1.5, coef0=0).fit(points, target)
 
 
 def test_in_a_pipeline_and_a_grid_search():
@@ -190,6 +232,24 @@ def test_saving_and_loading(tmp_path):
     np.testing.assert_allclose(load(frozen / "kernel-v1.safetensors").predict(points[:5, :3]), truth)
     with pytest.raises(outsize.WeightsError, match="was not saved by"):
         load(shutil.copy(frozen / "weights-v1.safetensors", path))
+
+
+def test_a_model_whose_kernel_has_parameters_of_its_own_loads(tmp_path):
+    (points, target), path = table(30), tmp_path / "model.safetensors"
+    (model := KernelRegressor(Matern(2.0)).fit(points, target)).save(path)
+    np.testing.assert_array_equal(load(path, kernel=Matern(2.0)).predict(points), model.predict(points))
+
+
+def test_predictions_that_do_not_fit_are_refused(tmp_path):
+    code = """
+    from outsize.kernel import KernelRegressor
+    model = KernelRegressor(memory="+100MiB").fit(np.eye(2), np.ones((2, 500)))
+    try:
+        answer(error=str(model.predict(np.ones((50_000, 2))).shape))
+    except outsize.BudgetError as error:
+        answer(error=str(error))
+    """
+    assert "Holding the predictions" in fresh_process.run(code, tmp_path)["error"]
 
 
 def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_path):

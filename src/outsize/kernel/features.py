@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.kernel.kernels import Kernel, root_of
+from outsize.kernel.kernels import Kernel, checked_finite, root_of
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 
@@ -47,7 +47,7 @@ class Features:
             sums[:-1] += (values.T.to(block.dtype) @ block).T
             sums[-1] += self._constant * values.sum(0)
         sums[:-1] = torch.linalg.solve_triangular(self._root, sums[:-1], upper=False)
-        return sums
+        return checked_finite(sums)
 
     def gram_times(self, weights: Tensor, row_weights: Tensor) -> Tensor:
         """Also one pass."""
@@ -66,15 +66,13 @@ class Features:
         were not drawn uniformly, and saves many passes.
         """
         shares, size = row_weights[:, 0].cpu().numpy(), len(self._root)
-        chances = np.minimum(1, shares * max(_LEAST_ROWS, rows_per_landmark * size) / (shares.sum() or 1))
-        if np.count_nonzero(shares) <= max(_LEAST_ROWS, rows_per_landmark * size):
-            chances = (shares > 0).astype(float)
+        wanted = max(_LEAST_ROWS, rows_per_landmark * size)
+        takes_all = np.count_nonzero(shares) <= wanted
+        chances = (shares > 0).astype(float) if takes_all else np.minimum(1, shares * wanted / shares.sum())
         indices = np.flatnonzero(generator.random_sample(len(shares)) < chances)
         root = self._root.to(self._against.dtype)
-        scales, gram = (
-            torch.tensor(shares[indices] / chances[indices]).sqrt().to(root),
-            root.new_zeros(size + 1, size + 1),
-        )
+        scales = torch.tensor(shares[indices] / chances[indices]).sqrt().to(root)
+        gram = root.new_zeros(size + 1, size + 1)
         for span, block in self._work.blocks(Rows(self._rows.take(indices)), self._against) if len(indices) else ():
             features = torch.linalg.solve_triangular(root.T, block, upper=True, left=False)
             features = torch.nn.functional.pad(features, (0, 1), value=self._constant).mul_(scales[span, None])

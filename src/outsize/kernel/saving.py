@@ -21,7 +21,8 @@ _NOT_SAVED = ("memory", "device")
 
 
 def save(estimator: KernelEstimator, path: Path) -> None:
-    parameters = {name: _plain(each) for name, each in estimator.get_params().items() if name not in _NOT_SAVED}
+    stated = estimator.get_params(deep=False)
+    parameters = {name: _plain(each) for name, each in stated.items() if name not in _NOT_SAVED}
     fitted = {
         name: _plain(each)
         for name, each in vars(estimator).items()
@@ -49,7 +50,7 @@ def load(path: str | os.PathLike[str], **parameters: Any) -> Any:
         raise WeightsError(f"The kernel of {path} is a function, which is not saved. Give it: load(path, kernel=...).")
     if hasattr(estimator, "feature_names_in_"):
         estimator.feature_names_in_ = np.array(estimator.feature_names_in_, object)
-    estimator._after_loading()
+    estimator._derive_attributes()
     return estimator
 
 
