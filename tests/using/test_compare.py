@@ -160,3 +160,9 @@ def test_functions_samples_and_dead_models():
     found = compare(torch.ones_like, torch.ones_like, inputs)
     assert (found.matches, found.is_constant, "dead" in str(found)) == (True, True, True)
     assert not compare(torch.tanh, torch.tanh, inputs).is_constant
+
+
+def test_a_tolerance_of_zero_asks_for_equality():
+    assert compare(torch.tanh, torch.tanh, IMAGES, tolerance=0).matches
+    assert compare(torch.tanh, lambda x: x.tanh() + 1e-6, IMAGES).matches
+    assert not compare(torch.tanh, lambda x: x.tanh() + 1e-6, IMAGES, tolerance=0).matches

@@ -157,7 +157,8 @@ def _compare(sides: dict[str, Side], batcher: Batcher, tolerance: float | None, 
             turned = [name for name, side in sides.items() if side.find_layout(batch)]
             notes += [f"{name} gets the inputs with their channels at the other end." for name in turned]
         outputs = {name: side.outputs(batch) for name, side in sides.items()}
-        tolerance = tolerance or usual_tolerance([*outputs["a"], *outputs["b"]])
+        if tolerance is None:
+            tolerance = usual_tolerance([*outputs["a"], *outputs["b"]])
         distances, changed = _by_sample(outputs["a"], outputs["b"], trees.row_count(batch))
         samples += (count + (distances > tolerance).nonzero()[:, 0]).tolist()
         other_class += (count + (changed & (distances > tolerance)).nonzero()[:, 0]).tolist()

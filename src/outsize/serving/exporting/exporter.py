@@ -130,7 +130,7 @@ class Exporter:
             if [each.shape for each in found] != [each.shape for each in truth]:
                 raise _mismatch("gives an output of another shape", shape, is_example=is_example)
             worst = max([worst, *map(relative_gap, truth, found)])
-            if worst > (self.tolerance or usual_tolerance(truth)):
+            if worst > (usual_tolerance(truth) if self.tolerance is None else self.tolerance):
                 raise _mismatch(f"is off by {worst:.2g} of the largest output", shape, is_example=is_example)
             checked += [shape] * (shape not in checked)
         return Export(self.path, dims, checked, worst)
