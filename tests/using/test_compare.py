@@ -166,3 +166,10 @@ def test_a_tolerance_of_zero_asks_for_equality():
     assert compare(torch.tanh, torch.tanh, IMAGES, tolerance=0).matches
     assert compare(torch.tanh, lambda x: x.tanh() + 1e-6, IMAGES).matches
     assert not compare(torch.tanh, lambda x: x.tanh() + 1e-6, IMAGES, tolerance=0).matches
+
+
+def test_outputs_that_are_masks_or_small_labels():
+    inputs = torch.linspace(-1, 1, 10).view(5, 2)
+    assert compare(lambda x: x > 0, lambda x: x > 0, inputs).matches
+    assert compare(lambda x: x > 0, lambda x: x > 0.2, inputs).samples == [2]
+    assert compare(lambda x: (x > 0).byte(), lambda x: (x > 0).byte() + 1, inputs).cause == "labels-off-by-one"

@@ -58,7 +58,7 @@ class Inquiry:
 
     def _of_the_outputs(self) -> tuple[str, str] | None:
         own, other = (self.traces[name].outputs[0] for name in self.names)
-        if not own.is_floating_point() and own.shape == other.shape and (own - other).abs().unique().tolist() == [1]:
+        if not own.is_floating_point() and own.shape == other.shape and gaps(own, other).unique().tolist() == [1]:
             return "labels-off-by-one", "The labels differ by exactly 1."
         if own.dim() < 2 or own.dim() != other.dim() or not own.is_floating_point():
             return None

@@ -208,7 +208,7 @@ def _by_sample(own: list[Tensor], others: list[Tensor], count: int) -> tuple[Ten
         if mine.numel():
             rows = gaps(mine, same).reshape(count if mine.shape[:1] == (count,) else 1, -1)
             distances = distances.maximum(rows.amax(1) / scale)
-        if mine is own[0] and mine.dim() == 2 and len(mine) == count:
+        if mine is own[0] and mine.dim() == 2 and len(mine) == count and torch.bool not in (mine.dtype, same.dtype):
             changed = mine.argmax(1) != same.argmax(1)
     return distances, changed
 
