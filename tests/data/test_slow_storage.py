@@ -4,6 +4,7 @@ import collections
 import functools
 import http.server
 import threading
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -71,3 +72,10 @@ def test_tables_and_packs_at_a_url(server, arrays, tmp_path):
     with pytest.raises(DataError, match="does not exist") as raised:
         data.open(server.url.replace("//", "//user:secret@") + "/b.csv?token=secret")
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("scheme", "advice"), [("https", r"outsize\[http\]"), ("s3", r"outsize\[s3\]"), ("gs", "own")])
+def test_a_missing_library_names_its_extra(scheme, advice):
+    missing = mock.patch("fsspec.url_to_fs", side_effect=ImportError("fsspec's own advice"))
+    with missing, pytest.raises(ImportError, match=advice):
+        data.open(f"{scheme}://localhost/a.csv")

@@ -8,6 +8,7 @@ import time
 import uuid
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import local_s3
 import numpy as np
@@ -271,3 +272,8 @@ def test_version_1_opens_and_a_later_one_is_refused(tmp_path):
     path.write_text(json.dumps(content | {"crc32": f"{zlib.crc32(json.dumps(content).encode()):08x}"}))
     with pytest.raises(OSError, match="Upgrade outsize"):
         Exchange(tmp_path / "copy").latest()
+
+
+def test_a_missing_library_names_its_extra():
+    with mock.patch("fsspec.url_to_fs", side_effect=ImportError), pytest.raises(ImportError, match=r"outsize\[s3\]"):
+        Exchange("s3://bucket/unet")

@@ -18,6 +18,7 @@ from outsize.memory.sizes import MIB
 T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 _DEEPEST_FOLDER = 32
+_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3"}
 _JUNK = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
@@ -132,6 +133,10 @@ class RemoteStore(Store):
             self._system, self.path = fsspec.url_to_fs(url, **options)
         except ValueError as error:
             raise DataError(f"{shown(url)} is not a URL that fsspec knows: {error}.") from None
+        except ImportError as error:
+            if extra := _EXTRAS.get(url.partition("://")[0]):
+                raise ImportError(f'Reading {shown(url)} needs: pip install "outsize[{extra}]"') from error
+            raise
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(_RemoteFile(self, name), MIB)

@@ -91,6 +91,10 @@ class Bucket:
             self._system, root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
         except ValueError as error:
             raise ValueError(f"{self} is not a URL that fsspec knows: {error}.") from None
+        except ImportError as error:
+            if url.startswith(("s3://", "s3a://")):
+                raise ImportError(f'The exchange {self} needs: pip install "outsize[s3]"') from error
+            raise
         self._root = root.rstrip("/")
         self._has_folders = not hasattr(self._system, "split_path")  # On an object store, that would make a bucket.
 
