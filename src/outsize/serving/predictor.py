@@ -110,20 +110,17 @@ class Predictor:
 
 
 def call(model: Any, inputs: Any) -> Any:
+    """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
     if is_keras(model):
         return model(inputs, training=model.training)
-    arguments, by_name = arguments_for(model, inputs)
-    return model(*arguments, **by_name)
+    if isinstance(inputs, Tensor) or _takes_one_argument(model):
+        return model(inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
 
 
-def arguments_for(model: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
-    if isinstance(inputs, Tensor) or is_keras(model):
-        return (inputs,), {}
+def _takes_one_argument(model: Any) -> bool:
     parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    if len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        return (inputs,), {}
-    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    return len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def module_of(predictor: Predictor, purpose: str) -> nn.Module:

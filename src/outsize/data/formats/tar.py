@@ -15,8 +15,6 @@ from outsize.data.formats.reader import Reader, check_size, parsing, read_bounde
 from outsize.data.storage.scratch import Blob, Scratch
 from outsize.data.storage.store import Store, Stored, is_hidden, shown
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz")
-
 
 class Tar(Reader):
     """One that is compressed as a whole is unpacked to the disk."""

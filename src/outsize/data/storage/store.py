@@ -42,8 +42,9 @@ class Store:
 
     is_remote = False
 
-    def __init__(self, retries: int = 0, cache: Cache | None = None) -> None:
-        self.retries, self.cache = retries, cache
+    def __init__(self, retries: int = 0) -> None:
+        self.retries = retries
+        self.cache: Cache | None = None
 
     @property
     def is_direct(self) -> bool:
@@ -125,10 +126,10 @@ class Store:
 class RemoteStore(Store):
     is_remote = True
 
-    def __init__(self, url: str, options: Mapping[str, Any], retries: int, cache: Cache | None) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retries: int) -> None:
         import fsspec
 
-        super().__init__(retries, cache)
+        super().__init__(retries)
         try:
             self._system, self.path = fsspec.url_to_fs(url, **options)
         except ValueError as error:
@@ -206,14 +207,14 @@ class Stored(NamedTuple):
 
 
 def store_of(
-    path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, retries: int = 3, cache: Cache | None = None
+    path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, retries: int = 3
 ) -> tuple[Store, str]:
-    """And the path as that store spells it."""
+    """The store that has a path, and the path as that store spells it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The data's path is a string or a Path, not an object of type {type(path).__name__}.")
     if not (name := os.fspath(path)) or "\0" in name:
         raise DataError(f"{name!r:.80} is not a path.")
     if is_url(name):
-        store = RemoteStore(name, options or {}, retries, cache)
+        store = RemoteStore(name, options or {}, retries)
         return store, store.path.rstrip("/")
-    return Store(retries, cache), os.path.abspath(os.path.expanduser(name.removeprefix("file://")))
+    return Store(retries), os.path.abspath(os.path.expanduser(name.removeprefix("file://")))

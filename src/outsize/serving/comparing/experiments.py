@@ -40,12 +40,6 @@ def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator
         yield from _of_the_kernel(suspect, kernel)
 
 
-def is_training(side: Side) -> bool:
-    return (
-        isinstance(side, Module) and not is_keras(side.module) and any(each.training for each in side.module.modules())
-    )
-
-
 def _of_the_mode(side: Module) -> Iterator[Experiment]:
     @contextmanager
     def flipped() -> Iterator[None]:
@@ -59,7 +53,7 @@ def _of_the_mode(side: Module) -> Iterator[Experiment]:
             for module, mode in modes:
                 module.training = mode
 
-    trains = is_training(side)
+    trains = not is_keras(side.module) and any(each.training for each in side.module.modules())
     text = (
         "is in training mode: call `eval()` on it"
         if trains

@@ -50,7 +50,6 @@ class Trace:
 class Function:
     """It has outputs, and no layers."""
 
-    module: nn.Module | None = None
     can_run = True
 
     def __init__(self, predictor: Predictor) -> None:
@@ -165,7 +164,7 @@ class Onnx(Function):
 class Dump:
     """Activations in an `.npz` file, in the order of their layers. The output is `output`, or else the last."""
 
-    module, can_run = None, False
+    can_run = False
 
     def __init__(self, path: Path) -> None:
         arrays = read_arrays(path)

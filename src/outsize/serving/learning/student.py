@@ -12,7 +12,6 @@ from torch import Tensor
 
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
-from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.preprocessing import Preprocessing
@@ -45,8 +44,8 @@ class Score:
 
 
 class Student:
-    def __init__(self, job: Job, model: Any, gpu: torch.device | None, scope: Budget) -> None:
-        self._job, self.model, self._gpu, self._scope = job, model, gpu, scope
+    def __init__(self, job: Job, model: Any, gpu: torch.device | None) -> None:
+        self._job, self.model, self._gpu = job, model, gpu
         self.preprocessing = Preprocessing(job)
 
     def train(self, groups: list[list[Any]], steps: int, rate: float | None, seed: int) -> None:

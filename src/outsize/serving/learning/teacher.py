@@ -58,7 +58,7 @@ class Teacher:
         if (job := predictor.job) is None or job.validation is None:
             raise ValueError("Learning needs the run's job, with `validation`. Give --job or --trust-code.")
         self._lessons, self._metrics, self._scope, self._predictor = lessons, metrics, scope, predictor
-        self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device, scope)
+        self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device)
         if (target := self._student.preprocessing.target()) is None:
             raise ValueError("Learning needs samples that are (input, target), or dicts with those keys.")
         is_grid = target.dim() > 1 and -1 in self._signature.inputs[0].shape[1:]
