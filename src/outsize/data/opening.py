@@ -10,7 +10,7 @@ from typing import Any, Literal
 from outsize.data.errors import DataError, check_choice, check_count
 from outsize.data.finding import FORMATS, Finder
 from outsize.data.formats import dicom, nifti
-from outsize.data.formats.files import read_file
+from outsize.data.formats.files import SERIES_SEPARATOR, read_file
 from outsize.data.formats.folders import samples_among
 from outsize.data.formats.volume import Volume
 from outsize.data.packing.packed import Packed
@@ -123,7 +123,7 @@ def read_volume(path: Path) -> Volume:
     if name.lower().endswith((*nifti.SUFFIXES, ".img", ".img.gz")):
         return nifti.read_nifti(store, name)
     if not name.lower().endswith(dicom.SUFFIXES) and store.is_folder(name):
-        found = [each for each in samples_among(store, name, store.walk(name)) if each.endswith("\1")]
+        found = [each for each in samples_among(store, name, store.walk(name)) if each.endswith(SERIES_SEPARATOR)]
         if len(found) != 1:
             raise DataError(
                 f"{shown(name)} has {len(found)} DICOM series, and not one. `data.open` gives each by itself."

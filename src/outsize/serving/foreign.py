@@ -63,7 +63,7 @@ class OnnxModel:
         given = by_name if by_name.keys() == self.shapes.keys() else dict(zip(self.shapes, tensors, strict=True))
         arrays = {name: np.ascontiguousarray(each.detach().cpu().numpy()) for name, each in given.items()}
         try:
-            found = trees.map_tensors(lambda each: each, self._session.run(None, arrays))
+            found = trees.as_tensors(self._session.run(None, arrays))
         except Exception as error:
             raise ValueError(f"ONNX Runtime refuses the input: {' '.join(str(error).split()):.400}") from None
         return found[0] if len(found) == 1 else dict(zip(self.outputs, found, strict=True))

@@ -23,6 +23,7 @@ from outsize.training.seeding import seeded
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.errors import WeightsError
 from outsize.weights.loading import load_weights
+from outsize.weights.model_state import STEP
 from outsize.weights.sources import file_for
 
 _TRUST = "trust_code=True (--trust-code)"
@@ -98,7 +99,7 @@ def weights_in(path: Path) -> Path:
 
 
 def version_of(file: Path) -> str:
-    return safetensors_file.File(file).metadata.get("outsize.step", "1") if file.suffix == ".safetensors" else "1"
+    return safetensors_file.File(file).metadata.get(STEP, "1") if file.suffix == ".safetensors" else "1"
 
 
 def _placed(model: Any, named: torch.device | None, scope: Budget) -> torch.device | None:

@@ -21,6 +21,10 @@ def map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
     return convert(leaf) if isinstance(leaf, Tensor) else leaf
 
 
+def as_tensors(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor, tree)
+
+
 def named(tree: Any, name: str) -> dict[str, Tensor]:
     """Its tensors, in order. One that is alone has that name, and those in a dict have their keys."""
 

@@ -1,17 +1,15 @@
 """A run's checkpoints: a folder for each, which is written and synced before it gets its name."""
 
 import errno
-import json
 import re
 import shutil
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from outsize.weights import safetensors_file, state_tree
-from outsize.weights.durable import sync_folder, whole_file
+from outsize.weights.durable import checked_json, json_with_checksum, sync_folder, whole_file
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
 
@@ -47,11 +45,10 @@ class Checkpoint:
 def open_checkpoint(folder: Path, *, is_verified: bool = False) -> Checkpoint:
     """Raises `WeightsError` if it is damaged."""
     try:
-        content = json.loads((folder / _STATE).read_bytes())
-        is_sound = content.pop("crc32") == _checksum(content)
-    except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError, RecursionError):
-        is_sound = False
-    if not is_sound:
+        content = checked_json((folder / _STATE).read_bytes())
+    except FileNotFoundError:
+        content = None
+    if content is None:
         raise WeightsError(f"{folder / _STATE} is missing or damaged.")
     if content["outsize.checkpoint"] != FORMAT_VERSION:
         raise RunFolderError(
@@ -71,15 +68,10 @@ def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -
         WEIGHTS: weights.save(folder / WEIGHTS),
         _TENSORS: safetensors_file.save(encoder.tensors, folder / _TENSORS),
     }
-    content = {"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}
     with whole_file(folder / _STATE) as file:
-        file.write(json.dumps(content | {"crc32": _checksum(content)}).encode())
+        file.write(json_with_checksum({"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}))
     sync_folder(folder)
     return encoder.left_out
-
-
-def _checksum(content: Any) -> str:
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 class Checkpoints:

@@ -1,11 +1,13 @@
-"""Files that appear whole or not at all, and stay through a power cut."""
+"""Files that appear whole or not at all, stay through a power cut, and show damage."""
 
+import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 @contextmanager
@@ -41,6 +43,23 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def json_with_checksum(content: dict[str, Any]) -> bytes:
+    return json.dumps(content | {"crc32": _checksum(content)}).encode()
+
+
+def checked_json(data: bytes) -> dict[str, Any] | None:
+    """What `json_with_checksum` was given, or `None` if it is damaged."""
+    try:
+        content = json.loads(data)
+        return content if content.pop("crc32") == _checksum(content) else None
+    except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+        return None
+
+
+def _checksum(content: Any) -> str:
+    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
 
 
 def _partial(path: Path) -> Path:

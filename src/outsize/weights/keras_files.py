@@ -17,6 +17,7 @@ from outsize.weights.durable import whole_file
 from outsize.weights.errors import WeightsError
 
 SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
+IN_A_KERAS_ARCHIVE = "model.weights.h5"
 
 
 def save(model: Any, path: Path) -> None:
@@ -64,7 +65,7 @@ def _arrays_in(file: Path) -> int:
     names: list[str] = []
     with ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(file)) if file.suffix == ".keras" else None
-        source = stack.enter_context(archive.open("model.weights.h5")) if archive else file
+        source = stack.enter_context(archive.open(IN_A_KERAS_ARCHIVE)) if archive else file
         stack.enter_context(h5py.File(source, "r")).visit(names.append)
     return sum(bool(re.fullmatch(r"layers/(?!.*(optimizer|metrics)/).*/vars/\d+", name)) for name in names)
 

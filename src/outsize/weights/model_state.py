@@ -12,6 +12,7 @@ from outsize.weights import safetensors_file
 
 # For a Keras model: the name in the file for each of those in `weights_of`.
 KERAS_NAMES = "outsize.keras_names"
+STEP = "outsize.step"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Weights:
 
     @staticmethod
     def of(model: nn.Module, step: int) -> "Weights":
-        tensors, metadata = dict(model.state_dict(keep_vars=True)), {"outsize.step": str(step)}
+        tensors, metadata = dict(model.state_dict(keep_vars=True)), {STEP: str(step)}
         if is_keras(model):
             own, weights = {id(tensor): name for name, tensor in tensors.items()}, weights_of(model)
             names = {lasting: own.get(id(tensor), lasting) for lasting, tensor in weights.items()}

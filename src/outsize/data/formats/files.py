@@ -22,6 +22,16 @@ def is_sample(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def without_suffix(name: str) -> str:
+    suffix = max((each for each in SUFFIXES if name.lower().endswith(each)), key=len, default="")
+    return name[: len(name) - len(suffix)]
+
+
+def first_file(name: str) -> str:
+    """Of a sample, which has several if it is a DICOM series."""
+    return name.partition(SERIES_SEPARATOR)[0]
+
+
 def read_file(store: Store, root: str, name: str) -> Any:
     path, lower = below(root, name), name.lower()
     if SERIES_SEPARATOR in name or lower.endswith(dicom.SUFFIXES):
@@ -75,7 +85,7 @@ class Files(Reader):
 
     def input_name(self, index: int) -> str:
         """Below the root. For a DICOM series, that of its first file."""
-        return self._inputs[index].partition(SERIES_SEPARATOR)[0]
+        return first_file(self._inputs[index])
 
     def input_path(self, index: int) -> str:
         return below(self._root, self.input_name(index))

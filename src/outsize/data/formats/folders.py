@@ -12,7 +12,7 @@ import numpy as np
 
 from outsize.data.errors import DataError, some
 from outsize.data.formats import dicom
-from outsize.data.formats.files import SERIES_SEPARATOR, SUFFIXES, Files, below, is_sample
+from outsize.data.formats.files import SERIES_SEPARATOR, Files, below, first_file, is_sample, without_suffix
 from outsize.data.formats.reader import parsing
 from outsize.data.formats.text import open_text
 from outsize.data.storage.names import Names
@@ -49,14 +49,14 @@ def by_class(store: Store, root: str, samples: Iterable[str], classes: list[str]
     """Each folder right below the root is a class."""
     names, numbers, folders = Names(), array("i"), dict[str, int]()
     for name in samples:
-        first = name.partition(SERIES_SEPARATOR)[0]
+        first = first_file(name)
         parts = (posixpath.dirname(first) if name.count(SERIES_SEPARATOR) > 1 else first).split("/", 1)
         names.append(name)
         numbers.append(folders.setdefault(parts[0] if len(parts) > 1 else "", len(folders)))
     if not folders.keys() - {""}:
         return Files(store, root, names)
     if "" in folders:
-        stray = names[numbers.index(folders[""])].partition(SERIES_SEPARATOR)[0]
+        stray = first_file(names[numbers.index(folders[""])])
         raise DataError(
             f"{shown(below(root, stray))} lies beside the folders of the classes. Move it into one, or away."
         )
@@ -93,7 +93,7 @@ def with_masks_inside(store: Store, root: str) -> Files | None:
 def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str], classes: list[str] | None) -> Files:
     """By their names, less the suffix and words such as `_mask`. Never by their order."""
     by_key, masks_by_key = _by_key(root, list(inputs)), _by_key(root, list(masks))
-    if alone := [name.partition(SERIES_SEPARATOR)[0] for key, name in by_key.items() if key not in masks_by_key]:
+    if alone := [first_file(name) for key, name in by_key.items() if key not in masks_by_key]:
         raise DataError(
             f"No mask has the name of {some(alone)}. The masks are {some(masks_by_key.values(), 3) or 'none'}. "
             "Name them alike, or list the pairs in a text file."
@@ -102,12 +102,11 @@ def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str],
 
 
 def _by_key(root: str, names: list[str]) -> dict[str, str]:
-    paths = [posixpath.dirname(n.partition(SERIES_SEPARATOR)[0]) if SERIES_SEPARATOR in n else n for n in names]
+    paths = [posixpath.dirname(first_file(n)) if SERIES_SEPARATOR in n else n for n in names]
     common = posixpath.dirname(posixpath.commonprefix(paths))
     found = defaultdict(list)
     for name, path in zip(names, paths, strict=True):
-        suffix = max((suffix for suffix in SUFFIXES if path.lower().endswith(suffix)), key=len, default="")
-        folder, stem = posixpath.split(path[len(common) : len(path) - len(suffix)].lstrip("/"))
+        folder, stem = posixpath.split(without_suffix(path)[len(common) :].lstrip("/"))
         found[f"{folder}/{_ROLE.sub('', stem).strip('_.-')}"].append(name)
     if alike := next((each for each in found.values() if len(each) > 1), None):
         raise DataError(

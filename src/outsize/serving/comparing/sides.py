@@ -116,8 +116,8 @@ class Module(Function):
     def _call(self, inputs: Any) -> Any:
         with self._unchanged(), seeded(0):
             if is_keras(self.module):
-                return trees.map_tensors(lambda each: each, self.module(inputs, training=self.keras_trains))
-            return trees.map_tensors(lambda each: each, call(self.module, inputs))
+                return trees.as_tensors(self.module(inputs, training=self.keras_trains))
+            return trees.as_tensors(call(self.module, inputs))
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:

@@ -13,8 +13,8 @@ from outsize.serving.inference.metrics import Metrics
 from outsize.serving.loading import version_of, weights_in
 from outsize.serving.predictor import module_of
 from outsize.training.non_finite import spoiled_weights
-from outsize.weights import safetensors_file
-from outsize.weights.checkpoints import WEIGHTS
+from outsize.weights import run_folder, safetensors_file
+from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.durable import link_or_copy
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.exchange import Exchange
@@ -40,7 +40,7 @@ class FromRun:
         self._run_dir = run_dir
 
     def newest(self) -> object | None:
-        files = [self._run_dir / "best.safetensors", *sorted(self._run_dir.glob("checkpoints/step-*"), reverse=True)]
+        files = [self._run_dir / run_folder.BEST, *Checkpoints(self._run_dir).folders()]
         return next(((each.name, each.stat().st_mtime_ns) for each in files if each.exists()), None)
 
     def fetch(self, mark: object, path: Path) -> str:

@@ -54,9 +54,7 @@ class Signature:
         )
 
     def inputs_from(self, arrays: Arrays) -> Any:
-        return trees.map_tensors(
-            lambda each: each, trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs])
-        )
+        return trees.as_tensors(trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs]))
 
 
 def spec_of(name: str, tensor: Tensor, free: list[int]) -> Spec:

@@ -191,7 +191,7 @@ class Teacher:
     def _samples(self, examples: list[Arrays]) -> list[Any]:
         sample = self._student.preprocessing.sample
         return [
-            sample(self._signature.inputs_from(each), trees.map_tensors(lambda t: t, each[TARGET])) for each in examples
+            sample(self._signature.inputs_from(each), trees.as_tensors(each[TARGET])) for each in examples
         ]
 
     def _is_due(self) -> bool:

@@ -43,7 +43,7 @@ class Chunk:
 
     @staticmethod
     def of(inputs: Any) -> "Chunk":
-        tensors = trees.tensors_of(inputs := trees.map_tensors(lambda each: each, inputs))
+        tensors = trees.tensors_of(inputs := trees.as_tensors(inputs))
         if not tensors or any(not each.dim() or len(each) != len(tensors[0]) for each in tensors):
             raise TypeError("`inputs` are tensors or arrays of numbers, each with one row for each sample.")
         return Chunk(inputs, [None] * len(tensors[0]))

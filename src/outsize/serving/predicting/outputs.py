@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from outsize.data.errors import DataError, import_extra
-from outsize.data.formats.files import SUFFIXES, Files
+from outsize.data.formats.files import Files, without_suffix
 from outsize.data.records import Records
 from outsize.serving import trees
 from outsize.serving.predicting import grids
@@ -35,8 +35,14 @@ class About:
     are_labels: bool
 
     def file_of(self, index: int) -> str | None:
-        has_files = self.records and isinstance(self.records.reader, Files)
-        return self.records.reader.input_name(index) if has_files else None  # type: ignore[union-attr]
+        if self.records and isinstance(reader := self.records.reader, Files):
+            return reader.input_name(index)
+        return None
+
+    def local_path_of(self, index: int) -> Path | None:
+        if self.records and isinstance(reader := self.records.reader, Files) and not self.records.store.is_remote:
+            return Path(reader.input_path(index))
+        return None
 
 
 class Collected:
@@ -139,7 +145,7 @@ class _FileEach:
 
     def add(self, start: int, outputs: Any, affines: list[Any]) -> None:
         for index, (output, affine) in enumerate(zip(_only_tensor(outputs), affines, strict=True), start):
-            path, source = self._path(index), self._source(index)
+            path, source = self._path(index), self._about.local_path_of(index)
             if path in self._written:
                 cause = "Two inputs would be written to" if NAME in str(self._pattern) else "Only one sample fits in"
                 raise DataError(f"{cause} {path}. Put {NAME} in `out`, and give each input a name of its own.")
@@ -163,14 +169,8 @@ class _FileEach:
 
     def _path(self, index: int) -> Path:
         name = self._about.file_of(index) or f"{index:06}"
-        suffix = max((each for each in SUFFIXES if name.lower().endswith(each)), key=len, default="")
-        parts = [part for part in re.split(r"[/\\]", name[: len(name) - len(suffix)]) if part not in ("", ".", "..")]
+        parts = [part for part in re.split(r"[/\\]", without_suffix(name)) if part not in ("", ".", "..")]
         return Path(str(self._pattern).replace(NAME, "/".join(parts)))
-
-    def _source(self, index: int) -> Path | None:
-        records = self._about.records
-        is_local = records and self._about.file_of(index) and not records.store.is_remote
-        return Path(records.reader.input_path(index)) if is_local else None  # type: ignore[union-attr]
 
 
 def checked_out(out: str | os.PathLike[str]) -> Path:

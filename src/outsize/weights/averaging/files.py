@@ -15,9 +15,10 @@ from torch import Tensor
 
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.averaging import mean
-from outsize.weights.averaging.inputs import IN_A_KERAS_ARCHIVE, Input, datasets_of, is_of_keras, open_input
+from outsize.weights.averaging.inputs import Input, datasets_of, is_of_keras, open_input
 from outsize.weights.durable import whole_file
 from outsize.weights.errors import WeightsError
+from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.model_state import KERAS_NAMES
 from outsize.weights.sources import file_for
 

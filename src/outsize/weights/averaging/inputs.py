@@ -17,10 +17,11 @@ from torch import Tensor
 from outsize.memory import private
 from outsize.weights import safetensors_file, sources
 from outsize.weights.errors import WeightsError
+from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.loading import WRAPPERS
 from outsize.weights.safetensors_file import Stored
 
-KERAS_SUFFIXES, IN_A_KERAS_ARCHIVE = (".keras", ".h5", ".hdf5"), "model.weights.h5"
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
@@ -55,7 +56,7 @@ class Input:
 
 
 def is_of_keras(path: Path) -> bool:
-    return path.name.lower().endswith(KERAS_SUFFIXES)
+    return path.name.lower().endswith(_KERAS_SUFFIXES)
 
 
 def open_input(path: Path, scratch: Path) -> Input:

@@ -4,10 +4,10 @@ import functools
 import json
 import math
 import re
-import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from outsize.weights.durable import checked_json, json_with_checksum
 from outsize.weights.errors import ExchangeError
 
 FORMAT_VERSION = 1
@@ -78,23 +78,17 @@ def as_json(what: str, values: Any) -> dict[str, Any]:
 
 
 def manifest_of(version: Version) -> bytes:
-    content = {"outsize.exchange": FORMAT_VERSION, **asdict(version)}
-    return json.dumps(content | {"crc32": _checksum(content)}).encode()
+    return json_with_checksum({"outsize.exchange": FORMAT_VERSION, **asdict(version)})
 
 
 def version_in(manifest: bytes, name: str) -> Version | None:
     """`None` if it is damaged, or still being written on a store that shows half a file."""
+    if (content := checked_json(manifest)) is None:
+        return None
     try:
-        content = json.loads(manifest)
-        if content.pop("crc32") != _checksum(content):
-            return None
         if (found := content.pop("outsize.exchange")) != FORMAT_VERSION:
             raise ExchangeError(f"The exchange's {name} is in format {found!r:.20}. Upgrade outsize to read it.")
         version = Version(**content)
         return version if f"{version.id}.json" == name else None
-    except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError):
         return None
-
-
-def _checksum(content: Any) -> str:
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
