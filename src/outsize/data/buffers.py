@@ -13,7 +13,7 @@ from torch import Tensor
 from outsize.memory import private, room
 from outsize.memory.interception import Interception
 
-SPARE_BUFFERS = 4
+_SPARE_BUFFERS = 4
 _ALIGNMENT = 64
 
 
@@ -24,7 +24,7 @@ class Buffers:
 
     def __init__(self, *, pinned: bool = False) -> None:
         self.pinned = pinned
-        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=SPARE_BUFFERS)
+        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BUFFERS)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, NDArray[np.uint8] | None]:
         """A tensor, and its bytes unless the engine manages them."""
@@ -44,7 +44,7 @@ class Buffers:
         self._spare.clear()
 
     def _take(self, nbytes: int) -> NDArray[np.uint8]:
-        for _ in range(SPARE_BUFFERS):
+        for _ in range(_SPARE_BUFFERS):
             try:
                 memory = self._spare.popleft()
             except IndexError:

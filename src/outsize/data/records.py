@@ -40,7 +40,7 @@ class Records:
     def __getitem__(self, index: int) -> Any:
         """A random crop is drawn from torch's generator here. A `Loader` draws it from its own seed."""
         sample = self.read_stable(self._checked(index))
-        return read_in(self.crop_at_random(sample, int(torch.randint(2**62, ()))) if self.is_random else sample)
+        return read_in(self.shaped(sample, int(torch.randint(2**62, ()))) if self.is_random else sample)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -67,12 +67,10 @@ class Records:
         """As much of the work as is the same in every epoch, and so can be kept."""
         record, where = self.reader.read(index), self.reader.locate(index)
         sample = (self.picker.pick(record, where) if self.picker else record), where
-        return sample if self.is_random else self.finish(sample)
+        return sample if self.is_random else self.shaped(sample)
 
-    def finish(self, sample: tuple[Any, str]) -> Any:
-        return self.crop_at_random(sample, None)
-
-    def crop_at_random(self, sample: tuple[Any, str], seed: int | None) -> Any:
+    def shaped(self, sample: tuple[Any, str], seed: int | None = None) -> Any:
+        """The rest of the work. With no seed, a random crop is the largest one in the middle."""
         return self.shaping.shape(*sample, seed) if self.shaping else sample[0]
 
     @property

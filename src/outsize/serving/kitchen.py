@@ -21,7 +21,7 @@ from outsize.data.loading.tickets import Indexed
 from outsize.data.order import Order
 from outsize.memory import private, room
 
-MOST_WAITING = 1024
+_MOST_WAITING = 1024
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Waiting:
     """The requests, as tickets. They end where one is for another epoch than `only_epoch`."""
 
     def __init__(self, order: Order) -> None:
-        self.new: queue.Queue[_Request] = queue.Queue(MOST_WAITING)
+        self.new: queue.Queue[_Request] = queue.Queue(_MOST_WAITING)
         self.under_way: deque[_Request] = deque()
         self.only_epoch: int | None = None
         self._order, self._first = order, deque[_Request]()

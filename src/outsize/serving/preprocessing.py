@@ -16,7 +16,7 @@ from outsize.serving import trees
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 
-PLAIN: dict[str, Any] = {
+_PLAIN_LOADING: dict[str, Any] = {
     "share": None,
     "lengths": None,
     "echo": 1,
@@ -44,7 +44,7 @@ class Preprocessing:
     def __init__(self, job: Job) -> None:
         self.settings = job.loading[1] or job.loading[0]
         bare = {"transform": None, "batch_transform": None, "device": None, "shuffle": False, "is_evaluating": True}
-        with loader_with(self.settings, **PLAIN, **bare, batch_size=1, collate_fn=list) as loader:
+        with loader_with(self.settings, **_PLAIN_LOADING, **bare, batch_size=1, collate_fn=list) as loader:
             (sample,) = read_in(next(iter(loader)))
         self.template = trees.rows(sample, 0) if self.settings.are_batches else sample
 
@@ -75,7 +75,7 @@ class Preprocessing:
         if like.are_batches:  # Its transform takes batches.
             samples = [trees.rows(each, None) for each in samples]
         source = dataclasses.replace(samples_of(samples), are_batches=like.are_batches)
-        return dataclasses.replace(like, samples=source, **PLAIN | changes)
+        return dataclasses.replace(like, samples=source, **_PLAIN_LOADING | changes)
 
     def __call__(self, inputs: Any, device: torch.device | None) -> Any:
         samples = [self.sample(trees.rows(inputs, at)) for at in range(trees.row_count(inputs))]

@@ -65,3 +65,25 @@ def joined(trees: Sequence[Any]) -> Any:
     if len(trees) == 1:
         return trees[0]
     return rebuilt(trees[0], [torch.cat(column) for column in zip(*map(tensors_of, trees), strict=True)])
+
+
+def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
+    """As one batch, or as batches of one if the model gives an item for each sample, as a detector does.
+
+    Args:
+        ranks: Of an earlier batch's tensors. A model that squeezes its output loses a dimension for one sample.
+    """
+    if not (tensors := tensors_of(outputs)):
+        raise TypeError(f"The model gives no tensor, but {outputs!r:.80}.")
+    if isinstance(outputs, list) and len(outputs) == count and all(isinstance(each, dict) for each in outputs):
+        return [rows(each, None) for each in outputs]
+    if count == 1:
+        usual = ranks if len(ranks) == len(tensors) else [0] * len(tensors)
+        pairs = zip(tensors, usual, strict=True)
+        return [rebuilt(outputs, [t[None] if t.dim() < rank or t.shape[:1] != (1,) else t for t, rank in pairs])]
+    if wrong := [name for name, each in named(outputs, "output").items() if each.shape[:1] != (count,)]:
+        raise ValueError(
+            f"The model's {wrong[0]!r:.60} has no row for each sample, so batches cannot be joined. Wrap it in a "
+            "function that leaves it out, or use batch_size=1."
+        )
+    return [outputs]

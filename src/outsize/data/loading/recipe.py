@@ -108,8 +108,7 @@ class Recipe:
             read = functools.partial(_then, read, read_in if samples.records else copied)
         self.steps = [Step("reading", read, is_foreign=samples.is_foreign)]
         if (records := samples.records) and records.is_random:
-            crop = records.finish if settings.is_evaluating else records.crop_at_random
-            self.steps.append(Step("decoding", crop, takes_seed=not settings.is_evaluating))
+            self.steps.append(Step("decoding", records.shaped, takes_seed=not settings.is_evaluating))
         if transform:
             self.steps.append(Step("transforming", transform, is_foreign=True))
         self.collate = settings.collate_fn and Step("collating", settings.collate_fn, is_foreign=True)

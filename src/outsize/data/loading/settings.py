@@ -13,7 +13,7 @@ from outsize.data.loading.dealing import Hand
 from outsize.data.order import Order
 from outsize.data.sources import Samples
 
-MOST_WORKERS = 256
+_MOST_WORKERS = 256
 Lengths = Sequence[int] | NDArray[Any] | Callable[[Any], int]
 
 
@@ -58,8 +58,8 @@ class Settings:
         for name, least in (("num_workers", 0), ("shuffle_buffer", 1)):
             if (value := getattr(self, name)) != "auto":
                 check_count(name, value, least=least)
-        if self.num_workers != "auto" and self.num_workers > MOST_WORKERS:
-            raise ValueError(f'`num_workers` can be {MOST_WORKERS} at most. "auto" finds the number that helps.')
+        if self.num_workers != "auto" and self.num_workers > _MOST_WORKERS:
+            raise ValueError(f'`num_workers` can be {_MOST_WORKERS} at most. "auto" finds the number that helps.')
         check_choice("shuffle", self.shuffle, [False, True])
         check_choice("worker_kind", self.worker_kind, ["auto", "threads", "processes"])
         check_choice("keep", self.keep, ["auto", False, True])

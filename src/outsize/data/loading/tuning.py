@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-MOST_THREADS = 64
+_MOST_THREADS = 64
 # Less than this is done sooner than it is handed to a thread.
 _LEAST_SAMPLE_SECONDS, _LEAST_BATCH_SECONDS = 1e-4, 1e-3
 _WINDOW_SECONDS = 0.25
@@ -56,8 +56,8 @@ class Tuner:
     def begin(self, seconds: float, cpu_seconds: float, batch_size: int) -> None:
         """From one sample's cost: enough threads to keep every core busy while the others wait for storage."""
         if self.may_use_threads and seconds >= _LEAST_SAMPLE_SECONDS and seconds * batch_size >= _LEAST_BATCH_SECONDS:
-            threads = round(self.cores * seconds / max(cpu_seconds, seconds / MOST_THREADS))
-            self.workers = self.workers._replace(threads=min(threads, max(MOST_THREADS, self.cores)))
+            threads = round(self.cores * seconds / max(cpu_seconds, seconds / _MOST_THREADS))
+            self.workers = self.workers._replace(threads=min(threads, max(_MOST_THREADS, self.cores)))
 
     def settle(self, batches: int) -> None:
         self._window = _Window(settling=batches)
@@ -91,7 +91,7 @@ class Tuner:
         (threads, processes), busy = self.workers, window.cpu_seconds / window.seconds
         is_starved, has_idle_cores = window.waited > _STARVED * window.seconds, busy < 0.85 * self.cores
         can_start = self.may_use_processes and self._clock >= self._not_before["processes"]
-        can_grow = 0 < threads < MOST_THREADS and self._clock >= self._not_before["threads"]
+        can_grow = 0 < threads < _MOST_THREADS and self._clock >= self._not_before["threads"]
         has_paid = max(self._cpu_seconds, window.waited * self._clock / window.seconds) >= _SECONDS_BEFORE_PROCESSES
         # Under the GIL, threads keep one core busy and no more.
         is_locked = not processes and 0.6 < busy < 1.25 and self.cores > 1
@@ -114,6 +114,6 @@ class Tuner:
         elif processes and can_start and not can_grow and wants_more_processes:
             self.workers = Workers(threads, min(2 * processes, self.cores * math.ceil((processes + 1) / self.cores)))
         elif can_grow and has_idle_cores:
-            self.workers = Workers(min(2 * threads, MOST_THREADS), processes)
+            self.workers = Workers(min(2 * threads, _MOST_THREADS), processes)
         if self.workers != (threads, processes):
             self._trial = Workers(threads, processes), window.samples / window.seconds

@@ -16,7 +16,7 @@ from outsize.serving.comparing.causes import Inquiry
 from outsize.serving.comparing.matching import distance, laid_out_as
 from outsize.serving.comparing.sides import Dump, Side, read_arrays, side_of
 from outsize.serving.loading import Model, load, predictor_for
-from outsize.serving.predicting.inputs import Batcher, Inputs
+from outsize.serving.predicting.inputs import Rebatcher, Inputs
 from outsize.serving.predictor import Predictor
 
 _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12
@@ -127,7 +127,7 @@ def compare(
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
         openings = [each.card.opening for each in opened.values() if isinstance(each, Predictor)]
         return _compare(
-            sides, Batcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps)
+            sides, Rebatcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps)
         )
 
 
@@ -146,13 +146,13 @@ def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bo
     return load(path, model=copy.deepcopy(model) if is_bare else None, trust_code=trust_code, memory=scope)
 
 
-def _compare(sides: dict[str, Side], batcher: Batcher, tolerance: float | None, is_one_batch: bool) -> Comparison:
+def _compare(sides: dict[str, Side], rebatcher: Rebatcher, tolerance: float | None, is_one_batch: bool) -> Comparison:
     notes, count, worst, worst_batch, samples, other_class = list[str](), 0, 0.0, None, list[int](), list[int]()
     first_outputs: dict[str, list[Tensor]] = {}
     varying = set[str]()
-    while chunk := batcher.peek():
+    while chunk := rebatcher.peek():
         size = _BATCH_BYTES * len(chunk) // max(1, sum(each.nbytes for each in trees.tensors_of(chunk.inputs)))
-        batch = batcher.take(2**62 if is_one_batch else max(1, min(size, _MOST_IN_A_BATCH))).inputs
+        batch = rebatcher.take(2**62 if is_one_batch else max(1, min(size, _MOST_IN_A_BATCH))).inputs
         if not count:
             turned = [name for name, side in sides.items() if side.find_layout(batch)]
             notes += [f"{name} gets the inputs with their channels at the other end." for name in turned]

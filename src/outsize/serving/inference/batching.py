@@ -14,7 +14,6 @@ from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
 from outsize.serving.inference.signature import Signature
 from outsize.serving.predicting.grids import as_array
-from outsize.serving.predicting.predict import with_rows
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predictor import Predictor
 
@@ -129,7 +128,7 @@ class Batcher:
                 min(size, count - start),
             )
             self._metrics.batches.observe(samples)
-            for outputs in with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
+            for outputs in trees.with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
                 parts.append(list(map(as_array, trees.tensors_of(outputs))))
         columns = [each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)]
         return {spec.name: column for spec, column in zip(self.signature.outputs, columns, strict=True)}

@@ -9,7 +9,6 @@ from outsize.serving import trees
 from outsize.serving.exporting import shapes
 from outsize.serving.inference.protocol import DATATYPES, Arrays, Spec
 from outsize.serving.predicting.grids import as_array
-from outsize.serving.predicting.predict import with_rows
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predictor import Predictor
 
@@ -27,7 +26,7 @@ class Signature:
     def of(predictor: Predictor, example: Any, sizer: Sizer) -> "Signature":
         first = trees.tensors_of(example := trees.rows(example, slice(1)))[0]
         probe = trees.rows(example, [0] * sizer.size_for(example))
-        outputs = trees.named(with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output")
+        outputs = trees.named(trees.with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output")
         if first.nbytes <= _LARGEST_PROBE:
             free = shapes.free_dims(predictor.forward, probe, predictor.model)
         else:  # Trying would take long. A size that the model refuses is a 400 all the same.
@@ -35,7 +34,7 @@ class Signature:
         larger = outputs
         if free and first.nbytes <= _LARGEST_PROBE:
             doubled = shapes.resized(probe, {dim: 2 * first.shape[dim] for dim in free})
-            larger = trees.named(with_rows(predictor.forward(doubled), trees.row_count(probe), [])[0], "output")
+            larger = trees.named(trees.with_rows(predictor.forward(doubled), trees.row_count(probe), [])[0], "output")
         inputs = trees.named(example, "input")
 
         def free_in(name: str, output: Tensor) -> list[int]:

@@ -118,7 +118,7 @@ def _of_arrays(given: Any) -> Iterator[Chunk]:
         yield Chunk.of(as_tensor(np.array(given[start : start + step])))
 
 
-class Batcher:
+class Rebatcher:
     """Cuts and joins chunks. A batch never mixes shapes, so nothing is padded."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:

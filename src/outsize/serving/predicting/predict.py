@@ -13,7 +13,7 @@ from outsize.memory.budget import Budget, Terms, checked_device
 from outsize.parallel.spread import USUAL_TIMEOUT, Spread
 from outsize.serving import trees
 from outsize.serving.loading import Model, predictor_for
-from outsize.serving.predicting.inputs import Batcher, Inputs
+from outsize.serving.predicting.inputs import Rebatcher, Inputs
 from outsize.serving.predicting.outputs import About, Collected, checked_out, writer_for
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
@@ -76,10 +76,10 @@ def predict(
             predictor.evaluating(),
             closing(source.chunks()) as chunks,
         ):
-            first = (batcher := Batcher(chunks)).peek()
+            first = (rebatcher := Rebatcher(chunks)).peek()
             is_of_tokens = bool(first and trees.tensors_of(first.inputs)[0].dtype in (torch.int64, torch.int32))
             axis, first = -1 if predictor.has_channels_last or is_of_tokens else 1, None
-            for outputs, affines in _batches(predictor, batcher, Sizer(scope, batch_size)):
+            for outputs, affines in _batches(predictor, rebatcher, Sizer(scope, batch_size)):
                 sink.add(count, _labels(outputs, axis) if labels else outputs, affines)
                 count += len(affines)
                 del outputs
@@ -88,38 +88,16 @@ def predict(
             return sink.result() if isinstance(sink, Collected) else count
 
 
-def _batches(predictor: Predictor, batcher: Batcher, sizer: Sizer) -> Iterator[tuple[Any, list[Any]]]:
+def _batches(predictor: Predictor, rebatcher: Rebatcher, sizer: Sizer) -> Iterator[tuple[Any, list[Any]]]:
     ranks: list[int] = []
-    while first := batcher.peek():
-        batch = batcher.take(sizer.size_for(first.inputs))
-        outputs = [with_rows(sizer.run(predictor.forward, batch.inputs), len(batch), ranks)]
+    while first := rebatcher.peek():
+        batch = rebatcher.take(sizer.size_for(first.inputs))
+        outputs = [trees.with_rows(sizer.run(predictor.forward, batch.inputs), len(batch), ranks)]
         ranks = [each.dim() for each in trees.tensors_of(outputs[0][0])]
         if len(outputs[0]) == 1:
             yield outputs.pop().pop(), batch.affines
         else:
             yield from ((each, [affine]) for each, affine in zip(outputs.pop(), batch.affines, strict=True))
-
-
-def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:
-    """As one batch, or as batches of one if the model gives an item for each sample, as a detector does.
-
-    Args:
-        ranks: Of an earlier batch's tensors. A model that squeezes its output loses a dimension for one sample.
-    """
-    if not (tensors := trees.tensors_of(outputs)):
-        raise TypeError(f"The model gives no tensor, but {outputs!r:.80}.")
-    if isinstance(outputs, list) and len(outputs) == count and all(isinstance(each, dict) for each in outputs):
-        return [trees.rows(each, None) for each in outputs]
-    if count == 1:
-        usual = ranks if len(ranks) == len(tensors) else [0] * len(tensors)
-        pairs = zip(tensors, usual, strict=True)
-        return [trees.rebuilt(outputs, [t[None] if t.dim() < rank or t.shape[:1] != (1,) else t for t, rank in pairs])]
-    if wrong := [name for name, each in trees.named(outputs, "output").items() if each.shape[:1] != (count,)]:
-        raise ValueError(
-            f"The model's {wrong[0]!r:.60} has no row for each sample, so batches cannot be joined. Wrap it in a "
-            "function that leaves it out, or use batch_size=1."
-        )
-    return [outputs]
 
 
 def _labels(outputs: Any, axis: int) -> Tensor:
