@@ -89,10 +89,9 @@ class Predictor:
         outputs, spatial = call(self.model, padded := self._padded(own := self._transformed(inputs))), self._spatial
 
         def finished(output: Tensor) -> Tensor:
-            is_padded = padded is not own and output.shape[spatial] == padded.shape[spatial]
-            return (
-                output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))] if is_padded else output
-            ).to(_CPU)
+            if padded is not own and output.shape[spatial] == padded.shape[spatial]:
+                output = output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))]
+            return output.to(_CPU)
 
         return trees.map_tensors(finished, outputs)
 

@@ -113,7 +113,10 @@ def _copy(model: nn.Module, own: Mapping[str, Any], pairs: Mapping[str, Any]) ->
             computed[name] = saved.read() if isinstance(saved, Stored) else saved
         elif id(tensor) not in done:
             done.add(id(tensor))
-            saved.read_into(tensor) if isinstance(saved, Stored) else tensor.detach().copy_(saved.detach())
+            if isinstance(saved, Stored):
+                saved.read_into(tensor)
+            else:
+                tensor.detach().copy_(saved.detach())
     if computed:
         model.load_state_dict(computed, strict=False)
 

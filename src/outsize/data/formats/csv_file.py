@@ -72,10 +72,8 @@ class CsvFiles:
                 first_row, characters, rows, numbers = first_row + len(rows), 0, [], []
 
     def _rows(self, name: str, lines: Iterator[str]) -> Iterator[tuple[int, list[str]]]:
-        skipped, start = (
-            self._dialect.skip_rows,
-            list(itertools.islice(lines, self._dialect.skip_rows, self._dialect.skip_rows + _LINES_TO_SNIFF)),
-        )
+        skipped = self._dialect.skip_rows
+        start = list(itertools.islice(lines, skipped, skipped + _LINES_TO_SNIFF))
         hint = re.fullmatch(r'"?sep=(.)"?[\r\n]*', start[0]) if start else None  # Excel's.
         start, skipped = start[bool(hint) :], skipped + bool(hint)
         self._delimiter = self._dialect.delimiter or (hint[1] if hint else _delimiter_of(name, start))

@@ -37,9 +37,11 @@ class TFRecord(Reader):
                     scratch.append(chunk)
                 size, self.is_portable = scratch.size, False
             while (at := self._starts[-1]) < size:
-                header = (
-                    (file.seek(at), file.read(_HEADER.size))[1] if self.is_portable else scratch.read(at, _HEADER.size)
-                )
+                if self.is_portable:  # The open file has a buffer, which the blob lacks.
+                    file.seek(at)
+                    header = file.read(_HEADER.size)
+                else:
+                    header = self._blob.read(at, _HEADER.size)
                 length = _length_in(header)
                 if length is None and len(header) == _HEADER.size:
                     raise ValueError(f"the length of record {len(self)}, at offset {at}, fails its checksum")

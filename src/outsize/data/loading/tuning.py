@@ -73,7 +73,10 @@ class Tuner:
         window.cpu_seconds += cpu_seconds
         if window.seconds >= _WINDOW_SECONDS and window.batches > depth:
             before = self.workers
-            self._judge(window) if self._trial else self._try_more(window)
+            if self._trial:
+                self._judge(window)
+            else:
+                self._try_more(window)
             self.settle(0 if self.workers == before else depth + 1)
 
     def _judge(self, window: _Window) -> None:

@@ -92,17 +92,14 @@ def _as_stored(value: Any) -> tuple[Any, dict[str, Any]]:
         description = {"kind": "tensor", "dtype": str(value.dtype).removeprefix("torch.")}
         array = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     else:
-        description, array = (
-            {"kind": "array" if isinstance(value, np.ndarray) else "scalar", "dtype": value.dtype.str},
-            value,
-        )
+        description = {"kind": "array" if isinstance(value, np.ndarray) else "scalar", "dtype": value.dtype.str}
+        array = value
     if array.size >= _NARROWED_FROM and array.dtype.kind in "iuf" and array.itemsize > 1 and array.min() >= 0:
         divisor = 255 if array.dtype == np.float32 and array.max() <= 1 else 1
         if array.max() <= 255:
             narrow = np.rint(array * divisor).astype(np.uint8)
-            if (narrow.astype(array.dtype) / array.dtype.type(divisor)).astype(
-                array.dtype
-            ).tobytes() == array.tobytes():
+            widened = (narrow.astype(array.dtype) / array.dtype.type(divisor)).astype(array.dtype)
+            if widened.tobytes() == array.tobytes():
                 return narrow, description | {"divisor": divisor}
     return array, description
 

@@ -132,8 +132,8 @@ class Inquiry:
                 continue
             for shift in (1, -1, 2, -2, 3, -3):
 
-                def shifted(_: Any, arguments: Any, shift: int = shift) -> Any:
-                    dims = range(1, arguments[0].dim() - 1) if is_keras(_) else range(2, arguments[0].dim())
+                def shifted(module: Any, arguments: Any, shift: int = shift) -> Any:
+                    dims = range(1, arguments[0].dim() - 1) if is_keras(module) else range(2, arguments[0].dim())
                     return arguments[0].roll([shift] * len(dims), list(dims)), *arguments[1:]
 
                 with layer.register_forward_pre_hook(shifted):

@@ -56,32 +56,24 @@ class Comparison:
 
     def __str__(self) -> str:
         def listed(samples: list[int]) -> str:
-            return f"{len(samples):,} of {self.count:,}: {', '.join(map(str, samples[:_MOST_SHOWN]))}" + ", ..." * (
-                len(samples) > _MOST_SHOWN
-            )
+            shown = ", ".join(map(str, samples[:_MOST_SHOWN])) + ", ..." * (len(samples) > _MOST_SHOWN)
+            return f"{len(samples):,} of {self.count:,}: {shown}"
 
-        by = (
-            "their shapes differ"
-            if self.difference == float("inf")
-            else f"by up to {self.difference:.2g} of the largest"
-        )
+        if self.matches:
+            outputs = f"match for {self.count:,} samples, to {self.difference:.1e}"
+        elif self.difference == float("inf"):
+            outputs = "differ: their shapes differ"
+        else:
+            outputs = f"differ: by up to {self.difference:.2g} of the largest"
         layer = f"{self.first_difference!r}" + f", against {self.counterpart!r}" * bool(self.counterpart)
+        layer += f", by {self.layer_difference:.2g}" if self.layer_difference else ""
+        cause = f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones"
         rows = [
-            (
-                "outputs",
-                f"match for {self.count:,} samples, to {self.difference:.1e}" if self.matches else f"differ: {by}",
-            ),
+            ("outputs", outputs),
             ("samples", self.samples and listed(self.samples)),
             ("other class", self.other_class and listed(self.other_class)),
-            (
-                "first layer",
-                self.first_difference
-                and layer + (f", by {self.layer_difference:.2g}" if self.layer_difference else ""),
-            ),
-            (
-                "cause",
-                not self.matches and (f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones"),
-            ),
+            ("first layer", self.first_difference and layer),
+            ("cause", not self.matches and cause),
             *(("note", note) for note in self.notes),
         ]
         return "\n".join(f"{name:<12} {value}" for name, value in rows if value)
@@ -126,9 +118,8 @@ def compare(
         if inputs is None and (inputs := next((each.inputs for each in dumps), None)) is None:
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
         openings = [each.card.opening for each in opened.values() if isinstance(each, Predictor)]
-        return _compare(
-            sides, Rebatcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps)
-        )
+        source = Inputs(inputs, next(filter(None, openings), {}))
+        return _compare(sides, Rebatcher(source.chunks()), tolerance, is_one_batch=bool(dumps))
 
 
 def _share_preprocessing(predictors: list[Predictor]) -> None:

@@ -149,10 +149,8 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
 
 def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Experiment]:
     """A dense layer after a flattening sees channels first in torch, and last in Keras."""
-    axis, text = (
-        int(not is_keras(suspect.layer)),
-        "matches if its input is flattened with the channels at the other end",
-    )
+    axis = 0 if is_keras(suspect.layer) else 1
+    text = "matches if its input is flattened with the channels at the other end"
     features = kernel.shape[axis]
     for rows in (each for each in suspect.channels if 1 < each < features and features % each == 0):
         for shape in ((rows, -1), (-1, rows)):

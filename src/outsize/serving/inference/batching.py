@@ -112,9 +112,10 @@ class Batcher:
                 span = slice(start, start := start + len(task))
                 task.result = self.predictor.version, {name: each[span] for name, each in outputs.items()}
         except Exception as error:
-            for task in tasks if len(tasks) > 1 else ():  # One bad request must not fail the others.
-                self._answer([task])
-            if len(tasks) == 1:
+            if len(tasks) > 1:  # One bad request must not fail the others.
+                for task in tasks:
+                    self._answer([task])
+            else:
                 status = 413 if isinstance(error, MemoryError) else 400
                 tasks[0].result = Refusal(
                     f"The model refuses the input. {type(error).__name__}: {error!s:.400}", status
@@ -123,10 +124,8 @@ class Batcher:
     def _predict(self, arrays: Arrays, count: int) -> Arrays:
         inputs, parts = self.signature.inputs_from(arrays), list[list[Any]]()
         for start in range(0, count, size := self._sizer.size_for(inputs)):
-            batch, samples = (
-                trees.rows(inputs, slice(start, start + size)) if count > size else inputs,
-                min(size, count - start),
-            )
+            batch = trees.rows(inputs, slice(start, start + size)) if count > size else inputs
+            samples = min(size, count - start)
             self._metrics.batches.observe(samples)
             for outputs in trees.with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
                 parts.append(list(map(as_array, trees.tensors_of(outputs))))

@@ -94,7 +94,10 @@ class Follower:
                 try:
                     version = self._origin.fetch(mark, self._next)
                     safetensors_file.File(self._next).verify()
-                    self._batcher.between_batches(lambda: self._swap(version)) if is_serving else self._swap(version)
+                    if is_serving:
+                        self._batcher.between_batches(lambda: self._swap(version))
+                    else:
+                        self._swap(version)
                 except WeightsError:
                     self._mark = mark
                     raise

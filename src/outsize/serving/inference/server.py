@@ -16,7 +16,7 @@ from outsize.memory.sizes import GIB
 from outsize.memory.tenants import Tenant, tenants
 from outsize.serving import listening
 from outsize.serving.inference.batching import Batcher
-from outsize.serving.inference.following import Follower, FromEither, FromExchange
+from outsize.serving.inference.following import Follower, FromEither, FromExchange, Origin
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.routes import Routes
 from outsize.serving.inference.signature import Signature
@@ -54,13 +54,7 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
         teacher = Teacher(options.lessons, batcher, metrics, scope) if options.lessons else None
         if teacher:
             stack.enter_context(teacher.claimed())
-        if (
-            origin := FromExchange(teacher.weights)
-            if teacher
-            else FromEither(options.follow)
-            if options.follow
-            else None
-        ):
+        if origin := _origin(teacher, options.follow):
             follower = Follower(origin, batcher, metrics, stack.enter_context(owners.own_folder()))
             follower.catch_up(is_serving=False)
             _in_background(follower.run)
@@ -74,6 +68,12 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
             _stop_on_signals(wind_down, batcher)
             gc.freeze()  # Or each full collection would walk through all of torch, while requests wait.
             batcher.run()
+
+
+def _origin(teacher: Teacher | None, follow: str | None) -> Origin | None:
+    if teacher:
+        return FromExchange(teacher.weights)
+    return FromEither(follow) if follow else None
 
 
 def _reserve_for_bodies(stated: int | None) -> int:

@@ -212,9 +212,10 @@ class Teacher:
     def _note(self, round_: dict[str, Any]) -> None:
         last, rounds = round_["files"][1], [*self._progress["rounds"], round_][-_ROUNDS_KEPT:]
         waiting = self._progress["waiting"]  # Those are not to blame if the round is set aside.
-        waiting = {gate.LIVE: [], gate.WAITING: [*waiting, round_["files"]][-_MOST_WAITING:]}.get(
-            round_["verdict"], waiting
-        )
+        if round_["verdict"] == gate.LIVE:
+            waiting = []
+        elif round_["verdict"] == gate.WAITING:
+            waiting = [*waiting, round_["files"]][-_MOST_WAITING:]
         progress = {"outsize.learning": FORMAT_VERSION, "tried": last, "waiting": waiting, "rounds": rounds}
         self._place.write(_PROGRESS, json.dumps(progress).encode())
         self._progress = progress

@@ -98,7 +98,10 @@ class _Table:
         columns = self._columns(range(start, start + len(affines)), outputs)
         if self._names not in (None, list(columns)):
             raise DataError(f"The output of sample {start} has another shape. Use {NAME}.npy, for a file each.")
-        self._write_csv(columns) if self._is_csv else self._write_parquet(columns)
+        if self._is_csv:
+            self._write_csv(columns)
+        else:
+            self._write_parquet(columns)
         self._names = list(columns)
 
     def finish(self) -> None:

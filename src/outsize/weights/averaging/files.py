@@ -109,7 +109,10 @@ def _average(inputs: list[Input], shares: list[float], copy: Sequence[str], out:
     ]
     notes += [f"{name!r:.120} is no dense tensor, and is left out." for name in first.left_out[:1]]
     pieces = {name: each.pieces() for name, each in means.items()}
-    _write_keras(first, pieces, out, scratch) if is_of_keras(out) else _write_safetensors(first, pieces, out)
+    if is_of_keras(out):
+        _write_keras(first, pieces, out, scratch)
+    else:
+        _write_safetensors(first, pieces, out)
     correlations = kinship.correlations()
     if (least := min(correlations)) < _LEAST_CORRELATION:
         notes.append(

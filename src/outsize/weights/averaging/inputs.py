@@ -64,10 +64,8 @@ def open_input(path: Path, scratch: Path) -> Input:
     if is_of_keras(path):
         return Input(path, _of_keras(path, scratch))
     if path.suffix == ".json":
-        found, keras_names = (
-            {k: v for shard in sources.shards_of(path) for k, v in _tensors(shard, scratch)[0].items()},
-            None,
-        )
+        found = {k: v for shard in sources.shards_of(path) for k, v in _tensors(shard, scratch).tensors.items()}
+        keras_names = None
     else:
         found, keras_names = _tensors(path, scratch)
     stored = {name: each for name, each in found.items() if isinstance(each, Stored)}
