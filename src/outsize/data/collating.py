@@ -125,7 +125,12 @@ def _require_equal(traits: list[Any], path: Path, name: str) -> None:
 
 
 def unstacked(samples: Sequence[Any]) -> Any:
-    """A `collate_fn` for samples of any length: arrays stay a list of tensors, and single numbers are stacked."""
+    """A `collate_fn` for samples of any length: arrays stay a list of tensors, and single numbers are stacked.
+
+    ```python
+    loader = outsize.Loader(sentences, 32, collate_fn=outsize.data.unstacked)
+    ```
+    """
     first = samples[0]
     if isinstance(first, Mapping):
         return {key: unstacked([sample[key] for sample in samples]) for key in first}

@@ -118,7 +118,14 @@ def open(
 
 
 def read_volume(path: Path) -> Volume:
-    """A NIfTI file, a DICOM file or a folder with one DICOM series, with its axes as they are stored."""
+    """Read a scan, with its axes as they are stored. It needs the `scans` extra.
+
+    Args:
+        path: A NIfTI file, a DICOM file or a folder with one DICOM series. It may be a URL.
+
+    Raises:
+        DataError: The scan is missing or damaged, or its slices make no even grid.
+    """
     store, name = store_of(path)
     if name.lower().endswith((*nifti.SUFFIXES, ".img", ".img.gz")):
         return nifti.read_nifti(store, name)

@@ -16,7 +16,9 @@ from outsize.data.storage.store import Store
 
 
 class Records:
-    """Samples that are read when they are asked for. It has a length and indexing, so it is also a torch dataset.
+    """Samples that are read when they are asked for, as `open` and `pack` give them.
+
+    It has a length and indexing, so it is also a torch dataset.
 
     Attributes:
         classes: The names of the targets 0, 1, 2 and so on, or `None` if the data does not tell.
@@ -38,7 +40,7 @@ class Records:
         return len(self.reader)
 
     def __getitem__(self, index: int) -> Any:
-        """A random crop is drawn from torch's generator here. A `Loader` draws it from its own seed."""
+        """Read one sample. A random crop comes from torch's generator here, and in a `Loader` from its own seed."""
         sample = self.read_stable(self._checked(index))
         return read_in(self.shaped(sample, int(torch.randint(2**62, ()))) if self.is_random else sample)
 
@@ -61,6 +63,7 @@ class Records:
 
     @property
     def is_random(self) -> bool:
+        """Whether a sample is cropped anew on each read."""
         return bool(self.shaping and self.shaping.random_crop)
 
     def read_stable(self, index: int) -> Any:
@@ -75,19 +78,24 @@ class Records:
 
     @property
     def can_take(self) -> bool:
+        """Whether `take` works."""
         return hasattr(self.reader, "take") and not (self.padding or (self.shaping and self.shaping.size))
 
     def take(self, indices: Indices) -> Any:
+        """The batch of those samples, read in one go."""
         return {role: as_tensor(rows) for role, rows in self.reader.take(indices).items()}  # type: ignore[attr-defined]
 
     @property
     def can_be_sent(self) -> bool:
+        """Whether a copy of it works in a worker process."""
         return self.store.is_direct and self.reader.is_portable
 
     @property
     def most_decoded_bytes(self) -> int:
+        """The largest that a sample has been before it was resized."""
         return self.shaping.most_bytes if self.shaping else 0
 
     @property
     def cache_counts(self) -> tuple[int, int]:
+        """The reads that the disk cache has answered, and all that it was asked for."""
         return (self.store.cache.hits, self.store.cache.reads) if self.store.cache else (0, 0)

@@ -56,6 +56,7 @@ class Predictor:
     def __call__(
         self, inputs: Any, *, out: str | os.PathLike[str] | None = None, labels: bool = False, **options: Any
     ) -> Any:
+        """Predict. The arguments and the result are those of `predict`."""
         from outsize.serving.predicting.predict import predict
 
         return predict(self, inputs, out=out, labels=labels, **options)
@@ -71,21 +72,23 @@ class Predictor:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Evaluation mode without gradients, for a block. The model then gets its own mode back."""
         is_fixed = isinstance(self.model, ExportedProgram)
         with nullcontext() if is_fixed else evaluating(self.model), torch.no_grad():
             yield
 
     def warn_if_unprepared(self) -> None:
+        """Warn if the model was trained with a transform that this predictor lacks."""
         if self.card.has_transform and not self.preprocessing:
             advice = "Give the `job` (--job), or apply it to the inputs yourself."
             warnings.warn(f"The model was trained with a transform, which is not here. {advice}", stacklevel=3)
 
     def prepared(self, inputs: Any) -> Any:
-        """What the model itself gets."""
+        """A batch as the model itself gets it: transformed, padded and on its device."""
         return self._padded(self._transformed(inputs))
 
     def forward(self, inputs: Any) -> Any:
-        """One batch, from the host to the host. Padding is cut off again."""
+        """Run one batch from the host to the host, and cut any padding off again. Call it inside `evaluating`."""
         outputs, spatial = call(self.model, padded := self._padded(own := self._transformed(inputs))), self._spatial
 
         def finished(output: Tensor) -> Tensor:

@@ -124,6 +124,12 @@ def _own_mode(image: Any) -> str:
 
 
 def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """An image, upright and channels first, in the type that it is stored in. Palettes and CMYK become RGB."""
+    """Read an image from a path or a URL, upright and channels first, in the type that it is stored in.
+
+    Palettes and CMYK become RGB.
+
+    Raises:
+        DataError: The file is missing, damaged or not an image.
+    """
     store, name = store_of(path)
     return Picture(Encoded(name, store.read(name))).pixels().contiguous()

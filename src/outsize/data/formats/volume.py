@@ -14,7 +14,7 @@ _TOLERANCE = 0.05
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """A scan.
+    """A scan and where it lies in space, as `read_volume` gives it.
 
     Attributes:
         voxels: Three spatial dimensions, and a fourth for time or channels if there is one. Any rescaling is applied.
@@ -26,14 +26,16 @@ class Volume:
 
     @property
     def spacing(self) -> tuple[float, ...]:
+        """The size of a voxel along each of the three axes, in millimetres."""
         return tuple(np.linalg.norm(self.affine[:3, :3], axis=0).tolist())
 
     @property
     def nbytes(self) -> int:
+        """The memory that the voxels take."""
         return self.voxels.nbytes
 
     def in_ras(self) -> "Volume":
-        """With its axes swapped and flipped, to run as nearly to the right, the front and the top as they can."""
+        """The same scan, with its axes swapped and flipped to run most nearly to the right, the front and the top."""
         directions = self.affine[:3, :3] / self.spacing
         order = max(itertools.permutations(range(3)), key=lambda order: np.abs(directions[range(3), order]).sum())
         array, affine = self.voxels.numpy().transpose(*order, *range(3, self.voxels.dim())), self.affine[:, [*order, 3]]
@@ -44,7 +46,7 @@ class Volume:
         return Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine)
 
     def disagreement(self, other: "Volume") -> str | None:
-        """How their grids differ, if they do."""
+        """How its grid differs from the other's, in words. `None` if they agree to a twentieth of a voxel."""
         shape, other_shape = list(self.voxels.shape[:3]), list(other.voxels.shape[:3])
         if shape != other_shape:
             return f"their shapes are {shape} and {other_shape}"

@@ -132,6 +132,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        """Begin the next epoch, and end any that is under way."""
         self._stop_running()
         if self._is_begun:
             self._epoch, self._batch = self._epoch + 1, 0
@@ -149,11 +150,15 @@ class Loader:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """Where it stands, as plain numbers."""
+        """The epoch and the batch that come next, and the options that fix the order, as plain data."""
         return {"version": _STATE_VERSION, "epoch": self._epoch, "batch": self._batch, **self._what_fixes_the_order()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration gives the rest of that epoch, whatever the workers."""
+        """Go to where a `state_dict` was taken. The next iteration gives the rest of that epoch, whatever the workers.
+
+        Raises:
+            ValueError: The state is that of a loader with other batches.
+        """
         if not isinstance(state, Mapping) or state.get("version") != _STATE_VERSION:
             raise ValueError(
                 f"This is not the `state_dict` of a Loader of this release or an earlier one: {state!r:.100}"

@@ -10,12 +10,15 @@ class LoaderReport:
     """The totals of a loader, over all its epochs.
 
     Attributes:
+        batches: How many it has given.
+        samples: How many were in them.
         seconds: The time that its loops took, with what the caller did in them.
         waited: The seconds that the caller waited for batches, split by the stages that worked on those.
         threads: In use at the end. Those that only feed a process are among them.
         processes: In use at the end.
         kept_bytes: The samples that are kept in RAM.
         cache_hits: The reads that the source's disk cache answered, out of `cache_reads`.
+        cache_reads: The reads that the cache was asked for.
         fed: How many of the batches came from feeders.
         skipped: How many bad samples were left out.
         errors: What was wrong with the first hundred of them.
@@ -38,6 +41,7 @@ class LoaderReport:
 
     @property
     def waited_seconds(self) -> float:
+        """The sum of `waited`."""
         return sum(self.waited.values())
 
     def __str__(self) -> str:

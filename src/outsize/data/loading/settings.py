@@ -19,7 +19,7 @@ Lengths = Sequence[int] | NDArray[Any] | Callable[[Any], int]
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """The arguments of `Loader`, and three that only `fit` sets.
+    """The arguments of `Loader`, and four that only outsize's own code sets.
 
     Attributes:
         code_digests: Of the data and the functions as they were given, for feeders to compare.

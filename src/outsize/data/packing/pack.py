@@ -54,6 +54,9 @@ def pack(
         num_workers: As for a `Loader`.
         on_error: With `"skip"`, bad samples are left out, and the manifest lists them.
         progress: Called now and then, with how many samples are done.
+
+    Raises:
+        DataError: The source has no samples, or the folder holds another pack or other files, or is being packed into.
     """
     check_choice("compression", compression, [None, "gzip"])
     if (limit := parse_limit(shard_size)).kind != "total":

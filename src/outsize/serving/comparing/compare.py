@@ -29,6 +29,7 @@ class Comparison:
     Attributes:
         matches: Every output is the same, within the tolerance.
         difference: The largest between the outputs, as a share of the largest output.
+        count: How many samples were compared.
         samples: The indices of those whose outputs differ, out of `count`.
         other_class: Of those among them whose highest score is another.
         first_difference: The first layer that differs: of `a`, or of `b` if `a` has no layers.
@@ -36,8 +37,10 @@ class Comparison:
         layer_difference: Between those two, as a share of their largest value.
         cause: `"training-mode"`, `"weights-not-loaded"`, `"transposed-kernel"`, `"channel-order"`, `"input-scale"`,
             `"padding"`, `"epsilon"`, `"labels-off-by-one"`, `"last-activation"`, or `None` if none was found.
+        explanation: The evidence for the cause, in words.
         is_constant: Each side gives one output for all inputs, so a match says nothing.
         layers: Each layer's name, and that of the other side's layer that gives the same. Only if they differ.
+        notes: What else was noticed, such as a dead model.
     """
 
     matches: bool

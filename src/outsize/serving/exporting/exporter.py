@@ -30,6 +30,7 @@ class Export:
     """The result of `export`.
 
     Attributes:
+        path: The file that was written.
         dynamic: The dimensions of the input that may have any size.
         checked: The shapes of the input at which it was compared with its source.
         difference: The largest found, as a share of the largest output.

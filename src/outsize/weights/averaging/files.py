@@ -36,7 +36,8 @@ class Average:
     """The result of `average`.
 
     Attributes:
-        averaged: The names of those tensors.
+        path: The file that was written.
+        averaged: The names of the tensors that were averaged.
         copied: The names of those that are the first file's.
         correlations: Of each file's weights with the first one's.
         refreshed: How many batch norms got new statistics.

@@ -118,11 +118,17 @@ class Exchange:
     def latest(
         self, model: nn.Module | None = None, optimizer: Any = None, *, name: str | None = None
     ) -> Version | None:
-        """The newest version, or `None` if there is none yet. A model and an optimizer get its state."""
+        """The newest version, or `None` if there is none yet.
+
+        Args:
+            model: Gets the weights. A version that turns out to be damaged is passed over, with a warning.
+            optimizer: Gets its state, with the learning rate.
+            name: Look only at this writer's versions.
+        """
         return self._first_sound(lambda: self.versions(name=name)[::-1], model, optimizer)
 
     def best(self, model: nn.Module | None = None, optimizer: Any = None, *, name: str | None = None) -> Version | None:
-        """As `latest`, but the one with the best score."""
+        """As `latest`, but the one with the best score. Versions without a score do not count."""
 
         def ranked() -> list[Version]:
             found = best_first(self.versions(name=name))
@@ -141,7 +147,13 @@ class Exchange:
         name: str | None = None,
         timeout: float | timedelta | None = None,
     ) -> Version | None:
-        """As `latest`, once there is a version that is newer than `after`. `None` if `timeout` seconds pass first."""
+        """As `latest`, once there is a version that is newer than `after`.
+
+        Args:
+            model: As for `latest`, as are `optimizer` and `name`.
+            after: By default any version will do.
+            timeout: Give `None` after this many seconds. By default it waits for ever.
+        """
 
         def newer() -> list[Version]:
             return [each for each in reversed(self.versions(name=name)) if after is None or each > after]
@@ -174,7 +186,7 @@ class Exchange:
             restore()
 
     def restore(self, version: Version) -> Version:
-        """Publish an earlier version again, so that it is the latest."""
+        """Publish an earlier version again, so that it is the latest, and give the new version."""
         with self.open(version) as source:
 
             def write(folder: Path) -> None:

@@ -24,7 +24,10 @@ class Version:
         number: One more than that of the newest before it. Writers that publish at the same moment may share one.
         token: No other version has it.
         name: Of the writer, or of its line of versions.
+        step: How far the training had come.
         score: `None` if it has none, or one that is not finite.
+        higher_is_better: Which way the score counts.
+        settings: Plain data from the writer, such as the learning rate.
         time: When it was published, in seconds since 1970 by the writer's clock.
         details: Whatever else the writer had to say.
     """
@@ -41,6 +44,7 @@ class Version:
 
     @property
     def id(self) -> str:
+        """The number and the token, as in the name of its manifest."""
         return f"{self.number:09}-{self.token}"
 
     def __eq__(self, other: object) -> bool:
