@@ -18,8 +18,10 @@ _ALIGNMENT = 64
 
 
 class Buffers:
-    """Attributes:
-    pinned: Allocate what a GPU can fetch in the background. Torch uses that again by itself.
+    """Lends the memory for batches, and takes it back once they are collected.
+
+    Attributes:
+        pinned: Allocate what a GPU can fetch in the background. Torch uses that again by itself.
     """
 
     def __init__(self, *, pinned: bool = False) -> None:

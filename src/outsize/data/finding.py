@@ -34,8 +34,10 @@ _KNOWN = "images, NIfTI, DICOM, .npy, .npz, HDF5, CSV, Parquet, tar, TFRecord or
 
 @dataclass
 class Finder:
-    """Attributes:
-    picks: Those that are left to do once a reader has been found.
+    """Finds the reader for a path, and notes its `format` on the way.
+
+    Attributes:
+        picks: Those that are left to do once a reader has been found.
     """
 
     store: Store

@@ -36,10 +36,13 @@ class Picks(NamedTuple):
 
 
 class Picker:
-    def __init__(self, picks: Picks, classes: list[str] | None, *, unwraps: bool) -> None:
-        """Args:
+    """Applies the picks to each record.
+
+    Args:
         unwraps: The format stores a single value as a list of one.
-        """
+    """
+
+    def __init__(self, picks: Picks, classes: list[str] | None, *, unwraps: bool) -> None:
         self.roles, self._fields, self._unwraps = picks.roles, picks.fields, unwraps
         self._classes = {name: at for at, name in enumerate(classes or ())}
 

@@ -33,8 +33,10 @@ _LARGEST_INDEX = 10**8
 
 
 class Saved(NamedTuple):
-    """Attributes:
-    keras_names: From the lasting names of a Keras model's weights to those of the tensors.
+    """The tensors of a file, by name.
+
+    Attributes:
+        keras_names: From the lasting names of a Keras model's weights to those of the tensors.
     """
 
     tensors: dict[str, Stored | Any]

@@ -37,7 +37,8 @@ def merged(trees: list[Any]) -> Any:
 
 
 class Encoder:
-    """
+    """Turns values into plain trees, and collects their tensors.
+
     Attributes:
         tensors: By their paths in the tree.
         left_out: The paths of objects that have no plain form. Functions are code, and are not listed.

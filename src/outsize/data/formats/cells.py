@@ -34,7 +34,8 @@ def is_number(cell: str) -> bool:
 
 @dataclass
 class Cells:
-    """
+    """What has been seen of one column so far.
+
     Attributes:
         misfits: For each kind that is ruled out, the first line and cell to do so.
         first_mark: The first line and cell with a point or a comma.

@@ -25,8 +25,10 @@ _TIME_TAGS = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "Acqui
 
 
 class _Slice(NamedTuple):
-    """Attributes:
-    axes: The step to the next column and the step to the next row, in mm.
+    """One frame, and where it lies.
+
+    Attributes:
+        axes: The step to the next column and the step to the next row, in mm.
     """
 
     pixels: NDArray[Any]

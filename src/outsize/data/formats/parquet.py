@@ -16,7 +16,7 @@ _BYTES_AT_ONCE, _CELLS_AT_ONCE = 4 * MIB, 2**17
 
 
 def parquet_parts(store: Store, names: list[str]) -> tuple[Any, list[Part]]:
-    """And their schema."""
+    """The files' common schema, and a part for each row group."""
     schema, parts = None, []
     for name in names:
         with parsing(name, "Parquet"), store.open(name) as file:

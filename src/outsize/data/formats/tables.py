@@ -28,8 +28,10 @@ _PLACE = np.dtype([("start", "i8"), ("size", "i8")])
 
 
 class Part(NamedTuple):
-    """Attributes:
-    load: Takes the names of columns, and gives Arrow batches.
+    """A run of rows in one file.
+
+    Attributes:
+        load: Takes the names of columns, and gives Arrow batches.
     """
 
     name: str

@@ -14,7 +14,8 @@ _LEAST_DEPTH = 2
 
 @dataclass
 class Footprint:
-    """
+    """What samples have been seen to cost.
+
     Attributes:
         sample_bytes: Of the largest sample so far.
         decoded_bytes: Of the largest that a sample was on the way, where the source tells.

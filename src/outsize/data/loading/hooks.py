@@ -5,8 +5,10 @@ from outsize.data.loading.settings import Settings
 
 
 class EpochHooks:
-    """Attributes:
-    epoch: The last that the dataset was told of. It cannot be taken back.
+    """Does nothing for a source that has no hooks.
+
+    Attributes:
+        epoch: The last that the dataset was told of. It cannot be taken back.
     """
 
     def __init__(self, settings: Settings) -> None:

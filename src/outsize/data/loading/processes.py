@@ -93,7 +93,8 @@ class _Process:
 
 
 class Processes:
-    """
+    """A pool that only grows. To shrink, it is closed and another is made.
+
     Attributes:
         wanted: How many have been started. Each serves once it has loaded the user's code.
         error: Why one could not.

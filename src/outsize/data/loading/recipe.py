@@ -91,7 +91,8 @@ class Made:
 
 
 class Recipe:
-    """
+    """The steps from indices to a batch, for one loader's settings.
+
     Attributes:
         steps: For each sample. The first reads it.
         collate: The user's `collate_fn`.

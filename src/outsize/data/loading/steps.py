@@ -35,7 +35,8 @@ class Spent(NamedTuple):
 
 
 class Step:
-    """
+    """A function that is applied to each sample. An error becomes a `Failure`.
+
     Attributes:
         is_foreign: It is the user's code, and may draw from any generator.
         takes_seed: It is ours, and takes a seed as its second argument.

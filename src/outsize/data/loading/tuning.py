@@ -22,8 +22,10 @@ class Workers(NamedTuple):
 
 @dataclass
 class _Window:
-    """Attributes:
-    settling: Batches that were begun before the last change, and so do not count.
+    """The batches that one measurement covers.
+
+    Attributes:
+        settling: Batches that were begun before the last change, and so do not count.
     """
 
     settling: int = 0
@@ -39,7 +41,8 @@ def usable_cores() -> int:
 
 
 class Tuner:
-    """
+    """Watches how fast batches come, and sets `workers`.
+
     Attributes:
         may_use_threads: Some of the work can run in one.
         may_use_processes: Some can run in one.

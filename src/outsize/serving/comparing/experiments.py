@@ -18,8 +18,10 @@ _IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tenso
 
 @dataclass
 class Experiment:
-    """Attributes:
-    text: What the side that is changed does, once the experiment has worked.
+    """A change to one side, or to its input.
+
+    Attributes:
+        text: What the side that is changed does, once the experiment has worked.
     """
 
     cause: str

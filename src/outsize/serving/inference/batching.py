@@ -25,8 +25,10 @@ _SECONDS_BETWEEN_SIGNALS = 0.2
 
 @dataclass(eq=False)
 class Task:
-    """Attributes:
-    result: The version and the outputs, or what went wrong.
+    """One request's samples.
+
+    Attributes:
+        result: The version and the outputs, or what went wrong.
     """
 
     arrays: Arrays
@@ -42,8 +44,10 @@ class Task:
 
 
 class Batcher:
-    """Attributes:
-    on_done: Gets each batch's tasks at once, since waking another thread costs as much as a small request.
+    """Takes tasks from any thread, and answers them in the one that calls `run`.
+
+    Attributes:
+        on_done: Gets each batch's tasks at once, since waking another thread costs as much as a small request.
     """
 
     def __init__(self, predictor: Predictor, signature: Signature, sizer: Sizer, metrics: Metrics) -> None:

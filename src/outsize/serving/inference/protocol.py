@@ -43,8 +43,10 @@ class Spec:
 
 @dataclass(frozen=True)
 class Asked:
-    """Attributes:
-    outputs: The parameters of each that is wanted.
+    """A request that has been parsed and checked.
+
+    Attributes:
+        outputs: The parameters of each that is wanted.
     """
 
     arrays: Arrays

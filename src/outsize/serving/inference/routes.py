@@ -30,7 +30,8 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 @dataclasses.dataclass
 class Routes:
-    """
+    """The handlers for one model.
+
     Attributes:
         max_body: In bytes, also once unpacked. All bodies together may take twice that.
         max_queue: The requests that may be under way.

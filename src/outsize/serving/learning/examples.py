@@ -19,8 +19,10 @@ _NAME = re.compile(r"(\d{12})-(\d{1,12})-([0-9a-f]{8})\.safetensors")
 
 
 class Examples:
-    """Attributes:
-    counts: The examples in each file, by its number.
+    """Those in one folder or bucket.
+
+    Attributes:
+        counts: The examples in each file, by its number.
     """
 
     def __init__(self, place: Place) -> None:

@@ -11,7 +11,7 @@ _SUSPECT = 2
 
 
 def verdict(before: Mapping[str, Score], after: Mapping[str, Score], best: float, tolerance: float) -> tuple[str, str]:
-    """And the reason.
+    """`LIVE`, `WAITING` or `SET_ASIDE`, and the reason.
 
     Wrong labels are also wrong where they are held out, so gains on the new examples cannot make up for a loss on the
     trusted ones. The validation is held against its `best` value, or small losses would add up.

@@ -28,8 +28,10 @@ _CHUNK_BYTES, _MOST_IN_A_CHUNK = 2**22, 256
 
 @dataclass
 class Chunk:
-    """Attributes:
-    affines: For each sample that is a scan.
+    """Samples of one shape, stacked.
+
+    Attributes:
+        affines: For each sample that is a scan.
     """
 
     inputs: Any
@@ -50,8 +52,10 @@ class Chunk:
 
 
 class Inputs:
-    """Attributes:
-    records: If they come from files.
+    """What `predict` was given, opened if it is a path.
+
+    Attributes:
+        records: If they come from files.
     """
 
     def __init__(self, given: Any, opening: Mapping[str, Any]) -> None:

@@ -30,8 +30,10 @@ class _Largest(TorchFunctionMode):
 
 
 class Sizer:
-    """Attributes:
-    ratio: Of the largest activation to the input, once it is known.
+    """Gives the stated batch size, or else one that follows from the first batch that it runs.
+
+    Attributes:
+        ratio: Of the largest activation to the input, once it is known.
     """
 
     def __init__(self, scope: Budget, stated: int | None) -> None:

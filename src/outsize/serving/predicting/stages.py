@@ -69,8 +69,10 @@ def _predict(model: nn.Module, rows: Tensor, size: int, means: Means, seat: Seat
 
 
 def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, stays: bool) -> Any:
-    """Args:
-    stays: The script goes on in every process, so each needs the output, and its whole model back.
+    """One process's part of the work.
+
+    Args:
+        stays: The script goes on in every process, so each needs the output, and its whole model back.
     """
     group, gpu, batches = member.group, place_on_gpu(model, member.gpu, member.scope.device), rows.split(size)
     if gpu:

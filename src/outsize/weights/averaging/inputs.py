@@ -41,7 +41,8 @@ class Strided(Stored):
 
 @dataclass
 class Input:
-    """
+    """One of the files that are averaged.
+
     Attributes:
         tensors: By names that are the same whatever wrapped the model, or whichever process built it.
         own_names: What the file itself calls them.

@@ -33,8 +33,10 @@ class Kinship:
 
 @dataclass
 class Mean:
-    """Attributes:
-    shares: Of the inputs. They add up to 1.
+    """The mean of the tensor with one name.
+
+    Attributes:
+        shares: Of the inputs. They add up to 1.
     """
 
     name: str

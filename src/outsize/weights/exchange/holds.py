@@ -25,8 +25,10 @@ class _Listed(NamedTuple):
 
 
 class Hold:
-    """Attributes:
-    has_lapsed: It went unrenewed for a whole lease, as in a laptop's sleep, so others may have ignored it.
+    """One process's claim on a key. Several may hold the same key.
+
+    Attributes:
+        has_lapsed: It went unrenewed for a whole lease, as in a laptop's sleep, so others may have ignored it.
     """
 
     def __init__(self, place: Place, key: str, lease_seconds: float) -> None:
