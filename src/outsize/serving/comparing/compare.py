@@ -16,7 +16,7 @@ from outsize.serving.comparing.causes import Inquiry
 from outsize.serving.comparing.matching import distance, laid_out_as
 from outsize.serving.comparing.sides import Dump, Side, read_arrays, side_of
 from outsize.serving.loading import Model, load, predictor_for
-from outsize.serving.predicting.inputs import Rebatcher, Inputs
+from outsize.serving.predicting.inputs import Inputs, Rebatcher
 from outsize.serving.predictor import Predictor
 
 _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12

@@ -26,7 +26,9 @@ class Signature:
     def of(predictor: Predictor, example: Any, sizer: Sizer) -> "Signature":
         first = trees.tensors_of(example := trees.rows(example, slice(1)))[0]
         probe = trees.rows(example, [0] * sizer.size_for(example))
-        outputs = trees.named(trees.with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output")
+        outputs = trees.named(
+            trees.with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output"
+        )
         if first.nbytes <= _LARGEST_PROBE:
             free = shapes.free_dims(predictor.forward, probe, predictor.model)
         else:  # Trying would take long. A size that the model refuses is a 400 all the same.

@@ -190,9 +190,7 @@ class Teacher:
 
     def _samples(self, examples: list[Arrays]) -> list[Any]:
         sample = self._student.preprocessing.sample
-        return [
-            sample(self._signature.inputs_from(each), trees.as_tensors(each[TARGET])) for each in examples
-        ]
+        return [sample(self._signature.inputs_from(each), trees.as_tensors(each[TARGET])) for each in examples]
 
     def _is_due(self) -> bool:
         return self._count(self._untried()) >= self._lessons.every

@@ -13,7 +13,7 @@ from outsize.memory.budget import Budget, Terms, checked_device
 from outsize.parallel.spread import USUAL_TIMEOUT, Spread
 from outsize.serving import trees
 from outsize.serving.loading import Model, predictor_for
-from outsize.serving.predicting.inputs import Rebatcher, Inputs
+from outsize.serving.predicting.inputs import Inputs, Rebatcher
 from outsize.serving.predicting.outputs import About, Collected, checked_out, writer_for
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
