@@ -56,6 +56,7 @@ class Predictor:
     def __call__(
         self, inputs: Any, *, out: str | os.PathLike[str] | None = None, labels: bool = False, **options: Any
     ) -> Any:
+        """Predict. The arguments and the result are those of `predict`."""
         from outsize.serving.predicting.predict import predict
 
         return predict(self, inputs, out=out, labels=labels, **options)
@@ -71,28 +72,29 @@ class Predictor:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Evaluation mode without gradients, for a block. The model then gets its own mode back."""
         is_fixed = isinstance(self.model, ExportedProgram)
         with nullcontext() if is_fixed else evaluating(self.model), torch.no_grad():
             yield
 
     def warn_if_unprepared(self) -> None:
+        """Warn if the model was trained with a transform that this predictor lacks."""
         if self.card.has_transform and not self.preprocessing:
             advice = "Give the `job` (--job), or apply it to the inputs yourself."
             warnings.warn(f"The model was trained with a transform, which is not here. {advice}", stacklevel=3)
 
     def prepared(self, inputs: Any) -> Any:
-        """What the model itself gets."""
+        """A batch as the model itself gets it: transformed, padded and on its device."""
         return self._padded(self._transformed(inputs))
 
     def forward(self, inputs: Any) -> Any:
-        """One batch, from the host to the host. Padding is cut off again."""
+        """Run one batch from the host to the host, and cut any padding off again. Call it inside `evaluating`."""
         outputs, spatial = call(self.model, padded := self._padded(own := self._transformed(inputs))), self._spatial
 
         def finished(output: Tensor) -> Tensor:
-            is_padded = padded is not own and output.shape[spatial] == padded.shape[spatial]
-            return (
-                output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))] if is_padded else output
-            ).to(_CPU)
+            if padded is not own and output.shape[spatial] == padded.shape[spatial]:
+                output = output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))]
+            return output.to(_CPU)
 
         return trees.map_tensors(finished, outputs)
 
@@ -110,20 +112,17 @@ class Predictor:
 
 
 def call(model: Any, inputs: Any) -> Any:
+    """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
     if is_keras(model):
         return model(inputs, training=model.training)
-    arguments, by_name = arguments_for(model, inputs)
-    return model(*arguments, **by_name)
+    if isinstance(inputs, Tensor) or _takes_one_argument(model):
+        return model(inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
 
 
-def arguments_for(model: Any, inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
-    if isinstance(inputs, Tensor) or is_keras(model):
-        return (inputs,), {}
+def _takes_one_argument(model: Any) -> bool:
     parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    if len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD:
-        return (inputs,), {}
-    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    return len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def module_of(predictor: Predictor, purpose: str) -> nn.Module:

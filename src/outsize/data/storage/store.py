@@ -18,6 +18,7 @@ from outsize.memory.sizes import MIB
 T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 _DEEPEST_FOLDER = 32
+_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3"}
 _JUNK = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
 
 
@@ -41,8 +42,9 @@ class Store:
 
     is_remote = False
 
-    def __init__(self, retries: int = 0, cache: Cache | None = None) -> None:
-        self.retries, self.cache = retries, cache
+    def __init__(self, retries: int = 0) -> None:
+        self.retries = retries
+        self.cache: Cache | None = None
 
     @property
     def is_direct(self) -> bool:
@@ -124,14 +126,18 @@ class Store:
 class RemoteStore(Store):
     is_remote = True
 
-    def __init__(self, url: str, options: Mapping[str, Any], retries: int, cache: Cache | None) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retries: int) -> None:
         import fsspec
 
-        super().__init__(retries, cache)
+        super().__init__(retries)
         try:
             self._system, self.path = fsspec.url_to_fs(url, **options)
         except ValueError as error:
             raise DataError(f"{shown(url)} is not a URL that fsspec knows: {error}.") from None
+        except ImportError as error:
+            if extra := _EXTRAS.get(url.partition("://")[0]):
+                raise ImportError(f'Reading {shown(url)} needs: pip install "outsize[{extra}]"') from error
+            raise
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(_RemoteFile(self, name), MIB)
@@ -201,14 +207,14 @@ class Stored(NamedTuple):
 
 
 def store_of(
-    path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, retries: int = 3, cache: Cache | None = None
+    path: str | os.PathLike[str], options: Mapping[str, Any] | None = None, retries: int = 3
 ) -> tuple[Store, str]:
-    """And the path as that store spells it."""
+    """The store that has a path, and the path as that store spells it."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The data's path is a string or a Path, not an object of type {type(path).__name__}.")
     if not (name := os.fspath(path)) or "\0" in name:
         raise DataError(f"{name!r:.80} is not a path.")
     if is_url(name):
-        store = RemoteStore(name, options or {}, retries, cache)
+        store = RemoteStore(name, options or {}, retries)
         return store, store.path.rstrip("/")
-    return Store(retries, cache), os.path.abspath(os.path.expanduser(name.removeprefix("file://")))
+    return Store(retries), os.path.abspath(os.path.expanduser(name.removeprefix("file://")))

@@ -58,7 +58,7 @@ class Inquiry:
 
     def _of_the_outputs(self) -> tuple[str, str] | None:
         own, other = (self.traces[name].outputs[0] for name in self.names)
-        if not own.is_floating_point() and own.shape == other.shape and (own - other).abs().unique().tolist() == [1]:
+        if not own.is_floating_point() and own.shape == other.shape and gaps(own, other).unique().tolist() == [1]:
             return "labels-off-by-one", "The labels differ by exactly 1."
         if own.dim() < 2 or own.dim() != other.dim() or not own.is_floating_point():
             return None
@@ -132,8 +132,8 @@ class Inquiry:
                 continue
             for shift in (1, -1, 2, -2, 3, -3):
 
-                def shifted(_: Any, arguments: Any, shift: int = shift) -> Any:
-                    dims = range(1, arguments[0].dim() - 1) if is_keras(_) else range(2, arguments[0].dim())
+                def shifted(module: Any, arguments: Any, shift: int = shift) -> Any:
+                    dims = range(1, arguments[0].dim() - 1) if is_keras(module) else range(2, arguments[0].dim())
                     return arguments[0].roll([shift] * len(dims), list(dims)), *arguments[1:]
 
                 with layer.register_forward_pre_hook(shifted):

@@ -16,7 +16,7 @@ from outsize.serving.comparing.causes import Inquiry
 from outsize.serving.comparing.matching import distance, laid_out_as
 from outsize.serving.comparing.sides import Dump, Side, read_arrays, side_of
 from outsize.serving.loading import Model, load, predictor_for
-from outsize.serving.predicting.inputs import Batcher, Inputs
+from outsize.serving.predicting.inputs import Inputs, Rebatcher
 from outsize.serving.predictor import Predictor
 
 _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12
@@ -29,6 +29,7 @@ class Comparison:
     Attributes:
         matches: Every output is the same, within the tolerance.
         difference: The largest between the outputs, as a share of the largest output.
+        count: How many samples were compared.
         samples: The indices of those whose outputs differ, out of `count`.
         other_class: Of those among them whose highest score is another.
         first_difference: The first layer that differs: of `a`, or of `b` if `a` has no layers.
@@ -36,8 +37,10 @@ class Comparison:
         layer_difference: Between those two, as a share of their largest value.
         cause: `"training-mode"`, `"weights-not-loaded"`, `"transposed-kernel"`, `"channel-order"`, `"input-scale"`,
             `"padding"`, `"epsilon"`, `"labels-off-by-one"`, `"last-activation"`, or `None` if none was found.
+        explanation: The evidence for the cause, in words.
         is_constant: Each side gives one output for all inputs, so a match says nothing.
         layers: Each layer's name, and that of the other side's layer that gives the same. Only if they differ.
+        notes: What else was noticed, such as a dead model.
     """
 
     matches: bool
@@ -56,32 +59,24 @@ class Comparison:
 
     def __str__(self) -> str:
         def listed(samples: list[int]) -> str:
-            return f"{len(samples):,} of {self.count:,}: {', '.join(map(str, samples[:_MOST_SHOWN]))}" + ", ..." * (
-                len(samples) > _MOST_SHOWN
-            )
+            shown = ", ".join(map(str, samples[:_MOST_SHOWN])) + ", ..." * (len(samples) > _MOST_SHOWN)
+            return f"{len(samples):,} of {self.count:,}: {shown}"
 
-        by = (
-            "their shapes differ"
-            if self.difference == float("inf")
-            else f"by up to {self.difference:.2g} of the largest"
-        )
+        if self.matches:
+            outputs = f"match for {self.count:,} samples, to {self.difference:.1e}"
+        elif self.difference == float("inf"):
+            outputs = "differ: their shapes differ"
+        else:
+            outputs = f"differ: by up to {self.difference:.2g} of the largest"
         layer = f"{self.first_difference!r}" + f", against {self.counterpart!r}" * bool(self.counterpart)
+        layer += f", by {self.layer_difference:.2g}" if self.layer_difference else ""
+        cause = f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones"
         rows = [
-            (
-                "outputs",
-                f"match for {self.count:,} samples, to {self.difference:.1e}" if self.matches else f"differ: {by}",
-            ),
+            ("outputs", outputs),
             ("samples", self.samples and listed(self.samples)),
             ("other class", self.other_class and listed(self.other_class)),
-            (
-                "first layer",
-                self.first_difference
-                and layer + (f", by {self.layer_difference:.2g}" if self.layer_difference else ""),
-            ),
-            (
-                "cause",
-                not self.matches and (f"{self.cause}. {self.explanation}" if self.cause else "none of the usual ones"),
-            ),
+            ("first layer", self.first_difference and layer),
+            ("cause", not self.matches and cause),
             *(("note", note) for note in self.notes),
         ]
         return "\n".join(f"{name:<12} {value}" for name, value in rows if value)
@@ -126,9 +121,8 @@ def compare(
         if inputs is None and (inputs := next((each.inputs for each in dumps), None)) is None:
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
         openings = [each.card.opening for each in opened.values() if isinstance(each, Predictor)]
-        return _compare(
-            sides, Batcher(Inputs(inputs, next(filter(None, openings), {})).chunks()), tolerance, bool(dumps)
-        )
+        source = Inputs(inputs, next(filter(None, openings), {}))
+        return _compare(sides, Rebatcher(source.chunks()), tolerance, is_one_batch=bool(dumps))
 
 
 def _share_preprocessing(predictors: list[Predictor]) -> None:
@@ -146,18 +140,19 @@ def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bo
     return load(path, model=copy.deepcopy(model) if is_bare else None, trust_code=trust_code, memory=scope)
 
 
-def _compare(sides: dict[str, Side], batcher: Batcher, tolerance: float | None, is_one_batch: bool) -> Comparison:
+def _compare(sides: dict[str, Side], rebatcher: Rebatcher, tolerance: float | None, is_one_batch: bool) -> Comparison:
     notes, count, worst, worst_batch, samples, other_class = list[str](), 0, 0.0, None, list[int](), list[int]()
     first_outputs: dict[str, list[Tensor]] = {}
     varying = set[str]()
-    while chunk := batcher.peek():
+    while chunk := rebatcher.peek():
         size = _BATCH_BYTES * len(chunk) // max(1, sum(each.nbytes for each in trees.tensors_of(chunk.inputs)))
-        batch = batcher.take(2**62 if is_one_batch else max(1, min(size, _MOST_IN_A_BATCH))).inputs
+        batch = rebatcher.take(2**62 if is_one_batch else max(1, min(size, _MOST_IN_A_BATCH))).inputs
         if not count:
             turned = [name for name, side in sides.items() if side.find_layout(batch)]
             notes += [f"{name} gets the inputs with their channels at the other end." for name in turned]
         outputs = {name: side.outputs(batch) for name, side in sides.items()}
-        tolerance = tolerance or usual_tolerance([*outputs["a"], *outputs["b"]])
+        if tolerance is None:
+            tolerance = usual_tolerance([*outputs["a"], *outputs["b"]])
         distances, changed = _by_sample(outputs["a"], outputs["b"], trees.row_count(batch))
         samples += (count + (distances > tolerance).nonzero()[:, 0]).tolist()
         other_class += (count + (changed & (distances > tolerance)).nonzero()[:, 0]).tolist()
@@ -207,7 +202,7 @@ def _by_sample(own: list[Tensor], others: list[Tensor], count: int) -> tuple[Ten
         if mine.numel():
             rows = gaps(mine, same).reshape(count if mine.shape[:1] == (count,) else 1, -1)
             distances = distances.maximum(rows.amax(1) / scale)
-        if mine is own[0] and mine.dim() == 2 and len(mine) == count:
+        if mine is own[0] and mine.dim() == 2 and len(mine) == count and torch.bool not in (mine.dtype, same.dtype):
             changed = mine.argmax(1) != same.argmax(1)
     return distances, changed
 

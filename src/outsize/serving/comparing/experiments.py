@@ -18,8 +18,10 @@ _IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tenso
 
 @dataclass
 class Experiment:
-    """Attributes:
-    text: What the side that is changed does, once the experiment has worked.
+    """A change to one side, or to its input.
+
+    Attributes:
+        text: What the side that is changed does, once the experiment has worked.
     """
 
     cause: str
@@ -40,12 +42,6 @@ def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator
         yield from _of_the_kernel(suspect, kernel)
 
 
-def is_training(side: Side) -> bool:
-    return (
-        isinstance(side, Module) and not is_keras(side.module) and any(each.training for each in side.module.modules())
-    )
-
-
 def _of_the_mode(side: Module) -> Iterator[Experiment]:
     @contextmanager
     def flipped() -> Iterator[None]:
@@ -59,7 +55,7 @@ def _of_the_mode(side: Module) -> Iterator[Experiment]:
             for module, mode in modes:
                 module.training = mode
 
-    trains = is_training(side)
+    trains = not is_keras(side.module) and any(each.training for each in side.module.modules())
     text = (
         "is in training mode: call `eval()` on it"
         if trains
@@ -155,10 +151,8 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
 
 def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Experiment]:
     """A dense layer after a flattening sees channels first in torch, and last in Keras."""
-    axis, text = (
-        int(not is_keras(suspect.layer)),
-        "matches if its input is flattened with the channels at the other end",
-    )
+    axis = 0 if is_keras(suspect.layer) else 1
+    text = "matches if its input is flattened with the channels at the other end"
     features = kernel.shape[axis]
     for rows in (each for each in suspect.channels if 1 < each < features and features % each == 0):
         for shape in ((rows, -1), (-1, rows)):

@@ -50,7 +50,6 @@ class Trace:
 class Function:
     """It has outputs, and no layers."""
 
-    module: nn.Module | None = None
     can_run = True
 
     def __init__(self, predictor: Predictor) -> None:
@@ -117,8 +116,8 @@ class Module(Function):
     def _call(self, inputs: Any) -> Any:
         with self._unchanged(), seeded(0):
             if is_keras(self.module):
-                return trees.map_tensors(lambda each: each, self.module(inputs, training=self.keras_trains))
-            return trees.map_tensors(lambda each: each, call(self.module, inputs))
+                return trees.as_tensors(self.module(inputs, training=self.keras_trains))
+            return trees.as_tensors(call(self.module, inputs))
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
@@ -165,7 +164,7 @@ class Onnx(Function):
 class Dump:
     """Activations in an `.npz` file, in the order of their layers. The output is `output`, or else the last."""
 
-    module, can_run = None, False
+    can_run = False
 
     def __init__(self, path: Path) -> None:
         arrays = read_arrays(path)

@@ -35,6 +35,7 @@ class Export:
     """The result of `export`.
 
     Attributes:
+        path: The file that was written.
         dynamic: The dimensions of the input that may have any size.
         checked: The shapes of the input at which it was compared with its source.
         difference: The largest found, as a share of the largest output.
@@ -161,7 +162,7 @@ class Exporter:
             if [each.shape for each in found] != [each.shape for each in truth]:
                 raise _mismatch("gives an output of another shape", shape, is_example=is_example)
             worst = max([worst, *map(relative_gap, truth, found)])
-            if worst > (self.tolerance or usual_tolerance(truth)):
+            if worst > (usual_tolerance(truth) if self.tolerance is None else self.tolerance):
                 raise _mismatch(f"is off by {worst:.2g} of the largest output", shape, is_example=is_example)
             checked += [shape] * (shape not in checked)
         return Export(self.path, dims, checked, worst)

@@ -14,7 +14,6 @@ from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
 from outsize.serving.inference.signature import Signature
 from outsize.serving.predicting.grids import as_array
-from outsize.serving.predicting.predict import with_rows
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predictor import Predictor
 
@@ -26,8 +25,10 @@ _SECONDS_BETWEEN_SIGNALS = 0.2
 
 @dataclass(eq=False)
 class Task:
-    """Attributes:
-    result: The version and the outputs, or what went wrong.
+    """One request's samples.
+
+    Attributes:
+        result: The version and the outputs, or what went wrong.
     """
 
     arrays: Arrays
@@ -43,8 +44,10 @@ class Task:
 
 
 class Batcher:
-    """Attributes:
-    on_done: Gets each batch's tasks at once, since waking another thread costs as much as a small request.
+    """Takes tasks from any thread, and answers them in the one that calls `run`.
+
+    Attributes:
+        on_done: Gets each batch's tasks at once, since waking another thread costs as much as a small request.
     """
 
     def __init__(self, predictor: Predictor, signature: Signature, sizer: Sizer, metrics: Metrics) -> None:
@@ -113,9 +116,10 @@ class Batcher:
                 span = slice(start, start := start + len(task))
                 task.result = self.predictor.version, {name: each[span] for name, each in outputs.items()}
         except Exception as error:
-            for task in tasks if len(tasks) > 1 else ():  # One bad request must not fail the others.
-                self._answer([task])
-            if len(tasks) == 1:
+            if len(tasks) > 1:  # One bad request must not fail the others.
+                for task in tasks:
+                    self._answer([task])
+            else:
                 status = 413 if isinstance(error, MemoryError) else 400
                 tasks[0].result = Refusal(
                     f"The model refuses the input. {type(error).__name__}: {error!s:.400}", status
@@ -124,12 +128,10 @@ class Batcher:
     def _predict(self, arrays: Arrays, count: int) -> Arrays:
         inputs, parts = self.signature.inputs_from(arrays), list[list[Any]]()
         for start in range(0, count, size := self._sizer.size_for(inputs)):
-            batch, samples = (
-                trees.rows(inputs, slice(start, start + size)) if count > size else inputs,
-                min(size, count - start),
-            )
+            batch = trees.rows(inputs, slice(start, start + size)) if count > size else inputs
+            samples = min(size, count - start)
             self._metrics.batches.observe(samples)
-            for outputs in with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
+            for outputs in trees.with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
                 parts.append(list(map(as_array, trees.tensors_of(outputs))))
         columns = [each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)]
         return {spec.name: column for spec, column in zip(self.signature.outputs, columns, strict=True)}

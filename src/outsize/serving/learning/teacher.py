@@ -58,7 +58,7 @@ class Teacher:
         if (job := predictor.job) is None or job.validation is None:
             raise ValueError("Learning needs the run's job, with `validation`. Give --job or --trust-code.")
         self._lessons, self._metrics, self._scope, self._predictor = lessons, metrics, scope, predictor
-        self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device, scope)
+        self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device)
         if (target := self._student.preprocessing.target()) is None:
             raise ValueError("Learning needs samples that are (input, target), or dicts with those keys.")
         is_grid = target.dim() > 1 and -1 in self._signature.inputs[0].shape[1:]
@@ -190,9 +190,7 @@ class Teacher:
 
     def _samples(self, examples: list[Arrays]) -> list[Any]:
         sample = self._student.preprocessing.sample
-        return [
-            sample(self._signature.inputs_from(each), trees.map_tensors(lambda t: t, each[TARGET])) for each in examples
-        ]
+        return [sample(self._signature.inputs_from(each), trees.as_tensors(each[TARGET])) for each in examples]
 
     def _is_due(self) -> bool:
         return self._count(self._untried()) >= self._lessons.every
@@ -212,9 +210,10 @@ class Teacher:
     def _note(self, round_: dict[str, Any]) -> None:
         last, rounds = round_["files"][1], [*self._progress["rounds"], round_][-_ROUNDS_KEPT:]
         waiting = self._progress["waiting"]  # Those are not to blame if the round is set aside.
-        waiting = {gate.LIVE: [], gate.WAITING: [*waiting, round_["files"]][-_MOST_WAITING:]}.get(
-            round_["verdict"], waiting
-        )
+        if round_["verdict"] == gate.LIVE:
+            waiting = []
+        elif round_["verdict"] == gate.WAITING:
+            waiting = [*waiting, round_["files"]][-_MOST_WAITING:]
         progress = {"outsize.learning": FORMAT_VERSION, "tried": last, "waiting": waiting, "rounds": rounds}
         self._place.write(_PROGRESS, json.dumps(progress).encode())
         self._progress = progress

@@ -28,8 +28,10 @@ _CHUNK_BYTES, _MOST_IN_A_CHUNK = 2**22, 256
 
 @dataclass
 class Chunk:
-    """Attributes:
-    affines: For each sample that is a scan.
+    """Samples of one shape, stacked.
+
+    Attributes:
+        affines: For each sample that is a scan.
     """
 
     inputs: Any
@@ -43,15 +45,17 @@ class Chunk:
 
     @staticmethod
     def of(inputs: Any) -> "Chunk":
-        tensors = trees.tensors_of(inputs := trees.map_tensors(lambda each: each, inputs))
+        tensors = trees.tensors_of(inputs := trees.as_tensors(inputs))
         if not tensors or any(not each.dim() or len(each) != len(tensors[0]) for each in tensors):
             raise TypeError("`inputs` are tensors or arrays of numbers, each with one row for each sample.")
         return Chunk(inputs, [None] * len(tensors[0]))
 
 
 class Inputs:
-    """Attributes:
-    records: If they come from files.
+    """What `predict` was given, opened if it is a path.
+
+    Attributes:
+        records: If they come from files.
     """
 
     def __init__(self, given: Any, opening: Mapping[str, Any]) -> None:
@@ -118,7 +122,7 @@ def _of_arrays(given: Any) -> Iterator[Chunk]:
         yield Chunk.of(as_tensor(np.array(given[start : start + step])))
 
 
-class Batcher:
+class Rebatcher:
     """Cuts and joins chunks. A batch never mixes shapes, so nothing is padded."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:

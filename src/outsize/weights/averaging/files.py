@@ -15,9 +15,10 @@ from torch import Tensor
 
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.averaging import mean
-from outsize.weights.averaging.inputs import IN_A_KERAS_ARCHIVE, Input, datasets_of, is_of_keras, open_input
+from outsize.weights.averaging.inputs import Input, datasets_of, is_of_keras, open_input
 from outsize.weights.durable import whole_file
 from outsize.weights.errors import WeightsError
+from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.model_state import KERAS_NAMES
 from outsize.weights.sources import file_for
 
@@ -35,7 +36,8 @@ class Average:
     """The result of `average`.
 
     Attributes:
-        averaged: The names of those tensors.
+        path: The file that was written.
+        averaged: The names of the tensors that were averaged.
         copied: The names of those that are the first file's.
         correlations: Of each file's weights with the first one's.
         refreshed: How many batch norms got new statistics.
@@ -108,7 +110,10 @@ def _average(inputs: list[Input], shares: list[float], copy: Sequence[str], out:
     ]
     notes += [f"{name!r:.120} is no dense tensor, and is left out." for name in first.left_out[:1]]
     pieces = {name: each.pieces() for name, each in means.items()}
-    _write_keras(first, pieces, out, scratch) if is_of_keras(out) else _write_safetensors(first, pieces, out)
+    if is_of_keras(out):
+        _write_keras(first, pieces, out, scratch)
+    else:
+        _write_safetensors(first, pieces, out)
     correlations = kinship.correlations()
     if (least := min(correlations)) < _LEAST_CORRELATION:
         notes.append(

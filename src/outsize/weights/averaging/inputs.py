@@ -17,10 +17,11 @@ from torch import Tensor
 from outsize.memory import private
 from outsize.weights import safetensors_file, sources
 from outsize.weights.errors import WeightsError
+from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.loading import WRAPPERS
 from outsize.weights.safetensors_file import Stored
 
-KERAS_SUFFIXES, IN_A_KERAS_ARCHIVE = (".keras", ".h5", ".hdf5"), "model.weights.h5"
+_KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
@@ -40,7 +41,8 @@ class Strided(Stored):
 
 @dataclass
 class Input:
-    """
+    """One of the files that are averaged.
+
     Attributes:
         tensors: By names that are the same whatever wrapped the model, or whichever process built it.
         own_names: What the file itself calls them.
@@ -55,7 +57,7 @@ class Input:
 
 
 def is_of_keras(path: Path) -> bool:
-    return path.name.lower().endswith(KERAS_SUFFIXES)
+    return path.name.lower().endswith(_KERAS_SUFFIXES)
 
 
 def open_input(path: Path, scratch: Path) -> Input:
@@ -63,10 +65,8 @@ def open_input(path: Path, scratch: Path) -> Input:
     if is_of_keras(path):
         return Input(path, _of_keras(path, scratch))
     if path.suffix == ".json":
-        found, keras_names = (
-            {k: v for shard in sources.shards_of(path) for k, v in _tensors(shard, scratch)[0].items()},
-            None,
-        )
+        found = {k: v for shard in sources.shards_of(path) for k, v in _tensors(shard, scratch).tensors.items()}
+        keras_names = None
     else:
         found, keras_names = _tensors(path, scratch)
     stored = {name: each for name, each in found.items() if isinstance(each, Stored)}

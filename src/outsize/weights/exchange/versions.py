@@ -4,10 +4,10 @@ import functools
 import json
 import math
 import re
-import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from outsize.weights.durable import checked_json, json_with_checksum
 from outsize.weights.errors import ExchangeError
 
 FORMAT_VERSION = 1
@@ -24,7 +24,10 @@ class Version:
         number: One more than that of the newest before it. Writers that publish at the same moment may share one.
         token: No other version has it.
         name: Of the writer, or of its line of versions.
+        step: How far the training had come.
         score: `None` if it has none, or one that is not finite.
+        higher_is_better: Which way the score counts.
+        settings: Plain data from the writer, such as the learning rate.
         time: When it was published, in seconds since 1970 by the writer's clock.
         details: Whatever else the writer had to say.
     """
@@ -41,6 +44,7 @@ class Version:
 
     @property
     def id(self) -> str:
+        """The number and the token, as in the name of its manifest."""
         return f"{self.number:09}-{self.token}"
 
     def __eq__(self, other: object) -> bool:
@@ -78,23 +82,17 @@ def as_json(what: str, values: Any) -> dict[str, Any]:
 
 
 def manifest_of(version: Version) -> bytes:
-    content = {"outsize.exchange": FORMAT_VERSION, **asdict(version)}
-    return json.dumps(content | {"crc32": _checksum(content)}).encode()
+    return json_with_checksum({"outsize.exchange": FORMAT_VERSION, **asdict(version)})
 
 
 def version_in(manifest: bytes, name: str) -> Version | None:
     """`None` if it is damaged, or still being written on a store that shows half a file."""
+    if (content := checked_json(manifest)) is None:
+        return None
     try:
-        content = json.loads(manifest)
-        if content.pop("crc32") != _checksum(content):
-            return None
         if (found := content.pop("outsize.exchange")) != FORMAT_VERSION:
             raise ExchangeError(f"The exchange's {name} is in format {found!r:.20}. Upgrade outsize to read it.")
         version = Version(**content)
         return version if f"{version.id}.json" == name else None
-    except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError):
         return None
-
-
-def _checksum(content: Any) -> str:
-    return f"{zlib.crc32(json.dumps(content).encode()):08x}"
