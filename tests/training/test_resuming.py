@@ -107,6 +107,17 @@ def test_a_bad_sample_loses_no_step(tmp_path):
     assert [each.name for each in tmp_path.glob("checkpoints/*")] == ["step-000000002"]
 
 
+def test_a_failed_validation_loses_no_step_when_a_publication_is_due(tmp_path):
+    def stream():
+        yield X[0], Y[0]
+        raise OSError("the mount is gone")
+
+    options = {"run_dir": tmp_path / "run", "publish_to": tmp_path / "shared", "publish_every": 2}
+    with pytest.raises(OSError, match="mount"):
+        fit(make_job(validation=stream), steps=9, validate_every=2, **options)
+    assert [each.name for each in tmp_path.glob("run/checkpoints/*")] == ["step-000000002"]
+
+
 @pytest.mark.slow
 def test_kills_at_random_moments_change_no_bit(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/survival.py", "--kills", "3", "--steps", "12"]

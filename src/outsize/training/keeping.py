@@ -80,6 +80,10 @@ class Keeper:
     def save(self, history: History) -> None:
         pass
 
+    def rescue(self, history: History) -> None:
+        """An error is about to end the run, so save whether or not that is due."""
+        self.save(history)
+
     def finish(self, history: History, reason: str) -> None:
         pass
 

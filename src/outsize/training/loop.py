@@ -132,7 +132,7 @@ class Loop:
         if self._is_alone:  # The others would not take part.
             with suppress(Exception):
                 self._require_finite_weights()
-                self.keeper.save(self.history)
+                self.keeper.rescue(self.history)
 
     @property
     def _is_alone(self) -> bool:

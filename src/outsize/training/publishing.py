@@ -55,9 +55,14 @@ class Publisher(Keeper):
     def save(self, history: History) -> None:
         wishes = self._learner.team.gather([self._inner.is_due(history), self._cadence.is_due(history.step)])
         to_save, to_publish = map(any, zip(*wishes, strict=True))
-        if to_save or not to_publish:
+        if to_save:
             self._inner.save(history)
         if to_publish:
+            self._publish(history)
+
+    def rescue(self, history: History) -> None:
+        self._inner.rescue(history)
+        if self._cadence.is_due(history.step):
             self._publish(history)
 
     def finish(self, history: History, reason: str) -> None:
