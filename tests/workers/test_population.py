@@ -145,6 +145,17 @@ def test_ctrl_c_gives_what_there_is(tmp_path):
     assert (len(found.rounds), found.is_complete) == (3, False)
 
 
+def test_ctrl_c_in_the_last_step_of_a_short_round_gives_what_there_is(tmp_path):
+    def loss(output, target):
+        if any(tmp_path.glob("versions/*.json")) and output.requires_grad:
+            signal.raise_signal(signal.SIGINT)
+        return F.mse_loss(output, target)
+
+    options = {"exchange": tmp_path, "members": 1, "steps": 3, "interval": 2}
+    found = population(lambda settings: make_job(settings, loss=loss), SPACE, **options)
+    assert (len(found.rounds), found.is_complete) == (1, False)
+
+
 @given(st.integers(-5, 50), st.integers(1, 1000), st.sampled_from([int, float]), st.integers())
 def test_settings_stay_in_their_ranges_and_move(low, width, kind, seed):
     space, generator = Space({"a": (kind(low), kind(low + width)), "b": [None, "x"]}), random.Random(seed)

@@ -153,7 +153,7 @@ class _RoundKeeper(Keeper):
                 raise
 
     def finish(self, history: History, reason: str) -> None:
-        if reason != "interrupted":
+        if reason != "interrupted" and history.step in history.validations:  # Ctrl-C may cut the last one short.
             self._publish(history, finite_score(history.validations[history.step][self._search.watched.name]))
 
     def give_up(self, history: History, cause: str) -> None:
