@@ -1,6 +1,7 @@
 """What needs no second process."""
 
 import itertools
+from pathlib import Path
 
 import models
 import pytest
@@ -14,6 +15,7 @@ from outsize.data.loading.dealing import Hand
 from outsize.data.loading.loader import loader_with, settings_of
 from outsize.parallel import counting
 from outsize.parallel.portions import portion_of
+from outsize.parallel.replicas.keras_fit import _whole_or_not_at_all
 from outsize.parallel.scaling import Network, Scaling, Step
 from outsize.parallel.splitting.balancing import Cost, balanced
 from outsize.parallel.splitting.units import TRUNK
@@ -85,6 +87,16 @@ def test_no_other_cut_has_a_lighter_heaviest_stage(sizes, count):
     cuts = itertools.combinations(range(1, len(sizes)), count - 1)
     best = min(max(sum(sizes[a:b]) for a, b in itertools.pairwise([0, *each, len(sizes)])) for each in cuts)
     assert (max(loads), min(loads) > 0) == (best, True)
+
+
+def test_ranks_with_one_process_id_can_save_one_keras_file_at_once(tmp_path):
+    def save(model, path, overwrite):
+        Path(path).write_text(model)
+        if model == "slow":
+            _whole_or_not_at_all(save, rank=1)("quick", tmp_path / "model.keras")
+
+    _whole_or_not_at_all(save, rank=0)("slow", tmp_path / "model.keras")
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"model.keras": "slow"}
 
 
 def test_networks_are_read_or_refused():

@@ -82,7 +82,8 @@ def _whole_or_not_at_all(save: Callable[..., Any], rank: int) -> Callable[..., A
         is_one_file = str(filepath).endswith((".keras", ".h5")) and "://" not in str(filepath)
         if not is_one_file or not overwrite or any(args) or kwargs.get("max_shard_size"):
             return None if rank else save(model, filepath, overwrite, *args, **kwargs)
-        own = Path(filepath).with_name(f".{os.getpid()}-{Path(filepath).name}")
+        # Processes on different machines may have the same id.
+        own = Path(filepath).with_name(f".{rank}-{os.getpid()}-{Path(filepath).name}")
         try:
             save(model, str(own), overwrite, *args, **kwargs)
             own.replace(filepath)
