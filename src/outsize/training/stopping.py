@@ -2,14 +2,13 @@
 
 import os
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from types import FrameType
 
 from outsize.data.errors import check_count
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.history import History
+from outsize.training.signals import handling_signals
 
 
 class Stopping:
@@ -69,21 +68,9 @@ class Stopping:
         rules = {"steps": self._steps, "epochs": (self._epochs or 0) * (self._steps_per_epoch or 0)}
         return {name: last for name, last in rules.items() if last}
 
-    @contextmanager
-    def on_signals(self, *, saves: bool) -> Iterator[None]:
+    def on_signals(self, *, saves: bool) -> AbstractContextManager[None]:
         """Let Ctrl-C end the run after its step, and SIGTERM too if there is something to save for."""
-        usual = {signal.SIGINT: signal.default_int_handler} | ({signal.SIGTERM: signal.SIG_DFL} if saves else {})
-        is_main = threading.current_thread() is threading.main_thread()
-        taken = {
-            number: handler for number, handler in usual.items() if is_main and signal.getsignal(number) is handler
-        }
-        for number in taken:
-            signal.signal(number, self._interrupt)
-        try:
-            yield
-        finally:
-            for number, handler in taken.items():
-                signal.signal(number, handler)
+        return handling_signals(self._interrupt, with_sigterm=saves)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self.is_interrupted and number == signal.SIGINT:

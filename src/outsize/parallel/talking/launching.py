@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +17,7 @@ from outsize.data.loading.tuning import usable_cores
 from outsize.parallel.errors import RankError
 from outsize.parallel.talking import parcels, watchdog
 from outsize.parallel.talking.seat import LOOPBACK, host_store
+from outsize.training.signals import handling_signals
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_EXIT = 0.05, 30
 
@@ -37,6 +37,7 @@ def private_folder(parent: Path) -> Iterator[Path]:
 
 
 def send_off(task: object, folder: Path) -> None:
+    """For `parcels.read_task` in another process."""
     parcels.write(parcels.Habits(), folder / "habits")
     try:
         parcels.write(task, folder / "task")
@@ -85,9 +86,8 @@ def _start(
 ) -> subprocess.Popen[bytes]:
     cores = usable_cores()
     threads = cores if take_turns else max(1, cores // count)
-    threads = (
-        min(threads, int(stated) if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() else threads) or 1
-    )
+    if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = min(threads, int(stated)) or 1
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
     environment = offspring.environment(threads) | {name: str(value) for name, value in places.items()}
     environment |= variables | {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
@@ -134,11 +134,14 @@ def _cause(codes: list[int | None], folder: Path) -> BaseException | None:
         return own[0]
     for rank, code in enumerate(codes):
         if code and code != watchdog.EXIT_CODE and rank not in errors and not (folder / f"done-{rank}").exists():
-            how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            how += ". The system does that when it is out of memory" * (-code == signal.SIGKILL)
+            how = how_it_ended(code) + ". The system does that when it is out of memory" * (-code == signal.SIGKILL)
             stack = crash.read_text(errors="replace") if (crash := folder / f"crash-{rank}").exists() else ""
             return RankError(f"Rank {rank} {how}.\n{stack}".strip())
     return next((RankError(str(error)) for error in errors.values()), None)
+
+
+def how_it_ended(exit_code: int) -> str:
+    return f"was ended by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with {exit_code}"
 
 
 def _end(processes: list[subprocess.Popen[bytes]]) -> None:
@@ -161,9 +164,5 @@ def _passing_on_signals(processes: list[subprocess.Popen[bytes]], hearers: int |
         for process in processes[:hearers]:
             process.send_signal(number)
 
-    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-    with ExitStack() as undo:
-        for number, handler in usual.items():
-            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is handler:
-                undo.callback(signal.signal, number, signal.signal(number, pass_on))
+    with handling_signals(pass_on):
         yield heard

@@ -74,6 +74,14 @@ def read(path: Path) -> Any:
         return pickle.load(body, buffers=buffers)
 
 
+def read_task(folder: Path) -> Any:
+    """What `launching.send_off` has left there. This process takes on the sender's habits."""
+    (habits := read(folder / "habits")).adopt_in_libraries()
+    task = read(folder / "task")
+    habits.adopt_in_modules()
+    return task
+
+
 class Habits:
     """What the program has set in torch, Keras and its own modules."""
 

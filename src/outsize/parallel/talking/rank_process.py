@@ -17,9 +17,7 @@ def main(folder_name: str, parent: int, cores: tuple[int, int] | None) -> None:
     from outsize.parallel.talking import parcels
 
     try:
-        (habits := parcels.read(folder / "habits")).adopt_in_libraries()
-        task = parcels.read(folder / "task")
-        habits.adopt_in_modules()
+        task = parcels.read_task(folder)
         (folder / f"loaded-{rank}").touch()
         result = task()
         if rank == 0:

@@ -86,9 +86,7 @@ def main(folder_name: str, parent: int) -> None:
     faulthandler.enable()
     with suppress(BrokenPipeError):
         try:
-            (habits := parcels.read(folder / "habits")).adopt_in_libraries()
-            miner: Miner = parcels.read(folder / "task")
-            habits.adopt_in_modules()
+            miner: Miner = parcels.read_task(folder)
             for find in miner.finds(Exchange(folder / "weights")):
                 wire.send(outbox, wire.encode(find))
         except Exception as error:

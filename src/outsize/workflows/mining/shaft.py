@@ -92,9 +92,8 @@ class Shaft:
             self.error = self._for_the_whole(message) if isinstance(message, BudgetError) else message
             process.kill()
         if not self.error and not self.has_left:
-            ended = process.returncode
-            how = f"was ended by {signal.Signals(-ended).name}" if ended < 0 else f"exited with {ended}"
-            self.error = WorkerError(f"The miner {how}." + " The system may be out of memory." * (ended == -9))
+            hint = " The system may be out of memory." * (process.returncode == -signal.SIGKILL)
+            self.error = WorkerError(f"The miner {launching.how_it_ended(process.returncode)}.{hint}")
 
     def _for_the_whole(self, error: BudgetError) -> BudgetError:
         """The user states the limit of both processes, and the miner gets a share of any rise."""
