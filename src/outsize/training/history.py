@@ -17,6 +17,12 @@ class Watched:
     name: str = "loss"
     is_maximized: bool = False
 
+    @staticmethod
+    def of(minimize: str | None, maximize: str | None) -> "Watched":
+        if minimize and maximize:
+            raise ValueError("Give `minimize` or `maximize`, and not both.")
+        return Watched(maximize or minimize or "loss", bool(maximize))
+
     def score(self, validation: dict[str, float]) -> float:
         """Lower is better."""
         if self.name not in validation:

@@ -12,10 +12,10 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import loader_with
-from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.memory.budget import Budget, checked_device
 from outsize.training import norm_statistics
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.preparing import budget_for, prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights import keras_files
 from outsize.weights.averaging.files import Average, average_files, replace_keras_weights
@@ -65,17 +65,18 @@ def average(
         raise TypeError(f"`refresh` is an outsize.Job with the model and its data, not {refresh!r:.60}.")
     check_count("refresh_batches", refresh_batches, least=1)
     named = None if device is None else checked_device(device)
-    scope = refresh and (memory if isinstance(memory, Budget) else Terms(memory, device=named).budget())
     files, patterns = [Path(path).expanduser() for path in paths], [copy] if isinstance(copy, str) else copy
     out = Path(out).expanduser()
-    if refresh and scope:
+    if refresh:
+        scope = budget_for(memory, named)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".average-") as draft:
             result = average_files(files, Path(draft, out.name), weights, patterns)
             with scope, seeded(refresh.seed):
                 count = _refresh(result, refresh, refresh_batches, scope, named)
             result = dataclasses.replace(result, path=result.path.replace(out), refreshed=count)
-        result.notes.extend(["The model has no batch norm to refresh."] * (not count))
+        if not count:
+            result.notes.append("The model has no batch norm to refresh.")
     else:
         result = average_files(files, out, weights, patterns)
     for note in result.notes:

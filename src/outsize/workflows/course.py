@@ -54,12 +54,12 @@ class Course:
     keeper: Callable[[Learner, Loader], Keeper] | None = None
 
     def check(self, validation: object) -> None:
+        """Raise now what `train` would raise later, perhaps in another process."""
         _check_needs(validation, "`validation` in the job", patience=self.patience, validate_every=self.validate_every)
         _check_needs(validation, "`validation` in the job", minimize=self.minimize, maximize=self.maximize)
         _check_needs(self.folder, "a `run_dir`", save_every=self.save_every != "auto", tensorboard=self.tensorboard)
         _check_needs(self.publish_to, "`publish_to`", publish_every=self.publish_every != "auto")
-        if self.minimize and self.maximize:
-            raise ValueError("Give `minimize` or `maximize`, and not both.")
+        Watched.of(self.minimize, self.maximize)
         if self.tensorboard:
             tensorboard_writer()
         self.stopping(None)
@@ -79,7 +79,7 @@ class Course:
 
 def train(job: Job, course: Course, scope: Budget, device: torch.device | None, team: Team) -> Run:
     stopping = course.stopping(None if job.loading[0].samples.stream else len(loader_with(job.loading[0])))
-    watched, folder = Watched(course.maximize or course.minimize or "loss", bool(course.maximize)), course.folder
+    watched, folder = Watched.of(course.minimize, course.maximize), course.folder
 
     with ExitStack() as stack:
         if folder and team.rank == 0:

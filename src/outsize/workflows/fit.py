@@ -13,6 +13,7 @@ from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.job_file import stop_if_only_looking
+from outsize.training.preparing import budget_for
 from outsize.training.run import Run
 from outsize.training.team import Team
 from outsize.weights.exchange.exchange import Exchange, exchange_at
@@ -110,5 +111,4 @@ def fit(
         with means.taking(seat) as member:
             return many.train_as_member(job, many.restartable(course), spread, member)
     named = None if device is None else checked_device(device)
-    terms = memory if isinstance(memory, Budget | Terms) else Terms(memory, device=named)
-    return train(job, course, terms if isinstance(terms, Budget) else terms.budget(), named, Team())
+    return train(job, course, budget_for(memory, named), named, Team())

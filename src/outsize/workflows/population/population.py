@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.memory.budget import Budget, checked_device
 from outsize.parallel.member import Means, launched
 from outsize.parallel.talking.seat import Seat
 from outsize.training.history import Watched
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.preparing import budget_for, prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights.exchange.exchange import Exchange, Unreadable, exchange_at
 from outsize.weights.exchange.versions import Version
@@ -76,17 +76,16 @@ def population(
         check_count(name, count, least=1)
     if members > _MOST_MEMBERS or steps > _MOST_ROUNDS * interval:
         raise ValueError(f"A population has at most {_MOST_MEMBERS:,} `members`, each of {_MOST_ROUNDS:,} rounds.")
-    if minimize and maximize:
-        raise ValueError("Give `minimize` or `maximize`, and not both.")
+    watched = Watched.of(minimize, maximize)
     if not isinstance(replace, int | float) or not 0 <= replace <= 0.5:
         raise ValueError(f"`replace` is a share from 0 to 0.5, not {replace!r:.60}.")
     if not callable(make_job):
         raise TypeError("`make_job` is a function that takes a dict of settings and returns an outsize.Job.")
-    watched, shared = Watched(maximize or minimize or "loss", bool(maximize)), copy.copy(exchange_at(exchange))
+    shared = copy.copy(exchange_at(exchange))
     shared.keep = shared.keep and max(2, shared.keep)  # A donor may be a round ahead.
     search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
     named = None if device is None else checked_device(device)
-    scope = memory if isinstance(memory, Budget) else Terms(memory, device=named).budget()
+    scope = budget_for(memory, named)
     with scope:
         model = _model_of_a_trial(search)
     means = Means.of(memory, device, model, take_turns=False, timeout=0)

@@ -95,7 +95,8 @@ class Worker:
         course = Course(
             steps=start + cost,
             validate_every=search.interval,
-            **{"maximize" if search.watched.is_maximized else "minimize": search.watched.name},  # type: ignore[arg-type]
+            minimize=None if search.watched.is_maximized else search.watched.name,
+            maximize=search.watched.name if search.watched.is_maximized else None,
             keeper=functools.partial(_RoundKeeper, search, rounds, begun, version),
         )
         try:
