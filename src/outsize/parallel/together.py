@@ -153,4 +153,9 @@ def make_equal(group: Group, tensors: list[Tensor]) -> None:
         raise RankError(
             f"Rank 0 has a model of {shapes[0][1]:,} numbers, and rank {other} another, of {shapes[other][1]:,}."
         )
+    copy_from_first(group, tensors)
+
+
+def copy_from_first(group: Group, tensors: list[Tensor]) -> None:
+    """Sparse and expanded tensors cannot be written to in place, and stay as they are."""
     group.broadcast([each for each in tensors if each.layout == torch.strided and 0 not in each.stride()], 0)

@@ -26,6 +26,11 @@ class Layers:
         return f"{own!r} ({type(layer).__name__})" if own else type(layer).__name__
 
     @property
+    def innermost(self) -> nn.Module:
+        """Of those that are running, or else the model."""
+        return self.running[-1] if self.running else self._model
+
+    @property
     def is_in_model(self) -> bool:
         return any(id(layer) in self._names for layer in self.running)
 

@@ -31,6 +31,11 @@ class Stepped(NamedTuple):
     parts: dict[str, Tensor]
     is_finite: bool
 
+    @staticmethod
+    def of_numbers(loss: float, parts: dict[str, float]) -> "Stepped":
+        tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
+        return Stepped(loss, tensors, math.isfinite(loss))
+
 
 class Learner:
     """
@@ -103,7 +108,7 @@ class Learner:
 
     def differentiate_alone(self, batch: Any) -> Stepped:
         outcome = self.evaluate_alone(batch)
-        loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
+        loss, parts = outcome.required_loss(), outcome.detached_parts()
         del outcome  # Or the output would stay through the backward pass.
         self.scaled(loss).backward()
         return Stepped(value := float(loss.detach()), parts, math.isfinite(value))

@@ -43,6 +43,9 @@ class Outcome:
             raise TypeError("In training, the dict that `step` returns needs a loss: a tensor with one number in it.")
         return self.loss
 
+    def detached_parts(self) -> dict[str, Tensor]:
+        return {name: part.detach() for name, part in self.parts.items()}
+
 
 def outcome_of(job: "Job", model: nn.Module, batch: Any) -> Outcome:
     if job.step:

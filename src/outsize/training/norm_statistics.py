@@ -1,6 +1,6 @@
 """Measuring anew the statistics of a model's batch norms."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -22,15 +22,21 @@ def batch_norms(model: nn.Module) -> list[Any]:
 
 def refresh(job: Job, model: nn.Module, batches: Iterable[Any]) -> None:
     """Each gets the mean of the batches' statistics, with each batch weighed by its samples."""
-    norms, seen = batch_norms(model), 0
-    momenta = [norm.momentum for norm in norms]
+    average(batch_norms(model), batches, lambda batch: outcome_of(job, model, batch), rows_of)
+
+
+def average(
+    norms: list[Any], batches: Iterable[Any], forward: Callable[[Any], object], weight_of: Callable[[Any], int]
+) -> None:
+    """Run `forward` on each batch, with the momenta that leave the norms with the weighted mean of the statistics."""
+    momenta, total = [norm.momentum for norm in norms], 0
     try:
         with torch.no_grad():
             for batch in batches:
-                seen += (rows := rows_of(batch))
+                total += (weight := weight_of(batch))
                 for norm in norms:  # Keras's momentum is the share of the old, and torch's that of the new.
-                    norm.momentum = 1 - rows / seen if is_keras(norm) else rows / seen
-                outcome_of(job, model, batch)
+                    norm.momentum = 1 - weight / total if is_keras(norm) else weight / total
+                forward(batch)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

@@ -71,7 +71,7 @@ class Islands(Replicas):
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
         with counting.noting_keras_masks() as masks:
             outcome = learner.evaluate_alone((own := self.take(batch)).batch)
-        loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
+        loss, parts = outcome.required_loss(), outcome.detached_parts()
         self._counts.append(count := counting.count_of(outcome, own.samples, masks))
         del outcome
         if count == 0:

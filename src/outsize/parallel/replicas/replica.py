@@ -1,6 +1,5 @@
 """One step of one copy of the model, for `fit`, for Keras's `fit` and for a loop of the user's."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +61,4 @@ class Replica:
 
         self._sums.backward(run, overlaps=runs_alike or not self.norm.was_used)
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
-        value = counting.weighted(losses, shares)
-        return Stepped(
-            value, {name: torch.tensor(part, device="cpu") for name, part in whole.items()}, math.isfinite(value)
-        )
+        return Stepped.of_numbers(counting.weighted(losses, shares), whole)

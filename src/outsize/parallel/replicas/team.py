@@ -13,7 +13,7 @@ from outsize.data.order import seed_of
 from outsize.parallel import counting
 from outsize.parallel.portions import can_be_dealt, portion_of
 from outsize.parallel.replicas.replica import Replica
-from outsize.parallel.together import Together
+from outsize.parallel.together import Together, copy_from_first
 from outsize.training.history import History
 from outsize.training.learner import Learner, Stepped
 from outsize.training.losses import Outcome
@@ -63,7 +63,7 @@ class Replicas(Together):
             with counting.noting_keras_masks() as masks:
                 outcome = learner.evaluate_alone(own.batch)
             loss, count = outcome.required_loss(), counting.count_of(outcome, own.samples, masks)
-            parts = {name: part.detach() for name, part in outcome.parts.items()}
+            parts = outcome.detached_parts()
             del outcome
             stepped = self.replica.backward(loss, count, parts, learner.scaled, runs_alike=self.runs_alike)
         self.spread_an_overflow()
@@ -91,8 +91,7 @@ class Replicas(Together):
     def settle(self, history: History) -> None:
         """Buffers other than those of batch norms may have drifted apart."""
         trained = set(map(id, self.learner.parameters))
-        others = [each for each in self.learner.model.buffers() if id(each) not in trained]
-        self.group.broadcast([each for each in others if each.layout == torch.strided and 0 not in each.stride()], 0)
+        copy_from_first(self.group, [each for each in self.learner.model.buffers() if id(each) not in trained])
 
     def result_of(self, tally: Tally) -> dict[str, float]:
         if self._validates_all:

@@ -1,7 +1,6 @@
 """`fit` on a model that is split into stages or branches."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -100,9 +99,7 @@ class Split(Together):
             name: counting.weighted([float(each.parts[name].detach()) for each in outcomes], shares)
             for name in outcomes[0].parts
         }
-        return Stepped(
-            value, {name: torch.tensor(part, device="cpu") for name, part in parts.items()}, math.isfinite(value)
-        )
+        return Stepped.of_numbers(value, parts)
 
     def _settle_new_buffers(self) -> None:
         """A forward pass may put another tensor in a buffer's place."""

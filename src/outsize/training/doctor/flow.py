@@ -27,7 +27,7 @@ def dead_layer(bench: Bench, learner: Learner) -> str | None:
     def look(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         is_relu = name in ("relu", "relu6") and bench.layers.is_in_model
         if is_relu and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
-            layer = (bench.layers.running or [bench.model])[-1]
+            layer = bench.layers.innermost
             axis = 1 if args[0].dim() > 3 and not is_keras(layer) else args[0].dim() - 1
             if args[0].numel():
                 fired = args[0].amax([each for each in range(args[0].dim()) if each != axis]) > 0

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from outsize.nn.keras_models import is_keras
+from outsize.training import norm_statistics
 from outsize.training.doctor.bench import Bench
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
@@ -58,7 +59,7 @@ def _norms_and_dropout(bench: Bench, learner: Learner) -> tuple[list[Any], str |
     dropping: list[str] = []
 
     def look(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
-        layer = (bench.layers.running or [bench.model])[-1]
+        layer = bench.layers.innermost
         if "dropout" in name and kwargs.get("training") and kwargs.get("p"):
             dropping.append(bench.layers.name(layer))
         if (
@@ -77,14 +78,6 @@ def _share_of_a_batch(norm: Any) -> float:
 
 
 def _average_statistics(bench: Bench, learner: Learner, norms: list[Any]) -> None:
-    momenta = [norm.momentum for norm in norms]
-    try:
-        stride = max(1, len(bench.batches) // _BATCHES_TO_AVERAGE)
-        for count, batch in enumerate(bench.some(min(_BATCHES_TO_AVERAGE, bench.steps), bench.batches[::stride]), 1):
-            for norm in norms:
-                norm.momentum = 1 - 1 / count if is_keras(norm) else 1 / count
-            with torch.no_grad():
-                learner.evaluate(batch)
-    finally:
-        for norm, momentum in zip(norms, momenta, strict=True):
-            norm.momentum = momentum
+    stride = max(1, len(bench.batches) // _BATCHES_TO_AVERAGE)
+    batches = bench.some(min(_BATCHES_TO_AVERAGE, bench.steps), bench.batches[::stride])
+    norm_statistics.average(norms, batches, learner.evaluate, lambda batch: 1)

@@ -35,7 +35,7 @@ def check_loops(bench: Bench) -> list[Finding]:
 
     def count_products(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Keras's LSTM and GRU loop without calling their cells."""
-        layer = (bench.layers.running or [bench.model])[-1]
+        layer = bench.layers.innermost
         if name in ("matmul", "mm", "addmm") and (is_keras(layer, "RNN") or is_keras(layer, "Bidirectional")):
             calls[layer] += 1
 
