@@ -94,11 +94,9 @@ class Together(Team):
 
     def total_norm(self, gradients: list[Tensor]) -> Tensor:
         norm = super().total_norm(gradients)
-        return (
-            torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm()
-            if self.updaters
-            else norm
-        )
+        if not self.updaters:
+            return norm
+        return torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm()
 
     def after_update(self) -> None:
         """A parameter that all hold and one updates is sent to the others."""

@@ -84,9 +84,8 @@ class Spool:
             sizes[partition] += count
         numbers = (sizes.cumsum() - sizes)[ids >> _PLACE_BITS] + ids % 2**_PLACE_BITS
         records = self._records(group, options)
-        records.reader = (_RenumberedColumns if hasattr(records.reader, "take") else _Renumbered)(
-            records.reader, numbers, int(sizes.sum())
-        )
+        renumbered = _RenumberedColumns if hasattr(records.reader, "take") else _Renumbered
+        records.reader = renumbered(records.reader, numbers, int(sizes.sum()))
         return records, Held(group.rank, group.size, numbers=numbers)
 
     def _records(self, group: Group, options: dict[str, Any]) -> Records:

@@ -115,9 +115,8 @@ def fit(
     frames = [each for each in (dataframe, job.validation) if dataframe is not None and hasattr(each, "mapInArrow")]
     if dataframe is None:
         picks, session = None, SparkSession.active()
-        stage = session.range(
-            0, count := _workers(session, workers, None if isinstance(parallel, Branches) else job), 1, count
-        )
+        count = _workers(session, workers, None if isinstance(parallel, Branches) else job)
+        stage = session.range(0, count, 1, count)
     else:
         if not frames[1:] and not isinstance(job.validation, int | float | None):
             raise TypeError("With a DataFrame, the job's `validation` is a share such as 0.1, or another DataFrame.")
@@ -127,13 +126,13 @@ def fit(
     means = Means.on_other_machines(memory, device, timeout=spread.seconds)
     sent = dataclasses.replace(job, validation=0.5) if frames[1:] else job  # The worker puts its rows in that place.
     assignment = worker.Assignment(
-        sent,
-        many.restartable(course),
-        spread,
-        means,
-        str(device) == "cpu",
-        [picks] * len(frames) if picks else [],
-        options,
+        job=sent,
+        course=many.restartable(course),
+        spread=spread,
+        means=means,
+        wants_cpu=str(device) == "cpu",
+        picks=[picks] * len(frames) if picks else [],
+        options=options,
     )
     results = stage.mapInArrow(
         functools.partial(worker.work, shipping.packed(assignment)), worker.RESULT_SCHEMA, barrier=True

@@ -93,10 +93,8 @@ def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iter
 
 
 def _seat(context: Any, *, wants_cpu: bool) -> Seat:
-    rank, hosts = (
-        context.partitionId(),
-        [each.address.rpartition(":")[0] or each.address for each in context.getTaskInfos()],
-    )
+    rank = context.partitionId()
+    hosts = [each.address.rpartition(":")[0] or each.address for each in context.getTaskInfos()]
     address = LOOPBACK if len(set(hosts)) == 1 else hosts[0].strip("[]")
     hosted = None if rank else host_store(address)
     port = int(context.allGather(str(hosted.port) if hosted else "")[0])

@@ -34,10 +34,8 @@ class Card:
             return Card(job.file)
         settings = job.loading[1] or job.loading[0]
         is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
-        records, has_transform = (
-            settings.samples.records,
-            bool(settings.transform or settings.collate_fn) or not is_idle,
-        )
+        records = settings.samples.records
+        has_transform = bool(settings.transform or settings.collate_fn) or not is_idle
         classes = getattr(job.loading[0].samples.source, "classes", None)
         names = list(map(str, classes)) if isinstance(classes, list | tuple) else None
         return Card(job.file, names, _opening(records) if records else {}, has_transform)

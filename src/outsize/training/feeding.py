@@ -40,6 +40,5 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
         raise ValueError("No share can be held out of a stream or a PyDataset. Give `validation` data of its own.")
     if (held_out := max(1, round(validation * (total := len(settings.samples))))) >= total:
         raise ValueError(f"Holding out {validation:.0%} of {total} samples leaves none to train on.")
-    return dataclasses.replace(settings, share=range(held_out, total)), dataclasses.replace(
-        evaluating, share=range(held_out)
-    )
+    training = dataclasses.replace(settings, share=range(held_out, total))
+    return training, dataclasses.replace(evaluating, share=range(held_out))

@@ -93,7 +93,9 @@ class Job:
         check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
-        _ = self.data is None or self.loading, self.file
+        if self.data is not None:
+            _ = self.loading  # A mistake in the data is raised where the job is made.
+        _ = self.file  # It is read from the stack, so it cannot wait.
 
     @cached_property
     def file(self) -> str | None:

@@ -165,7 +165,7 @@ class FolderKeeper(Keeper):
         self._journal.note_end(history, reason)
         with self._timed():
             if _moment(history) == self._saved_at:
-                self._publish()
+                self._link_results()
             is_missing = not (self._run_dir / run_folder.KERAS).exists()
             is_due = bool(self.weights_path) and is_keras(self._learner.model, "Model") and (is_new or is_missing)
             if self._team.by_leader(lambda: is_due):
@@ -177,7 +177,7 @@ class FolderKeeper(Keeper):
         self._draw(history)
         with suppress(OSError):
             self._write_best()
-        self._publish()
+        self._link_results()
         super().give_up(history, cause + f" The last good checkpoint is {self._newest}." * bool(self._newest))
 
     def _newest_sound(self) -> str | None:
@@ -225,7 +225,7 @@ class FolderKeeper(Keeper):
                 lambda: chart.draw(history, self._journal.limit_bytes, self._run_dir / run_folder.CHART)
             )
 
-    def _publish(self) -> None:
+    def _link_results(self) -> None:
         if (best := self._run_dir / run_folder.BEST).exists():
             self.best_path = best
         if self._newest:

@@ -111,9 +111,8 @@ def _record(
         for tensor in _state(model)
         if not recorder.knows(tensor) and not private.is_fake(tensor)
     ]
-    if undo and is_keras(
-        model
-    ):  # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
+    if undo and is_keras(model):
+        # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
         variables = [variable.value for variable in model.variables]  # type: ignore[union-attr]
         for variable in variables:
             undo.callback(_put_back, variable, variable.detach().clone())

@@ -51,7 +51,10 @@ def share_keras_fits(seat: Seat, scope: Budget, timeout: float) -> None:
                 spec.loader.exec_module = lambda module: adapt(run(module) or module)
             return spec
 
-    adapt(sys.modules["keras"]) if "keras" in sys.modules else sys.meta_path.insert(0, AfterImport)
+    if "keras" in sys.modules:
+        adapt(sys.modules["keras"])
+    else:
+        sys.meta_path.insert(0, AfterImport)
 
 
 def _shared_fit(fit: Callable[..., Any], seat: Seat, scope: Budget, timeout: float) -> Callable[..., Any]:

@@ -52,20 +52,15 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         yield Alone()
         return
     with joined(seat, seconds) as group, sharing.own_threads(seat, take_turns=False), ExitStack() as loaders:
-        modules = [model, *(each for each in others if isinstance(each, nn.Module))]
+        modules = nn.ModuleList([model, *(each for each in others if isinstance(each, nn.Module))])
         if gpu := sharing.own_gpu(sharing.first_gpu(model), seat):
-            nn.ModuleList(modules).to(gpu)
+            modules.to(gpu)
             group.use_gpu(gpu)
         loose = [each for each in others if isinstance(each, Tensor)]
-        make_equal(
-            group, tensors := distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
-        )
-        yield OneOfSeveral(
-            group,
-            nn.ModuleList(modules),
-            [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad],
-            loaders,
-        )
+        tensors = distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
+        make_equal(group, tensors)
+        parameters = [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad]
+        yield OneOfSeveral(group, modules, parameters, loaders)
 
 
 class Alone:

@@ -96,9 +96,8 @@ class Replicas(Together):
     def result_of(self, tally: Tally) -> dict[str, float]:
         if self._validates_all:
             return self.group.announce(tally.result(), 0)
-        tallied = [rank for rank, samples in enumerate(self.group.gather(tally.samples, "validating")) if samples] or [
-            0
-        ]
+        counts = self.group.gather(tally.samples, "validating")
+        tallied = [rank for rank, samples in enumerate(counts) if samples] or [0]
         states = [self.group.share(tally.state(), rank) for rank in tallied[1:]]
         if self.rank == tallied[0]:
             tally.absorb(states)

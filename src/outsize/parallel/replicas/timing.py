@@ -49,7 +49,14 @@ def timed_step(job: Job, model: nn.Module, gpu: torch.device | None, scope: Budg
     seconds = {samples: statistics.median(each) for samples, each in times.items()}
     nbytes, buckets = sum(each.nbytes for each in learner.parameters), len(buckets_for(learner.parameters))
     return Step(
-        whole.samples, seconds.pop(0), seconds, nbytes, calls, buckets, not team.replica.norm.was_used, bool(gpu)
+        batch_size=whole.samples,
+        alone_seconds=seconds.pop(0),
+        by_samples=seconds,
+        gradient_bytes=nbytes,
+        calls=calls,
+        buckets=buckets,
+        overlaps=not team.replica.norm.was_used,
+        is_on_gpu=bool(gpu),
     )
 
 

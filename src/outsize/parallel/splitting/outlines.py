@@ -60,10 +60,8 @@ def filled(outline: Any, results: Any, call: Call, place: Callable[[Tensor, Tens
         return items if kind == "list" else tuple(items)
     if kind in ("value", "argument"):
         return content if kind == "value" else call.tensors[content]
-    dtype, device = (
-        getattr(torch, content[0]),
-        torch.empty(0, device=content[1]).device if content[1] != "cpu" else torch.device("cpu"),
-    )
+    dtype = getattr(torch, content[0])
+    device = torch.empty(0, device=content[1]).device if content[1] != "cpu" else torch.device("cpu")
     if kind == "integers":
         return torch.tensor(content[3], dtype=dtype, device=device).reshape(content[2])
     shape, strides, offset, nbytes = content[2:]

@@ -73,10 +73,8 @@ class SplitModel:
             raise ValueError(
                 f"The model's {len(costs) - 1} {self._units.what} are too few for {size} processes. Ask for fewer."
             )
-        ranks, readers = (
-            balancing.balanced(costs, weight_bytes, size, weighs_time=self._is_concurrent),
-            defaultdict(set),
-        )
+        ranks = balancing.balanced(costs, weight_bytes, size, weighs_time=self._is_concurrent)
+        readers = defaultdict(set)
         for unit, cost in costs.items():
             for number in cost.weights:
                 readers[number].add(ranks[unit])
@@ -149,10 +147,9 @@ class SplitModel:
         """An operation of the backward pass runs where its forward one did."""
         if (running := private.running_node_number()) is None:
             unit = self._units.of([place.weight for place in places if place.weight is not None])
-            rank = self._ranks.get(unit)
-            rank = self._last_rank = (
-                self._units.rank_of_new(unit, self._last_rank, self._group.size) if rank is None else rank
-            )
+            if (rank := self._ranks.get(unit)) is None:
+                rank = self._units.rank_of_new(unit, self._last_rank, self._group.size)
+            self._last_rank = rank
         elif (at := bisect.bisect_left(self._node_numbers, running)) < len(self._node_numbers):
             rank = self._node_ranks[at]
         else:

@@ -55,10 +55,9 @@ class Watchdog:
             * is_late
         )
         for culprit in (_RAISED, *[_BUSY] * (is_late and not silent)):
-            if rank_and_text := next(
-                ((rank, text) for rank, (state, text) in reports.items() if state == culprit), None
-            ):
-                return f"{waited}Rank {rank_and_text[0]} {culprit}:\n{rank_and_text[1].rstrip()}"
+            for rank, (state, text) in reports.items():
+                if state == culprit:
+                    return f"{waited}Rank {rank} {culprit}:\n{text.rstrip()}"
         if silent:
             return f"{waited}Rank {some(silent)} gives no sign of life: it has died, is frozen or is cut off."
         rule = "All have to run the same batch norms, and stages the same Python."

@@ -59,9 +59,8 @@ def check_learning(bench: Bench, gradients: Gradients) -> list[Finding]:
     gain, best_gain = start - own, start - scores[best]
     is_too_low = best >= 2 and gain < _STANDS * abs(start)
     is_too_high = best < 0 and (gain < 0.35 * best_gain or (best <= -2 and 0 < 3 * scores[best] < own))
-    if (best_gain > _LEARNS * abs(start) or (own > start + abs(start) and best_gain > 0)) and (
-        is_too_low or is_too_high
-    ):
+    can_do_better = best_gain > _LEARNS * abs(start) or (own > start + abs(start) and best_gain > 0)
+    if can_do_better and (is_too_low or is_too_high):
         # The very best often lies at the edge of diverging.
         safe = min(at for at, score in scores.items() if start - score >= 0.85 * best_gain)
         bench.factor, rate = 10.0**safe, max(bench.rates)

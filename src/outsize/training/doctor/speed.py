@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.data.loading.loader import Loader, loader_with
+from outsize.data.loading.loader import loader_with
+from outsize.data.loading.report import LoaderReport
 from outsize.nn.keras_models import is_keras
 from outsize.training.doctor.bench import Bench
 from outsize.training.doctor.findings import Finding
@@ -69,9 +70,9 @@ def check_input_speed(bench: Bench, seconds: float) -> list[Finding]:
         for _ in range(2):
             before = loader.report()
             _run_for(seconds / 2, learner, batches)
-            if not (finding := _judge(loader, before)):
+            if not (findings := _judge(before, loader.report())):
                 return []
-    return finding
+    return findings
 
 
 def _run_for(seconds: float, learner: Learner, batches: Any) -> None:
@@ -82,8 +83,7 @@ def _run_for(seconds: float, learner: Learner, batches: Any) -> None:
             break
 
 
-def _judge(loader: Loader, before: Any) -> list[Finding]:
-    after = loader.report()
+def _judge(before: LoaderReport, after: LoaderReport) -> list[Finding]:
     waited = {stage: seconds - before.waited.get(stage, 0) for stage, seconds in after.waited.items()}
     share = sum(waited.values()) / (after.seconds - before.seconds)
     each = sum(waited.values()) / (after.batches - before.batches)

@@ -145,10 +145,8 @@ class Mined(Chooser):
         if (trained := used_at - ahead) >= self._next_publication and not shaft.has_left:
             shaft.exchange.publish(self._miner.model, step=trained)
             self._next_publication = trained + max(1, self._max_staleness // _PUBLICATIONS_PER_BOUND)
-        seconds, hard = (
-            time.perf_counter() - started,
-            self._take(shaft, count - math.ceil(count * self._random_share), used_at),
-        )
+        seconds = time.perf_counter() - started
+        hard = self._take(shaft, count - math.ceil(count * self._random_share), used_at)
         self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
         return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))

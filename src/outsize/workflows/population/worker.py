@@ -139,14 +139,15 @@ class _RoundKeeper(Keeper):
     ) -> None:
         super().__init__(functools.partial(print, file=sys.stderr, flush=True))
         self._search, self._earlier, self._begun, self._version = search, earlier, begun, version
-        self._settings, self._learner, self._batches = begun.settings, learner, batches
+        self._learner, self._batches = learner, batches
         self._built = inheriting.as_built(learner)
 
     def resume(self) -> History:
         if self._version is None:
             return History()
         with self._search.exchange.open(self._version) as folder:
-            checkpoint, is_changed = open_checkpoint(folder, is_verified=True), self._settings != self._version.settings
+            checkpoint = open_checkpoint(folder, is_verified=True)
+            is_changed = self._begun.settings != self._version.settings
             try:
                 return inheriting.inherit(checkpoint, self._learner, self._batches, has_new_settings=is_changed)
             except WeightsError as error:
@@ -169,7 +170,7 @@ class _RoundKeeper(Keeper):
             step=history.step,
             score=score,
             higher_is_better=watched.is_maximized,
-            settings=self._settings,
+            settings=self._begun.settings,
             details=details_of([*self._earlier, ended], watched),
         )
         parts = {"learner": self._learner.state_dict(), "history": history.state_dict(), "built": self._built}
