@@ -19,7 +19,8 @@ def ghost(geometry: Geometry, nbytes: int, device: torch.device) -> Tensor:
 
 
 class Holdings:
-    """
+    """Which process has each tensor that was given away.
+
     Attributes:
         holders: By the `id` of each tensor.
     """

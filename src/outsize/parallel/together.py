@@ -22,7 +22,8 @@ from outsize.weights.errors import RunFolderError
 
 
 class Together(Team):
-    """
+    """A team whose processes talk through a `Group`.
+
     Attributes:
         updaters: By the `id` of a parameter, the one process that has its optimizer's state. Empty if all do.
     """

@@ -48,6 +48,7 @@ def predict(
     Args:
         model: A torch module or a Keras model. It runs in evaluation mode, and gives a tensor or a list with a
             row for each sample.
+        dataframe: The rows to predict for. Nothing runs until an action on the result.
         input: A column, or several to join into a vector, as for `spark.fit`.
         output: The new column's name.
         batch_size: The most rows that go through at once.

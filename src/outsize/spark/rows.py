@@ -100,7 +100,8 @@ class Spool:
 
 @dataclass(frozen=True, eq=False)
 class Held(Hand):
-    """
+    """A worker's part of each batch: the rows that are on its disk.
+
     Attributes:
         numbers: Of the worker's rows among all, in order.
     """

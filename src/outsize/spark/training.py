@@ -88,6 +88,9 @@ def fit(
         run_dir: A folder that the driver and every executor see.
         device: By default, the GPU that Spark has given to each task, if any.
 
+    Returns:
+        A `Run`, with the trained model on the driver.
+
     Raises:
         RankError: The job has raised an error, or more executors were lost than `restarts` allows.
     """

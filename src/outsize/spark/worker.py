@@ -36,7 +36,8 @@ _PIECE_BYTES, _MOST_CLASSES = 16 * MIB, 100
 
 @dataclass(frozen=True)
 class Assignment:
-    """
+    """What the driver sends to every task.
+
     Attributes:
         picks: For the DataFrame to train on and that to validate on, as far as there are any.
         options: For `data.open`.

@@ -16,7 +16,8 @@ _SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw"
 
 @dataclass(frozen=True)
 class Card:
-    """
+    """The content of a run's `run.json`.
+
     Attributes:
         job_file: Where the job was made.
         opening: The options of `data.open` that shape an input.

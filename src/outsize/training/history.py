@@ -35,7 +35,8 @@ class Watched:
 
 @dataclass
 class History:
-    """
+    """A run's losses, validations and place in the data. Its fields are stored in each checkpoint.
+
     Attributes:
         validations: By step.
         regular: The steps of those that were due, and not only made because a run ended.

@@ -106,7 +106,7 @@ class Job:
 
     @cached_property
     def loading(self) -> tuple[Settings, Settings | None]:
-        """Of the loaders for training and for validation."""
+        """The settings of the loaders for training and for validation."""
         if self.data is None:
             raise TypeError("The job has no `data`. Give it some, or give it and a DataFrame to `outsize.spark.fit`.")
         options = {name: getattr(self, name) for name in FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
@@ -121,13 +121,19 @@ class Job:
         return list(data) if may_be_samples and len({(each.ndim, each.dtype) for each in data}) == 1 else data
 
     def build_model(self) -> nn.Module:
+        """The job's own module, or a new one from its function. This sets no seed and no budget."""
         model = self.model if isinstance(self.model, nn.Module) else self.model()
         if not isinstance(model, nn.Module):
             raise TypeError(f"The `model` function returned {kind_of(model)}. It has to return a torch module.")
         return model
 
     def build_optimizer(self, model: nn.Module, *, apart: bool = False) -> tuple[Any, LRScheduler | None]:
-        """With `apart`, a compiled Keras model's own optimizer is left untouched."""
+        """The optimizer for a model, and its scheduler or `None`.
+
+        Args:
+            model: Its parameters that require gradients are trained.
+            apart: Make a fresh optimizer like a compiled Keras model's own, and leave that one untouched.
+        """
         if self.optimizer is None:
             if (own := getattr(model, "optimizer", None) if is_keras(model) else None) is None:
                 raise TypeError(f"Give the job an `optimizer`, or compile its Keras model with one. {_AN_OPTIMIZER}")

@@ -10,8 +10,10 @@ from torch import Tensor
 
 
 class KerasOptimizer:
-    """Attributes:
-    expects_gaps: Variables with no gradient are passed over in silence, since other processes update them.
+    """It has as much of `torch.optim.Optimizer` as a `Learner` uses.
+
+    Attributes:
+        expects_gaps: Variables with no gradient are passed over in silence, since other processes update them.
     """
 
     expects_gaps = False

@@ -13,8 +13,10 @@ from outsize.nn.keras_models import is_keras
 
 
 class Layers:
-    """Attributes:
-    running: From the outermost to the innermost, while `watched`.
+    """A model's layers: their names, and which of them are running.
+
+    Attributes:
+        running: From the outermost to the innermost, while `watched`.
     """
 
     def __init__(self, model: nn.Module) -> None:

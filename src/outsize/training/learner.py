@@ -23,8 +23,10 @@ _COPIES_IN_AN_UPDATE = 12
 
 
 class Stepped(NamedTuple):
-    """Attributes:
-    is_finite: If not, the optimizer has left the weights as they were.
+    """The loss of one step, and its parts.
+
+    Attributes:
+        is_finite: If not, the optimizer has left the weights as they were.
     """
 
     loss: float
@@ -38,7 +40,8 @@ class Stepped(NamedTuple):
 
 
 class Learner:
-    """
+    """It takes a job's steps, and leaves to its team how they are shared among processes.
+
     Attributes:
         generators: The global ones, and those that the model and the loss hold.
     """

@@ -21,7 +21,8 @@ _NOT_LOSSES = ("count", "output", "target")
 
 @dataclass
 class Outcome:
-    """
+    """Of one forward pass: the loss, and what the metrics need.
+
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.
         count: What it is a mean over, if the job tells.

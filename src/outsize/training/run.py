@@ -51,5 +51,5 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Of the last validation."""
+        """The loss, its parts and the metrics of the last validation. Empty if there was none."""
         return next(reversed(self.validations.values()), {})

@@ -22,6 +22,9 @@ class Rank:
     """What one process did in a call of `fit`.
 
     Attributes:
+        rank: Its number, from 0.
+        host: The name of its machine.
+        device: Such as `"cpu"` or `"cuda:1"`.
         samples: That it trained on.
         computing_seconds: All that is not one of the other two.
         communicating_seconds: Sending and receiving tensors, where that held up the computing.

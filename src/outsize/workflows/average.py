@@ -56,6 +56,9 @@ def average(
         memory: The limit for that.
         device: Where to do that.
 
+    Returns:
+        An `Average`, which tells what was written.
+
     Raises:
         WeightsError: A file is missing or damaged, or a tensor does not match or is not finite.
     """

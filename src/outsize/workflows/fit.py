@@ -81,6 +81,9 @@ def fit(
             norms give, and any loss that compares samples.
         timeout: A process that keeps the others waiting this long counts as hung.
 
+    Returns:
+        A `Run`, with the trained model, the loss of each step and the reason that it stopped.
+
     Raises:
         OSError: The `run_dir` cannot be written, is in use, or holds another job's run. Or the exchange cannot.
         RankError: Another process has died or hangs. An error that it raises is raised here as it is.

@@ -46,6 +46,9 @@ def plan(
         workers: Also tell what this many machines or GPUs would gain. That times real steps, inside the limit.
         network: Between them: a rate and perhaps a one-way delay, such as `"10Gbit"` or `"100Mbit,20ms"`.
 
+    Returns:
+        A `Plan`. It prints as a table.
+
     Raises:
         BudgetError: The model cannot run on fake tensors, and a real step does not fit in the limit.
     """

@@ -15,19 +15,24 @@ class Plan:
     """The result of `plan`. Sizes are the whole process's, or on a GPU the device's.
 
     Attributes:
+        device: Where the job would train.
+        limit_bytes: The limit that was planned for.
         plain_bytes: The peak with no budget.
         plain_parts: What that is made of: `base` (what is held before the model), `weights`, `gradients`,
             `optimizer`, `activations`, `workspace` and `fragmentation` (what the allocator holds unused).
         largest_operation: The one whose arguments, results and workspace take the most.
+        largest_operation_bytes: What those take.
         least_bytes: The lowest limit that works.
         least_operation: The one that needs it.
         fits: The job runs in `limit_bytes`, and its spill file fits on the disk.
         seconds_per_step: In `limit_bytes`, or in `least_bytes` if that is more. Loading the data is left out.
         disk_bytes: The size of the spill file. On a GPU, what goes to the host and the disk together.
+        free_disk_bytes: In the spill folder.
         largest_batch: The largest that runs in the limit and on the disk. 0 if none does.
         largest_unspilled_batch: The largest that needs no spilling.
         curve: Pairs of a limit and the seconds for a step in it.
         samples_seen: Among how many of the `samples` the largest was looked for.
+        samples: In the data. For a stream, those that were seen.
         real_step_reason: Why fake tensors would not do and one real step was run, or `None`.
         epoch_seconds: With the loading. `None` for a stream.
         packed_epoch_seconds: The same if the data were packed on a local disk. `None` if it is in memory, or cannot be.
@@ -60,6 +65,7 @@ class Plan:
 
     @property
     def packing_pays(self) -> bool:
+        """Whether `data.pack` would take more than 15% off the time of an epoch."""
         return (self.packed_epoch_seconds or math.inf) < _WORTH_PACKING * (self.epoch_seconds or 0)
 
     def __str__(self) -> str:

@@ -17,7 +17,8 @@ from outsize.parallel.talking.group import Group
 
 
 class WholeBatchNorm:
-    """
+    """While it is installed, batch norms in training sum their statistics over the processes.
+
     Attributes:
         counts: False while the process has a stand-in, which must not move the statistics.
         was_used: Since it was last installed.

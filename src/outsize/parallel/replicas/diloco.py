@@ -22,6 +22,8 @@ from outsize.training.team import Wishes
 
 @dataclass(frozen=True)
 class DiLoCo:
+    """The result of `diloco`, for the `parallel` argument of `fit`."""
+
     every: int
     lr: float
     momentum: float

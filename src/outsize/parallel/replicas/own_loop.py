@@ -44,6 +44,13 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         model: Every process gets the first one's weights. If it is on a GPU, it moves to this process's own.
         others: Whatever else is trained, such as a second network or a loss's own parameter.
         timeout: A process that keeps the others waiting this long counts as hung.
+
+    Yields:
+        The team. `parts(batches)` gives this process's part of each batch, and `backward(loss)` adds the whole
+        batch's gradients and gives its loss. `rank` and `size` tell which process this is, and of how many.
+
+    Raises:
+        RankError: Another process has died, hangs or has failed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`replicas` takes a model, not an object of type {type(model).__name__}.")
@@ -64,6 +71,13 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
 
 
 class Alone:
+    """The team that `replicas` gives to a process that is alone. `OneOfSeveral` has the same face.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: How many processes there are.
+    """
+
     rank, size = 0, 1
 
     def parts(self, batches: Iterable[Any]) -> Iterator[Any]:

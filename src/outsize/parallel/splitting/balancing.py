@@ -21,7 +21,8 @@ _HALVINGS = 40
 
 @dataclass
 class Cost:
-    """
+    """Of one unit, in one forward pass.
+
     Attributes:
         kept_bytes: Its results that the backward pass needs.
         first_input_bytes: What is copied if a stage begins here.

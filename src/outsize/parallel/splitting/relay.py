@@ -55,7 +55,8 @@ def whereabouts(tensor: Tensor) -> Whereabouts | None:
 
 
 class Relay(private.Mode):
-    """
+    """The mode that runs each operation in one process, and gives all of them ghosts for its results.
+
     Args:
         route: Gives the process for an operation on ghosts that are in those places.
         is_concurrent: The processes compute at the same time, so none is to wait for another sooner than it must:

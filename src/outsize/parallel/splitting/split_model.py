@@ -34,7 +34,8 @@ _READERS = {
 
 
 class SplitModel:
-    """
+    """It decides which process has each weight and runs each operation, and the `Relay` carries that out.
+
     Args:
         is_concurrent: The processes can compute at the same time, so their times count as well as their memory.
     """

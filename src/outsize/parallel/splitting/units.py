@@ -56,6 +56,8 @@ class Layers:
 
 @dataclass(frozen=True)
 class Branches:
+    """The result of `branches`, for the `parallel` argument of `fit`."""
+
     which: tuple[str | type, ...]
 
 

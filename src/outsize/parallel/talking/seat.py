@@ -16,7 +16,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Seat:
-    """
+    """What a process has to know to join the others.
+
     Attributes:
         local_size: How many processes share this machine's memory, this one included.
         address: Of the machine that has the store.

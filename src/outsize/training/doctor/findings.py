@@ -13,7 +13,8 @@ CODES = (
 
 @dataclass(frozen=True)
 class Finding:
-    """
+    """One fault that `doctor` has found.
+
     Attributes:
         code: Its kind, such as `"learning-rate"`.
         message: What was seen.
@@ -35,8 +36,10 @@ class Finding:
 
 
 class Findings(list[Finding]):
-    """Attributes:
-    notes: What was not tried and why, and what is worth knowing but is no fault.
+    """The result of `doctor`: a list of findings, with a cause before its effects. It prints as a report.
+
+    Attributes:
+        notes: What was not tried and why, and what is worth knowing but is no fault.
     """
 
     def __init__(self, findings: Iterable[Finding] = (), notes: Iterable[str] = ()) -> None:

@@ -35,13 +35,15 @@ class _Hard(NamedTuple):
 
 @dataclass(frozen=True)
 class MiningReport:
-    """
+    """What `mine` has done so far. It prints as a table.
+
     Attributes:
         scored: Candidates that the miner has looked at.
         found: The hard ones among them.
         hard: How often one of those was trained on.
         random: Candidates that were drawn at random, for `random_share` or since the queue was empty.
         mean_staleness: The steps from the weights that scored a hard sample to the step that trained on it.
+        most_staleness: The most such steps.
         publishing_seconds: What the trainer spent on handing its weights over.
     """
 
@@ -101,10 +103,16 @@ def mine(
         reuse: While there are no new hard ones, each is trained on up to this often.
         max_staleness: No sample is trained on more than this many steps after the weights that scored it.
         queue: How many hard ones may wait.
-        batch_size: For scoring, as are `transform`, `collate_fn` and `on_error`.
+        batch_size: How many candidates are scored at once.
+        transform: For scoring only, as in a `Loader`.
+        collate_fn: Likewise.
+        on_error: Likewise.
         device: Where to score.
         threads: Of the miner.
         seed: Fixes the order of the candidates, and the random draws.
+
+    Returns:
+        The source. Its `report()` gives the totals so far, and `close()` or the end of a `with` block ends the miner.
     """
     if not isinstance(model, nn.Module) or (is_keras(model) and not model.built):
         raise TypeError("`mine` follows the module that is trained. Build it first, and give it to the job too.")

@@ -27,7 +27,8 @@ _SHARE_OF_THE_ROOM = 4
 
 
 class Shaft:
-    """
+    """A miner's process, from its start to its end.
+
     Attributes:
         queue: Pairs of the weights' step and a candidate's index. When it is full, the oldest fall out.
         error: What ended the miner.

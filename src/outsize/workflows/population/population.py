@@ -69,6 +69,9 @@ def population(
         device: As for `fit`.
         seed: Fixes the first settings. With one worker, it fixes everything.
 
+    Returns:
+        A `Population`, with the best model and the settings that made it.
+
     Raises:
         FloatingPointError: Every round diverged.
     """

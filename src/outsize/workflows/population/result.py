@@ -20,7 +20,8 @@ class Population:
     Attributes:
         model: The one with the best validation of all rounds.
         score: That validation's `metric`.
-        settings: Of its last round.
+        metric: The name of what the members were compared by.
+        settings: Of the model's last round.
         lineage: The rounds that made it, whichever members ran them. Their settings are the schedule that was found.
         rounds: Of all members.
         version: The model in the exchange.

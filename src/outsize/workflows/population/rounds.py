@@ -19,10 +19,12 @@ class Round:
     """One member's training from one validation to the next.
 
     Attributes:
+        member: Its number, from 0.
         number: Among that member's rounds, from 1.
         step: That it ended at.
         cost: The steps that it took, or was meant to if it diverged.
-        score: `None` if it diverged.
+        score: The metric of its validation. `None` if it diverged.
+        settings: That it trained with.
         parent: The member and the number of the round whose weights it began with. `None` for new weights.
     """
 
@@ -54,7 +56,8 @@ def details_of(rounds: list[Round], watched: Watched) -> dict[str, Any]:
 
 
 class Standings:
-    """
+    """The state of a search, as read from the exchange at one moment.
+
     Attributes:
         rounds: Of each member that has ended one.
         versions: Those that are still there, by their member and round.
