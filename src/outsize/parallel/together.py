@@ -22,7 +22,8 @@ from outsize.weights.errors import RunFolderError
 
 
 class Together(Team):
-    """
+    """A team whose processes talk through a `Group`.
+
     Attributes:
         updaters: By the `id` of a parameter, the one process that has its optimizer's state. Empty if all do.
     """
@@ -94,11 +95,9 @@ class Together(Team):
 
     def total_norm(self, gradients: list[Tensor]) -> Tensor:
         norm = super().total_norm(gradients)
-        return (
-            torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm()
-            if self.updaters
-            else norm
-        )
+        if not self.updaters:
+            return norm
+        return torch.tensor(self.group.gather(float(norm), "clipping"), dtype=torch.float64).norm()
 
     def after_update(self) -> None:
         """A parameter that all hold and one updates is sent to the others."""
@@ -153,4 +152,9 @@ def make_equal(group: Group, tensors: list[Tensor]) -> None:
         raise RankError(
             f"Rank 0 has a model of {shapes[0][1]:,} numbers, and rank {other} another, of {shapes[other][1]:,}."
         )
+    copy_from_first(group, tensors)
+
+
+def copy_from_first(group: Group, tensors: list[Tensor]) -> None:
+    """Sparse and expanded tensors cannot be written to in place, and stay as they are."""
     group.broadcast([each for each in tensors if each.layout == torch.strided and 0 not in each.stride()], 0)

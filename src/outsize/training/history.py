@@ -17,6 +17,12 @@ class Watched:
     name: str = "loss"
     is_maximized: bool = False
 
+    @staticmethod
+    def of(minimize: str | None, maximize: str | None) -> "Watched":
+        if minimize and maximize:
+            raise ValueError("Give `minimize` or `maximize`, and not both.")
+        return Watched(maximize or minimize or "loss", bool(maximize))
+
     def score(self, validation: dict[str, float]) -> float:
         """Lower is better."""
         if self.name not in validation:
@@ -29,7 +35,8 @@ class Watched:
 
 @dataclass
 class History:
-    """
+    """A run's losses, validations and place in the data. Its fields are stored in each checkpoint.
+
     Attributes:
         validations: By step.
         regular: The steps of those that were due, and not only made because a run ended.

@@ -13,8 +13,10 @@ from outsize.nn.keras_models import is_keras
 
 
 class Layers:
-    """Attributes:
-    running: From the outermost to the innermost, while `watched`.
+    """A model's layers: their names, and which of them are running.
+
+    Attributes:
+        running: From the outermost to the innermost, while `watched`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -24,6 +26,11 @@ class Layers:
     def name(self, layer: nn.Module) -> str:
         own = layer.name if is_keras(layer) else self._names.get(id(layer))
         return f"{own!r} ({type(layer).__name__})" if own else type(layer).__name__
+
+    @property
+    def innermost(self) -> nn.Module:
+        """Of those that are running, or else the model."""
+        return self.running[-1] if self.running else self._model
 
     @property
     def is_in_model(self) -> bool:

@@ -23,17 +23,25 @@ _COPIES_IN_AN_UPDATE = 12
 
 
 class Stepped(NamedTuple):
-    """Attributes:
-    is_finite: If not, the optimizer has left the weights as they were.
+    """The loss of one step, and its parts.
+
+    Attributes:
+        is_finite: If not, the optimizer has left the weights as they were.
     """
 
     loss: float
     parts: dict[str, Tensor]
     is_finite: bool
 
+    @staticmethod
+    def of_numbers(loss: float, parts: dict[str, float]) -> "Stepped":
+        tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
+        return Stepped(loss, tensors, math.isfinite(loss))
+
 
 class Learner:
-    """
+    """It takes a job's steps, and leaves to its team how they are shared among processes.
+
     Attributes:
         generators: The global ones, and those that the model and the loss hold.
     """
@@ -103,7 +111,7 @@ class Learner:
 
     def differentiate_alone(self, batch: Any) -> Stepped:
         outcome = self.evaluate_alone(batch)
-        loss, parts = outcome.required_loss(), {name: part.detach() for name, part in outcome.parts.items()}
+        loss, parts = outcome.required_loss(), outcome.detached_parts()
         del outcome  # Or the output would stay through the backward pass.
         self.scaled(loss).backward()
         return Stepped(value := float(loss.detach()), parts, math.isfinite(value))

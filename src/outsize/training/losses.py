@@ -21,7 +21,8 @@ _NOT_LOSSES = ("count", "output", "target")
 
 @dataclass
 class Outcome:
-    """
+    """Of one forward pass: the loss, and what the metrics need.
+
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.
         count: What it is a mean over, if the job tells.
@@ -42,6 +43,9 @@ class Outcome:
         if self.loss is None:
             raise TypeError("In training, the dict that `step` returns needs a loss: a tensor with one number in it.")
         return self.loss
+
+    def detached_parts(self) -> dict[str, Tensor]:
+        return {name: part.detach() for name, part in self.parts.items()}
 
 
 def outcome_of(job: "Job", model: nn.Module, batch: Any) -> Outcome:

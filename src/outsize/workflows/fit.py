@@ -13,6 +13,7 @@ from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.job_file import stop_if_only_looking
+from outsize.training.preparing import budget_for
 from outsize.training.run import Run
 from outsize.training.team import Team
 from outsize.weights.exchange.exchange import Exchange, exchange_at
@@ -80,6 +81,9 @@ def fit(
             norms give, and any loss that compares samples.
         timeout: A process that keeps the others waiting this long counts as hung.
 
+    Returns:
+        A `Run`, with the trained model, the loss of each step and the reason that it stopped.
+
     Raises:
         OSError: The `run_dir` cannot be written, is in use, or holds another job's run. Or the exchange cannot.
         RankError: Another process has died or hangs. An error that it raises is raised here as it is.
@@ -110,5 +114,4 @@ def fit(
         with means.taking(seat) as member:
             return many.train_as_member(job, many.restartable(course), spread, member)
     named = None if device is None else checked_device(device)
-    terms = memory if isinstance(memory, Budget | Terms) else Terms(memory, device=named)
-    return train(job, course, terms if isinstance(terms, Budget) else terms.budget(), named, Team())
+    return train(job, course, budget_for(memory, named), named, Team())

@@ -51,7 +51,10 @@ def share_keras_fits(seat: Seat, scope: Budget, timeout: float) -> None:
                 spec.loader.exec_module = lambda module: adapt(run(module) or module)
             return spec
 
-    adapt(sys.modules["keras"]) if "keras" in sys.modules else sys.meta_path.insert(0, AfterImport)
+    if "keras" in sys.modules:
+        adapt(sys.modules["keras"])
+    else:
+        sys.meta_path.insert(0, AfterImport)
 
 
 def _shared_fit(fit: Callable[..., Any], seat: Seat, scope: Budget, timeout: float) -> Callable[..., Any]:
@@ -82,7 +85,8 @@ def _whole_or_not_at_all(save: Callable[..., Any], rank: int) -> Callable[..., A
         is_one_file = str(filepath).endswith((".keras", ".h5")) and "://" not in str(filepath)
         if not is_one_file or not overwrite or any(args) or kwargs.get("max_shard_size"):
             return None if rank else save(model, filepath, overwrite, *args, **kwargs)
-        own = Path(filepath).with_name(f".{os.getpid()}-{Path(filepath).name}")
+        # Processes on different machines may have the same id.
+        own = Path(filepath).with_name(f".{rank}-{os.getpid()}-{Path(filepath).name}")
         try:
             save(model, str(own), overwrite, *args, **kwargs)
             own.replace(filepath)

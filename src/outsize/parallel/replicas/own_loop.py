@@ -44,6 +44,13 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         model: Every process gets the first one's weights. If it is on a GPU, it moves to this process's own.
         others: Whatever else is trained, such as a second network or a loss's own parameter.
         timeout: A process that keeps the others waiting this long counts as hung.
+
+    Yields:
+        The team. `parts(batches)` gives this process's part of each batch, and `backward(loss)` adds the whole
+        batch's gradients and gives its loss. `rank` and `size` tell which process this is, and of how many.
+
+    Raises:
+        RankError: Another process has died, hangs or has failed.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`replicas` takes a model, not an object of type {type(model).__name__}.")
@@ -52,23 +59,25 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         yield Alone()
         return
     with joined(seat, seconds) as group, sharing.own_threads(seat, take_turns=False), ExitStack() as loaders:
-        modules = [model, *(each for each in others if isinstance(each, nn.Module))]
+        modules = nn.ModuleList([model, *(each for each in others if isinstance(each, nn.Module))])
         if gpu := sharing.own_gpu(sharing.first_gpu(model), seat):
-            nn.ModuleList(modules).to(gpu)
+            modules.to(gpu)
             group.use_gpu(gpu)
         loose = [each for each in others if isinstance(each, Tensor)]
-        make_equal(
-            group, tensors := distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
-        )
-        yield OneOfSeveral(
-            group,
-            nn.ModuleList(modules),
-            [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad],
-            loaders,
-        )
+        tensors = distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
+        make_equal(group, tensors)
+        parameters = [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad]
+        yield OneOfSeveral(group, modules, parameters, loaders)
 
 
 class Alone:
+    """The team that `replicas` gives to a process that is alone. `OneOfSeveral` has the same face.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: How many processes there are.
+    """
+
     rank, size = 0, 1
 
     def parts(self, batches: Iterable[Any]) -> Iterator[Any]:
