@@ -22,6 +22,13 @@ from outsize.training.team import Rank
 FROZEN = Path(__file__).parent / "frozen/surface.txt"
 # Users get these from public calls, and never name them.
 RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, Alone, Scaling]
+# Members that only the library itself uses.
+INTERNAL = """
+    is_idle_in_evaluation build_model build_optimizer file evaluating example forward prepared
+    warn_if_unprepared cache_counts can_be_sent can_take shaped is_random most_decoded_bytes read_stable take
+    disagreement bound_on of rows
+""".split()
+CONSTRUCTED = ("Augment", "Exchange", "Job", "Loader", "KernelKMeans", "KernelRegressor", "Nystroem")
 
 
 def signature(function):
@@ -45,11 +52,12 @@ def members(name, kind):
     if issubclass(kind, BaseException):
         yield f"{name} is a {next(each for each in kind.__mro__ if each not in own).__name__}"
     else:
-        yield name + signature(kind) * (kind not in RETURNED)
+        yield name + (signature(kind) if kind.__name__ in CONSTRUCTED else "")
     fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     for member in sorted({*fields, *(member for each in own for member in vars(each))}):
         is_method = member not in fields and inspect.isfunction(found := getattr(kind, member, None))
-        if not member.startswith(("_", "set_")):  # scikit-learn adds set_fit_request and the like.
+        is_internal = member in INTERNAL or (kind is outsize.Job and member == "loading")
+        if not is_internal and not member.startswith(("_", "set_")):  # scikit-learn adds set_fit_request.
             yield f"{name}.{member}" + (signature(found) if is_method else "")
 
 

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from outsize import ExportError, Job, WeightsError, export, fit, predict
+from outsize import BudgetError, ExportError, Job, WeightsError, budget, export, fit, predict
 from outsize.cli.app import app
 from outsize.memory.budget import Terms
+from outsize.serving.exporting import fitting
 from outsize.serving.exporting.exporter import Exporter
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -58,6 +59,28 @@ def test_an_export_that_differs_replaces_nothing(tmp_path):
     with pytest.raises(WeightsError, match="trust_code"):
         predict(result.path, torch.ones(7, 8))
     torch.testing.assert_close(predict(result.path, torch.ones(7, 8), trust_code=True), torch.ones(7, 8).cos())
+
+
+def test_a_program_with_named_inputs_is_exported_loaded_and_run_inside_a_limit(tmp_path):
+    class Difference(nn.Module):
+        def forward(self, left, right):
+            return left - right
+
+    example, others = {"left": torch.rand(2, 3), "right": torch.rand(2, 3)}, torch.rand(2, 5, 7)
+    with budget("+1GiB") as scope:
+        result = export(Difference(), example, tmp_path / "model.pt2", memory=scope)
+        found = predict(result.path, {"right": others[1], "left": others[0]}, trust_code=True)
+    torch.testing.assert_close(found, others[0] - others[1])
+
+
+def test_an_example_is_shrunk_to_what_onnx_runtime_has_room_for():
+    model, example, scope = nn.Conv2d(1, 32, 1), torch.rand(2, 1, 512, 512), budget("+200MiB")
+    with torch.no_grad():
+        with pytest.raises(BudgetError, match="smaller example"):
+            fitting.require_room_for_the_runtime(model, example, scope)
+        smaller = fitting.shrunk(model, example, [0, 2, 3], scope)
+        fitting.require_room_for_the_runtime(model, smaller, scope)
+    assert 8 <= smaller.shape[-1] <= 256
 
 
 def test_an_lstms_length_is_not_baked_in(tmp_path):

@@ -36,16 +36,18 @@ def least_squares(
     weights, direction = torch.zeros_like(residual), solve(residual)
     objective, left = (row_weights * targets.square()).sum(0), (residual * direction).sum(0)
     floor = 1e-12 * objective  # Where the fit is perfect, only rounding is left.
+    best, least = weights, left  # With a tiny `alpha`, rounding can lead the later iterations astray.
     for iteration in range(1, most_iterations + 1):
         product = features.gram_times(direction, row_weights) + alpha * features.is_penalised * direction
         step = _ratio(left, (direction * product).sum(0))
         weights, residual, objective = weights + step * direction, residual - step * product, objective - step * left
         before, left = left, (residual * (solved := solve(residual))).sum(0)
         direction = solved + _ratio(left, before) * direction
+        best, least = torch.where(left < least, weights, best), left.fmin(least)
         work.tell(f"iteration {iteration}  objective {float(objective.sum()):.6g}")
         if (left <= tolerance * objective.maximum(floor)).all():
             return Solution(weights, iteration, True)
-    return Solution(weights, most_iterations, False)
+    return Solution(best, most_iterations, False)
 
 
 def epsilon_insensitive(

@@ -91,6 +91,13 @@ class Terms(NamedTuple):
         return Budget(**self._asdict())
 
 
+def as_budget(memory: "int | str | Budget | Terms", named: torch.device | None = None) -> "Budget":
+    """A bare limit bounds the named device. A budget or its terms have a device of their own."""
+    if isinstance(memory, Budget):
+        return memory
+    return (memory if isinstance(memory, Terms) else Terms(memory, device=named)).budget()
+
+
 class Budget:
     """A memory limit, made by `budget`. It may be entered again and again, and inside another."""
 

@@ -42,6 +42,8 @@ class Interception(private.Mode):
             if op.name in NEW_OWNERS:
                 self._engine.notice(op, args, kwargs, result)
             return result
+        if private.is_faking():
+            return op.kernel(*args, **kwargs)
         if (result := self._shortcut(op, args, kwargs)) is not BLOCKED:
             return result
         call = Call(op, args, kwargs)

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
 
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import format_size
 from outsize.memory.timeline import Event, write_trace
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(ShownAsPrinted):
     """The totals of a budget, over every time that it was entered.
 
     Attributes:

@@ -33,7 +33,7 @@ def loss_without_padding(
     for points, own in without_padding(output, target, *weight, channels_last=channels_last):
         mean, count = found if isinstance(found := loss(*own), tuple) else (found, points)
         total, counts = total + mean * count, counts + count
-    return total / max(counts, 1)
+    return total / (counts or 1)
 
 
 def without_padding(

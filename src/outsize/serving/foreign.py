@@ -88,4 +88,9 @@ class ExportedProgram(nn.Module):
         return self
 
     def forward(self, *inputs: Any, **by_name: Any) -> Any:
-        return self.graph(*inputs, **by_name)
+        if not (names := self.card.get("inputs")):
+            return self.graph(*inputs, **by_name)
+        given = trees.named(by_name or inputs, "input")  # Our own exports take the tensors in a row.
+        if by_name and given.keys() != set(names):
+            raise ValueError(f"The exported model takes {names}, and got {list(given)}.")
+        return self.graph(*(map(given.get, names) if by_name else given.values()))

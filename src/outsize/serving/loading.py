@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.nn.keras_models import is_keras
 from outsize.serving.foreign import ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
@@ -58,7 +58,7 @@ def load(
         WeightsError: Something is missing or damaged, does not fit, or would need code that is not trusted.
     """
     named = None if device is None else checked_device(device)
-    with memory if isinstance(memory, Budget) else Terms(memory, device=named).budget() as scope:
+    with as_budget(memory, named) as scope:
         if not (path := Path(path).expanduser()).exists():
             raise WeightsError(f"{path} does not exist. Check the path.")
         if path.suffix in (".onnx", ".pt2"):

@@ -4,19 +4,12 @@ import torch
 from torch import nn
 
 from outsize.data.loading.loader import loader_with
-from outsize.memory.budget import Budget, Terms
+from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of
 from outsize.training.placing import place_on_gpu
 from outsize.training.validating import evaluating
-
-
-def budget_for(memory: int | str | Budget | Terms, named: torch.device | None) -> Budget:
-    """A bare limit bounds the named device. A budget or its terms have a device of their own."""
-    if isinstance(memory, Budget):
-        return memory
-    return (memory if isinstance(memory, Terms) else Terms(memory, device=named)).budget()
 
 
 def prepared_model(job: Job, scope: Budget, named: torch.device | None) -> tuple[nn.Module, torch.device | None]:

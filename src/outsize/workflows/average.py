@@ -12,10 +12,10 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import loader_with
-from outsize.memory.budget import Budget, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.training import norm_statistics
 from outsize.training.job import Job
-from outsize.training.preparing import budget_for, prepared_model
+from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights import keras_files
 from outsize.weights.averaging.files import Average, average_files, replace_keras_weights
@@ -71,7 +71,7 @@ def average(
     files, patterns = [Path(path).expanduser() for path in paths], [copy] if isinstance(copy, str) else copy
     out = Path(out).expanduser()
     if refresh:
-        scope = budget_for(memory, named)
+        scope = as_budget(memory, named)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".average-") as draft:
             result = average_files(files, Path(draft, out.name), weights, patterns)

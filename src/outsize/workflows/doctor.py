@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.budget import Budget, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.training.doctor.examination import examine
 from outsize.training.doctor.findings import Findings
 from outsize.training.doctor.past_run import judge_run
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.job import Job
-from outsize.training.preparing import budget_for, prepared_model
+from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 
 
@@ -48,7 +48,7 @@ def doctor(
     seconds = seconds_of("max_time", max_time)
     past = Findings() if run_dir is None else judge_run(Path(run_dir).expanduser())
     named = None if device is None else checked_device(device)
-    scope = budget_for(memory, named)
+    scope = as_budget(memory, named)
     with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
         found = examine(job, *prepared_model(job, scope, named), seconds)
     return Findings([*found, *past], [*found.notes, *past.notes])

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -85,5 +86,8 @@ def _packed_pace(settings: Settings) -> tuple[Pace, int] | None:
 
 
 def _cpu_seconds() -> float:
-    workers = psutil.Process(os.getpid()).children()
-    return time.process_time() + sum(sum(worker.cpu_times()[:2]) for worker in workers)
+    seconds = time.process_time()
+    for worker in psutil.Process(os.getpid()).children():
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(worker.cpu_times()[:2])
+    return seconds

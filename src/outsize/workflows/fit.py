@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.memory.budget import Budget, Terms, as_budget, checked_device
 from outsize.parallel.member import Means
 from outsize.parallel.replicas.diloco import DiLoCo
 from outsize.parallel.splitting.units import Branches
@@ -13,7 +13,6 @@ from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.job_file import stop_if_only_looking
-from outsize.training.preparing import budget_for
 from outsize.training.run import Run
 from outsize.training.team import Team
 from outsize.weights.exchange.exchange import Exchange, exchange_at
@@ -114,4 +113,4 @@ def fit(
         with means.taking(seat) as member:
             return many.train_as_member(job, many.restartable(course), spread, member)
     named = None if device is None else checked_device(device)
-    return train(job, course, budget_for(memory, named), named, Team())
+    return train(job, course, as_budget(memory, named), named, Team())

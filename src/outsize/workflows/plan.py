@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.memory.planning.projection import Holdings, Projection
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
 from outsize.parallel.replicas.timing import timed_step
 from outsize.parallel.scaling import Network, Scaling
 from outsize.training.job import Job
-from outsize.training.preparing import budget_for, prepared_model
+from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 from outsize.training.tracing import batch_size_of, largest_sample, record_step
 from outsize.workflows.epochs import epoch_figures
@@ -58,7 +58,7 @@ def plan(
     if workers is not None:
         check_count("workers", workers, least=1)
     named = None if device is None else checked_device(device)
-    scope = budget_for(memory, named)
+    scope = as_budget(memory, named)
     before, loading = Holdings.now(), job.loading[0]
     with seeded(job.seed):
         sample, samples_seen = largest_sample(loading)

@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass, field
 
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import GIB, MIB, format_size
 from outsize.parallel.scaling import Scaling
 
@@ -11,7 +12,7 @@ _WORTH_PACKING = 0.85
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(ShownAsPrinted):
     """The result of `plan`. Sizes are the whole process's, or on a GPU the device's.
 
     Attributes:

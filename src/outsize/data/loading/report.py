@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import format_size
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoaderReport:
+class LoaderReport(ShownAsPrinted):
     """The totals of a loader, over all its epochs.
 
     Attributes:

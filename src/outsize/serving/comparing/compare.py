@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.memory.budget import Budget, Terms
+from outsize.memory.budget import Budget, as_budget
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.serving import trees
 from outsize.serving.closeness import gaps, scale_of, usual_tolerance
 from outsize.serving.comparing.causes import Inquiry
@@ -23,7 +24,7 @@ _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(ShownAsPrinted):
     """The result of `compare`.
 
     Attributes:
@@ -109,7 +110,7 @@ def compare(
         memory: A limit, in any form that `budget` takes.
         trust_code: As for `load`.
     """
-    with memory if isinstance(memory, Budget) else Terms(memory).budget() as scope, torch.no_grad():
+    with as_budget(memory) as scope, torch.no_grad():
         given = {"a": a, "b": b}
         model = next((each for each in (model, a, b) if isinstance(each, nn.Module)), None)
         opened = {name: _opened(each, model, scope, trust_code) for name, each in given.items()}

@@ -65,6 +65,7 @@ def export(
     card = {
         "classes": predictor.classes,
         "has_transform": predictor.card.has_transform,
+        "inputs": list(trees.named(example, "input")),
         "shapes": [list(each.shape) for each in trees.tensors_of(example)],
         "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening,
     }

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from outsize.memory.budget import Budget, Terms
 from outsize.memory.errors import BudgetError
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.closeness import relative_gap, usual_tolerance
@@ -31,7 +32,7 @@ _LARGEST_PROTOBUF = 1900 * 2**20
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(ShownAsPrinted):
     """The result of `export`.
 
     Attributes:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, Terms, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.parallel.spread import USUAL_TIMEOUT, Spread
 from outsize.serving import trees
 from outsize.serving.loading import Model, predictor_for
@@ -66,7 +66,7 @@ def predict(
             raise ValueError("With `stages`, the output is returned as it is. Leave out `out` and `labels`.")
         return predict_in_stages(model, inputs, memory, batch_size, device, spread)
     path, named = None if out is None else checked_out(out), None if device is None else checked_device(device)
-    with memory if isinstance(memory, Budget) else Terms(memory, device=named).budget() as scope:
+    with as_budget(memory, named) as scope:
         predictor = predictor_for(model, named, scope, trust_code=trust_code)
         predictor.warn_if_unprepared()
         source, count = Inputs(inputs, predictor.card.opening), 0

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from outsize.memory.notebooks import ShownAsPrinted
+
 # A cause comes before what it can bring about.
 CODES = (
     *("label-range", "non-finite", "shape-broadcast", "double-softmax", "input-scale", "dead-units", "no-gradient"),
@@ -35,7 +37,7 @@ class Finding:
         return "\n".join([self.code, *lines])
 
 
-class Findings(list[Finding]):
+class Findings(ShownAsPrinted, list[Finding]):
     """The result of `doctor`: a list of findings, with a cause before its effects. It prints as a report.
 
     Attributes:

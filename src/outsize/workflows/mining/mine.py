@@ -20,6 +20,7 @@ from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.order import Indices, seed_of
 from outsize.data.sources import Chooser, Source
 from outsize.memory.budget import Terms, checked_device
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.nn.keras_models import is_keras
 from outsize.workflows.mining.miner import Miner
 from outsize.workflows.mining.shaft import Shaft
@@ -34,7 +35,7 @@ class _Hard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MiningReport:
+class MiningReport(ShownAsPrinted):
     """What `mine` has done so far. It prints as a table.
 
     Attributes:

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, checked_device
+from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.parallel.member import Means, launched
 from outsize.parallel.talking.seat import Seat
 from outsize.training.history import Watched
 from outsize.training.job import Job
-from outsize.training.preparing import budget_for, prepared_model
+from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights.exchange.exchange import Exchange, Unreadable, exchange_at
 from outsize.weights.exchange.versions import Version
@@ -88,7 +88,7 @@ def population(
     shared.keep = shared.keep and max(2, shared.keep)  # A donor may be a round ahead.
     search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
     named = None if device is None else checked_device(device)
-    scope = budget_for(memory, named)
+    scope = as_budget(memory, named)
     with scope:
         model = _model_of_a_trial(search)
     means = Means.of(memory, device, model, take_turns=False, timeout=0)

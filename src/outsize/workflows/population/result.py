@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.weights.exchange.versions import Version
 from outsize.workflows.population.rounds import Round
 from outsize.workflows.population.space import Range, Settings, Space
@@ -14,7 +15,7 @@ _COLUMNS = 3
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Population:
+class Population(ShownAsPrinted):
     """The result of `population`.
 
     Attributes:

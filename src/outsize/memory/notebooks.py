@@ -1,0 +1,10 @@
+"""How results look in IPython and Jupyter."""
+
+from typing import Any
+
+
+class ShownAsPrinted:
+    """A cell's last value is shown by its `repr`, which for a result is a wall of fields."""
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
