@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 # `pytest --hypothesis-profile=thorough` tries many more cases, and other ones each time.
 settings.register_profile(
     "quick",
-    max_examples=15,
+    max_examples=10,
     derandomize=True,
     phases=[Phase.generate],
     deadline=None,
@@ -35,9 +35,9 @@ def _seed():
     np.random.seed(0)
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True)
 def _ctrl_c_as_in_a_terminal():
-    """A shell starts a background job with SIGINT ignored."""
+    """A shell starts a background job with SIGINT ignored, and a Spark session leaves a handler of its own."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -12,8 +12,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-# Spark's page runs in `test_spark.py`, which has a session already, and the recipes in `test_recipes.py`.
-RUN_ELSEWHERE = ("spark.md", "recipes.md")
+# These have test files of their own. Spark's has a session already.
+RUN_ELSEWHERE = ("spark.md", "recipes.md", "architecture.md")
+SLOW = ("stages.md", "processes.md", "planning.md", "exporting.md", "population.md", "mining.md", "doctor.md")
 
 
 def blocks(text, language):
@@ -32,7 +33,11 @@ def save_named_blocks(text, folder):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page.read_text(), "python") and page.name not in RUN_ELSEWHERE],
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name in SLOW))
+        for page in PAGES
+        if blocks(page.read_text(), "python") and page.name not in RUN_ELSEWHERE
+    ],
     ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path):

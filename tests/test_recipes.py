@@ -27,7 +27,11 @@ def test_there_are_thirty_and_each_has_something_to_run():
     assert len([recipe for recipe in recipes if blocks(recipe, "python") or commands(recipe)]) == len(recipes) == 30
 
 
-@pytest.mark.parametrize("section", SECTIONS, ids=lambda section: section.splitlines()[0])
+@pytest.mark.parametrize(
+    "section",
+    [pytest.param(each, marks=[] if each.startswith("Training") else pytest.mark.slow) for each in SECTIONS],
+    ids=lambda section: section.splitlines()[0],
+)
 def test_recipes_run(section, tmp_path):
     for number, recipe in enumerate(section.split("\n### ")[1:]):
         if "pyspark" in recipe and not shutil.which("java"):

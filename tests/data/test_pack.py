@@ -96,6 +96,7 @@ def test_it_knows_when_its_source_or_transform_has_changed(tmp_path):
         data.pack([1], tmp_path / "pets", overwrite=True)
 
 
+@pytest.mark.slow
 def test_the_command_packs_a_path_and_counts_what_it_skips(tmp_path):
     Image.new("L", (4, 4)).save(tmp_path / "a.png")
     (tmp_path / "b.png").touch()

@@ -269,3 +269,12 @@ def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_
     """
     found = fresh_process.run(code, tmp_path)
     assert (found["peak"] < 100 * 2**20, found["score"] > 0.9, "give `out`" in found["error"]) == (True,) * 3, found
+
+
+@pytest.mark.parametrize("alpha", [1e-5, 1e-8])
+def test_an_alpha_below_the_rounding_of_float32_gives_kernel_ridges_fit(alpha):
+    rows = np.random.normal(size=(200, 2)).astype("float32")
+    target = np.sin(rows[:, 0]) + np.random.normal(0, 0.1, 200)
+    model = KernelRegressor(alpha=alpha, n_components=200, fit_intercept=False, random_state=0).fit(rows, target)
+    truth = KernelRidge(alpha, kernel="rbf").fit(rows.astype("float64"), target)
+    assert model.score(rows, target) == pytest.approx(truth.score(rows.astype("float64"), target), abs=1e-3)

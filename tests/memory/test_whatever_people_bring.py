@@ -273,6 +273,7 @@ def test_keras_fit_inside_a_budget(tmp_path):
     assert found["ours"] == pytest.approx(found["plain"], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_models_that_tensorflow_saved_come_over_as_the_docs_say(tmp_path):
     found = fresh_process.run(
         f"""

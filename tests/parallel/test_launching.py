@@ -39,7 +39,12 @@ def job_that(misbehaves):
     [
         (lambda: {}["oops"], KeyError, r"(?s)In rank 1:\nTraceback.*in loss"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), outsize.RankError, "Rank 1 was ended by SIGKILL"),
-        (lambda: time.sleep(600), outsize.RankError, r"(?s)waited for 8 s.*Rank 1 did not answer.*time\.sleep\(600\)"),
+        pytest.param(
+            lambda: time.sleep(600),
+            outsize.RankError,
+            r"(?s)waited for 8 s.*Rank 1 did not answer.*time\.sleep\(600\)",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["raises", "dies", "hangs"],
 )
@@ -136,6 +141,7 @@ np.savez("weights.npz", *keras.saving.load_model("last.keras").get_weights())
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
+@pytest.mark.slow
 def test_keras_own_fit_on_two_processes_is_that_on_one(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(KERAS_SCRIPT)
     command = [sys.executable, "-m", "outsize", "run", "--processes=2", "script.py"]

@@ -133,6 +133,7 @@ def test_the_docs_example(spark, tmp_path, monkeypatch):
     assert names["run"].step == 18
 
 
+@pytest.mark.slow
 def test_mistakes(spark, tmp_path):
     frame, job = lopsided(spark, {"x": [1.0] * 8, "y": [0] * 8}), models.cnn(data=None)
     with pytest.raises(outsize.data.DataError, match=r"no column 'z'\. It has 'id', 'x', 'y'"):

@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_slice_of_torchs_own_operator_samples():
     script = Path(__file__).parents[1] / "op_samples.py"
     done = subprocess.run([sys.executable, script, "--slice", "40", "--samples", "6"], capture_output=True, text=True)

@@ -55,9 +55,10 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     "loss",
     [
         "F.mse_loss",
-        pytest.param("lambda a, b: (a - b).flatten(1)[:, ::2].sort().values.mean()", marks=pytest.mark.slow),
+        "lambda a, b: (a - b).flatten(1)[:, ::2].sort().values.mean()",
     ],
 )
+@pytest.mark.slow
 def test_the_least_limit_runs_and_much_less_does_not(loss, tmp_path):
     found = run_job("""        answer(room=outsize.plan(job).least_bytes - base)""", tmp_path, loss)
     attempt = """

@@ -75,6 +75,7 @@ def test_a_run_gives_its_best_weights_preprocessing_and_classes_and_runs_code_on
         load(folder / "run", model=predictor.model)(images)
 
 
+@pytest.mark.slow
 def test_an_export_of_a_run_knows_that_it_lacks_the_transform(pets, tmp_path):
     (folder, truth, images), path = pets, tmp_path / "model.onnx"
     outsize.export(predictor := load(folder / "run", trust_code=True), None, path)

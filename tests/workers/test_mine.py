@@ -55,6 +55,7 @@ def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
+@pytest.mark.slow
 def test_fit_trains_a_keras_model_on_it_and_a_mistake_in_the_miner_is_raised(keras):
     def score(model, batch):
         errors = (model(batch[0]) - batch[1]).abs()

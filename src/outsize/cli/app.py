@@ -32,6 +32,7 @@ from outsize.cli.options import (
     steps_or_time,
 )
 from outsize.cli.running import budget_for, plain_failures
+from outsize.memory.startup import import_torch_for_good
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -132,6 +133,7 @@ def train(
     saving, publishing = steps_or_time(save_every), steps_or_time(publish_every)
     if branches and diloco:
         raise typer.BadParameter("Give --branches or --diloco, and not both.")
+    import_torch_for_good()
     import outsize
     from outsize.cli.results import run_as_json, run_as_text
     from outsize.memory.budget import Terms, checked_device

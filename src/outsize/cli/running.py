@@ -10,6 +10,7 @@ import typer
 
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
+from outsize.memory.startup import import_torch_for_good
 from outsize.parallel.errors import RankError
 from outsize.serving.errors import ExportError
 from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
@@ -33,6 +34,7 @@ _PLAIN = (
 def budget_for(
     memory: str, device: str | None = None, host_limit: str = "auto", spill_dir: Path | None = None, exact: bool = False
 ) -> "Budget":
+    import_torch_for_good()
     from outsize import budget
 
     try:

@@ -36,9 +36,12 @@ class KernelEstimator(BaseEstimator):  # type: ignore[misc]
         stated = {name: value for name in ("gamma", "coef0", "degree") if (value := getattr(self, name)) is not None}
         if callable(self.kernel) and stated:
             raise ValueError("A kernel function takes `kernel_params`, and not gamma, coef0 or degree.")
-        for name in stated.keys() - {"coef0"}:
-            self._check(name, Real, least=int(name == "degree"))
-        return Kernel(self.kernel, dict(self.kernel_params or {}) | stated)
+        for name in stated:
+            self._check(name, Real, least={"gamma": 0, "coef0": -np.inf, "degree": 1}[name])
+        others = {
+            name: value for name, value in (self.kernel_params or {}).items() if name != "gamma" or value is not None
+        }
+        return Kernel(self.kernel, others | stated)
 
     def _workspace(self) -> AbstractContextManager[Workspace]:
         return workspace(type(self).__name__, self.memory, self.device)

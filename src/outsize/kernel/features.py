@@ -1,6 +1,7 @@
 """The matrix of Nystroem features with a column for the intercept, which is multiplied by and never held."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,9 +21,11 @@ class Features:
         is_penalised: 1 for each weight, and 0 for the intercept, which is last.
     """
 
-    def __init__(self, rows: Rows, kernel: Kernel, landmarks: Array, work: Workspace, *, has_intercept: bool) -> None:
+    def __init__(
+        self, rows: Rows, kernel: Kernel, landmarks: Array, work: Workspace, dtype: Any, *, has_intercept: bool
+    ) -> None:
         self._rows, self._work, self._constant = rows, work, float(has_intercept)
-        self._against = kernel.against(landmarks, work.device, rows.dtype)
+        self._against = kernel.against(landmarks, work.device, dtype)
         rounding = torch.finfo(self._against.dtype).eps / (64 if self._against.dtype == torch.float32 else 1)
         self._root = root_of(kernel.against(landmarks, work.device)(landmarks), rounding)
         self.is_penalised = torch.cat([work.zeros(len(landmarks), 1) + 1, work.zeros(1, 1)])

@@ -85,12 +85,23 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
                 torch.tensor(each.reshape(len(y), -1), device=work.device) for each in (y, sample_weight)
             )
             middle = (row_weights * targets).sum(0) / row_weights.sum() * bool(self.fit_intercept)
-            features = Features(rows, kernel, points, work, has_intercept=bool(self.fit_intercept))
-            weights = self._solve(features, targets.sub_(middle), row_weights, generator, work)
-            slopes, intercept = features.coefficients(weights)
+            targets.sub_(middle)
+            for dtype in dict.fromkeys([rows.dtype, np.dtype(np.float64)]):
+                features = Features(rows, kernel, points, work, dtype, has_intercept=bool(self.fit_intercept))
+                solution = self._solve(features, targets, row_weights, generator, work)
+                slopes, intercept = features.coefficients(solution.weights)
+                del features
+                if solution.has_converged or solution.iterations == self.max_iter:  # Or rounding has stopped it.
+                    break
+        self.n_iter_ = solution.iterations
+        if not solution.has_converged:
+            advice = "Raise `max_iter` or `tol`, or regularise more."
+            warnings.warn(
+                f"It has not converged in {self.n_iter_} iterations. {advice}", ConvergenceWarning, stacklevel=2
+            )
         self.components_, self.dual_coef_ = points, slopes.cpu().numpy().reshape(len(points), *y.shape[1:])
         self.intercept_ = (intercept + middle).cpu().numpy().reshape(y.shape[1:])
-        self.precision_ = rows.dtype.name
+        self.precision_ = dtype.name
         return self
 
     def predict(self, X: Any) -> Array:
@@ -108,7 +119,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
 
     def _solve(
         self, features: Features, targets: Tensor, row_weights: Tensor, generator: Any, work: Workspace
-    ) -> Tensor:
+    ) -> solvers.Solution:
         common = self.max_iter, self.tol, generator, work
         if self.loss == "squared_error":
             found = [solvers.least_squares(features, targets, row_weights, self.alpha, *common)]
@@ -118,13 +129,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
                 solvers.epsilon_insensitive(features, each, costs, self.epsilon, *common)
                 for each in targets.split(1, 1)
             ]
-        self.n_iter_ = max(each.iterations for each in found)
-        if not all(each.has_converged for each in found):
-            advice = "Raise `max_iter` or `tol`, or regularise more."
-            warnings.warn(
-                f"It has not converged in {self.max_iter} iterations. {advice}", ConvergenceWarning, stacklevel=3
-            )
-        return torch.cat([each.weights for each in found], 1)
+        weights, iterations, have_converged = zip(*found, strict=True)
+        return solvers.Solution(torch.cat(weights, 1), max(iterations), all(have_converged))
 
     def _check_parameters(self) -> None:
         check_choice("loss", self.loss, list(_VECTORS))

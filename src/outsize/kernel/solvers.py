@@ -9,6 +9,7 @@ from torch import Tensor
 from outsize.kernel.features import Features
 from outsize.kernel.workspace import Workspace
 
+_ASTRAY = 100
 _NARROWING, _NARROWEST, _HALVINGS = 0.3, 1e-5, 30
 # The rows for each landmark that a preconditioner is taken on.
 _SAMPLE_FOR_ALL_STEPS, _SAMPLE_FOR_ONE_STEP = 12, 6
@@ -47,6 +48,8 @@ def least_squares(
         work.tell(f"iteration {iteration}  objective {float(objective.sum()):.6g}")
         if (left <= tolerance * objective.maximum(floor)).all():
             return Solution(weights, iteration, True)
+        if (left > _ASTRAY * least.maximum(tolerance * objective.maximum(floor))).any():
+            return Solution(best, iteration, False)
     return Solution(best, most_iterations, False)
 
 

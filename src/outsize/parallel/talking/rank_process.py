@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from outsize.data.loading import offspring
+from outsize.memory.startup import import_torch_for_good
 
 
 def main(folder_name: str, parent: int, cores: tuple[int, int] | None) -> None:
@@ -14,6 +15,7 @@ def main(folder_name: str, parent: int, cores: tuple[int, int] | None) -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[slice(*cores)])
     offspring.die_with(parent)
     faulthandler.enable(os.open(folder / f"crash-{rank}", os.O_WRONLY | os.O_CREAT), all_threads=False)
+    import_torch_for_good()
     from outsize.parallel.talking import parcels
 
     try:
