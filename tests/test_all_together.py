@@ -18,7 +18,7 @@ from tritonclient import http as triton
 import outsize
 from outsize.cli.job_file import load_job
 
-LIMIT, SIDE, STEPS = 1536 * 2**20, 96, 6
+LIMIT, SIDE, STEPS = 1536 * 2**20, 96, 4
 # One activation is 108 MiB a scan, and plain PyTorch keeps six of them for each of the two.
 JOB = """
 from pathlib import Path

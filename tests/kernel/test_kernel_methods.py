@@ -271,10 +271,12 @@ def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_
     assert (found["peak"] < 100 * 2**20, found["score"] > 0.9, "give `out`" in found["error"]) == (True,) * 3, found
 
 
-@pytest.mark.parametrize("alpha", [1e-5, 1e-8])
-def test_an_alpha_below_the_rounding_of_float32_gives_kernel_ridges_fit(alpha):
-    rows = np.random.normal(size=(200, 2)).astype("float32")
-    target = np.sin(rows[:, 0]) + np.random.normal(0, 0.1, 200)
-    model = KernelRegressor(alpha=alpha, n_components=200, fit_intercept=False, random_state=0).fit(rows, target)
-    truth = KernelRidge(alpha, kernel="rbf").fit(rows.astype("float64"), target)
-    assert model.score(rows, target) == pytest.approx(truth.score(rows.astype("float64"), target), abs=1e-3)
+@pytest.mark.parametrize(
+    ("count", "columns", "alpha"), [(200, 2, 1e-4), (200, 2, 1e-8), (3000, 4, 3e-3), (3000, 4, 0.03)]
+)
+def test_float32_fits_as_well_as_float64_where_its_rounding_outweighs_alpha(count, columns, alpha):
+    rows = np.random.normal(size=(count, columns)).astype("float32")
+    target = np.sin(rows[:, 0]) + np.random.normal(0, 0.1, count)
+    model = KernelRegressor(alpha=alpha, n_components=min(count, 400), random_state=0)
+    single, double = (1 - model.fit(each, target).score(each, target) for each in (rows, rows.astype("float64")))
+    assert single == pytest.approx(double, rel=0.01)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from outsize import BudgetError, ExportError, Job, WeightsError, budget, export, fit, predict
+from outsize import BudgetError, ExportError, Job, WeightsError, budget, export, fit, load, predict
 from outsize.cli.app import app
 from outsize.memory.budget import Terms
 from outsize.serving.exporting import fitting
@@ -71,6 +71,7 @@ def test_a_program_with_named_inputs_is_exported_loaded_and_run_inside_a_limit(t
         result = export(Difference(), example, tmp_path / "model.pt2", memory=scope)
         found = predict(result.path, {"right": others[1], "left": others[0]}, trust_code=True)
     torch.testing.assert_close(found, others[0] - others[1])
+    assert load(result.path, trust_code=True).example()["right"].shape == (1, 3)
 
 
 def test_an_example_is_shrunk_to_what_onnx_runtime_has_room_for():

@@ -37,7 +37,7 @@ class KernelEstimator(BaseEstimator):  # type: ignore[misc]
         if callable(self.kernel) and stated:
             raise ValueError("A kernel function takes `kernel_params`, and not gamma, coef0 or degree.")
         for name in stated:
-            self._check(name, Real, least={"gamma": 0, "coef0": -np.inf, "degree": 1}[name])
+            self._check(name, Real, least={"gamma": 0, "coef0": -math.inf, "degree": 1}[name])
         others = {
             name: value for name, value in (self.kernel_params or {}).items() if name != "gamma" or value is not None
         }

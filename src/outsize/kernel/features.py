@@ -26,7 +26,8 @@ class Features:
     ) -> None:
         self._rows, self._work, self._constant = rows, work, float(has_intercept)
         self._against = kernel.against(landmarks, work.device, dtype)
-        rounding = torch.finfo(self._against.dtype).eps / (64 if self._against.dtype == torch.float32 else 1)
+        self.is_float32 = self._against.dtype == torch.float32
+        rounding = torch.finfo(self._against.dtype).eps / (64 if self.is_float32 else 1)
         self._root = root_of(kernel.against(landmarks, work.device)(landmarks), rounding)
         self.is_penalised = torch.cat([work.zeros(len(landmarks), 1) + 1, work.zeros(1, 1)])
 
@@ -59,6 +60,18 @@ class Features:
         return self.transposed_times(
             lambda span, block: row_weights[span] * (block @ slopes + intercept), slopes.shape[1]
         )
+
+    def misfit(self, weights: Tensor, targets: Tensor, row_weights: Tensor) -> tuple[Tensor, Tensor]:
+        """One pass: the transpose times the weighted errors, and their sum of squares."""
+        (slopes, intercept), squares = self.coefficients(weights), self._work.zeros(targets.shape[1])
+        slopes = slopes.to(self._against.dtype)
+
+        def weighted_errors(span: slice, block: Tensor) -> Tensor:
+            errors = targets[span] - block @ slopes - intercept
+            squares.add_((row_weights[span] * errors.square()).sum(0))
+            return row_weights[span] * errors
+
+        return self.transposed_times(weighted_errors, targets.shape[1]), squares
 
     def preconditioner(
         self, row_weights: Tensor, penalty: float, rows_per_landmark: int, generator: np.random.RandomState

@@ -90,9 +90,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
                 features = Features(rows, kernel, points, work, dtype, has_intercept=bool(self.fit_intercept))
                 solution = self._solve(features, targets, row_weights, generator, work)
                 slopes, intercept = features.coefficients(solution.weights)
-                del features
-                if solution.has_converged or solution.iterations == self.max_iter:  # Or rounding has stopped it.
+                if solution.has_converged or not features.is_float32:
                     break
+                del features
         self.n_iter_ = solution.iterations
         if not solution.has_converged:
             advice = "Raise `max_iter` or `tol`, or regularise more."

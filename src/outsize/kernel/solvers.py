@@ -1,5 +1,6 @@
 """Fitting weights to features, by passes over the rows."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ from torch import Tensor
 from outsize.kernel.features import Features
 from outsize.kernel.workspace import Workspace
 
-_ASTRAY = 100
+# The true residual has rounding of its own, so it may be that many times the tolerance.
+_RESTARTS, _SLACK = 2, 10
+_PATIENCE, _PATIENCE_FOR_SVR = 10, 25
 _NARROWING, _NARROWEST, _HALVINGS = 0.3, 1e-5, 30
 # The rows for each landmark that a preconditioner is taken on.
 _SAMPLE_FOR_ALL_STEPS, _SAMPLE_FOR_ONE_STEP = 12, 6
@@ -19,6 +22,18 @@ class Solution(NamedTuple):
     weights: Tensor
     iterations: int
     has_converged: bool
+
+
+class _Patience:
+    """If so many iterations in float32 have not halved what is left, its rounding is in the way."""
+
+    def __init__(self, iterations: int, features: Features) -> None:
+        self._iterations, self._applies, self._least = iterations, features.is_float32, [math.inf]
+
+    def is_over(self, left: float) -> bool:
+        least = self._least
+        least.append(min(least[-1], left))
+        return self._applies and len(least) > self._iterations and least[-1] >= least[-self._iterations - 1] / 2
 
 
 def least_squares(
@@ -31,26 +46,43 @@ def least_squares(
     generator: np.random.RandomState,
     work: Workspace,
 ) -> Solution:
-    """Preconditioned conjugate gradients, for all targets at once, until the objective can fall by `tol` at most."""
+    """Preconditioned conjugate gradients, for all targets at once, until the objective can fall by `tol` at most.
+
+    In float32, the residual that they keep drifts from the true one. So they start again from that until both agree.
+    """
     solve = features.preconditioner(row_weights, alpha, _SAMPLE_FOR_ALL_STEPS, generator)
-    residual = features.transposed_times(lambda span, _: row_weights[span] * targets[span], targets.shape[1])
-    weights, direction = torch.zeros_like(residual), solve(residual)
-    objective, left = (row_weights * targets.square()).sum(0), (residual * direction).sum(0)
-    floor = 1e-12 * objective  # Where the fit is perfect, only rounding is left.
-    best, least = weights, left  # With a tiny `alpha`, rounding can lead the later iterations astray.
-    for iteration in range(1, most_iterations + 1):
-        product = features.gram_times(direction, row_weights) + alpha * features.is_penalised * direction
-        step = _ratio(left, (direction * product).sum(0))
-        weights, residual, objective = weights + step * direction, residual - step * product, objective - step * left
-        before, left = left, (residual * (solved := solve(residual))).sum(0)
-        direction = solved + _ratio(left, before) * direction
-        best, least = torch.where(left < least, weights, best), left.fmin(least)
-        work.tell(f"iteration {iteration}  objective {float(objective.sum()):.6g}")
-        if (left <= tolerance * objective.maximum(floor)).all():
-            return Solution(weights, iteration, True)
-        if (left > _ASTRAY * least.maximum(tolerance * objective.maximum(floor))).any():
-            return Solution(best, iteration, False)
-    return Solution(best, most_iterations, False)
+    weights, penalties = work.zeros(len(features.is_penalised), targets.shape[1]), alpha * features.is_penalised
+    floor = 1e-12 * (row_weights * targets.square()).sum(0)  # Where the fit is perfect, only rounding is left.
+    iterations = 0
+    for attempt in range(_RESTARTS + 1):
+        residual, objective = features.misfit(weights, targets, row_weights)
+        residual, objective = residual - penalties * weights, objective + (penalties * weights.square()).sum(0)
+        left = (residual * (direction := solve(residual))).sum(0)
+        if attempt and (left <= _SLACK * tolerance * objective.maximum(floor)).all():
+            return Solution(weights, iterations, True)
+        best, least, patience = weights, left, _Patience(_PATIENCE, features)  # Rounding can lead the steps astray.
+        while True:
+            if attempt == _RESTARTS or iterations == most_iterations:
+                return Solution(best, iterations, False)
+            iterations += 1
+            product = features.gram_times(direction, row_weights) + penalties * direction
+            step = _ratio(left, (direction * product).sum(0))
+            weights, residual, objective = (
+                weights + step * direction,
+                residual - step * product,
+                objective - step * left,
+            )
+            before, left = left, (residual * (solved := solve(residual))).sum(0)
+            direction = solved + _ratio(left, before) * direction
+            best, least = torch.where(left < least, weights, best), left.fmin(least)
+            work.tell(f"iteration {iterations}  objective {float(objective.sum()):.6g}")
+            if (left <= tolerance * objective.maximum(floor)).all():
+                break
+            if patience.is_over(float(_ratio(left, objective.maximum(floor)).max())):
+                return Solution(best, iterations, False)
+        if not features.is_float32:
+            break
+    return Solution(weights, iterations, True)
 
 
 def epsilon_insensitive(
@@ -73,7 +105,7 @@ def epsilon_insensitive(
         shifted = errors + width * multipliers
         return shifted.sign() * ((shifted.abs() - epsilon) / width).clamp_(0, 1)
 
-    is_penalised = features.is_penalised
+    is_penalised, patience = features.is_penalised, _Patience(_PATIENCE_FOR_SVR, features)
     weights, errors, multipliers = torch.zeros_like(is_penalised), target.clone(), torch.zeros_like(target)
     width = widest = float(target.abs().mean() + target.std(correction=0)) or 1.0
     for iteration in range(1, most_iterations + 1):
@@ -97,6 +129,8 @@ def epsilon_insensitive(
         del changes, losses
         if gap + decrement <= tolerance * objective:
             return Solution(weights, iteration, True)
+        if patience.is_over(gap + decrement):
+            return Solution(weights, iteration, False)
         if decrement <= 2 * gap:
             multipliers, width = slopes, max(_NARROWING * width, _NARROWEST * widest)
     return Solution(weights, most_iterations, False)

@@ -82,7 +82,18 @@ class ExportedProgram(nn.Module):
                 program = torch.export.load(path, extra_files=extra)
         except Exception as error:
             raise WeightsError(f"{path} is not a sound file of torch.export: {error!s:.200}") from None
+        inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+        self._dtypes = [getattr(node.meta.get("val"), "dtype", None) for node in inputs]
         self.graph, self.card = move_to_device_pass(program, device or "cpu").module(), json.loads(extra[CARD_KEY])
+
+    def example(self) -> Any:
+        """`None` if the file does not tell a usual one."""
+        names, shapes = self.card.get("inputs"), self.card.get("shapes")
+        if not names or not shapes:
+            return None
+        parts = zip(names, shapes, self._dtypes, strict=True)
+        found = {name: torch.zeros(1, *shape[1:], dtype=dtype) for name, shape, dtype in parts}
+        return found if len(found) > 1 else found[names[0]]
 
     def train(self, mode: bool = True) -> "ExportedProgram":
         return self

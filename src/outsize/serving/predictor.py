@@ -68,7 +68,7 @@ class Predictor:
         shape = getattr(self.model, "input_shape", None) if is_keras(self.model) else None
         if isinstance(shape, tuple) and None not in shape[1:]:
             return torch.zeros(1, *shape[1:], dtype=getattr(torch, self.model.inputs[0].dtype))  # type: ignore[attr-defined]
-        return self.model.example() if isinstance(self.model, OnnxModel) else None
+        return self.model.example() if isinstance(self.model, OnnxModel | ExportedProgram) else None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
