@@ -63,6 +63,7 @@ def test_a_trainer_stays_inside_and_gives_the_same_bits(trainer, tmp_path):
 
 def test_in_a_notebook_tensors_outlive_their_cell_and_processes_start(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_PLATFORM_DIRS", "1")
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # Or the kernel leaves out what its child processes print.
     import nbclient
     import nbformat
 

@@ -6,5 +6,5 @@ from typing import Any
 class ShownAsPrinted:
     """A cell's last value is shown by its `repr`, which for a result is a wall of fields."""
 
-    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(str(self))
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        return {"text/plain": str(self)}

@@ -1,4 +1,4 @@
-"""Showing a run's progress on stderr: a bar on a terminal, and plain lines in a log."""
+"""Showing a run's progress on stderr: a bar on a terminal, and plain lines in a log or a notebook."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -47,8 +47,10 @@ class Display:
         is_quiet = is_quiet or team.rank > 0
         self.notes: list[str] = []
         self._stopping, self._watched, self._report, self._team = stopping, watched, report, team
-        self._console, self._history, self._is_over = Console(stderr=True, quiet=is_quiet), History(), False
-        self._is_live = not is_quiet and (self._console.is_interactive or self._console.is_jupyter)
+        self._console = Console(stderr=True, quiet=is_quiet, force_jupyter=False)
+        self._history, self._is_over = History(), False
+        # A notebook asks for colours, and so passes for a terminal, but cannot move its cursor.
+        self._is_live = not is_quiet and self._console.is_interactive and self._console.file.isatty()
         self._first_step, self._next_line, self._validation = 1, 0.0, ""
         self._started = self._first_ended = self._ended = time.monotonic()
 
