@@ -8,6 +8,9 @@ from contextlib import suppress
 
 import pytest
 import safetensors.torch
+from typer.testing import CliRunner
+
+from outsize.cli.app import app
 
 JOB = """
 import torch, outsize
@@ -87,6 +90,16 @@ def test_errors(call, arguments, code, message, has_traceback):
     done = call(f"train {arguments}")
     assert (done.returncode, "Traceback" in done.stderr) == (code, has_traceback)
     assert message in done.stderr
+
+
+def test_no_commands_summary_is_cut_off(call):
+    assert "..." not in call("--help", env=os.environ | {"COLUMNS": "80"}).stdout.partition("Commands:")[2]
+
+
+def test_the_demo_names_the_extra_that_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nilearn", None)
+    done = CliRunner().invoke(app, ["demo"])
+    assert (done.exit_code, 'nilearn: pip install "outsize[demo]"' in done.output) == (2, True)
 
 
 def test_help_does_not_import_torch(call):

@@ -121,7 +121,7 @@ def train(
     exact: Exact = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train the job that FILE defines, inside a memory limit. The same call goes on from the last checkpoint."""
+    """Train the job that a file defines, inside a memory limit. The same call goes on from the last checkpoint."""
     if not (steps or epochs or max_time or patience):
         raise typer.BadParameter("Say when to stop: give --steps, --epochs, --max-time or --patience.")
     if minimize and maximize:
@@ -135,7 +135,7 @@ def train(
         raise typer.BadParameter("Give --branches or --diloco, and not both.")
     import_torch_for_good()
     import outsize
-    from outsize.cli.results import run_as_json, run_as_text
+    from outsize.cli.results import run_as_json
     from outsize.memory.budget import Terms, checked_device
     from outsize.parallel.spread import Spread
 
@@ -174,7 +174,7 @@ def train(
                 **vars(spread),
             )
     if not (seat and seat.rank):
-        print(run_as_json(run) if as_json else run_as_text(run))
+        print(run_as_json(run) if as_json else run)
     raise typer.Exit(int(run.stop_reason == "non-finite" or (run.weights_path is None and run.step > 0)))
 
 
@@ -191,7 +191,7 @@ def doctor(
     spill_dir: SpillDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find out by experiment why the job of SOURCE does not learn, or learns slowly."""
+    """Find out why a job does not learn, or learns slowly. It takes about a minute of experiments."""
     import outsize
 
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -221,7 +221,7 @@ def plan(
     network: NetworkRate = "1Gbit",
     as_json: AsJson = False,
 ) -> None:
-    """Tell what the job that FILE defines needs, and how fast it will be, without training it."""
+    """Tell what a job needs, and how fast it will be. It does not train it."""
     import outsize
 
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -245,7 +245,7 @@ def pack(
     memory: Memory = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Preprocess the data of SOURCE once, into a few large files. After a kill, the same call goes on."""
+    """Preprocess data once, into a few large files. After a kill, the same call goes on."""
     if size and source.endswith(".py"):
         raise typer.BadParameter("It is for a path. In a job, give `size` to data.open.", param_hint="--size")
     from outsize.cli.packing import pack_source
@@ -302,7 +302,7 @@ def feed(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8470,
     memory: Memory = "auto",
 ) -> None:
-    """Serve the batches of the job that FILE defines, to loaders that have this address among their `feeders`."""
+    """Make a job's batches for other machines. Their loaders have this address among their `feeders`."""
     from outsize.cli.feeding import feed_from
 
     with plain_failures(), budget_for(memory, "cpu", "auto", None, False):

@@ -84,7 +84,7 @@ Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory t
 HostLimit = Annotated[
     str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the process itself.")
 ]
-Host = Annotated[str, typer.Option(help="Any but loopback needs a token in OUTSIZE_TOKEN.")]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token in OUTSIZE_TOKEN.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]
 Processes = Annotated[
     int, typer.Option(min=1, metavar="N", help="Share each batch among this many. They share the limit.")

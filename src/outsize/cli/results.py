@@ -7,21 +7,6 @@ from outsize.training.journal import without_nan
 from outsize.training.run import Run
 from outsize.weights.averaging.files import Average
 
-_MOST_METRICS = 12
-
-
-def run_as_text(run: Run) -> str:
-    metrics = list(run.metrics.items())[:_MOST_METRICS]
-    rows = {
-        "stopped": f"after step {run.step} ({run.stop_reason})",
-        "loss": f"{run.losses[0]:.4g} at first, {run.losses[-1]:.4g} at last" if run.step else None,
-        "validation": ", ".join(f"{name} {value:.4g}" for name, value in metrics),
-        "model": run.weights_path,
-        "best": run.best_path and f"{run.best_path}, of step {run.best_step}",
-    }
-    lines = [f"{name:<12} {value}" for name, value in rows.items() if value]
-    return "\n".join([*lines, str(run.report), str(run.loading)])
-
 
 def average_as_text(result: Average) -> str:
     rows = {

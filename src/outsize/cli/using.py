@@ -34,7 +34,10 @@ def predict(
     model: Model,
     inputs: Annotated[str, typer.Argument(help="A path that data.open takes.")],
     out: Annotated[
-        str | None, typer.Option("--out", "-o", help="A .npy, .csv or .parquet file, or such as masks/{name}.nii.gz.")
+        str | None,
+        typer.Option(
+            "--out", "-o", metavar="PATH", help="A .npy, .csv or .parquet file, or such as masks/{name}.nii.gz."
+        ),
     ] = None,
     labels: Annotated[bool, typer.Option("--labels", help="The highest class, in place of the scores.")] = False,
     benchmark: Annotated[bool, typer.Option("--benchmark", help="Time the first input on each device.")] = False,
@@ -47,7 +50,7 @@ def predict(
     spill_dir: SpillDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run MODEL over INPUTS inside a memory limit, and write the results as they come."""
+    """Run a model over any amount of data, inside a memory limit. The results are written as they come."""
     if (out is None) != benchmark:
         raise typer.BadParameter("Give either --out or --benchmark.")
     from outsize.serving.predicting.outputs import checked_out
@@ -77,14 +80,16 @@ def export(
     path: Annotated[Path, typer.Argument(dir_okay=False, help="Ends in .onnx, or in .pt2 for torch.export.")],
     example: Example = None,
     dynamic: Annotated[str | None, typer.Option(metavar="0,2,3", help="The input's dimensions that may vary.")] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="As a share of the largest output.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, metavar="SHARE", help="Of the largest output. 1e-4 for float32.")
+    ] = None,
     job: JobOption = None,
     trust_code: TrustCode = False,
     memory: Memory = "auto",
     spill_dir: SpillDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Export MODEL, and keep the file only if it gives the same at several shapes."""
+    """Export a model to ONNX or torch.export. The file is kept only if it gives the same at several shapes."""
     import outsize
 
     dims = None if dynamic is None else _numbers(dynamic, "--dynamic")
@@ -98,15 +103,17 @@ def export(
 
 def compare(
     a: Annotated[Path, typer.Argument(exists=True, help="A model as for predict, or activations in an .npz file.")],
-    b: Annotated[Path, typer.Argument(exists=True, help="Likewise.")],
+    b: Annotated[Path, typer.Argument(exists=True, help="The other one.")],
     inputs: Annotated[str | None, typer.Argument(help="An .npy file, or a path that data.open takes.")] = None,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="As a share of the largest value.")] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, metavar="SHARE", help="Of the largest value. 1e-4 for float32.")
+    ] = None,
     job: JobOption = None,
     trust_code: TrustCode = False,
     memory: Memory = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Tell where A and B part, and why. It exits with 1 if they differ, or are both dead."""
+    """Tell where two models part, and why. It exits with 1 if they differ, or are both dead."""
     import outsize
     from outsize.training.journal import without_nan
 
@@ -120,7 +127,7 @@ def compare(
 
 def serve(
     model: Model,
-    name: Annotated[str, typer.Option(help="The model's name in the routes.")] = "model",
+    name: Annotated[str, typer.Option("--name", metavar="NAME", help="The model's name in the routes.")] = "model",
     host: Host = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     follow: Annotated[
@@ -129,10 +136,14 @@ def serve(
     learn: Annotated[str | None, typer.Option(metavar="URL", help="Learn from posted examples, kept there.")] = None,
     learn_every: Annotated[int, typer.Option(min=1, metavar="N", help="New examples for a round.")] = 500,
     learn_steps: Annotated[int, typer.Option(min=1, metavar="N", help="The steps of a round.")] = 300,
-    learn_rate: Annotated[float | None, typer.Option(min=0, help="By default the job's first.")] = None,
-    learn_tolerance: Annotated[float, typer.Option(min=0, help="The share by which old data may get worse.")] = 0.15,
+    learn_rate: Annotated[float | None, typer.Option(min=0, metavar="RATE", help="By default the job's first.")] = None,
+    learn_tolerance: Annotated[
+        float, typer.Option(min=0, metavar="SHARE", help="By which old data may get worse.")
+    ] = 0.15,
     example: Example = None,
-    max_body: Annotated[str | None, typer.Option(metavar="SIZE", help="By default from the limit.")] = None,
+    max_body: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Of a request. By default from the limit.")
+    ] = None,
     max_queue: Annotated[int, typer.Option(min=1, metavar="N", help="Requests that may wait.")] = 1024,
     max_batch: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default from the limit.")] = None,
     job: JobOption = None,
@@ -142,7 +153,7 @@ def serve(
     host_limit: HostLimit = "auto",
     spill_dir: SpillDir = None,
 ) -> None:
-    """Serve MODEL over the Open Inference Protocol (KServe V2), inside a memory limit."""
+    """Serve a model over HTTP, inside a memory limit. It speaks the Open Inference Protocol (KServe V2)."""
     if follow and learn:
         raise typer.BadParameter("Give --follow or --learn, and not both.")
     if not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):

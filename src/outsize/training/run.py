@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from outsize.data.loading.report import LoaderReport
+from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.report import Report
 from outsize.training.team import Rank
 
+_MOST_METRICS = 12
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Run:
+class Run(ShownAsPrinted):
     """The result of `fit`.
 
     Attributes:
@@ -53,3 +56,15 @@ class Run:
     def metrics(self) -> dict[str, float]:
         """The loss, its parts and the metrics of the last validation. Empty if there was none."""
         return next(reversed(self.validations.values()), {})
+
+    def __str__(self) -> str:
+        metrics = list(self.metrics.items())[:_MOST_METRICS]
+        rows = {
+            "stopped": f"after step {self.step} ({self.stop_reason})",
+            "loss": f"{self.losses[0]:.4g} at first, {self.losses[-1]:.4g} at last" if self.step else None,
+            "validation": ", ".join(f"{name} {value:.4g}" for name, value in metrics),
+            "model": self.weights_path,
+            "best": self.best_path and f"{self.best_path}, of step {self.best_step}",
+        }
+        lines = [f"{name:<12} {value}" for name, value in rows.items() if value]
+        return "\n".join([*lines, str(self.report), str(self.loading)])
