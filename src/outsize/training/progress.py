@@ -66,7 +66,7 @@ class Display:
         if self._is_live:
             with Live(
                 console=self._console,
-                get_renderable=lambda: Group(self._bar(), *map(Text, rank_lines(self._team.ranks))),
+                get_renderable=lambda: Group(self._bar(), self._ranks()),
                 redirect_stdout=False,
             ):
                 yield
@@ -115,6 +115,10 @@ class Display:
         rule, seconds = self._stopping.forecast(self._history, pace)
         when = "" if seconds is None else f" in {format_duration(seconds - min(now - self._ended, pace))}"
         return f"ends by {rule}{when}" + " unless it improves" * (rule == "patience")
+
+    def _ranks(self) -> Group:
+        """A narrow terminal cuts the rows short, since wrapped ones could not be read."""
+        return Group(*(Text(row, no_wrap=True, overflow="ellipsis") for row in rank_lines(self._team.ranks)))
 
     def _bar(self) -> Table | Text:
         text = Text(self._line())
