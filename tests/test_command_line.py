@@ -102,6 +102,12 @@ def test_the_demo_names_the_extra_that_it_lacks(monkeypatch):
     assert (done.exit_code, 'nilearn: pip install "outsize[demo]"' in done.output) == (2, True)
 
 
+def test_a_missing_extra_needs_no_traceback(call, tmp_path):
+    (tmp_path / "lacking.py").write_text("import sys, outsize; sys.modules['sklearn'] = None; outsize.kernel")
+    done = call("train lacking.py --steps 1")
+    assert done.stderr == 'Error: Kernel methods need scikit-learn: pip install "outsize[kernel]"\n'
+
+
 def test_help_does_not_import_torch(call):
     done = call("train --help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "--memory" in done.stdout

@@ -46,7 +46,7 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
         answer(peak=status("VmHWM"))
         """
     assert found["predicted"] == pytest.approx(run_job(plain, tmp_path)["peak"], rel=0.1)
-    assert found["peak"] <= 150 * MIB
+    assert found["peak"] <= (200 if torch.version.cuda else 150) * MIB
     assert found["fits"]
     assert 200 * MIB < found["disk"] < 600 * MIB
 

@@ -48,7 +48,9 @@ def plain_failures() -> Iterator[None]:
     """These errors say all in their message. Any other keeps its traceback, which points into the user's code."""
     try:
         yield
-    except _PLAIN as error:
+    except (*_PLAIN, ImportError) as error:
+        if isinstance(error, ImportError) and 'pip install "outsize[' not in str(error):
+            raise
         notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
         print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
         raise typer.Exit(1) from None

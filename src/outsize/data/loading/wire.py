@@ -78,7 +78,7 @@ def encode(message: Any) -> list[memoryview]:
         return False
 
     Pickler(body, stays_inside).dump(message)
-    return [body.getbuffer(), *buffers]
+    return [memoryview(body.getvalue()), *buffers]  # Newer Pythons warn if a file dies before its view.
 
 
 def send(pipe: IO[bytes], parts: list[memoryview]) -> None:
