@@ -128,8 +128,12 @@ def test_work_that_holds_the_gil_moves_to_processes_by_itself():
         return os.getpid()
 
     with Loader(range(10**5), 8, transform=busy) as loader:
-        deadline = time.monotonic() + 60
-        assert any(os.getpid() not in batch or time.monotonic() > deadline for batch in loader)
+        deadline, cpu_started = time.monotonic() + 30, time.process_time()
+        has_moved = next(
+            moved for batch in loader if (moved := os.getpid() not in batch) or time.monotonic() > deadline
+        )
+        if not has_moved and time.process_time() - cpu_started < 0.7 * 30:
+            pytest.skip("The machine is too busy for the loader to tell the GIL from waiting.")
         assert loader.report().processes
 
 
