@@ -2,6 +2,7 @@
 
 import json
 import logging
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -111,3 +112,11 @@ def test_the_commands_export_and_compare_a_keras_run(keras, tmp_path):
     np.testing.assert_allclose(run_onnx(path, input=inputs)[0], model.predict(inputs, verbose=0), atol=1e-5)
     done = CliRunner().invoke(app, ["compare", run, path, str(tmp_path / "inputs.npy")])
     assert (done.exit_code, "match for 9 samples" in done.stdout) == (0, True)
+
+
+def test_the_frozen_export_opens_and_a_newer_one_is_refused(tmp_path):
+    predictor = load(frozen := Path(__file__).parents[1] / "frozen/export-v1.onnx")
+    assert (predictor.example().shape, predictor(torch.tensor([[-1.0, 2.0]])).tolist()) == ((1, 2), [[0, 2]])
+    (newer := tmp_path / "newer.onnx").write_bytes(frozen.read_bytes().replace(b'"version": 1', b'"version": 2'))
+    with pytest.raises(WeightsError, match="newer outsize"):
+        load(newer)

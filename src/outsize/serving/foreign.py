@@ -13,7 +13,7 @@ from outsize.data.errors import import_extra
 from outsize.serving import trees
 from outsize.weights.errors import WeightsError
 
-CARD_KEY = "outsize.card"
+CARD_KEY, CARD_VERSION = "outsize.card", 1
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
 
 

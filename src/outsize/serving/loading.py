@@ -12,7 +12,7 @@ from torch import nn
 
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.nn.keras_models import is_keras
-from outsize.serving.foreign import ExportedProgram, OnnxModel
+from outsize.serving.foreign import CARD_VERSION, ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
 from outsize.training.card import Card
 from outsize.training.job import Job
@@ -114,6 +114,8 @@ def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust
     if path.suffix == ".pt2" and not trust_code:
         raise WeightsError(f"Reading {path} unpickles parts of it, which can run code. If you trust it, say {_TRUST}.")
     model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
+    if model.card.get("version", CARD_VERSION) != CARD_VERSION:
+        raise WeightsError(f"{path} was exported by a newer outsize. Upgrade, or export it again.")
     card = Card(**{name: model.card[name] for name in ("classes", "opening", "has_transform") if name in model.card})
     return Predictor(model, card, job, device=device if path.suffix == ".pt2" else None)
 

@@ -19,7 +19,7 @@ from outsize.data.sources import Source, is_columns
 from outsize.nn.keras_models import is_keras
 from outsize.training.feeding import training_settings, with_validation
 from outsize.training.keras_optimizer import KerasOptimizer
-from outsize.training.losses import kind_of
+from outsize.training.losses import kind_of, outcome_of
 from outsize.training.metrics import Metrics, named_metrics
 
 Loss = Tensor | tuple[Tensor, Any] | Mapping[str, Any]
@@ -152,3 +152,7 @@ class Job:
                 "One of Keras needs a Keras model."
             )
         return optimizer, scheduler
+
+    def mean_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """The job's loss on one batch."""
+        return outcome_of(self, model, batch).required_loss()

@@ -20,6 +20,7 @@ from outsize.parallel.talking import launching
 from outsize.serving import trees
 from outsize.serving.errors import ExportError
 from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
+from outsize.serving.foreign import CARD_VERSION
 from outsize.serving.loading import Model, load
 from outsize.serving.predictor import Predictor, module_of
 
@@ -63,6 +64,7 @@ def export(
     predictor = model if isinstance(model, Predictor) else Predictor(model)
     module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
     card = {
+        "version": CARD_VERSION,
         "classes": predictor.classes,
         "has_transform": predictor.card.has_transform,
         "inputs": list(trees.named(example, "input")),
