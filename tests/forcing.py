@@ -65,7 +65,7 @@ def slow_disk():
 def in_large_storage(tensor, offset=1031):
     """An equal tensor with equal strides, in a storage that is large enough to be spilled."""
     span = tensor.untyped_storage().nbytes()
-    storage = torch.UntypedStorage(max(SMALLEST_BLOCK, span + offset * tensor.itemsize))
+    storage = torch.UntypedStorage(max(SMALLEST_BLOCK, span + offset * tensor.itemsize), device=tensor.device)
     storage[offset * tensor.itemsize :][:span].copy_(tensor.untyped_storage())
     return Geometry.of(tensor)._replace(offset=tensor.storage_offset() + offset).on(storage)
 

@@ -23,7 +23,7 @@ EXCLUDED = {
     ),
 }
 EXCLUDED |= {op.name: "it runs on CUDA only" for op in op_db if op.name.startswith("jiterator")}
-OPERATORS = {op.full_name: op for op in op_db if op.name not in EXCLUDED and op.supported_dtypes("cpu")}
+OPERATORS = {op.full_name: op for op in op_db if op.name not in EXCLUDED}
 
 
 def is_dense(value):
@@ -46,22 +46,22 @@ def evaluate(op, sample, prepare):
         results = op(input, *args, **kwargs)
         outputs = [leaf for leaf in tree_leaves(sample.output_process_fn_grad(results)) if is_dense(leaf)]
         outputs, leaves = ([tensor for tensor in group if tensor.requires_grad] for group in (outputs, tensors))
-        weights = [torch.arange(y.numel()).view(y.shape).cos().to(y.dtype) for y in outputs]
+        weights = [torch.arange(y.numel(), device=y.device).view(y.shape).cos().to(y.dtype) for y in outputs]
         gradients = torch.autograd.grad(outputs, leaves, weights, allow_unused=True) if outputs and leaves else ()
         return tree_leaves((results, gradients))
 
     return prepare(tensors, compute)
 
 
-def check(name, most_samples):
+def check(name, most_samples, device):
     """Raises if any sample differs. Returns whether anything was spilled, and the operators that were tiled."""
     op, spilled, tiled = OPERATORS[name], [], set()
-    supported = op.supported_dtypes("cpu")
+    supported = op.supported_dtypes(device)
     dtype = next((d for d in (torch.float64, torch.float32, torch.int64) if d in supported), min(supported, key=str))
-    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
 
     def forced(tensors, compute):
-        with tiling_everything(len(spilled)) as seen:
+        with tiling_everything(len(spilled), device=device) as seen:
             for tensor in tensors:
                 tensor.detach().clone()  # The engine learns of a storage when an operation touches it.
             evict_all()
@@ -72,7 +72,7 @@ def check(name, most_samples):
         return results
 
     with warnings.catch_warnings(action="ignore"):
-        samples = list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))
+        samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
         for sample in random.Random(0).sample(samples, min(most_samples, len(samples))):
             plain, ours = evaluate(op, sample, lambda _, compute: compute()), evaluate(op, sample, forced)
             for got, want in zip(ours, plain, strict=True):
@@ -90,12 +90,16 @@ def main():
     parser.add_argument("names", nargs="*", help="all operators by default")
     parser.add_argument("--slice", type=int, help="take this many operators, drawn with a fixed seed")
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="for each operator, at most; all by default")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--part", type=int, nargs=2, default=[0, 1], metavar=("I", "N"), help="the Ith of every N")
     options = parser.parse_args()
-    names = options.names or random.Random(0).sample(list(OPERATORS), options.slice or len(OPERATORS))
+    supported = [name for name, op in OPERATORS.items() if op.supported_dtypes(options.device)]
+    names = options.names or random.Random(0).sample(supported, options.slice or len(supported))
+    names = names[options.part[0] :: options.part[1]]
     failed, spilled, tiled = [], 0, 0
     for name in names:
         try:
-            did_spill, did_tile = check(name, options.samples)
+            did_spill, did_tile = check(name, options.samples, options.device)
             spilled, tiled = spilled + did_spill, tiled + bool(did_tile)
         except Exception as error:
             failed.append(name)

@@ -212,12 +212,11 @@ def resize(tensor, shape, memory_format=None):
     if nbytes > old.nbytes():
         new = device_storage(torch.UntypedStorage(nbytes))
         ctypes.memmove(new.data_ptr(), old.data_ptr(), old.nbytes())
-        old._swap_data_ptr_(device_storage(torch.UntypedStorage(0)))
-        old._swap_data_ptr_(new)
+        swap_memory(old, new)
     return aten.as_strided_.default.redispatch(_ON_CPU, tensor, layout.shape, layout.stride())
 
 
-def swap_data_ptr(a, b, swap=torch.UntypedStorage._swap_data_ptr_):
+def swap_memory(a, b, swap=cuda.private.swap_memory):
     swap(a, b)
     a.allocation, b.allocation = getattr(b, "allocation", None), getattr(a, "allocation", None)
 
@@ -295,7 +294,7 @@ def _module():
 def install():
     _setup_privateuseone_for_python_backend(NAME, backend_module=_module())
     _register_kernels()
-    torch.UntypedStorage._swap_data_ptr_ = swap_data_ptr
+    cuda.private.swap_memory = swap_memory
     # Only CUDA builds of torch have these two.
     torch._C._set_storage_data_ptr_access_error_msg = forbidden.__setitem__
     torch._C._clear_storage_data_ptr_access_error_msg = forbidden.pop

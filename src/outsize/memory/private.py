@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -148,8 +149,9 @@ def run_compiled_functions_eagerly(when: Callable[[], bool], notify: Callable[[]
         if (chosen := usual(callback)) is None or operators._in_hop_compile() or not when():
             return chosen
         notify()
-        if frames.set_fullgraph_compiled_frame_count(-1) >= 0:  # `fullgraph=True` insists on a compiled frame.
-            frames.set_fullgraph_compiled_frame_count(1)
+        # After torch 2.11, `fullgraph=True` insists on a compiled frame.
+        if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
+            set_count(1)
         return None
 
     frames._callback_from_stance = choose
@@ -256,7 +258,14 @@ def address_of(identity: int) -> int:
 
 def swap_memory(a: UntypedStorage, b: UntypedStorage) -> None:
     """Every tensor on either storage gets the other's memory."""
-    a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+    getattr(UntypedStorage, "_swap_data_ptr_", swap_fields)(a, b)
+
+
+def swap_fields(a: UntypedStorage, b: UntypedStorage) -> None:
+    """`_swap_data_ptr_`, which torch 2.11 lacks. The pointer, its deleter, the size and the flags lie in a row."""
+    row = ctypes.c_char * (_fields().allocator + ctypes.sizeof(ctypes.c_size_t) - _fields().data)
+    first, second = (row.from_address(storage._cdata + _fields().data) for storage in (a, b))
+    first.raw, second.raw = second.raw, first.raw
 
 
 def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
@@ -284,10 +293,12 @@ def make_resizable(storage: UntypedStorage) -> None:
 
 def forbid_access(storage: UntypedStorage, message: str | None) -> None:
     """Make whatever asks for the data raise this message. `None` allows it again. CUDA only."""
-    if message is None:
-        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
-    else:
+    if message is not None:
         _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    elif hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    else:  # In torch 2.11, `throw_on_immutable_data_ptr_` is the fourth flag after `resizable_`.
+        ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 4).value = False
 
 
 def weak_reference(tensor: Tensor) -> tuple[int, Any]:
@@ -342,11 +353,18 @@ def _set_resizable(storage: UntypedStorage) -> None:
 
 
 def allocator_settings() -> str:
-    return _C._accelerator_getAllocatorSettings()
+    if hasattr(_C, "_accelerator_getAllocatorSettings"):
+        return _C._accelerator_getAllocatorSettings()
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")  # Torch 2.11.
 
 
 def set_allocator_settings(settings: str) -> None:
     _C._accelerator_setAllocatorSettings(settings)
+
+
+def empty_host_cache() -> None:
+    """Give back the pinned memory that nothing uses. Torch 2.11 has no public name for it."""
+    (getattr(torch.accelerator, "empty_host_cache", None) or _C._host_emptyCache)()
 
 
 # Autograd

@@ -37,7 +37,7 @@ def pinned_bytes(nbytes: int) -> Tensor:
 
 
 def unpin_unused() -> None:
-    torch.accelerator.empty_host_cache()
+    private.empty_host_cache()
 
 
 def bytes_refused(error: torch.OutOfMemoryError) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry, span_bytes
+from outsize.memory.geometry import Geometry, bytes_of, span_bytes
 from outsize.memory.runs import PAGE, Runs
 from outsize.memory.sizes import MIB
 
@@ -19,6 +19,10 @@ def bytes_mapped_in(block: Block, view: Tensor) -> int:
     """What reading a view through a mapping makes resident. One byte can bring in a huge page."""
     runs = Runs(view.shape, view.stride(), view.itemsize)
     return min(block.nbytes, span_bytes(view) + 2 * HUGE_PAGE, runs.count * (runs.length + 2 * HUGE_PAGE))
+
+
+def is_pinned(storage: UntypedStorage) -> bool:
+    return bytes_of(storage).is_pinned()  # In torch 2.11, the storage's own method gives a warning.
 
 
 def touch(storage: UntypedStorage) -> None:

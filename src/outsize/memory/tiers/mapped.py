@@ -105,7 +105,7 @@ class MappedHost:
         addresses = range(block.address, block.address + block.nbytes)
         # Of two storages on the same memory, only the first may move it.
         is_alias = any(map(block.overlaps, list(self._blocks if block.borrowed else self._borrowed)))
-        block.movable = not is_alias and not storage.is_pinned()
+        block.movable = not is_alias and not host.is_pinned(storage)
         self._blocks.add(block)
         if not block.borrowed:
             return

@@ -56,7 +56,7 @@ class PortableHost(SwappingTier):
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         super().inspect(block, storage)
-        block.movable &= not (storage.is_shared() or storage.is_pinned())
+        block.movable &= not (storage.is_shared() or host.is_pinned(storage))
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
         return host.bytes_mapped_in(block, view) if block.parked or block.borrowed else 0
