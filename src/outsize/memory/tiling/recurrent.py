@@ -39,6 +39,7 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_workspace()
     reads = _tensor_arguments(call)
     grad_input, *weights, grad_hidden, grad_cell = tiler.expected_results
+    weights[2:] = [grad_input.new_empty(len(weights[0]))] * 2  # Without biases, torch 2.11 forecasts another shape.
     states = [tiler.empty_like(meta) for meta in (grad_input, grad_hidden, grad_cell)]
     totals = [passes.accumulator(tiler, meta.shape, meta.dtype) for meta in weights]
 

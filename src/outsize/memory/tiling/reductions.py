@@ -140,7 +140,9 @@ def variance(tiler: Tiler, call: Call) -> Any:
 
 def vector_norm(tiler: Tiler, call: Call) -> Tensor:
     source, dims, shape = _reduced(call)
-    result, order = tiler.results(), call["ord"]
+    # The meta kernel of torch 2.11 keeps a dimension of size 1 that is counted from the end.
+    left = shape if call["keepdim"] else [size for dim, size in enumerate(shape) if dim not in dims]
+    result, order = tiler.empty(left, tiler.expected_results.dtype), call["ord"]
     norms = passes.accumulator(tiler, shape, result.dtype)
 
     def reduce(piece: Tensor, dims: list[int], keepdim: bool) -> Tensor:

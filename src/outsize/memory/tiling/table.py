@@ -46,7 +46,7 @@ _RESAMPLING = """
 _UNTAGGED_POINTWISE = """
     copy fill zero masked_fill floor_divide polar complex _prelu_kernel _prelu_kernel_backward
     hardswish hardswish_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward elu_backward
-    softplus_backward mish_backward softshrink_backward native_dropout_backward
+    leaky_relu softplus_backward mish_backward softshrink_backward native_dropout_backward
 """.split()
 
 
