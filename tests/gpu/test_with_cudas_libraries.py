@@ -180,8 +180,9 @@ def test_hard_samples_are_mined_for_a_model_on_the_gpu():
 
 JOB = """
 import torch, outsize
+from torch import nn
 points = torch.randn(64, 4)
-job = outsize.Job(lambda: torch.nn.Linear(4, 2), (points, points[:, :2]), loss=torch.nn.MSELoss(), optimizer=torch.optim.Adam)
+job = outsize.Job(lambda: nn.Linear(4, 2), (points, points[:, :2]), loss=nn.MSELoss(), optimizer=torch.optim.Adam)
 """
 
 

@@ -16,7 +16,8 @@ from outsize.data.formats.tfrecord import TFRecord
 from outsize.data.packing.packed import MANIFEST, PROGRESS, Packed
 from outsize.data.picking import Picks
 from outsize.data.storage.names import Names
-from outsize.data.storage.store import Store, is_hidden, shown
+from outsize.data.storage.store import Store, is_hidden
+from outsize.files.urls import shown
 
 # Files with many samples in each. A folder is searched for them in this order.
 _CONTAINERS = {

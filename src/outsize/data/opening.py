@@ -19,7 +19,8 @@ from outsize.data.picking import Fields, Picker, Picks
 from outsize.data.records import Records
 from outsize.data.shaping import Shaping
 from outsize.data.storage.cache import Cache
-from outsize.data.storage.store import is_url, shown, store_of
+from outsize.data.storage.store import store_of
+from outsize.files.urls import is_url, shown
 from outsize.memory.sizes import parse_limit
 from outsize.memory.tiers import disk
 

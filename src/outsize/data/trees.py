@@ -32,6 +32,14 @@ def leaves(sample: Any) -> Iterator[Any]:
         yield sample
 
 
+def has_rows(leaf: Any) -> bool:
+    return hasattr(leaf, "__dlpack__") and leaf.ndim > 0  # A tensor or an array. Workers do not import torch.
+
+
+def rows_of(batch: Any) -> int:
+    return next((len(leaf) for leaf in leaves(batch) if has_rows(leaf)), 1)
+
+
 def copied(sample: Any) -> Any:
     """A copy that a transform may change."""
     return map_leaves(_copy, sample)

@@ -4,21 +4,14 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import leaves
+from outsize.data.trees import has_rows, rows_of
 
 
 def can_be_dealt(settings: Settings) -> bool:
     """Otherwise each process has to make the whole batch, and cut it."""
     return not settings.are_batches and settings.echo == 1 and settings.on_error == "raise"
-
-
-def rows_of(batch: Any) -> int:
-    return next((len(leaf) for leaf in leaves(batch) if _is_array(leaf)), 1)
 
 
 def portion_of(batch: Any, hand: Hand) -> Portion:
@@ -28,7 +21,7 @@ def portion_of(batch: Any, hand: Hand) -> Portion:
 
     def cut(value: Any) -> Any:
         is_texts = isinstance(value, list | tuple) and all(map(_is_single, value))
-        if (_is_array(value) or is_texts) and len(value) == rows:
+        if (has_rows(value) or is_texts) and len(value) == rows:
             return value[span if samples else slice(1)]
         if isinstance(value, Mapping):
             (own := copy.copy(value)).update({key: cut(each) for key, each in value.items()})  # type: ignore[attr-defined]
@@ -38,7 +31,7 @@ def portion_of(batch: Any, hand: Hand) -> Portion:
         if value is None or _is_single(value):
             return value
         found = (
-            f"an array of {len(value)}" if _is_array(value) or is_texts else f"an object of type {type(value).__name__}"
+            f"an array of {len(value)}" if has_rows(value) or is_texts else f"an object of type {type(value).__name__}"
         )
         raise ValueError(
             f"A batch of {rows} samples cannot be cut into parts, since it has {found}. "
@@ -50,7 +43,3 @@ def portion_of(batch: Any, hand: Hand) -> Portion:
 
 def _is_single(value: Any) -> bool:
     return isinstance(value, str | int | float) or getattr(value, "ndim", None) == 0
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0

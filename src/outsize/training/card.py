@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from outsize.data.records import Records
+from outsize.files.durable import whole_file
 from outsize.training.job import Job
-from outsize.weights.durable import whole_file
 from outsize.weights.errors import WeightsError
 
 FORMAT_VERSION, FILE, _LARGEST = 1, "run.json", 2**26

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from outsize.data.errors import check_count
+from outsize.files.durable import link_or_copy
 from outsize.nn.keras_models import is_keras
 from outsize.training import chart
 from outsize.training.card import Card
@@ -21,7 +22,6 @@ from outsize.training.journal import Journal
 from outsize.training.learner import Learner
 from outsize.weights import keras_files, run_folder
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints, open_checkpoint
-from outsize.weights.durable import link_or_copy
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.loading import load_some
 from outsize.weights.model_state import Weights

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from outsize.data.trees import rows_of
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of
-from outsize.training.validating import rows_of
 
 
 def batch_norms(model: nn.Module) -> list[Any]:

@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from outsize.data.loading.loader import Loader, settings_of
-from outsize.data.trees import leaves
+from outsize.data.trees import rows_of
 from outsize.training.learner import Learner
 from outsize.training.metrics import Tally, named_metrics
 
@@ -32,10 +32,6 @@ def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) ->
             tally.add(learner.evaluate(batch), rows_of(batch) if settings.are_batches else samples)
             del batch
         return learner.team.result_of(tally)
-
-
-def rows_of(batch: Any) -> int:
-    return next((len(leaf) for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.dim()), 1)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from outsize.files.durable import checked_json, json_with_checksum, sync_folder, whole_file
 from outsize.weights import safetensors_file, state_tree
-from outsize.weights.durable import checked_json, json_with_checksum, sync_folder, whole_file
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
 

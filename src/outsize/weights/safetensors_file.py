@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.weights.durable import whole_file
+from outsize.files.durable import whole_file
 from outsize.weights.errors import WeightsError
 
 FORMAT_VERSION = 1

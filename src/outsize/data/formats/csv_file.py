@@ -15,7 +15,8 @@ from outsize.data.formats.reader import parsing
 from outsize.data.formats.tables import Part
 from outsize.data.formats.text import LONGEST_LINE, lines_of, open_text
 from outsize.data.storage.scratch import Scratch
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF, _CHARACTERS_AT_ONCE, _MOST_COLUMNS = 50, 2**20, 10**5

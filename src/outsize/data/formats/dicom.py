@@ -13,7 +13,8 @@ from outsize.data.arrays import as_tensor
 from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.reader import check_size, parsing
 from outsize.data.formats.volume import Volume
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _READS_IN_FLIGHT = 8

@@ -11,7 +11,8 @@ from outsize.data.errors import DataError
 from outsize.data.formats import dicom, images, nifti, npy
 from outsize.data.formats.reader import Reader
 from outsize.data.storage.names import Names
-from outsize.data.storage.store import Store, is_url, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import is_url, shown
 
 SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
 # Between the files of a DICOM series, in the name of their sample.

@@ -16,7 +16,8 @@ from outsize.data.formats.files import SERIES_SEPARATOR, Files, below, first_fil
 from outsize.data.formats.reader import parsing
 from outsize.data.formats.text import open_text
 from outsize.data.storage.names import Names
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
 _INPUT_FOLDERS = ("images", "imagestr", "image", "imgs", "img", "scans", "volumes")

@@ -9,7 +9,8 @@ from outsize.data.formats.npy import Header
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.formats.rows import Column, RawColumn, Rows, chosen
 from outsize.data.storage.names import Names
-from outsize.data.storage.store import Store, Stored, shown
+from outsize.data.storage.store import Store, Stored
+from outsize.files.urls import shown
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 # Two or three groups are likelier to be splits of the data than samples.

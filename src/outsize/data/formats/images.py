@@ -15,7 +15,8 @@ from outsize.data.errors import DataError
 from outsize.data.formats import jpeg
 from outsize.data.formats.jpeg import Box
 from outsize.data.formats.reader import parsing
-from outsize.data.storage.store import shown, store_of
+from outsize.data.storage.store import store_of
+from outsize.files.urls import shown
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 # Pillow would also hand a PostScript file to Ghostscript, whatever its name.

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from outsize.data.arrays import Unread
 from outsize.data.errors import DataError
 from outsize.data.formats.reader import check_size, parsing
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
 
 HEADER_BYTES = 2**14

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 from outsize.data.errors import DataError, some
 from outsize.data.formats.reader import parsing
 from outsize.data.formats.tables import Part
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
 
 _BYTES_AT_ONCE, _CELLS_AT_ONCE = 4 * MIB, 2**17

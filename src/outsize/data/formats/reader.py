@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from outsize.data.errors import DataError
-from outsize.data.storage.store import shown
+from outsize.files.urls import shown
 from outsize.memory.errors import SpillError
 from outsize.memory.sizes import GIB, format_size
 

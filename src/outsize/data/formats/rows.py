@@ -12,7 +12,8 @@ from outsize.data.errors import DataError, some
 from outsize.data.formats.npy import HEADER_BYTES, Header, InFile, cut_short, parse_header
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored, shown
+from outsize.data.storage.store import Store, Stored
+from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
 
 _BYTES_AT_ONCE = 16 * MIB

@@ -21,7 +21,8 @@ from outsize.data.formats.text import classes_of
 from outsize.data.order import Indices
 from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 _MOST_CLASSES = 10**6
 _PLACE = np.dtype([("start", "i8"), ("size", "i8")])

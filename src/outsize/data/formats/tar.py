@@ -13,7 +13,8 @@ from outsize.data.errors import DataError
 from outsize.data.formats import images, nifti, npy
 from outsize.data.formats.reader import Reader, check_size, parsing, read_bounded
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored, is_hidden, shown
+from outsize.data.storage.store import Store, Stored, is_hidden
+from outsize.files.urls import shown
 
 
 class Tar(Reader):

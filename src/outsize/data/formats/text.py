@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import IO
 
 from outsize.data.errors import DataError
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 LONGEST_LINE = 2**24
 

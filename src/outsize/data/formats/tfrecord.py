@@ -13,7 +13,8 @@ import numpy as np
 from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored, shown
+from outsize.data.storage.store import Store, Stored
+from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
 
 # A record is its length, the length's checksum, its data, and the data's checksum.

@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import filelock
 import google_crc32c
@@ -20,7 +20,9 @@ from outsize.data.packing.fingerprint import fingerprint
 from outsize.data.packing.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.records import Records
 from outsize.data.sources import Source
-from outsize.data.storage.store import Store, is_hidden, is_url
+from outsize.data.storage.store import Store, is_hidden
+from outsize.files.durable import whole_file
+from outsize.files.urls import is_url
 from outsize.memory.sizes import MIB, parse_limit
 
 _BATCH_BYTES, _LARGEST_BATCH = 2 * MIB, 256
@@ -137,6 +139,8 @@ def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, 
         for each in folder.glob("shard-*"):
             if OWN_FILES.fullmatch(each.name):
                 each.unlink()
+        for each in folder.glob(".shard-*.partial"):
+            each.unlink()
     if not name or overwrite:
         return None
     manifest = read_manifest(Store(), str(name))
@@ -156,7 +160,7 @@ def _write(folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: 
     _save(manifest, folder)
     while batch := next(batches, None):
         (tar_name, index_name), index = shard_names(len(manifest["shards"])), []
-        with _durably(folder / tar_name) as file:
+        with whole_file(folder / tar_name) as file:
             while batch:
                 for members in batch:
                     data = in_tar(done, members)
@@ -166,7 +170,7 @@ def _write(folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: 
                 manifest["batches"] = loader.state_dict()["batch"]
                 batch = next(batches, None) if file.tell() < shard_bytes else None
             file.write(bytes(2 * tarfile.BLOCKSIZE))
-        with _durably(folder / index_name) as file:
+        with whole_file(folder / index_name) as file:
             np.save(file, np.array(index, "<i8"))
         manifest["shards"].append(len(index))
         _save(manifest | _bad_samples(loader, skipped, errors), folder)
@@ -180,14 +184,5 @@ def _bad_samples(loader: Loader, skipped: int, errors: list[str]) -> dict[str, A
 
 
 def _save(manifest: dict[str, Any], folder: Path) -> None:
-    with _durably(temporary := folder / f"{PROGRESS}.tmp") as file:
+    with whole_file(folder / PROGRESS) as file:
         file.write(json.dumps(manifest, indent=1).encode())
-    temporary.replace(folder / PROGRESS)
-
-
-@contextmanager
-def _durably(path: Path) -> Iterator[IO[bytes]]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())

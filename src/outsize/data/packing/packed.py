@@ -13,7 +13,8 @@ from outsize.data.formats.npy import decode_npy
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.packing.encoding import decode
 from outsize.data.padding import Padding
-from outsize.data.storage.store import Store, shown
+from outsize.data.storage.store import Store
+from outsize.files.urls import shown
 
 VERSION = 1
 # The manifest has the second name until the last shard is written.

@@ -5,7 +5,6 @@
 import glob
 import io
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, TypeVar
@@ -13,24 +12,13 @@ from typing import IO, Any, NamedTuple, TypeVar
 from outsize.data.errors import DataError
 from outsize.data.storage.cache import Cache
 from outsize.data.storage.scratch import read_at
+from outsize.files.urls import file_system, is_url, shown
 from outsize.memory.sizes import MIB
 
 T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 _DEEPEST_FOLDER = 32
-_EXTRAS = {"http": "http", "https": "http", "s3": "s3", "s3a": "s3"}
 _JUNK = ("__MACOSX", "__pycache__", "@eaDir", "Thumbs.db", "desktop.ini")
-
-
-def is_url(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
-
-
-def shown(name: str) -> str:
-    """For a message: without a URL's password or signature, and with no character that steers a terminal."""
-    if is_url(name):
-        name = re.sub(r"(?<=://)[^/@]*@|\?.*", "", name)
-    return name if name.isprintable() else ascii(name)
 
 
 def is_hidden(name: str) -> bool:
@@ -127,17 +115,8 @@ class RemoteStore(Store):
     is_remote = True
 
     def __init__(self, url: str, options: Mapping[str, Any], retries: int) -> None:
-        import fsspec
-
         super().__init__(retries)
-        try:
-            self._system, self.path = fsspec.url_to_fs(url, **options)
-        except ValueError as error:
-            raise DataError(f"{shown(url)} is not a URL that fsspec knows: {error}.") from None
-        except ImportError as error:
-            if extra := _EXTRAS.get(url.partition("://")[0]):
-                raise ImportError(f'Reading {shown(url)} needs: pip install "outsize[{extra}]"') from error
-            raise
+        self._system, self.path = file_system(url, options, DataError)
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(_RemoteFile(self, name), MIB)

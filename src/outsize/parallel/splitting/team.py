@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from outsize.data.loading.dealing import Hand
+from outsize.data.trees import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel import counting
-from outsize.parallel.portions import portion_of, rows_of
+from outsize.parallel.portions import portion_of
 from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.relay import whereabouts
 from outsize.parallel.splitting.split_model import SplitModel
-from outsize.parallel.splitting.units import BranchCalls, Branches, Layers
+from outsize.parallel.splitting.units import BranchCalls, Branches, WeightUses
 from outsize.parallel.talking.group import Group
 from outsize.parallel.together import Together
 from outsize.training.learner import Learner, Stepped
@@ -34,7 +35,7 @@ class Split(Together):
 
     def begin(self, learner: Learner) -> None:
         super().begin(learner)
-        units = BranchCalls(self._branches, learner.model) if self._branches else Layers()
+        units = BranchCalls(self._branches, learner.model) if self._branches else WeightUses()
         is_concurrent = bool(self._branches) or self._micro_batches > 1
         self._model = SplitModel(self.group, self.holdings, units, is_concurrent=is_concurrent)
         moments = 1 if "SGD" in type(getattr(learner.optimizer, "inner", learner.optimizer)).__name__ else 2

@@ -31,7 +31,7 @@ class Units(Protocol):
         """For one that the measured pass did not have."""
 
 
-class Layers:
+class WeightUses:
     """A unit begins with each use of a weight."""
 
     what = "operations with weights"

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+from outsize.files.durable import link_or_copy
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.loading import version_of, weights_in
@@ -15,7 +16,6 @@ from outsize.serving.predictor import module_of
 from outsize.training.non_finite import spoiled_weights
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
-from outsize.weights.durable import link_or_copy
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.exchange import Exchange
 from outsize.weights.exchange.versions import Version

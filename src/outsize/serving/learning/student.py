@@ -12,6 +12,7 @@ from torch import Tensor
 
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
+from outsize.data.trees import rows_of
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.preprocessing import Preprocessing
@@ -19,7 +20,7 @@ from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
 from outsize.training.losses import outcome_of
-from outsize.training.validating import evaluating, rows_of
+from outsize.training.validating import evaluating
 
 _MOST_SCORED = 5000
 

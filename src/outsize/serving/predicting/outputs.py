@@ -16,9 +16,9 @@ from torch import Tensor
 from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.files import Files, without_suffix
 from outsize.data.records import Records
+from outsize.files.durable import whole_file
 from outsize.serving import trees
 from outsize.serving.predicting import grids
-from outsize.weights.durable import whole_file
 
 NAME = "{name}"
 _GRIDS, _TABLES = (".nii", ".nii.gz", ".png"), (".csv", ".parquet")

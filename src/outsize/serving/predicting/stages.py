@@ -17,7 +17,7 @@ from outsize.parallel.holdings import Holdings
 from outsize.parallel.member import Means, Member, launched
 from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.split_model import SplitModel
-from outsize.parallel.splitting.units import Layers
+from outsize.parallel.splitting.units import WeightUses
 from outsize.parallel.spread import Spread
 from outsize.parallel.talking.seat import Seat
 from outsize.parallel.together import make_equal, weights_and_buffers
@@ -77,7 +77,7 @@ def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, sta
     group, gpu, batches = member.group, place_on_gpu(model, member.gpu, member.scope.device), rows.split(size)
     if gpu:
         group.use_gpu(gpu)
-    split = SplitModel(group, holdings := Holdings(group), Layers(), is_concurrent=len(batches) > 1)
+    split = SplitModel(group, holdings := Holdings(group), WeightUses(), is_concurrent=len(batches) > 1)
     with evaluating(model), torch.no_grad():
         if stays:
             make_equal(group, weights_and_buffers(model))

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from torch import Tensor
 
+from outsize.files.durable import whole_file
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.averaging import mean
 from outsize.weights.averaging.inputs import Input, datasets_of, is_of_keras, open_input
-from outsize.weights.durable import whole_file
 from outsize.weights.errors import WeightsError
 from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.model_state import KERAS_NAMES

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from outsize.files.durable import link_or_copy, sync_folder
 from outsize.weights import optimizer_state, safetensors_file
 from outsize.weights.checkpoints import FILES, WEIGHTS, open_checkpoint, write_checkpoint
-from outsize.weights.durable import link_or_copy, sync_folder
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.catalog import Catalog
 from outsize.weights.exchange.place import place_at

@@ -1,14 +1,14 @@
 """Where an exchange lies. It has to write, list, read and delete files, with no rename, lock or conditional write."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from outsize.weights.durable import sync_folder, whole_file
+from outsize.files.durable import sync_folder, whole_file
+from outsize.files.urls import file_system, is_url, shown
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange import owners
 
@@ -84,17 +84,8 @@ class Bucket:
     """The same on any store of fsspec. Files pass through the local disk, a block at a time."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        import fsspec
-
-        self._shown = re.sub(r"(?<=://)[^/@]*@|\?.*", "", url)
-        try:
-            self._system, root = fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
-        except ValueError as error:
-            raise ValueError(f"{self} is not a URL that fsspec knows: {error}.") from None
-        except ImportError as error:
-            if url.startswith(("s3://", "s3a://")):
-                raise ImportError(f'The exchange {self} needs: pip install "outsize[s3]"') from error
-            raise
+        self._shown = shown(url)
+        self._system, root = file_system(url, {"use_listings_cache": False, **options})
         self._root = root.rstrip("/")
         self._has_folders = not hasattr(self._system, "split_path")  # On an object store, that would make a bucket.
 
@@ -196,7 +187,7 @@ def place_at(url: str | os.PathLike[str], options: Mapping[str, Any]) -> Place:
         raise TypeError(f"An exchange is at a path or a URL, not an object of type {type(url).__name__}.")
     if not (name := os.fspath(url)) or not name.isprintable():
         raise ValueError(f"{name!r:.80} is not a path or a URL.")
-    if "://" in name and not name.startswith("file://"):
+    if is_url(name):
         return Bucket(name, options)
     return Folder(Path(name.removeprefix("file://")).expanduser().absolute())
 

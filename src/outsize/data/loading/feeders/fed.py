@@ -16,8 +16,8 @@ from outsize.data.loading.feeders.line import Failed, Line, Lost, Refused
 from outsize.data.loading.recipe import Made
 from outsize.data.loading.tickets import Indexed
 from outsize.data.order import Order
-from outsize.data.storage.store import shown
 from outsize.data.trees import size_of
+from outsize.files.urls import shown
 from outsize.memory import room
 from outsize.memory.tenants import Tenant, tenants
 

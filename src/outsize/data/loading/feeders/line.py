@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from outsize.data.loading.dealing import Hand
 from outsize.data.loading.feeders import bodies, contract
 from outsize.data.loading.recipe import Made
-from outsize.data.storage.store import shown
+from outsize.files.urls import shown
 
 _SECONDS_TO_CONNECT, _LARGEST_BATCH, _LARGEST_ERROR = 5, 2**34, 2**16
 
