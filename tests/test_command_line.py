@@ -8,9 +8,11 @@ from contextlib import suppress
 
 import pytest
 import safetensors.torch
+import typer
 from typer.testing import CliRunner
 
 from outsize.cli.app import app
+from outsize.cli.options import as_wrong_call
 
 JOB = """
 import torch, outsize
@@ -90,6 +92,14 @@ def test_errors(call, arguments, code, message, has_traceback):
     done = call(f"train {arguments}")
     assert (done.returncode, "Traceback" in done.stderr) == (code, has_traceback)
     assert message in done.stderr
+
+
+def test_an_error_names_only_what_the_command_line_has(tmp_path):
+    with pytest.raises(typer.BadParameter, match="`path` or --spill-dir"), as_wrong_call():
+        raise ValueError("`path` or `spill_dir`")
+    (table := tmp_path / "table.csv").write_text("a,b\n1,2\n3\n")
+    done = CliRunner().invoke(app, ["pack", str(table), str(tmp_path / "pack")])
+    assert (done.exit_code, "call it in a Python file" in done.output) == (1, True)
 
 
 def test_no_commands_summary_is_cut_off(call):

@@ -62,7 +62,7 @@ def test_a_column_that_changes_late_has_one_type(tmp_path):
         ("a;b\n1,234;1\n", {}, "line 2, has '1,234'.*decimal="),
         ("1,2\n3,4\n", {}, "header=False"),
         ("a,a\n1,2\n", {}, "two columns named 'a'"),
-        ("a,b\n1,2\n3\n", {}, "line 3, has 1 cells"),
+        ("a,b\n1,2\n3\n", {}, "line 3, has 1 cell,"),
         ("Sales\na;b\n1;2\n", {}, "skip_rows"),
         ('a,b\n1,"2\n3,4\n', {}, "quotes"),
         (b"a,b\ncaf\xe9,1\n", {}, "`encoding`"),

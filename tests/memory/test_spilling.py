@@ -24,6 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outsize
+from outsize.memory import private
 from outsize.memory.engine import engine
 from outsize.memory.policy import Link
 from outsize.memory.runs import PAGE
@@ -280,3 +281,12 @@ def test_weights_at_an_odd_address_as_in_older_safetensors_files(offset):
         doubled = spill(weights).mul_(2) + 0
     assert torch.equal(doubled, values * 2)
     assert torch.equal(weights, doubled)
+
+
+def test_storages_swap_their_memory_without_torchs_help():
+    """This is how torch 2.11 spills on a GPU, and CI has a newer one."""
+    array = np.full(3, 7, np.uint8)
+    own, borrowed = torch.ones(5, dtype=torch.uint8).untyped_storage(), torch.from_numpy(array).untyped_storage()
+    private.swap_fields(own, borrowed)
+    assert (own.tolist(), own.resizable(), own.data_ptr()) == ([7] * 3, False, array.ctypes.data)
+    assert borrowed.resize_(9).tolist()[:5] == [1] * 5

@@ -71,9 +71,19 @@ def as_wrong_call() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise typer.BadParameter(
-            re.sub(r"`(\w+)`", lambda name: "--" + name[1].replace("_", "-"), str(error))
-        ) from None
+        raise typer.BadParameter(re.sub(r"`(\w+)`", _as_flag, str(error))) from None
+
+
+def _as_flag(argument: re.Match[str]) -> str:
+    """An argument of the library keeps its name where no command has a flag for it."""
+    from outsize.cli.app import app
+
+    flag, group = "--" + argument[1].replace("_", "-"), typer.main.get_group(app)
+    return (
+        flag
+        if any(flag in each.opts for command in group.commands.values() for each in command.params)
+        else argument[0]
+    )
 
 
 JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")]

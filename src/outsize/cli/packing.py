@@ -20,11 +20,7 @@ def pack_source(
     """A job's data is packed without its transform, which may be random and still runs in each epoch."""
     if source.endswith(".py") and not Path(source).is_file():
         raise typer.BadParameter(f"{source} does not exist.", param_hint="SOURCE")
-    samples = (
-        load_job(Path(source)).loading[0].samples
-        if source.endswith(".py")
-        else samples_of(data.open(source, size=size))
-    )
+    samples = load_job(Path(source)).loading[0].samples if source.endswith(".py") else samples_of(_opened(source, size))
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_interactive) as bar:
@@ -46,3 +42,14 @@ def pack_source(
         "bytes": nbytes,
     }
     return {"folder": str(folder)} | counts
+
+
+def _opened(path: str, size: int | None) -> Any:
+    try:
+        return data.open(path, size=size)
+    except data.DataError as error:
+        if "`" in str(error):
+            error.add_note(
+                "To give options to `data.open`, call it in a Python file that defines `job`, and pack that."
+            )
+        raise

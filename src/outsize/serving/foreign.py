@@ -37,8 +37,8 @@ class OnnxModel:
         try:
             self._session = runtime.InferenceSession(source, options, providers)
         except Exception as error:  # It has many kinds of its own.
-            name = source if isinstance(source, Path) else "The model"
-            raise WeightsError(f"{name} cannot be run by ONNX Runtime: {error!s:.300}. Export it again.") from None
+            name, cause = source if isinstance(source, Path) else "The model", str(error).rstrip(". \n")
+            raise WeightsError(f"{name} cannot be run by ONNX Runtime: {cause:.300}. Export it again.") from None
         self.source, inputs = source, self._session.get_inputs()
         self.shapes = {each.name: [size if isinstance(size, int) else None for size in each.shape] for each in inputs}
         self.dtypes = {each.name: _ONNX_TYPES.get(each.type[7:-1], each.type[7:-1]) for each in inputs}

@@ -92,8 +92,9 @@ class CsvFiles:
                         continue
                 if len(row) < len(columns) or any(row[len(columns) :]):
                     raise DataError(
-                        f"{shown(name)}, line {skipped + reader.line_num}, has {len(row)} cells, and the first has "
-                        f"{len(columns)}: {self._delimiter.join(row)!r:.100}. Correct it, or give `delimiter`, or "
+                        f"{shown(name)}, line {skipped + reader.line_num}, has {len(row)} "
+                        f"cell{'s' * (len(row) != 1)}, and the first has {len(columns)}: "
+                        f"{self._delimiter.join(row)!r:.100}. Correct it, or give `delimiter`, or "
                         "`skip_rows` if lines come before the header."
                     )
                 yield skipped + reader.line_num, row[: len(columns)]
