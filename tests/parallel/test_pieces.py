@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 import models
+import pyarrow
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import outsize
 from outsize.data.loading.dealing import Hand
 from outsize.data.loading.loader import loader_with, settings_of
+from outsize.data.trees import rows_of
 from outsize.parallel import counting
 from outsize.parallel.portions import portion_of
 from outsize.parallel.replicas.keras_fit import _whole_or_not_at_all
@@ -130,3 +132,7 @@ def test_predict_is_the_models_output_in_evaluation_mode(batch_size):
     found = outsize.predict(model, inputs.numpy(), batch_size=batch_size)
     assert model.training
     torch.testing.assert_close(found, model.eval()(inputs).detach())
+
+
+def test_rows_are_counted_past_what_is_no_tensor():
+    assert rows_of({"ids": pyarrow.array([1, 2]), "scale": torch.tensor(2.0), "input": torch.ones(3, 4)}) == 3

@@ -33,7 +33,8 @@ def leaves(sample: Any) -> Iterator[Any]:
 
 
 def has_rows(leaf: Any) -> bool:
-    return hasattr(leaf, "__dlpack__") and leaf.ndim > 0  # A tensor or an array. Workers do not import torch.
+    """Whether it is a tensor or an array with a first dimension. Workers do not import torch to tell."""
+    return hasattr(leaf, "__dlpack__") and getattr(leaf, "ndim", 0) > 0
 
 
 def rows_of(batch: Any) -> int:
