@@ -9,7 +9,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn import kernel_approximation
 from sklearn.datasets import make_blobs, make_circles
@@ -110,6 +110,7 @@ def test_clustered_landmarks_approximate_the_kernel_better(way, count):
 
 
 @given(st.sampled_from(KERNELS), st.integers(0, 99), st.sampled_from([0.1, 1, 10]))
+@example(KERNELS[0], 45, 1)  # The multipliers can circle here.
 def test_with_all_rows_as_landmarks_it_is_kernel_ridge_and_svr(options, seed, strength):
     (points, target), unseen = table(120, seed=seed), table(30, seed=100)[0]
     weights, targets = np.random.default_rng(seed).uniform(0.1, 2, 120), np.column_stack([target, -2 * target[::-1]])

@@ -107,7 +107,8 @@ def epsilon_insensitive(
 
     is_penalised, patience = features.is_penalised, _Patience(_PATIENCE_FOR_SVR, features)
     weights, errors, multipliers = torch.zeros_like(is_penalised), target.clone(), torch.zeros_like(target)
-    width = widest = float(target.abs().mean() + target.std(correction=0)) or 1.0
+    width = float(target.abs().mean() + target.std(correction=0)) or 1.0
+    narrowest = _NARROWEST * width
     for iteration in range(1, most_iterations + 1):
         pulls = costs * (slopes := slopes_at(errors))
         descent = features.transposed_times(lambda span, _, pulls=pulls: pulls[span], 1) - is_penalised * weights  # type: ignore[misc]
@@ -131,8 +132,9 @@ def epsilon_insensitive(
             return Solution(weights, iteration, True)
         if patience.is_over(gap + decrement):
             return Solution(weights, iteration, False)
-        if decrement <= 2 * gap:
-            multipliers, width = slopes, max(_NARROWING * width, _NARROWEST * widest)
+        # Once the width stays, multipliers from a rough solution would go round in a circle.
+        if decrement <= (2 if width > narrowest else 0.1) * gap:
+            multipliers, width = slopes, max(_NARROWING * width, narrowest)
     return Solution(weights, most_iterations, False)
 
 
