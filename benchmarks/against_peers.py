@@ -76,7 +76,7 @@ def main() -> None:
             cells = [""] * 4
             if run:
                 ratio = run.seconds / rows[0][2].seconds
-                cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.2f}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
+                cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.3g}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
             print(f"| {' | '.join([name, who, remark, *cells])} |", flush=True)
         draw(results, options.plot)
 
