@@ -95,6 +95,9 @@ def train(
     run_dir: Annotated[
         Path | None, typer.Option(help="Where to save, and to resume from. By default, runs/ and the file's name.")
     ] = None,
+    allow_changes: Annotated[
+        bool, typer.Option("--allow-changes", help="Go on from the run's checkpoint although the job has changed.")
+    ] = False,
     save_every: Annotated[str, typer.Option(metavar="N|TIME", help="Steps, or a time such as 10min.")] = "auto",
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also log for TensorBoard.")] = False,
     publish_to: Annotated[
@@ -163,6 +166,7 @@ def train(
                 max_time=max_time,
                 patience=patience,
                 run_dir=run_dir or Path("runs") / file.stem,
+                allow_changes=allow_changes,
                 device=device,
                 validate_every=validate_every,
                 minimize=minimize,

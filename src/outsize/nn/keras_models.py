@@ -1,7 +1,11 @@
 """Recognising Keras's objects without importing it, and their variables by names that are the same everywhere."""
 
+import random
 import re
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -31,3 +35,26 @@ def seeds_of(model: Any) -> list[Tensor]:
     """The states of its random layers, which are not among its weights."""
     weights = set(map(id, model.weights))
     return [each.value for each in model.variables if id(each) not in weights and "seed_generator" in each.path]
+
+
+def global_seed() -> Tensor:
+    """The state behind a `keras.random` call that has no seed. Keras makes it on first use, from Python's `random`."""
+    before = random.getstate()
+    try:
+        return sys.modules["keras.src.random.seed_generator"].global_seed_generator().state.value
+    finally:
+        random.setstate(before)
+
+
+@contextmanager
+def new_global_seed() -> Iterator[None]:
+    """In the block, Keras makes its `global_seed` anew. The caller's own is back afterwards."""
+    if (state := sys.modules.get("keras.src.backend.common.global_state")) is None:
+        yield
+        return
+    before = state.get_global_attribute(name := "global_seed_generator")
+    state.set_global_attribute(name, None)
+    try:
+        yield
+    finally:
+        state.set_global_attribute(name, before)

@@ -55,6 +55,7 @@ def fit(
     max_time: Duration | None = None,
     patience: int | None = None,
     run_dir: str | os.PathLike[str] | None = None,
+    allow_changes: bool = False,
     device: str | torch.device | None = None,
     validate_every: int | None = None,
     minimize: str | None = None,
@@ -106,6 +107,7 @@ def fit(
         max_time=max_time,
         patience=patience,
         folder=None if run_dir is None else Path(run_dir).expanduser().absolute(),
+        allow_changes=allow_changes,
         validate_every=validate_every,
         minimize=minimize,
         maximize=maximize,
@@ -130,7 +132,7 @@ def fit(
     sent = dataclasses.replace(job, validation=0.5) if frames[1:] else job  # The worker puts its rows in that place.
     assignment = worker.Assignment(
         job=sent,
-        course=many.restartable(course),
+        course=many.handing_on(many.restartable(course)),
         spread=spread,
         means=means,
         wants_cpu=str(device) == "cpu",
@@ -147,7 +149,7 @@ def fit(
             file.writelines(piece.as_buffer() for piece in weights)
         if picks:
             job = _with_one_row(job, dataframe, picks, options, folder)
-        return many.with_model(run, job, run.weights_path or folder / WEIGHTS, budget(device="cpu"), None)
+        return many.with_model(run, job, folder / WEIGHTS, budget(device="cpu"), None, run.weights_path)
 
 
 def _workers(session: Any, asked: int | None, job: Job | None) -> int:

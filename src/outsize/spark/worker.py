@@ -53,7 +53,7 @@ class Assignment:
 
 
 def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
-    """The first task gives the `Run`, and then the weights in pieces unless the run folder has them."""
+    """The first task gives the `Run`, and then in pieces what the run folder does not have of the model."""
     context = BarrierTaskContext.get()
     try:
         for piece in _train(shipping.unpacked(parts), batches, context):
@@ -85,10 +85,7 @@ def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iter
             run.notes.append(f"The targets 0, 1 and so on are the classes {some(classes, _MOST_CLASSES)}.")
         if seat.rank:
             return
-        if run.weights_path:
-            yield pickle.dumps(dataclasses.replace(run, model=None))  # type: ignore[arg-type]
-            return
-        yield pickle.dumps(many.without_model(run, folder / WEIGHTS, member.scope))
+        yield pickle.dumps(many.without_model(run, folder / WEIGHTS, member.scope, has_weights=not run.weights_path))
         with (folder / WEIGHTS).open("rb") as file:
             yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 

@@ -35,27 +35,34 @@ class Gatherer:
         return Weights(own, weights.metadata)
 
     def weights(self, own: Weights) -> Weights:
-        return Weights(self._tensors("weights", own.tensors), own.metadata)
+        return Weights(self._tensors("weights", own.tensors), own.metadata) if self._team.is_split else own
 
     def state(self, name: str, state: Any) -> Any:
         if not self._team.is_split:
             return state
         encoder = state_tree.Encoder()
         tree = state_tree.merged(self._team.gather(encoder.encode(state, f"/{name}")))
-        return state_tree.Encoded(tree, self._tensors(name, encoder.tensors), encoder.left_out)
+        return state_tree.Encoded(tree, self._tensors(name, encoder.tensors))
+
+    def of_each(self, name: str, state: Any) -> Any:
+        """A list with each process's."""
+        if self._team.size == 1:
+            return [state]
+        encoder = state_tree.Encoder()
+        trees = self._team.gather(encoder.encode(state, f"/{name}/{self._team.rank}"))
+        has_tensors = any(self._team.gather(bool(encoder.tensors))[1:])
+        return state_tree.Encoded(trees, self._tensors(name, encoder.tensors) if has_tensors else encoder.tensors)
 
     @contextmanager
     def tidily(self) -> Iterator[None]:
         try:
             yield
         finally:
-            if self._team.is_split and not self._team.rank:
+            if self._team.size > 1 and not self._team.rank:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def _tensors(self, name: str, own: Mapping[str, Tensor]) -> dict[str, Any]:
         team, failure, found = self._team, None, dict[str, Any](own)
-        if not team.is_split:
-            return found
         paths = [self._folder / f"{name}-{rank}.safetensors" for rank in range(team.size)]
         team.gather(None)  # The first process has tidied up.
         try:

@@ -76,6 +76,11 @@ class History:
             self.best_step = self.step
         return is_best
 
+    def forget_best(self) -> None:
+        """The job has changed, so the validations so far cannot be compared with those to come."""
+        self.best_step, self.best_regular_score, self.validations_since_best = None, math.inf, 0
+        self.validations.pop(self.step, None)
+
     def note_memory(self, held_bytes: int, peak_bytes: int) -> None:
         """Ever fewer are kept as the run grows."""
         if len(self.memory) >= _MOST_READINGS:

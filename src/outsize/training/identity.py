@@ -1,7 +1,10 @@
-"""What makes two jobs the same, so that one may go on from the other's checkpoint."""
+"""The settings and the parameters by which two jobs are the same, so that one may go on from the other's checkpoint."""
 
+import json
 import re
+import zlib
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -16,41 +19,63 @@ from outsize.training.learner import Learner
 _KERNEL_OPTIONS = ("params", "foreach", "fused", "capturable", "differentiable", "name")
 _LOADER_NAMES = {"samples": "the number of samples", "by_length": "grouping by length"}
 _MOST_LISTED = 10
+OPTIMIZER, SCHEDULER, TRAINED = "the optimizer", "the scheduler", "the tensors that it trains"
 
 
 def identity_of(learner: Learner, batches: Loader, watched: Watched) -> dict[str, Any]:
     """Taken before the first step, while the optimizer has its first settings."""
-    model, optimizer = learner.model, learner.optimizer
+    job, model, optimizer = learner.job, learner.model, learner.optimizer
     parameters = weights_of(model) if is_keras(model) else dict(model.named_parameters())
+    places = {id(each): at for at, each in enumerate(parameters.values())}
+    trained = [[places.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
     if isinstance(optimizer, KerasOptimizer):
         optimizer, groups = optimizer.inner, [optimizer.inner.get_config()]
     else:
         groups = optimizer.param_groups
     order = {key: value for key, value in batches.state_dict().items() if key not in ("version", "epoch", "batch")}
+    loading, held_out = job.loading
     facts = {
-        "the optimizer": type(optimizer).__name__,
-        "the tensors that it trains": [len(group["params"]) for group in learner.optimizer.param_groups],
-        "the scheduler": learner.scheduler and type(learner.scheduler).__name__,
+        OPTIMIZER: type(optimizer).__name__,
+        TRAINED: list(map(len, trained)),
+        f"{TRAINED}, as a checksum,": f"{zlib.crc32(repr(trained).encode()):08x}",
+        SCHEDULER: learner.scheduler and type(learner.scheduler).__name__,
         "the best validation": f"the {'highest' if watched.is_maximized else 'lowest'} {watched.name}",
         **{_LOADER_NAMES.get(key, key): value for key, value in order.items()},
+        "drop_last": bool(loading.drop_last),
+        "clip_norm": job.clip_norm and float(job.clip_norm),
+        "precision": job.precision,
+        "the validation data": held_out and ("a stream" if held_out.samples.stream else _count(held_out)),
     }
-    facts["seed"] = " and ".join(dict.fromkeys(map(str, [learner.job.seed, order["seed"]])))
+    facts["seed"] = " and ".join(dict.fromkeys(map(str, [job.seed, order["seed"]])))
     for number, group in enumerate(groups):
         for name, value in group.items():
-            if name not in _KERNEL_OPTIONS and isinstance(value, int | float | str | tuple):
-                facts[f"the optimizer's {name}" + f" in group {number}" * (len(groups) > 1)] = repr(value)
-    for name, value in (learner.scheduler.state_dict() if learner.scheduler else {}).items():
-        if not name.startswith("_") and isinstance(value, int | float | str | Counter):
-            facts[f"the scheduler's {name}"] = repr(value)
+            if name not in _KERNEL_OPTIONS and (
+                text := _as_text(value, is_of_keras=is_keras(optimizer, "BaseOptimizer"))
+            ):
+                facts[setting_name(name, number, len(groups))] = text
+    facts |= _settings_of(learner.scheduler.state_dict() if learner.scheduler else {}, f"{SCHEDULER}'s ")
     shapes = {name: None if nn.parameter.is_lazy(each) else list(each.shape) for name, each in parameters.items()}
     return {"facts": facts, "parameters": {re.sub(r"\b_orig_mod\.", "", name): each for name, each in shapes.items()}}
 
 
-def differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
-    """A setting that only one has is a newer library's."""
+def setting_name(name: str, group: int, groups: int) -> str:
+    """Among the facts, for a setting of the optimizer."""
+    return f"{OPTIMIZER}'s {name}" + f" in group {group}" * (groups > 1)
+
+
+def is_of_the_optimizer(fact: str) -> bool:
+    return fact.startswith((OPTIMIZER, SCHEDULER, TRAINED))
+
+
+def differing_facts(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
+    """In words, by their names. A setting that only one has is a newer library's."""
     was, now = saved["facts"], own["facts"]
-    found = [f"{name} was {was[name]} and is {now[name]}" for name in now if was.get(name, now[name]) != now[name]]
-    was, now = saved["parameters"], own["parameters"]
+    names = [name for name in now if was.get(name, now[name]) != now[name]]
+    return {name: f"{name} was {was[name]!s:.200} and is {now[name]!s:.200}" for name in names}
+
+
+def differing_parameters(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
+    was, now, found = saved["parameters"], own["parameters"], []
     for name in was | now:
         if name not in was or name not in now:
             found.append(f"the parameter {name!r:.120} is {'new' if name in now else 'gone'}")
@@ -58,4 +83,33 @@ def differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
             found.append(f"the parameter {name!r:.120} was {was[name]} and is {now[name]}")
     if list(was) != list(now) and was.keys() == now.keys():
         found.append("the parameters are in another order")
-    return found[:_MOST_LISTED] + [f"and {len(found) - _MOST_LISTED:,} more"] * (len(found) > _MOST_LISTED)
+    return found
+
+
+def listed(lines: list[str]) -> list[str]:
+    """The first few, and how many more there are."""
+    return lines[:_MOST_LISTED] + [f"and {len(lines) - _MOST_LISTED:,} more"] * (len(lines) > _MOST_LISTED)
+
+
+def _count(settings: Any) -> str:
+    return f"{settings.order().samples:,} samples" + " that are held out" * bool(settings.share)
+
+
+def _as_text(value: Any, *, is_of_keras: bool) -> str | None:
+    """Keras gives a schedule, and the optimizer inside one that scales the loss, as a dict."""
+    if isinstance(value, dict) and is_of_keras:
+        config = {name: each for name, each in value.get("config", {}).items() if name != "name"}
+        return json.dumps(config, sort_keys=True, default=lambda each: type(each).__name__)
+    if isinstance(value, tuple | int | float | str):
+        return repr(value)
+    return "None" if value is None and is_of_keras else None
+
+
+def _settings_of(state: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    """Of a scheduler, and of those that it chains."""
+    for name, value in state.items():
+        if name == "_schedulers":
+            for at, inner in enumerate(value):
+                yield from _settings_of(inner, f"{prefix}part {at + 1}: ")
+        elif name == "_milestones" or (not name.startswith("_") and isinstance(value, int | float | str | Counter)):
+            yield prefix + name.lstrip("_"), repr(value)

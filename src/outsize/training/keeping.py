@@ -5,25 +5,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from outsize.data.errors import check_count
+from outsize.data.loading.loader import Loader
 from outsize.files.durable import link_or_copy
 from outsize.nn.keras_models import is_keras
 from outsize.training import chart
+from outsize.training.attributes import saving
+from outsize.training.attributes.tracking import Attributes, Change
 from outsize.training.card import Card
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.gathering import NOT_SHARED, Gatherer
-from outsize.training.history import History
-from outsize.training.identity import differences
+from outsize.training.history import History, Watched
 from outsize.training.journal import Journal
 from outsize.training.learner import Learner
+from outsize.training.resuming import Resumption
 from outsize.weights import keras_files, run_folder
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints, open_checkpoint
 from outsize.weights.errors import RunFolderError, WeightsError
-from outsize.weights.loading import load_some
 from outsize.weights.model_state import Weights
 
 # By default, saves are this far apart, or further if that keeps them under a hundredth of the time.
@@ -74,6 +75,9 @@ class Keeper:
     def note_validation(self, history: History, *, is_best: bool) -> None:
         pass
 
+    def note_last_validation(self) -> None:
+        """It comes next, and an unbroken run would not have it."""
+
     def is_due(self, history: History) -> bool:
         return False
 
@@ -98,43 +102,66 @@ class FolderKeeper(Keeper):
         self,
         run_dir: Path,
         learner: Learner,
-        identity: dict[str, Any],
+        attributes: Attributes,
         cadence: Cadence,
         journal: Journal,
         say: Callable[[str], None],
     ) -> None:
         super().__init__(say)
-        self._run_dir, self._learner, self._identity = run_dir, learner, identity
+        self._run_dir, self._learner, self._attributes = run_dir, learner, attributes
         self._cadence, self._journal, self._checkpoints = cadence, journal, Checkpoints(run_dir)
         self._team, self._gatherer = learner.team, Gatherer(learner.team, run_dir)
         # It waits for the next checkpoint, since short epochs may each bring a better one.
         self._unsaved_best: Weights | None = None
         self._newest: Path | None = None
         self._saved_at = _moment(History())
+        self._is_first_step = True
+        self._as_before_the_last_validation: Callable[[list[Change]], list[Change]] = list
 
-    def resume(self) -> History:
-        history, log_bytes = History(), 0
-        self._gatherer.check_folder()
+    def admit(self, batches: Loader, watched: Watched, *, allow_changes: bool) -> None:
+        """Refuse a job that is not the folder's. This comes before the team deals the model out."""
+        checkpoint = None
         if path := self._team.by_leader(self._newest_sound):
             if not (folder := self._run_dir / path).exists():
                 raise RunFolderError(f"Rank {self._team.rank} does not see {folder}. {NOT_SHARED}")
-            checkpoint, learner = open_checkpoint(folder, is_verified=True), self._learner
-            if found := differences(checkpoint.read("job"), self._identity):
-                advice = "Give another `run_dir` (`--run-dir`). `load_weights` starts a new run from these weights."
-                raise RunFolderError("\n  ".join([f"{self._run_dir} holds another job's run:", *found]) + f"\n{advice}")
-            load_some(learner.model, checkpoint.weights_path, self._team.holds)
-            learner.load_state_dict(checkpoint.read("learner", learner.state_dict(), without=learner.state_of_others()))
-            history, log_bytes = History.from_state(checkpoint.read("history")), checkpoint.read("log_bytes")
-            self._newest, self._saved_at = folder, _moment(history)
-            self.say(f"Going on after step {history.step:,}, from {folder}.")
+            checkpoint = open_checkpoint(folder, is_verified=True)
+        changes = saving.changes_in(checkpoint, self._team) if checkpoint else []
+        self._resumption = found = Resumption(self._learner, batches, watched, checkpoint, changes)
+        if found.differences and (found.has_other_parameters or not allow_changes):
+            advice = "Give another `run_dir` (`--run-dir`). " + (
+                "`load_weights` starts a new run from these weights."
+                if found.has_other_parameters
+                else "To go on from its checkpoint with this job, say `allow_changes=True` (`--allow-changes`)."
+            )
+            lines = [f"{self._run_dir} holds another job's run:", *found.differences]
+            raise RunFolderError("\n  ".join(lines) + f"\n{advice}")
+
+    def resume(self) -> History:
+        history, log_bytes, differences = History(), 0, self._resumption.differences
+        self._gatherer.check_folder()
+        if checkpoint := self._resumption.checkpoint:
+            history, log_bytes = self._resumption.resume(self._attributes, self.say), checkpoint.read("log_bytes")
+            self._newest, self._saved_at = checkpoint.folder, () if differences else _moment(history)
+            changed = f" The job has changed: {'; '.join(differences)}." * bool(differences)
+            self.say(f"Going on after step {history.step:,}, from {checkpoint.folder}.{changed}")
         self._cadence.restart(history.step, 0.0)
         self._journal.open(history, log_bytes)
         with suppress(OSError):  # A full disk is told at the first checkpoint.
             self._team.by_leader(lambda: Card.of(self._learner.job).write(self._run_dir))
+        if self._resumption.has_other_scores:
+            self._team.by_leader(lambda: self._set_best_aside(history.step))
+        if differences:  # From now on, the folder is this job's.
+            self.save(history)
         return history
 
     def note_step(self, history: History, parts: dict[str, Tensor]) -> None:
         self._journal.note_step(history, parts)
+        if self._is_first_step:
+            self._is_first_step = False
+            self._name_what_is_unsaved()
+
+    def note_last_validation(self) -> None:
+        self._as_before_the_last_validation = self._attributes.as_they_are()
 
     def note_validation(self, history: History, *, is_best: bool) -> None:
         self._journal.note_validation(history)
@@ -189,28 +216,37 @@ class FolderKeeper(Keeper):
         return None
 
     def _own_weights(self, history: History) -> Weights:
-        return self._gatherer.own(Weights.of(self._learner.model, history.step))
+        return self._gatherer.own(self._learner.weights(history.step))
 
     def _write(self, history: History) -> None:
-        def write() -> tuple[str, list[str]]:
-            folder, left_out = self._checkpoints.save(history.step, weights, parts)
-            return str(folder.relative_to(self._run_dir)), left_out
+        def write() -> str:
+            return str(self._checkpoints.save(history.step, weights, parts).relative_to(self._run_dir))
 
         self._write_best()
         with self._gatherer.tidily():
             weights = self._gatherer.weights(self._own_weights(history))
+            changes = self._as_before_the_last_validation(self._attributes.changes())
             parts = {
-                "job": self._identity,
+                "job": self._resumption.identity,
+                saving.PART: self._gatherer.of_each(saving.PART, saving.as_state(changes, self._team)),
                 "learner": self._gatherer.state("learner", self._learner.state_dict()),
                 "log_bytes": self._journal.flush(history),
                 "history": history.state_dict(),
             }
-            path, left_out = self._team.by_leader(write)
+            path = self._team.by_leader(write)
         self._newest = self._run_dir / path
         self._saved_at = _moment(history)
-        if left_out:
-            self.say(f"A checkpoint cannot hold {left_out[0]}, so a resumed run has it as it was built.")
+        self._name_what_is_unsaved()
         self._draw(history)
+
+    def _name_what_is_unsaved(self) -> None:
+        if note := self._attributes.unsaved():
+            self.say(note)
+
+    def _set_best_aside(self, step: int) -> None:
+        """Or it would pass for the changed job's."""
+        with suppress(FileNotFoundError):
+            (self._run_dir / run_folder.BEST).rename(self._run_dir / f"until-step-{step}-{run_folder.BEST}")
 
     def _write_best(self) -> None:
         if self._unsaved_best:
@@ -236,7 +272,8 @@ class FolderKeeper(Keeper):
 
     def _save_as_keras(self) -> None:
         try:
-            keras_files.save(self._learner.model, self._run_dir / run_folder.KERAS)
+            with self._learner.averaged():
+                keras_files.save(self._learner.model, self._run_dir / run_folder.KERAS)
         except Exception as error:  # Such as a layer with no `get_config`.
             (self._run_dir / run_folder.KERAS).unlink(missing_ok=True)  # It would be of an earlier step.
             self.say(f"The model could not be saved as .keras, but `load_weights` reads the run: {error!s:.300}")

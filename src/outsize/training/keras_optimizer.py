@@ -70,6 +70,14 @@ class KerasOptimizer:
                 found.append((slot.value, parameters[0]))
         return found
 
+    def averages(self) -> list[tuple[Tensor, Tensor]]:
+        """With `use_ema`, each weight with its moving average. There is none before the first update."""
+        inner = getattr(self.inner, "inner_optimizer", self.inner)
+        if not inner.use_ema or not int(inner.iterations):
+            return []
+        pairs = zip(self._variables, inner._model_variables_moving_average, strict=True)
+        return [(variable.value, average.value) for variable, average in pairs if average is not None]
+
     def state_dict(self) -> dict[str, list[Tensor]]:
         return {"variables": [variable.value for variable in self.inner.variables]}
 

@@ -36,6 +36,10 @@ class Layers:
     def is_in_model(self) -> bool:
         return any(id(layer) in self._names for layer in self.running)
 
+    def is_outermost(self, layer: nn.Module) -> bool:
+        """Whether it is the model's, and no other layer of the model has called it."""
+        return [each for each in self.running if id(each) in self._names] == [layer]
+
     @contextmanager
     def watched(self, after: Callable[[nn.Module, Any, Any], None]) -> Iterator[None]:
         """The hooks are torch's global ones, since Keras does not register its layers as submodules."""

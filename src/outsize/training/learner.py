@@ -11,13 +11,15 @@ from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from outsize.data.loading.generators import Generators
+from outsize.data.loading.reachable import reachable
 from outsize.memory import room
-from outsize.nn.keras_models import is_keras, seeds_of, weights_of
+from outsize.nn.keras_models import global_seed, is_keras, layers_of, seeds_of, weights_of
 from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
 from outsize.training.team import Team
+from outsize.weights.model_state import Weights
 
 _COPIES_IN_AN_UPDATE = 12
 
@@ -58,8 +60,11 @@ class Learner:
         own = {}
         if gpu and gpu.type == "cuda" and torch.cuda.is_initialized():
             own["gpu"] = torch.cuda.default_generators[gpu.index or 0]
-        # Keras's seeds are variables, and the way to them has names that differ from process to process.
-        self.generators = Generators(None if is_keras(model) else (model, job.loss, job.step), besides=own)
+        if is_keras(model):
+            self.generators = Generators(besides=own | _held_beside_keras(model, job))
+        else:
+            self.generators = Generators((model, job.loss, job.step), besides=own)
+        self._global_seeds = [global_seed()] if layers_of(model) else []
         self.torch_generators = [torch.default_generator, *own.values()]
         self._random_before: list[Tensor] = []
 
@@ -171,8 +176,33 @@ class Learner:
             opposite = -validation[watched.name]
             self.scheduler.step(validation.get("loss", opposite) if watched.is_maximized else opposite)
 
+    def weights(self, step: int) -> Weights:
+        """Those to save and to predict with: where the optimizer keeps moving averages, these."""
+        own, averages = Weights.of(self.model, step), {id(weight): average for weight, average in self._averages()}
+        return Weights({name: averages.get(id(each), each) for name, each in own.tensors.items()}, own.metadata)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """In the block, the model has those weights."""
+        before = [(weight, weight.data, average) for weight, average in self._averages()]
+        try:
+            for weight, _, average in before:
+                weight.data = average.data
+            yield
+        finally:
+            for weight, values, _ in before:
+                weight.data = values
+
+    def keep_averages(self) -> None:
+        """No step follows, so the model gets those weights for good, as after Keras's own `fit`."""
+        for weight, average in self._averages():
+            weight.detach().copy_(average.detach())
+
+    def _averages(self) -> list[tuple[Tensor, Tensor]]:
+        return self.optimizer.averages() if isinstance(self.optimizer, KerasOptimizer) else []
+
     def state_dict(self) -> dict[str, Any]:
-        """All but the weights. What another process has is missing, or `None`."""
+        """All but the `weights`. What another process has is missing, or `None`."""
 
         def held(tensors: list[Tensor]) -> list[Tensor | None]:
             return [each if self.team.holds(each) else None for each in tensors]
@@ -186,6 +216,7 @@ class Learner:
             "scaler": self._scaler.state_dict(),
             "random": self.generators.state_dict(),
             "other_tensors": held(self._other_tensors()),
+            "unaveraged": [weight for weight, _ in self._averages()],
             **self.team.state_dict(),
         }
 
@@ -211,8 +242,11 @@ class Learner:
             self._scaler.load_state_dict(state["scaler"])
         self.generators.load_state_dict(state["random"])
         for tensor, values in zip(self._other_tensors(), state["other_tensors"], strict=False):
-            if self.team.holds(tensor):
+            if self.team.holds(tensor) and values.shape == tensor.shape:  # It may be another job's.
                 tensor.detach().copy_(values)
+        if len(unaveraged := state.get("unaveraged", ())) == len(self.parameters):
+            for weight, values in zip(self.parameters, unaveraged, strict=True):
+                weight.detach().copy_(values)
 
     def _other_tensors(self) -> list[Tensor]:
         """What is trained outside the model, such as a loss's own parameters, and Keras's seeds."""
@@ -220,7 +254,7 @@ class Learner:
         return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self.keras_seeds()
 
     def keras_seeds(self) -> list[Tensor]:
-        return seeds_of(self.model) if is_keras(self.model) else []
+        return (seeds_of(self.model) if is_keras(self.model) else []) + self._global_seeds
 
     def _restore_types(self, saved: dict[int, dict[str, Any]]) -> None:
         """Torch casts a state to its parameter's type, which would round an fp32 copy of a half-precision weight."""
@@ -228,3 +262,11 @@ class Learner:
             for name, value in saved.get(number, {}).items():
                 if isinstance(value, Tensor) and (loaded := self.optimizer.state[parameter][name]).dtype != value.dtype:
                     self.optimizer.state[parameter][name] = value.to(loaded.device)
+
+
+def _held_beside_keras(model: nn.Module, job: Job) -> dict[str, Any]:
+    """What may be a generator, by a name that is the same in every process. Keras's own are among its variables."""
+    layers = {f"layer {at}": vars(layer) for at, layer in enumerate(layers_of(model))}
+    found = {f"{way}.{name}": each for way, attributes in layers.items() for name, each in attributes.items()}
+    found |= dict(reachable((None, job.loss, job.step)))
+    return {way: each for way, each in found.items() if not is_keras(each, "SeedGenerator")}

@@ -41,7 +41,8 @@ class Loop:
             reason = self._train()
             self.learner.team.settle(self.history)
             self.learner.team.agree(self.history, Wishes(to_stop=True, to_save=True), self._data_seconds)
-            if self.held_out and reason != "interrupted":
+            if self.held_out and reason != "interrupted" and self.history.step not in self.history.validations:
+                self.keeper.note_last_validation()
                 self._validate()
             self._require_finite_weights()
         except _NotFinite as failure:
@@ -54,7 +55,6 @@ class Loop:
         history = self.history
         if history.position:
             self.batches.load_state_dict(history.position)
-        self.learner.model.train()
         self._started, batches = time.monotonic() - history.seconds, iter(self.batches)
         while True:
             if history.is_validation_due and self._validate():
@@ -107,18 +107,21 @@ class Loop:
         history.is_validation_due = bool(self.held_out) and not self.stopping.validate_every
 
     def _validate(self) -> bool:
-        """False if it was interrupted."""
+        """False if it was interrupted.
+
+        One that ended an earlier call, and is now due, runs again for what it does to the job's attributes.
+        """
         assert self.held_out
-        if self.history.step in self.history.validations:
-            return True
+        is_new = self.history.step not in self.history.validations
         self.learner.team.settle(self.history)
         try:
-            found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)
-            is_best = found is not None and self.history.note_validation(found, self.watched)
+            with self.learner.averaged():
+                found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)
+            is_best = found is not None and is_new and self.history.note_validation(found, self.watched)
         except Exception:
             self._save_what_is_whole()
             raise
-        if found is not None:
+        if found is not None and is_new:
             self.keeper.note_validation(self.history, is_best=is_best)
             self.display.show()
         return found is not None

@@ -13,7 +13,6 @@ from outsize.training.keeping import Cadence, Keeper
 from outsize.training.learner import Learner
 from outsize.weights.exchange.exchange import Exchange, publish_checkpoint
 from outsize.weights.exchange.versions import Version, finite_score
-from outsize.weights.model_state import Weights
 
 
 class Publisher(Keeper):
@@ -48,6 +47,9 @@ class Publisher(Keeper):
         self._inner.note_validation(history, is_best=is_best)
         if not non_finite.spoiled_anywhere(self._learner):
             self._publish(history)
+
+    def note_last_validation(self) -> None:
+        self._inner.note_last_validation()
 
     def is_due(self, history: History) -> bool:
         return self._inner.is_due(history) or self._cadence.is_due(history.step)
@@ -107,6 +109,6 @@ class Publisher(Keeper):
             details={"validation": validation},
         )
         with gatherer.tidily():
-            weights = gatherer.weights(gatherer.own(Weights.of(learner.model, step)))
+            weights = gatherer.weights(gatherer.own(learner.weights(step)))
             parts = {"learner": gatherer.state("learner", learner.state_dict())}
             learner.team.by_leader(lambda: publish_checkpoint(self._exchange, draft, weights, parts).number)

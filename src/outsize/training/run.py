@@ -10,6 +10,7 @@ from torch import nn
 from outsize.data.loading.report import LoaderReport
 from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.report import Report
+from outsize.training.attributes.tracking import Change
 from outsize.training.team import Rank
 
 _MOST_METRICS = 12
@@ -51,6 +52,8 @@ class Run(ShownAsPrinted):
     saving_seconds: float = field(default=0.0, repr=False)
     notes: list[str] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list, repr=False)
+    # What training has changed besides the weights, for a process that has to hand the model on.
+    _changes: list[Change] = field(default_factory=list, repr=False)
 
     @property
     def metrics(self) -> dict[str, float]:

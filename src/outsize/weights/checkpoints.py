@@ -13,7 +13,8 @@ from outsize.weights import safetensors_file, state_tree
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
 
-FORMAT_VERSION = 1
+# Version 1 differs only in lacking some parts of the state.
+FORMAT_VERSION = 2
 FILES = WEIGHTS, _TENSORS, _STATE = "model.safetensors", "state.safetensors", "state.json"
 # The one before the newest is what a damaged file falls back to.
 _KEPT = 2
@@ -50,7 +51,7 @@ def open_checkpoint(folder: Path, *, is_verified: bool = False) -> Checkpoint:
         content = None
     if content is None:
         raise WeightsError(f"{folder / _STATE} is missing or damaged.")
-    if content["outsize.checkpoint"] != FORMAT_VERSION:
+    if content["outsize.checkpoint"] not in (1, FORMAT_VERSION):
         raise RunFolderError(
             f"{folder} is of version {content['outsize.checkpoint']!r:.20}. Upgrade outsize to read it."
         )
@@ -60,8 +61,8 @@ def open_checkpoint(folder: Path, *, is_verified: bool = False) -> Checkpoint:
     return Checkpoint(folder, content["state"], files[_TENSORS])
 
 
-def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -> list[str]:
-    """Into a folder that is there. Gives what had no plain form."""
+def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -> None:
+    """Into a folder that is there."""
     encoder = state_tree.Encoder()
     state = {name: encoder.encode(part, f"/{name}") for name, part in parts.items()}
     files = {
@@ -71,7 +72,6 @@ def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -
     with whole_file(folder / _STATE) as file:
         file.write(json_with_checksum({"outsize.checkpoint": FORMAT_VERSION, "files": files, "state": state}))
     sync_folder(folder)
-    return encoder.left_out
 
 
 class Checkpoints:
@@ -89,8 +89,8 @@ class Checkpoints:
         names = (self._root / f"damaged-{count}-{folder.name}" for count in range(1, 10**6))
         return folder.rename(next(name for name in names if not name.exists()))
 
-    def save(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> tuple[Path, list[str]]:
-        """Gives its folder, and what had no plain form. On an `OSError`, the newest checkpoint is as it was."""
+    def save(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> Path:
+        """Gives its folder. On an `OSError`, the newest checkpoint is as it was."""
         try:
             saved = self._write(step, weights, parts)
         except OSError as error:
@@ -101,17 +101,17 @@ class Checkpoints:
         self._prune(_KEPT)
         return saved
 
-    def _write(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> tuple[Path, list[str]]:
+    def _write(self, step: int, weights: Weights, parts: Mapping[str, Any]) -> Path:
         partial = self._root / ".partial"
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
-            left_out = write_checkpoint(partial, weights, parts)
+            write_checkpoint(partial, weights, parts)
             folder = partial.rename(self._free_name(step))
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         sync_folder(self._root)
-        return folder, left_out
+        return folder
 
     def _free_name(self, step: int) -> Path:
         """A step may be saved again, after its validation."""

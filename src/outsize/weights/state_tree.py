@@ -20,7 +20,6 @@ class Encoded(NamedTuple):
 
     tree: Any
     tensors: Mapping[str, Tensor | Stored]
-    left_out: list[str]
 
 
 def merged(trees: list[Any]) -> Any:
@@ -51,7 +50,6 @@ class Encoder:
     def encode(self, value: Any, path: str = "") -> Any:
         if isinstance(value, Encoded):
             self.tensors |= value.tensors
-            self.left_out += value.left_out
             return value.tree
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
             return {"kind": "scalar", "dtype": value.dtype.name, "value": self.encode(value.item())}

@@ -10,9 +10,9 @@ import torch
 
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.memory.budget import Budget
+from outsize.training.attributes.tracking import Attributes
 from outsize.training.durations import Duration
 from outsize.training.history import Watched
-from outsize.training.identity import identity_of
 from outsize.training.job import Job
 from outsize.training.journal import Journal, tensorboard_writer
 from outsize.training.keeping import Cadence, FolderKeeper, Keeper
@@ -36,6 +36,7 @@ class Course:
     Attributes:
         seconds_for_the_folder: How long to wait if it is in use, as it may be by a run that is just being restarted.
         keeper: For a caller that keeps the run in a way of its own, and tells of its progress itself.
+        hands_on: The model is to go to another process, with its attributes.
     """
 
     steps: int | None = None
@@ -43,6 +44,7 @@ class Course:
     max_time: Duration | None = None
     patience: int | None = None
     folder: Path | None = None
+    allow_changes: bool = False
     validate_every: int | None = None
     minimize: str | None = None
     maximize: str | None = None
@@ -52,12 +54,14 @@ class Course:
     publish_every: int | Duration = "auto"
     seconds_for_the_folder: float = 0
     keeper: Callable[[Learner, Loader], Keeper] | None = None
+    hands_on: bool = False
 
     def check(self, validation: object) -> None:
         """Raise now what `train` would raise later, perhaps in another process."""
         _check_needs(validation, "`validation` in the job", patience=self.patience, validate_every=self.validate_every)
         _check_needs(validation, "`validation` in the job", minimize=self.minimize, maximize=self.maximize)
         _check_needs(self.folder, "a `run_dir`", save_every=self.save_every != "auto", tensorboard=self.tensorboard)
+        _check_needs(self.folder, "a `run_dir`", allow_changes=self.allow_changes)
         _check_needs(self.publish_to, "`publish_to`", publish_every=self.publish_every != "auto")
         Watched.of(self.minimize, self.maximize)
         if self.tensorboard:
@@ -87,23 +91,23 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         stack.enter_context(scope)
         stack.enter_context(seeded(job.seed))
         model, gpu = prepared_model(job, scope, device)
-        learner = Learner(job, model, gpu, team=team)
+        learner = Learner(job, model.train(), gpu, team=team)
         display = Display(stopping, watched.name, scope.report, team, is_quiet=bool(course.keeper))
         own = [team.loading(settings, learner) for settings in job.loading if settings]
         batches, *held_out = [stack.enter_context(loader_with(each, device=gpu or each.device)) for each in own]
+        keeper = course.keeper(learner, batches) if course.keeper else Keeper(display.say)
+        if folder or course.publish_to:
+            safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
+        attributes = Attributes(learner) if folder or course.hands_on else None
+        if folder and attributes:
+            journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
+            stack.enter_context(closing(journal))
+            keeper = FolderKeeper(folder, learner, attributes, Cadence(course.save_every), journal, display.say)
+            keeper.admit(batches, watched, allow_changes=course.allow_changes)
         team.begin(learner)
         chooser = job.loading[0].samples.chooser
         for note in [*team.notes, *(chooser.notes_for(model) if chooser else ())]:
             display.say(note)
-        keeper = course.keeper(learner, batches) if course.keeper else Keeper(display.say)
-        if folder or course.publish_to:
-            safetensors_file.check_storable(model.state_dict(keep_vars=True))  # Now, and not after hours of training.
-        if folder:
-            journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
-            identity, cadence = identity_of(learner, batches, watched), Cadence(course.save_every)
-            keeper = FolderKeeper(
-                folder, learner, identity, cadence, stack.enter_context(closing(journal)), display.say
-            )
         if course.publish_to:
             keeper = Publisher(keeper, course.publish_to, learner, watched, Cadence(course.publish_every), folder)
         history = keeper.resume()
@@ -114,6 +118,8 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
             stop_reason = "interrupted"
         loading = batches.report()
         team.make_whole()
+        learner.keep_averages()
+        changes = attributes.changes(for_the_caller=True) if attributes and course.hands_on else []
     return Run(
         model=model,
         losses=np.array(history.losses),
@@ -129,6 +135,7 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         saving_seconds=keeper.seconds,
         notes=display.notes,
         ranks=team.ranks,
+        _changes=changes,
     )
 
 

@@ -29,6 +29,7 @@ def fit(
     max_time: Duration | None = None,
     patience: int | None = None,
     run_dir: str | os.PathLike[str] | None = None,
+    allow_changes: bool = False,
     device: str | torch.device | None = None,
     validate_every: int | None = None,
     minimize: str | None = None,
@@ -61,6 +62,8 @@ def fit(
         max_time: Stop after this long: seconds, a `timedelta`, or text such as `"1h30m"`.
         patience: Stop after this many validations in a row with no improvement.
         run_dir: Where the checkpoints, the model, the log and the chart go.
+        allow_changes: Go on from the `run_dir`'s checkpoint although the data, the loss, the optimizer or the model's
+            code has changed. The new ones hold from there on.
         device: Where to train, such as `"cuda"`. The model and each batch are moved there. By default,
             wherever the model is.
         validate_every: In steps. By default, after each epoch.
@@ -96,6 +99,7 @@ def fit(
         max_time=max_time,
         patience=patience,
         folder=None if run_dir is None else Path(run_dir).expanduser(),
+        allow_changes=allow_changes,
         validate_every=validate_every,
         minimize=minimize,
         maximize=maximize,

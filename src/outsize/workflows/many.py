@@ -8,9 +8,13 @@ from typing import Any
 import torch
 
 from outsize.memory.budget import Budget, checked_device
+from outsize.nn.keras_models import is_keras
 from outsize.parallel.member import Means, Member, launched
 from outsize.parallel.spread import Spread
 from outsize.parallel.talking.seat import Seat
+from outsize.training.attributes import saving
+from outsize.training.attributes.tracking import apply
+from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
 from outsize.training.preparing import prepared_model
 from outsize.training.run import Run
@@ -23,6 +27,7 @@ from outsize.workflows.course import Course, train
 
 # The processes of a failed attempt end well within this time.
 _SECONDS_FOR_THE_FOLDER = 30
+_OPTIMIZER = "outsize.optimizer"
 
 
 def train_as_member(job: Job, course: Course, spread: Spread, member: Member) -> Run:
@@ -33,8 +38,12 @@ def restartable(course: Course) -> Course:
     return dataclasses.replace(course, seconds_for_the_folder=_SECONDS_FOR_THE_FOLDER)
 
 
+def handing_on(course: Course) -> Course:
+    return dataclasses.replace(course, hands_on=True)
+
+
 def train_in_new_processes(job: Job, course: Course, spread: Spread, means: Means) -> Run:
-    with launched(functools.partial(_train, job, course, spread), means, spread.count) as (run, folder):
+    with launched(functools.partial(_train, job, handing_on(course), spread), means, spread.count) as (run, folder):
         on_gpu = means.terms._replace(device=means.terms.device or means.first_gpu)
         return with_model(run, job, folder / WEIGHTS, on_gpu.budget(), means.first_gpu)
 
@@ -45,19 +54,32 @@ def _train(job: Job, course: Course, spread: Spread, means: Means, seat: Seat, f
     return without_model(run, folder / WEIGHTS, member.scope) if seat.rank == 0 else run
 
 
-def without_model(run: Run, path: Path, scope: Budget) -> Run:
-    """Its weights go to a file."""
+def without_model(run: Run, path: Path, scope: Budget, *, has_weights: bool = True) -> Run:
+    """Its weights, the state of a Keras model's own optimizer and the attributes that have changed go to a file."""
     with scope:
-        weights = Weights.of(run.model, run.step)
+        weights = Weights.of(run.model, run.step) if has_weights else Weights({}, {})
         storable = {name: each for name, each in weights.tensors.items() if safetensors_file.is_storable(each)}
-        Weights(storable, weights.metadata).save(path)
+        storable |= {f"{_OPTIMIZER}/{at}": each.value for at, each in enumerate(_optimizer_variables(run.model))}
+        saving.beside(Weights(storable, weights.metadata), run._changes).save(path)
     nothing: Any = None
-    return dataclasses.replace(run, model=nothing)
+    return dataclasses.replace(run, model=nothing, _changes=[])
 
 
-def with_model(run: Run, job: Job, path: Path, scope: Budget, device: torch.device | None) -> Run:
-    """The job's own module, or else a new one, with the weights in that file."""
+def with_model(
+    run: Run, job: Job, path: Path, scope: Budget, device: torch.device | None, weights: Path | None = None
+) -> Run:
+    """The job's own module, or else a new one, with what is in that file, and the `weights` if they are apart."""
     with scope, seeded(job.seed):
-        model = prepared_model(job, scope, device and checked_device(device))[0]
-        load_weights(model, path, strict=False)
-    return dataclasses.replace(run, model=model.train())
+        model, gpu = prepared_model(job, scope, device and checked_device(device))
+        load_weights(model.train(), weights or path, strict=False)
+        tensors = safetensors_file.File(path).tensors
+        if f"{_OPTIMIZER}/0" in tensors and job.optimizer is None:
+            for at, variable in enumerate(job.build_optimizer(model)[0].inner.variables):
+                tensors[f"{_OPTIMIZER}/{at}"].read_into(variable.value)
+        apply(walk(job, model), saving.changes_beside(tensors), gpu)
+    return dataclasses.replace(run, model=model)
+
+
+def _optimizer_variables(model: Any) -> list[Any]:
+    optimizer = getattr(model, "optimizer", None) if is_keras(model) else None
+    return optimizer.variables if optimizer and optimizer.built else []

@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from outsize.data.loading.generators import Generators
 from outsize.data.trees import copied
 from outsize.nn.keras_models import is_keras
+from outsize.training.attributes.undoing import undone
+from outsize.training.attributes.values import tensors_in
+from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.layers import Layers
@@ -40,7 +43,7 @@ class Bench:
         self.layers, self.steps, self.factor = Layers(model), len(batches), 1.0
         self.notes: list[str] = []
         self._start: list[tuple[Tensor, Tensor]] = []
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._undo: Callable[[], None] = lambda: None
         first, second = (Learner(job, model, gpu, apart=True) for _ in range(2))
         # The job's function may hand out an optimizer that exists already.
         shared = filter(None, [first.optimizer, first.scheduler]) if first.optimizer is second.optimizer else ()
@@ -52,19 +55,19 @@ class Bench:
     def borrowed(self) -> Iterator[None]:
         model: Any = self.model
         modes = [(module, module.training) for module in model.modules()]
-        gradients = [(parameter, parameter.grad) for parameter in (*model.parameters(), *self._trained)]
-        self._buffers = [
-            (module, *named) for module in model.modules() for named in module.named_buffers(recurse=False)
-        ]
+        gradients = [(parameter, parameter.grad) for parameter in self._trained]
+        found = walk(self.job, model)
         state = [
             *model.parameters(),
             *model.buffers(),
+            *(each for at, value in found.data.items() if not at.is_in_the_data for each in tensors_in(value)),
             *self._trained,
             *(v.value for v in (model.variables if is_keras(model) else ())),
         ]
         self._start = [(each, each.detach().clone()) for each in {id(each): each for each in state}.values()]
         try:
-            with Generators(None if is_keras(model) else (model, self.job.loss, self.job.step)).seeded("doctor"):
+            generators = Generators(None if is_keras(model) else (model, self.job.loss, self.job.step))
+            with generators.seeded("doctor"), undone(found) as self._undo:
                 yield
         finally:
             self._restore()
@@ -115,12 +118,12 @@ class Bench:
         return statistics.fmean(math.nan if loss is None else float(loss) for loss in found)
 
     def _restore(self) -> None:
-        for module, name, buffer in self._buffers:  # A forward pass may have put another in its place.
-            setattr(module, name, buffer)
+        self._undo()
         for each, state in self._shared:
             each.load_state_dict(copy.deepcopy(state))
         for tensor, start in self._start:
-            tensor.detach().copy_(start)
+            if 0 not in tensor.stride():  # An expanded one cannot have been written to.
+                tensor.detach().copy_(start)
 
 
 def _peak_rates(learner: Learner) -> tuple[list[float], bool]:

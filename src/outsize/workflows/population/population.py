@@ -1,6 +1,7 @@
 """`population`."""
 
 import copy
+import dataclasses
 import functools
 import os
 import random
@@ -16,12 +17,17 @@ from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.parallel.member import Means, launched
 from outsize.parallel.talking.seat import Seat
+from outsize.training.attributes import saving
 from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
+from outsize.training.team import Team
+from outsize.weights.checkpoints import open_checkpoint
 from outsize.weights.exchange.exchange import Exchange, Unreadable, exchange_at
 from outsize.weights.exchange.versions import Version
+from outsize.weights.loading import load_weights
+from outsize.workflows.population.admitting import admitted, require_one_loss
 from outsize.workflows.population.result import Population
 from outsize.workflows.population.space import Settings, Space
 from outsize.workflows.population.worker import Search, Worker
@@ -44,6 +50,7 @@ def population(
     memory: int | str | Budget = "auto",
     device: str | torch.device | None = None,
     seed: int = 0,
+    allow_changes: bool = False,
 ) -> Population:
     """Train many copies with different settings. Weak ones take over from strong ones, and vary their settings.
 
@@ -68,11 +75,13 @@ def population(
         memory: A limit, as for `fit`.
         device: As for `fit`.
         seed: Fixes the first settings. With one worker, it fixes everything.
+        allow_changes: Go on with the exchange's members and their scores although the job or the space has changed.
 
     Returns:
         A `Population`, with the best model and the settings that made it.
 
     Raises:
+        ValueError: The exchange holds another job's population, or a setting changes the loss to compare by.
         FloatingPointError: Every round diverged.
     """
     for name, count in {"steps": steps, "interval": interval, "members": members, "processes": processes}.items():
@@ -89,11 +98,18 @@ def population(
     search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
     named = None if device is None else checked_device(device)
     scope = as_budget(memory, named)
+    trial, seat = search.space.drawn(random.Random(seed)), Seat.from_environment()
     with scope:
-        model = _model_of_a_trial(search)
+        model = _model_of_a_trial(search, trial)
     means = Means.of(memory, device, model, take_turns=False, timeout=0)
     del model
-    if seat := Seat.from_environment():
+    own_device = None if seat or processes > 1 else named  # Otherwise the GPUs are the workers'.
+    search = dataclasses.replace(
+        search, identity=admitted(search, trial, scope, own_device, allow_changes=allow_changes)
+    )
+    if not (minimize or maximize) and not search.standings().rounds:
+        require_one_loss(search, trial, scope, own_device)
+    if seat:
         with means.share_for(seat) as (scope, named):
             Worker(search, scope, named).work()
     elif processes == 1:
@@ -104,8 +120,7 @@ def population(
     return _result(search, scope, named)
 
 
-def _model_of_a_trial(search: Search) -> object:
-    settings = search.space.drawn(random.Random(search.seed))
+def _model_of_a_trial(search: Search, settings: Settings) -> object:
     if isinstance(model := search.job_for(settings).model, nn.Module) and search.job_for(settings).model is model:
         raise ValueError("`make_job` gives every member the same module. Give the job a function that builds one.")
     return model
@@ -120,7 +135,10 @@ def _model_of(search: Search, version: Version, scope: Budget, device: torch.dev
     job = search.job_for(version.settings)
     with scope, seeded(job.seed):
         try:
-            search.exchange.load(version, model := prepared_model(job, scope, device)[0])
+            with search.exchange.open(version) as folder:
+                model, gpu = prepared_model(job, scope, device)
+                load_weights(model, (checkpoint := open_checkpoint(folder, is_verified=True)).weights_path)
+                saving.give_to_the_model(model, saving.changes_in(checkpoint, Team()), gpu)
         except Unreadable as error:
             warnings.warn(f"{error} The next best is taken.", stacklevel=4)
             return None

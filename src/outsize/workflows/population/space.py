@@ -2,14 +2,14 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 Settings = dict[str, Any]
 # As shares of a range, so that they suit one of any width.
 _LEAST_NUDGE, _MOST_NUDGE = 0.05, 0.2
-_CHANCE_OF_ANOTHER_CHOICE = 0.25
+_CHANCE_OF_ANOTHER_CHOICE, _MOST_VARIED = 0.25, 2
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,12 @@ class Space:
 
     def drawn(self, generator: random.Random) -> Settings:
         return {name: axis.drawn(generator) for name, axis in self.axes.items()}
+
+    def variations(self, settings: Settings) -> Iterator[tuple[str, Settings]]:
+        """For each axis that has a choice, its name and the settings with another value on it."""
+        for name, axis in self.axes.items():
+            values = axis.values if isinstance(axis, Choices) else [axis.nudged(settings[name], random.Random(0))]
+            yield from [(name, settings | {name: each}) for each in values if each != settings[name]][:_MOST_VARIED]
 
     def nudged(self, settings: Settings, generator: random.Random) -> Settings:
         return {name: axis.nudged(settings[name], generator) for name, axis in self.axes.items()}

@@ -6,12 +6,17 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
 from outsize.data.loading.loader import Loader
 from outsize.memory.budget import Budget
+from outsize.training import inheriting
+from outsize.training.attributes import saving
+from outsize.training.attributes.tracking import Attributes
+from outsize.training.attributes.walk import weights_in
 from outsize.training.history import History, Watched
 from outsize.training.job import Job
 from outsize.training.keeping import Keeper
@@ -21,9 +26,8 @@ from outsize.weights.checkpoints import open_checkpoint
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.exchange import Exchange, Unreadable, publish_checkpoint
 from outsize.weights.exchange.versions import Version, finite_score
-from outsize.weights.model_state import Weights
+from outsize.weights.loading import load_weights
 from outsize.workflows.course import Course, train
-from outsize.workflows.population import inheriting
 from outsize.workflows.population.rounds import Round, Standings, details_of, name_of
 from outsize.workflows.population.space import Settings, Space
 
@@ -32,7 +36,7 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 
 @dataclass(frozen=True)
 class Search:
-    """The arguments of `population` that all its workers have in common."""
+    """The arguments of `population` that all its workers have in common, and the identity of its job."""
 
     make_job: Callable[[Settings], Job]
     space: Space
@@ -43,6 +47,7 @@ class Search:
     watched: Watched
     replace: float
     seed: int
+    identity: dict[str, Any] = field(default_factory=dict)
 
     def standings(self) -> Standings:
         return Standings(self.exchange.versions(), self.watched, set(self.space.axes))
@@ -140,26 +145,47 @@ class _RoundKeeper(Keeper):
         super().__init__(functools.partial(print, file=sys.stderr, flush=True))
         self._search, self._earlier, self._begun, self._version = search, earlier, begun, version
         self._learner, self._batches = learner, batches
-        self._built = inheriting.as_built(learner)
+        numbers = {at: each.item() for at, each in inheriting.numbers_in(learner).items()}
+        self._built, self._attributes = inheriting.as_built(learner) | {"numbers": numbers}, Attributes(learner)
+        own = set(map(id, weights_in(learner.model)))
+        self._outside = [(each, each.detach().clone()) for each in learner.parameters if id(each) not in own]
 
     def resume(self) -> History:
         if self._version is None:
             return History()
         with self._search.exchange.open(self._version) as folder:
-            checkpoint = open_checkpoint(folder, is_verified=True)
-            is_changed = self._begun.settings != self._version.settings
+            checkpoint, learner = open_checkpoint(folder, is_verified=True), self._learner
             try:
-                return inheriting.inherit(checkpoint, self._learner, self._batches, has_new_settings=is_changed)
+                load_weights(learner.model, checkpoint.weights_path)
             except WeightsError as error:
                 error.add_note("Members take over each other's weights, so no setting may change the model's shapes.")
                 raise
+            history = History.from_state(checkpoint.read("history"))
+            state = checkpoint.read("learner", learner.state_dict())
+            if self._begun.settings != self._version.settings:
+                inheriting.keep_own_settings(state, built := checkpoint.read("built"), learner, history.step)
+                for at, number in inheriting.numbers_in(learner).items():
+                    if number.item() == built.get("numbers", {}).get(at):  # Training has not changed it.
+                        number.detach().fill_(self._built["numbers"].get(at, number.item()))
+            learner.load_state_dict(state)
+            self._attributes.restore(saving.changes_in(checkpoint, learner.team), learner.gpu)
+        inheriting.fit_position(history, self._batches)
+        return history
 
     def finish(self, history: History, reason: str) -> None:
         if reason != "interrupted" and history.step in history.validations:  # Ctrl-C may cut the last one short.
             self._publish(history, finite_score(history.validations[history.step][self._search.watched.name]))
+        self._rewind()
 
     def give_up(self, history: History, cause: str) -> None:
         self._publish(history, None)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        """`make_job` may give every member the same loss or transform, and the next one is to find it as new."""
+        self._attributes.rewind()
+        for parameter, first in self._outside:
+            parameter.detach().copy_(first)
 
     def _publish(self, history: History, score: float | None) -> None:
         watched, ended = self._search.watched, replace(self._begun, step=history.step, score=score)
@@ -173,6 +199,14 @@ class _RoundKeeper(Keeper):
             settings=self._begun.settings,
             details=details_of([*self._earlier, ended], watched),
         )
-        parts = {"learner": self._learner.state_dict(), "history": history.state_dict(), "built": self._built}
-        publish_checkpoint(self._search.exchange, draft, Weights.of(self._learner.model, history.step), parts)
+        parts = {
+            "job": self._search.identity,
+            "learner": self._learner.state_dict(),
+            "history": history.state_dict(),
+            "built": self._built,
+            saving.PART: [saving.as_state(self._attributes.changes(), self._learner.team)],
+        }
+        publish_checkpoint(self._search.exchange, draft, self._learner.weights(history.step), parts)
+        if not self._earlier and not ended.member and (advice := self._attributes.unsaved()):
+            self.say(advice)
         self.say(ended.line(watched.name))

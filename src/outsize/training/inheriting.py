@@ -1,17 +1,18 @@
-"""Going on from another's checkpoint with other settings. Loading it as it is would bring the old ones back."""
+"""Going on from a checkpoint with other settings. Loading it as it is would bring the old ones back."""
 
 import copy
 import warnings
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from outsize.data.loading.loader import Loader
+from outsize.training.attributes.walk import weights_in
 from outsize.training.history import History
+from outsize.training.identity import OPTIMIZER, SCHEDULER, TRAINED, setting_name
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
-from outsize.weights.checkpoints import Checkpoint
-from outsize.weights.loading import load_weights
 
 
 def as_built(learner: Learner) -> dict[str, Any]:
@@ -24,21 +25,35 @@ def as_built(learner: Learner) -> dict[str, Any]:
     return {"kind": [type(optimizer).__name__, sizes, amsgrad], "groups": copy.deepcopy(groups)}
 
 
-def inherit(checkpoint: Checkpoint, learner: Learner, batches: Loader, *, has_new_settings: bool) -> History:
-    history = History.from_state(checkpoint.read("history"))
-    load_weights(learner.model, checkpoint.weights_path)
-    state = checkpoint.read("learner", learner.state_dict())
-    if has_new_settings:
-        _keep_own_settings(state, checkpoint.read("built"), learner, history.step)
-    learner.load_state_dict(state)
+def built_before(learner: Learner, state: dict[str, Any], differing: set[str]) -> dict[str, Any]:
+    """`as_built` for the job that saved that state, as far as the names of the facts that differ tell it."""
+    built, is_rescheduled = as_built(learner), any(name.startswith(SCHEDULER) for name in differing)
+    has_other_slots = "groups" not in built and len(state["optimizer"].get("variables", ())) != built["kind"][1]
+    if has_other_slots or any(name == OPTIMIZER or name.startswith(TRAINED) or "amsgrad" in name for name in differing):
+        built["kind"] = None
+    for number, group in enumerate(groups := built.get("groups", [])):
+        for key in list(group):
+            if setting_name(key, number, len(groups)) in differing or is_rescheduled:
+                del group[key]
+    return built
+
+
+def numbers_in(learner: Learner) -> dict[int, Tensor]:
+    """By their places, the model's saved tensors that are a single number and are not trained. They may be settings."""
+    trained, weights = set(map(id, learner.parameters)), enumerate(weights_in(learner.model))
+    return {at: w for at, w in weights if id(w) not in trained and not nn.parameter.is_lazy(w) and w.numel() == 1}
+
+
+def fit_position(history: History, batches: Loader) -> None:
+    """A loader with other batches begins the next epoch."""
     own, position = batches.state_dict(), history.position
-    if position and position | {"epoch": 0, "batch": 0} != own:  # Such as for another batch size.
+    if position and position | {"epoch": 0, "batch": 0} != own:
         history.position = own | {"epoch": position["epoch"] + 1}
-    return history
 
 
-def _keep_own_settings(state: dict[str, Any], built_before: dict[str, Any], learner: Learner, step: int) -> None:
-    is_same_kind = as_built(learner)["kind"] == built_before["kind"]
+def keep_own_settings(state: dict[str, Any], built: dict[str, Any], learner: Learner, step: int) -> None:
+    """Amend a learner's saved state. `built` is what `as_built` gave for the job that saved it."""
+    is_same_kind = as_built(learner)["kind"] == built["kind"]
     is_scheduled = bool(learner.scheduler) and not isinstance(learner.scheduler, ReduceLROnPlateau)
     with warnings.catch_warnings(action="ignore"):  # That no step of the optimizer came first.
         for _ in range(step * is_scheduled):
@@ -52,9 +67,7 @@ def _keep_own_settings(state: dict[str, Any], built_before: dict[str, Any], lear
             if variable.name == "learning_rate":  # Its other settings are plain attributes.
                 state["optimizer"]["variables"][at] = None
     else:
-        groups = zip(
-            state["optimizer"]["param_groups"], own["optimizer"]["param_groups"], built_before["groups"], strict=True
-        )
+        groups = zip(state["optimizer"]["param_groups"], own["optimizer"]["param_groups"], built["groups"], strict=True)
         for saved, now, before in groups:  # Some optimizers keep counts and estimates there, which are to stay.
             is_new = {key: repr(value) != repr(before.get(key)) for key, value in now.items()}
             saved |= {key: value for key, value in now.items() if is_new[key] or (is_scheduled and key == "lr")}

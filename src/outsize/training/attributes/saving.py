@@ -1,0 +1,59 @@
+"""Changed attributes in a checkpoint, and in the file that takes a trained model to another process."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.training.attributes.tracking import Change, apply
+from outsize.training.attributes.values import digest
+from outsize.training.attributes.walk import walk
+from outsize.training.team import Team
+from outsize.weights import safetensors_file, state_tree
+from outsize.weights.checkpoints import Checkpoint
+from outsize.weights.model_state import Weights
+
+PART, _IN_A_FILE = "attributes", "outsize.attributes"
+
+
+def as_state(changes: list[Change], team: Team) -> list[dict[str, Any]]:
+    """This process's, less those that the first process has too. All call it together."""
+    if team.size > 1:
+        digests = {str(each.address): digest(each.value) for each in changes}
+        first = team.gather(None if team.rank else digests)[0] or {}
+        changes = [c for c in changes if not team.rank or first.get(str(c.address)) != digests[str(c.address)]]
+    return [each._asdict() for each in changes]
+
+
+def changes_in(checkpoint: Checkpoint, team: Team) -> list[Change]:
+    """The first process's, and this one's own where the run had as many processes."""
+    of_each = checkpoint.read(PART) if checkpoint.has(PART) else []
+    own = of_each[team.rank] if len(of_each) == team.size else []
+    changes = [Change(**each) for state in (*reversed(of_each), own) for each in state]
+    return list({each.address: each for each in changes}.values())
+
+
+def give_to_the_model(model: nn.Module, changes: list[Change], gpu: torch.device | None) -> None:
+    """Only the model's own attributes change, and no class or function that other models share."""
+    apply(walk(None, model), [each for each in changes if each.address.is_in_the_model], gpu)
+
+
+def beside(weights: Weights, changes: list[Change]) -> Weights:
+    """For one file with both."""
+    encoder = state_tree.Encoder()
+    tree = encoder.encode([each._asdict() for each in changes], f"/{_IN_A_FILE}")
+    tensors = weights.tensors | encoder.tensors | {_IN_A_FILE: _as_bytes(tree)}
+    return Weights(tensors, weights.metadata)
+
+
+def changes_beside(tensors: Mapping[str, safetensors_file.Stored]) -> list[Change]:
+    """Those in a file that `beside` has made."""
+    tree = json.loads(bytes(safetensors_file.bytes_of(tensors[_IN_A_FILE].read())))
+    return [Change(**each) for each in state_tree.decode(tree, tensors)]
+
+
+def _as_bytes(tree: Any) -> torch.Tensor:
+    """A file's header has a largest size."""
+    return torch.frombuffer(bytearray(json.dumps(tree).encode()), dtype=torch.uint8)
