@@ -61,6 +61,31 @@ def test_it_resumes_although_its_layers_have_other_names(keras, tmp_path, is_com
     assert_same_weights(resumed.model, truth.model)
 
 
+def test_moving_averages_end_up_in_the_model_as_in_keras(keras, tmp_path):
+    def averaging(weights=None):
+        (model := build(keras)).compile(keras.optimizers.Adam(0.05, use_ema=True), "sparse_categorical_crossentropy")
+        model.set_weights(weights or model.get_weights())
+        return model
+
+    first = (theirs := averaging()).get_weights()
+    theirs.fit(X, Y, batch_size=8, epochs=2, shuffle=False, verbose=0)
+    for epochs in (1, 2):
+        job = Job(averaging(first), (X, Y), batch_size=8, shuffle=False, validation=(X, Y))
+        run = fit(job, epochs=epochs, run_dir=tmp_path)
+    load_weights(loaded := averaging(), tmp_path)
+    for model in (run.model, loaded, keras.models.load_model(tmp_path / "model.keras")):
+        assert_same_weights(model, theirs)
+    assert run.metrics["loss"] == pytest.approx(theirs.evaluate(X, Y, return_dict=True, verbose=0)["loss"])
+
+
+@pytest.mark.slow
+def test_the_optimizer_comes_back_from_other_processes(keras):
+    model = build(keras)
+    fit(Job(model, (X, Y), batch_size=8), steps=3, processes=2)
+    assert int(model.optimizer.iterations) == 3
+    assert all(each.value.any() for each in model.optimizer.variables)
+
+
 def test_a_model_with_no_input_layer_is_built_first(keras, tmp_path):
     model = keras.Sequential([keras.layers.Dense(1)])
     job = Job(

@@ -74,6 +74,13 @@ def test_every_way_of_saving_goes_together(tmp_path):
     assert (result.copied, sorted(tmp_path.glob(".*"))) == (["1.num_batches_tracked"], [])
 
 
+def test_quantized_weights_are_refused(tmp_path):
+    files = saved(tmp_path, [{"weight": torch.full((2, 2), value, dtype=torch.int8)} for value in (1, 3)])
+    with pytest.raises(ValueError, match="'weight' is a matrix of whole numbers"):
+        average(files, tmp_path / "mean.safetensors")
+    assert average(files, tmp_path / "mean.safetensors", copy="weight").copied == ["weight"]
+
+
 def test_what_must_not_be_averaged_is_not(tmp_path):
     model = nn.Sequential(spectral_norm(nn.Linear(9, 9)), nn.utils.spectral_norm(nn.Linear(9, 9)))
     first = model.state_dict() | {

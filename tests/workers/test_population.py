@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import itertools
 import os
 import random
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from outsize import Job, fit, population
+from outsize import Exchange, Job, fit, population
 from outsize.workflows.population.space import Space
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -82,10 +83,10 @@ def test_rounds_change_no_bit_of_a_member_that_keeps_its_settings(tmp_path):
 
 def test_the_optimizer_the_batch_size_and_divergence_may_all_vary(tmp_path):
     def varied(settings):
-        kind, rate = getattr(torch.optim, settings["kind"]), 1e30 if next(calls) < 3 else 0.01
+        kind, rate = getattr(torch.optim, settings["kind"]), 0.01 if any(tmp_path.glob("versions/*.json")) else 1e30
         return make_job({}, batch_size=settings["size"], optimizer=lambda parameters: kind(parameters, rate))
 
-    calls, space = itertools.count(), {"kind": ["SGD", "Adam", "RMSprop"], "size": (2, 9)}
+    space = {"kind": ["SGD", "Adam", "RMSprop"], "size": (2, 9)}
     found = population(varied, space, exchange=tmp_path, members=4, steps=15, interval=3, replace=0.5)
     assert found.rounds[0].score is None
     assert all(each.score is not None for each in found.rounds if each.number > 1)
@@ -126,6 +127,48 @@ def test_a_worker_is_killed_in_a_round_and_the_other_does_its_work(tmp_path):
     found = population(job_that_kills, SPACE, exchange=tmp_path, members=3, steps=6, interval=2, processes=2)
     assert ((tmp_path / "killed").exists(), found.is_complete) == (True, True)
     assert {each.member for each in found.rounds if each.step == 6} == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"make_job": lambda settings: make_job(settings, loss=F.l1_loss)}, "the loss differs"),
+        ({"make_job": lambda settings: make_job(settings, transform=lambda s: (-s[0], s[1]))}, "the data differs"),
+        ({"space": SPACE | {"lr": (0.1, 0.3)}}, "the space of lr"),
+    ],
+)
+def test_another_search_is_not_taken_for_the_old_one(tmp_path, changes, message):
+    options = {"make_job": make_job, "space": SPACE, "exchange": tmp_path, "members": 1, "interval": 1}
+    population(**options, steps=1)
+    with pytest.raises(ValueError, match=f"(?s)another population.*{message}"):
+        population(**options | changes, steps=1)
+    population(**options | changes, steps=2, allow_changes=True)
+    assert len(population(**options | changes, steps=2).rounds) == 2
+
+
+def test_members_are_not_compared_by_a_loss_that_a_setting_changes(tmp_path):
+    def varied(settings):
+        return make_job(settings, loss=nn.HuberLoss(delta=settings["delta"]), metrics={"error": F.l1_loss})
+
+    options = {"space": SPACE | {"delta": (0.01, 0.1)}, "exchange": tmp_path, "members": 1, "steps": 1, "interval": 1}
+    with pytest.raises(ValueError, match="'delta' changes the loss itself"):
+        population(varied, **options)
+    assert population(varied, **options, minimize="error").is_complete
+
+
+def test_an_heir_keeps_its_own_setting_in_a_buffer(tmp_path):
+    def buffered(settings):
+        def model():
+            (layer := nn.Linear(2, 1)).register_buffer("heat", torch.tensor(settings["momentum"]))
+            return layer
+
+        return dataclasses.replace(make_job(settings), model=model)
+
+    found = population(buffered, SPACE, exchange=tmp_path, members=2, steps=2, interval=1, replace=0.5)
+    assert any(each.parent and each.parent[0] != each.member for each in found.rounds)
+    for version in (exchange := Exchange(tmp_path)).versions():
+        exchange.load(version, model := buffered(found.settings).model())
+        assert float(model.heat) == pytest.approx(version.settings["momentum"])
 
 
 def test_a_damaged_best_model_gives_way_to_the_next(tmp_path):

@@ -94,6 +94,7 @@ class Loop:
             raise _NotFinite(f"The loss of step {history.step:,} is {stepped.loss:.4g}: {where}.")
         history.position, history.seconds = self.batches.state_dict(), time.monotonic() - self._started
         history.is_validation_due = bool(every and history.step % every == 0)
+        self.stopping.note_step()
         self.keeper.note_step(history, stepped.parts)
         self.display.show()
         return True

@@ -40,7 +40,7 @@ class Stopping:
                 check_count(name, count, least=1)
         self._steps, self._epochs, self._patience, self.validate_every = steps, epochs, patience, validate_every
         self._seconds = None if max_time is None else seconds_of("max_time", max_time)
-        self._steps_per_epoch, self.is_interrupted = steps_per_epoch, False
+        self._steps_per_epoch, self.is_interrupted, self._is_put_off = steps_per_epoch, False, False
         self.last_step = min(self._last_steps().values(), default=None)
 
     def reason(self, history: History, *, is_interrupted: bool) -> str | None:
@@ -71,6 +71,20 @@ class Stopping:
     def on_signals(self, *, saves: bool) -> AbstractContextManager[None]:
         """Let Ctrl-C end the run after its step, and SIGTERM too if there is something to save for."""
         return handling_signals(self._interrupt, with_sigterm=saves)
+
+    def while_probing(self) -> AbstractContextManager[None]:
+        """The model has made-up weights meanwhile, so Ctrl-C is put off, and counts as one in the next step."""
+        return handling_signals(self._put_off, with_sigterm=False)
+
+    def note_step(self) -> None:
+        self.is_interrupted |= self._is_put_off
+
+    def _put_off(self, number: int, frame: FrameType | None) -> None:
+        if self._is_put_off:
+            raise KeyboardInterrupt
+        self._is_put_off = True
+        with suppress(OSError):
+            os.write(2, b"Stopping after the next step. Ctrl-C now stops at once.\n")
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self.is_interrupted and number == signal.SIGINT:

@@ -103,7 +103,8 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
             journal = Journal(folder, learner, scope, display.say, tensorboard=course.tensorboard)
             stack.enter_context(closing(journal))
             keeper = FolderKeeper(folder, learner, attributes, Cadence(course.save_every), journal, display.say)
-            keeper.admit(batches, watched, allow_changes=course.allow_changes)
+            with stopping.while_probing():
+                keeper.admit(batches, watched, allow_changes=course.allow_changes)
         team.begin(learner)
         chooser = job.loading[0].samples.chooser
         for note in [*team.notes, *(chooser.notes_for(model) if chooser else ())]:

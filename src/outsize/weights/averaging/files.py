@@ -104,9 +104,15 @@ def _average(inputs: list[Input], shares: list[float], copy: Sequence[str], out:
     floats = {name for name, each in first.tensors.items() if each.dtype.is_floating_point or each.dtype.is_complex}
     means = {name: mean.Mean(name, inputs, shares, kinship) for name in wanted if name in floats and name not in kept}
     whole = [name for name in wanted if name not in floats | kept and not _EXPECTED_TO_DIFFER.search(name)]
+    differing = [name for name in whole if mean.differs(name, inputs)]
+    if matrix := next((name for name in differing if sum(side > 1 for side in first.tensors[name].shape) > 1), None):
+        raise WeightsError(
+            f"{matrix!r:.120} is a matrix of whole numbers that differ between the files, as quantized weights or masks "
+            "do, and those have no mean. Average the models as floats, or name it in `copy` to take the first one's."
+        )
     notes = [
         f"{name!r:.120} holds whole numbers that differ between the files. It is not averaged, but the first one's."
-        for name in [name for name in whole if mean.differs(name, inputs)][:1]
+        for name in differing[:1]
     ]
     notes += [f"{name!r:.120} is no dense tensor, and is left out." for name in first.left_out[:1]]
     pieces = {name: each.pieces() for name, each in means.items()}
