@@ -21,7 +21,7 @@ settings.register_profile("slow", settings.get_profile("quick"), max_examples=25
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=400, derandomize=False)
 settings.load_profile("quick")
 
-pytest.register_assert_rewrite("forcing", "fresh_process")
+pytest.register_assert_rewrite("forcing", "fresh_process", "writing_threads")
 
 
 def pytest_addoption(parser):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import outsize
+from outsize.memory import private
 from outsize.memory.bounds import Tiling
 from outsize.memory.engine import Engine, engine
 from outsize.memory.geometry import Geometry
@@ -22,6 +23,7 @@ ROOMY = "+8GiB"
 _MOST_SLABS = 12
 
 mapped_only = pytest.mark.skipif(not engine().host.keeps_addresses, reason="the portable path cannot move it")
+tracks_writes = pytest.mark.skipif(not private.can_watch_access(), reason="this torch does not tell of every write")
 
 
 def evict_all(*roots):

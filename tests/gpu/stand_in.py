@@ -3,6 +3,7 @@
 - Its memory has a capacity and a cap, past which it raises `OutOfMemoryError`. Freed memory is overwritten.
 - A copy on a side stream happens only when somebody waits for it.
 - Such a copy fails if it has not waited for the kernels that use its memory.
+- A kernel is native code: no thread is paused inside one, and it asks for writable data only where it writes.
 - A kernel fails on memory that is neither the device's nor pinned.
 
 Installing it changes the process for good, so it needs a process of its own.
@@ -21,6 +22,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from outsize.memory.calls import Call, describe
+from outsize.memory.private import address_of
 from outsize.memory.tiers import cuda
 
 NAME = "standin"
@@ -53,7 +56,7 @@ state = types.SimpleNamespace(
 
 class Allocation:
     def __init__(self, memory):
-        self.memory, self.nbytes = memory, 0
+        self.memory, self.address, self.nbytes = memory, address_of(memory), 0
         nbytes = memory.nbytes() + -memory.nbytes() % 512
         if state.allocated + nbytes > state.capacity * state.share:
             raise torch.OutOfMemoryError(f"The stand-in is out of memory. Tried to allocate {nbytes / MIB:.2f} MiB.")
@@ -64,7 +67,7 @@ class Allocation:
 
     def __del__(self, state=state, memset=ctypes.memset):
         state.allocated -= self.nbytes
-        memset(self.memory.data_ptr(), 0xFF, min(self.memory.nbytes(), MIB))
+        memset(self.address, 0xFF, min(self.memory.nbytes(), MIB))
 
 
 class Stream:
@@ -135,15 +138,15 @@ def as_cpu(tensor):
     storage = tensor.untyped_storage()
     if message := forbidden.get(storage._cdata):
         raise RuntimeError(message)
-    if not allocation_of(tensor) and storage.nbytes() and not is_pinned(storage.data_ptr()):
+    if not allocation_of(tensor) and storage.nbytes() and not is_pinned(address_of(storage)):
         raise Hazard("a kernel touched memory that the device cannot reach")
-    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    alias = torch._C._construct_storage_from_data_pointer(address_of(storage), torch.device("cpu"), storage.nbytes())
     alias.keeps = allocation_of(tensor) and allocation_of(tensor).memory
     return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def device_storage(memory):
-    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), torch.device(NAME, 0), memory.nbytes())
+    storage = torch._C._construct_storage_from_data_pointer(address_of(memory), torch.device(NAME, 0), memory.nbytes())
     storage.allocation = Allocation(memory)
     forbidden.pop(storage._cdata, None)  # The mark of a dead storage that had this address.
     cuda.private._set_resizable(storage)
@@ -157,8 +160,29 @@ def on_device(tensor):
     return aten.set_.source_Storage_storage_offset.redispatch(_ON_CPU, result, storage, *geometry)
 
 
+def as_native_code(function):
+    """Tracing does not reach into it."""
+    api = {
+        name: ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)((f"PyThreadState_{name}", ctypes.pythonapi))
+        for name in ("Get", "EnterTracing", "LeaveTracing")
+    }
+
+    @functools.wraps(function)
+    def untraced(*args, **kwargs):
+        api["EnterTracing"](thread := api["Get"](None))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            api["LeaveTracing"](thread)
+
+    return untraced
+
+
+@as_native_code
 def launch(op, *args, **kwargs):
     state.kernels_queued += 1
+    for written in Call(describe(op), args, kwargs).written():
+        torch._C.StorageBase.data_ptr(written.untyped_storage())
     originals = {}
 
     def convert(value):
@@ -198,7 +222,7 @@ def copy(target, source, non_blocking=False):
     if stream is None:
         return launch(aten.copy_.default, target, source)
     on_gpu, on_host = (target, source) if is_ours(target) else (source, target)
-    if not is_pinned(on_host.data_ptr()) or not non_blocking:
+    if not is_pinned(address_of(on_host.untyped_storage())) or not non_blocking:
         raise Hazard("a transfer would block the computation")
     if allocation_of(on_gpu).last_kernel > max(stream.kernels_awaited, state.kernels_awaited):
         raise Hazard("a transfer did not wait for the kernels that use its memory")
@@ -211,7 +235,7 @@ def resize(tensor, shape, memory_format=None):
     old, nbytes = tensor.untyped_storage(), (tensor.storage_offset() + layout.numel()) * tensor.itemsize
     if nbytes > old.nbytes():
         new = device_storage(torch.UntypedStorage(nbytes))
-        ctypes.memmove(new.data_ptr(), old.data_ptr(), old.nbytes())
+        ctypes.memmove(address_of(new), address_of(old), old.nbytes())
         swap_memory(old, new)
     return aten.as_strided_.default.redispatch(_ON_CPU, tensor, layout.shape, layout.stride())
 
@@ -224,7 +248,7 @@ def swap_memory(a, b, swap=cuda.private.swap_memory):
 def pinned_bytes(nbytes):
     memory = torch.zeros(1 << (nbytes - 1).bit_length(), dtype=torch.uint8)
     storage = memory.untyped_storage()
-    state.pinned[storage] = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    state.pinned[storage] = range(address_of(storage), address_of(storage) + storage.nbytes())
     return memory[:nbytes]
 
 

@@ -9,11 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+import writing_threads
 from forcing import evict_all, is_spilled, slow_disk, spill, tiling_everything
 from torch import nn
 
 import outsize
-from outsize.memory import machine
+from outsize.memory import machine, private
 from outsize.memory.engine import engine
 from outsize.memory.tiers import cuda
 from outsize.memory.tiers.shelves import FileShelf, PinnedShelf
@@ -192,9 +193,14 @@ def test_an_address_that_was_handed_out_holds_while_its_tensor_lives(gpu, below)
         address = alias.data_ptr()
         evict_all()
         assert not is_spilled(tensor)
-        assert tensor.untyped_storage().data_ptr() == address
+        assert private.address_of(tensor.untyped_storage()) == address
         del alias
         assert spill(tensor).sum() == MIB
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_no_write_of_any_thread_is_lost(gpu, seed):
+    writing_threads.check_no_write_is_lost(seed, gpu, [writing_threads.by_method, writing_threads.by_operator])
 
 
 def test_a_deep_copy_and_a_checkpoint_find_room(gpu, below, tmp_path):

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import outsize
+from outsize.memory import private
 
 SHAPE = (4, 8, 48, 48)
 LAYERS = [
@@ -106,16 +107,16 @@ def test_a_dropped_result_comes_back_once_for_several_backward_passes(budget):
     assert budget.report().recomputed_ops == 1
 
 
-def in_another_thread(hidden):
-    worker = threading.Thread(target=lambda: hidden.detach().mul_(2))
-    worker.start()
-    worker.join()
+def past_the_mode(hidden):
+    """As a thread that is older than the budget does."""
+    with private.without_modes():
+        hidden.data.mul_(2)
 
 
 @pytest.mark.parametrize(
     "meddle",
-    [lambda x: x, lambda x: x[5:], lambda x: x.detach().numpy().fill(3), in_another_thread],
-    ids=["held", "viewed", "written through numpy", "written by another thread"],
+    [lambda x: x, lambda x: x[5:], lambda x: x.detach().numpy().fill(3), past_the_mode],
+    ids=["held", "viewed", "written through numpy", "written past the mode"],
 )
 def test_what_others_can_reach_or_have_changed_is_never_dropped(budget, meddle):
     weight, loss, _kept = graph(meddle)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory import private, signals
+from outsize.memory import private, signals, threads
 from outsize.memory.bounds import Bound
 from outsize.memory.engine import CPU, engine
 from outsize.memory.errors import BudgetError
@@ -164,6 +164,7 @@ class Budget:
                 self._check_room(device)
             reach_past_the_mode()
             if not private.is_active(Interception):
+                undo.enter_context(threads.as_member())
                 undo.enter_context(Interception(engine()))
             self._exits.setdefault(threading.get_ident(), []).append(undo.pop_all())
         return self

@@ -11,8 +11,8 @@ from outsize.memory import private
 _RUN_UNDER_THE_MODE = {"flex_attention", "flex_attention_backward"}
 
 
-def run_eagerly_under(mode: type[private.TorchDispatchMode]) -> None:
-    private.run_compiled_functions_eagerly(when=lambda: private.is_active(mode), notify=_warn)
+def run_eagerly(when: Callable[[], bool]) -> None:
+    private.run_compiled_functions_eagerly(when, notify=_warn)
 
 
 def _warn() -> None:

@@ -1,17 +1,19 @@
 """Writing behind and reading ahead, on a thread of their own, and keeping the copies that are still good.
 
 User code runs while these transfers do, and may write to a tensor in ways that the engine cannot see. So
-they are only for activations, where autograd forbids that, and each is checked against the version counter.
+they are only for activations whose address nobody has, and each is checked against torch's own marks of a write.
 """
 
 import heapq
 import itertools
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from outsize.memory import private
+from outsize.memory import private, safepoint
 from outsize.memory.blocks import Block
+from outsize.memory.threads import TRANSFER_PREFIX
 from outsize.memory.tiers.tier import Move, Tier
 from outsize.memory.timeline import timeline
 
@@ -85,7 +87,7 @@ class Courier:
             return False
         is_wanted = block.describes(storage) and errand.stamp == _stamp(block)
         if _settle(errand, "reading", is_wanted=is_wanted):
-            self._commit_fetch(block, errand.move)
+            _commit_if_unchanged(block, errand, lambda move: self._commit_fetch(block, move))
         return is_wanted and not block.parked
 
     # At once
@@ -94,14 +96,14 @@ class Courier:
         is_copied, errand = self.is_copied(block), self._take_copy(block)
         self.unwritten.pop(block, None)
         if errand and _settle(errand, "writing", is_wanted=is_copied):
-            errand.move.commit()
-        else:
-            _carry_out(self._tier.begin_evicting(block), "writing").commit()
+            _commit_if_unchanged(block, errand, lambda move: move.commit())
+        if not block.parked:
+            _carry_out(block, self._tier.begin_evicting(block), "writing", lambda move: move.commit())
         self.note_evicted(block)
 
     def fetch(self, block: Block) -> None:
         if not self.receive(block):
-            self._commit_fetch(block, _carry_out(self._tier.begin_fetching(block), "reading"))
+            _carry_out(block, self._tier.begin_fetching(block), "reading", lambda move: self._commit_fetch(block, move))
 
     def note_evicted(self, block: Block) -> None:
         if _stamp(block):
@@ -131,7 +133,7 @@ class Courier:
             with timeline.event(name, block.nbytes):
                 move.run()
 
-        self._thread = self._thread or ThreadPoolExecutor(1, "outsize-courier")
+        self._thread = self._thread or ThreadPoolExecutor(1, f"{TRANSFER_PREFIX}-courier")
         stamp = _stamp(block)
         assert stamp
         return _Errand(move, self._thread.submit(run), stamp)
@@ -155,8 +157,7 @@ class Courier:
 
 def _stamp(block: Block) -> tuple[int, int] | None:
     """Changes whenever the bytes do. `None` if they could change unnoticed."""
-    storage = block.storage()
-    if block.witness is None or storage is None or not storage.resizable() or not block.movable or block.is_lent():
+    if block.witness is None or not block.are_writes_tracked():
         return None
     return block.writes, private.version(block.witness)
 
@@ -174,11 +175,23 @@ def _settle(errand: _Errand, activity: str, *, is_wanted: bool) -> bool:
     return False
 
 
-def _carry_out(move: Move, activity: str) -> Move:
-    try:
-        with timeline.doing(activity):
-            move.run()
-    except BaseException:
-        move.abandon()
-        raise
-    return move
+def _commit_if_unchanged(block: Block, errand: _Errand, commit: Callable[[Move], object]) -> None:
+    with ExitStack() as undo:
+        undo.callback(errand.move.abandon)
+        with safepoint.paused(members_too=False):
+            if errand.stamp == _stamp(block):
+                undo.pop_all()
+                commit(errand.move)
+
+
+def _carry_out(block: Block, move: Move, activity: str, commit: Callable[[Move], object]) -> None:
+    """Copy and commit, with no write by another thread in between."""
+    with ExitStack() as undo, timeline.doing(activity):
+        undo.callback(move.abandon)
+        for members_too in [False, True] if block.is_private() else [True]:
+            with safepoint.paused(members_too=members_too):
+                safepoint.copy_undisturbed(move.run)
+                if members_too or block.is_private():  # Or one of them has got at it meanwhile.
+                    undo.pop_all()
+                    commit(move)
+                    return

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import addresses, data_dependent, private, signals, splitting
+from outsize.memory.addresses import Loan, Use
 from outsize.memory.blocks import Block
 from outsize.memory.bounds import Tiling
 from outsize.memory.calls import Call, Operator, tensors_in
@@ -26,10 +27,11 @@ from outsize.memory.recompute import Recomputer
 from outsize.memory.shortcut import BLOCKED, Shortcut
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
+from outsize.memory.tiers.forks import forks
 from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
-from outsize.memory.tiers.tier import UNLIMITED, Tier
+from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
 from outsize.memory.tiling import table
 from outsize.memory.tiling.executor import CannotTile, Tiler
 from outsize.memory.timeline import timeline
@@ -55,20 +57,22 @@ class Engine:
         is_inherited: This is a forked child, such as a loader's worker. It has the mode, but not the budget.
     """
 
-    def __init__(self, host: Tier) -> None:
+    def __init__(self, host: HostTier) -> None:
         self.tilings: dict[torch.device, Tiling | None] = {}
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
         self.tiled_ops, self.is_inherited = 0, False
         self.host, self.pagers = host, Pagers()
         self.recomputer = Recomputer(self.pagers.find, self._replay, self.exclusively)
         self._lock = threading.RLock()
-        self._is_busy = False
+        self._is_busy, self._forking = False, ExitStack()
         self.shortcut = Shortcut(self.pagers, self._lock)
         self._add(host)
         addresses.watch_resizing(self._before_resizing)
-        addresses.watch_loans(self._before_lending)
+        addresses.watch_loans(self._minds_loans_of, self._lend)
         if sys.platform != "win32":
-            os.register_at_fork(after_in_child=self._after_fork)
+            os.register_at_fork(
+                before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_forked_child
+            )
 
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
@@ -81,8 +85,18 @@ class Engine:
     def _add(self, tier: Tier) -> None:
         self.pagers[tier.device] = Pager(tier, self.recomputer)
 
+    def _before_fork(self) -> None:
+        self._forking.enter_context(self._lock)
+        self._forking.enter_context(forks.forking(is_shared=self.host.has_spilled()))
+        self.host.prepare_to_fork()
+
     def _after_fork(self) -> None:
+        self._forking.pop_all().close()
+
+    def _in_forked_child(self) -> None:
+        self._after_fork()
         self.is_inherited = True
+        self.host.detach_from_parent()
         for pager in self.pagers.values():
             pager.courier = Courier(pager.tier)  # Its thread stayed with the parent.
 
@@ -121,13 +135,14 @@ class Engine:
         for tensor in call.written():
             if block := self.pagers.find(tensor):
                 self.pagers[block.device].prepare_to_write(block)
-        with pager.tier.stopwatch() as seconds:
-            results, slab_bytes = self._execute(call, expected, blocks, tiling)
-        for result in tensors_in(results):
-            if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
-                if is_differentiated and block not in blocks and not pager.is_calm:
-                    self.pagers[block.device].vouch_for(block, result)
-                blocks.add(block)
+        with self.pagers.computing_on(blocks):
+            with pager.tier.stopwatch() as seconds:
+                results, slab_bytes = self._execute(call, expected, blocks, tiling)
+            for result in tensors_in(results):
+                if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
+                    if is_differentiated and block not in blocks and not pager.is_calm:
+                        self.pagers[block.device].vouch_for(block, result)
+                    blocks.add(block)
         if call.op.is_collective:  # Its threads go on using the memory after it has returned.
             for block in blocks:
                 self.pagers[block.device].leave_in_place(block)
@@ -198,8 +213,9 @@ class Engine:
                 tiling: Tiling | None = Tiling(slab_bytes, whole_bytes=0)
             elif tiling := self._tiling_for(call, expected):
                 tiling = tiling._replace(whole_bytes=UNLIMITED)
-            results = self._execute(call, expected, blocks, tiling)[0]
-            self.pagers.use(tensors_in(results))
+            with self.pagers.computing_on(blocks):
+                results = self._execute(call, expected, blocks, tiling)[0]
+                blocks |= self.pagers.use(tensors_in(results))
             return results
 
     # What happens to storages outside any operation
@@ -235,17 +251,25 @@ class Engine:
                 if block := self.pagers.find(bytes_of(storage)):
                     self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
 
-    def _before_lending(self, tensor: Tensor, for_good: bool) -> None:
-        if not (for_good or self.tilings or any(pager.ledger.blocks for pager in self.pagers.values())):
-            return
+    def _minds_loans_of(self, owner: Tensor | UntypedStorage) -> bool:
+        if self.is_inherited or not isinstance(owner, Tensor | UntypedStorage):
+            return False
         with private.bare_kernels():
-            pager = self.pagers.get(tensor.device)
-            if pager is None or self.is_inherited or not _is_large(tensor):
-                return
-            if pager.tier.keeps_addresses and getattr(pager.find(tensor), "witness", None) is None:
+            is_large = _is_large(owner) if isinstance(owner, Tensor) else owner.nbytes() >= SMALLEST_BLOCK
+            return is_large and owner.device in self.pagers
+
+    def _lend(self, tensor: Tensor, use: Use, loan: tuple[int, Loan]) -> None:
+        with private.bare_kernels():
+            pager, storage = self.pagers[tensor.device], tensor.untyped_storage()
+        if pager.tier.keeps_addresses and use is Use.SAVING:
+            return
+        # Where the address needs no loan, a loader's thread does not wait for the lock.
+        if pager.tier.keeps_addresses or use is Use.ARRAY:
+            pager.ledger.handed_out.add(storage)
+            if private.storage_id(storage) not in pager.ledger.blocks:
                 return
         with self.exclusively():
-            pager.lend(tensor, for_good=for_good)
+            pager.lend(tensor, use, loan)
 
     @contextmanager
     def exclusively(self, call: Call | None = None) -> Iterator[None]:

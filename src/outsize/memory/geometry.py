@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory import private
+
 
 class Geometry(NamedTuple):
     """A tensor, less its storage."""
@@ -41,7 +43,7 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
 
 def first_byte(tensor: Tensor) -> int:
     """`data_ptr`, without counting as a loan of the address."""
-    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
+    return private.address_of(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def span_bytes(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outsize.memory import addresses, compiling, private
+from outsize.memory import addresses, compiling, private, threads
 from outsize.memory.calls import NEW_OWNERS, Call, Operator, describe
 from outsize.memory.engine import Engine, engine
 from outsize.memory.shortcut import BLOCKED
@@ -35,7 +35,7 @@ class Interception(private.Mode):
             op = _operators[id(func)] = describe(func)
         if types and any(private.has_own_dispatch(kind) for kind in types):
             return NotImplemented  # The subclass goes first, and its plain operations come back here.
-        if self._engine.is_inherited:
+        if self._engine.is_inherited or not self._engine.tilings:  # A thread may outlive its budget.
             return op.kernel(*args, **kwargs)
         if op.is_view:
             result = op.kernel(*args, **kwargs)
@@ -48,19 +48,23 @@ class Interception(private.Mode):
             return result
         call = Call(op, args, kwargs)
         if op.is_composite and not call.unusual:
-            with self:
+            with private.in_this_thread_alone(self):
                 return private.run_composite(op.func, args, kwargs)
         return self._engine.run(call)
 
 
 @functools.cache
 def reach_past_the_mode() -> None:
-    """Cover what torch does behind a mode's back: compiled kernels, printing, and allocating bare storages."""
+    """Cover what torch does behind a mode's back: compiled kernels, printing, bare storages and new threads."""
 
     def for_printing(tensor: Tensor) -> AbstractContextManager[Any]:
         is_out_of_reach = not tensor.is_cpu and tensor.device in engine().tilings and private.is_ordinary(tensor)
         return Interception(engine()) if is_out_of_reach else nullcontext()
 
-    compiling.run_eagerly_under(Interception)
+    compiling.run_eagerly(when=lambda: bool(engine().tilings) and private.is_active(Interception))
+    threads.watch_starts(
+        is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
+        join=lambda: private.in_this_thread_alone(Interception(engine())),
+    )
     private.wrap_printing(for_printing)
     addresses.watch_allocating(lambda *asked: engine().allocate(*asked) if private.is_active(Interception) else None)

@@ -16,11 +16,13 @@ class Ledger:
 
     Attributes:
         glimpsed: Storages that were used while there was room to spare, and have no block yet.
+        handed_out: Storages whose address was asked for before they had a block.
     """
 
     def __init__(self, tier: Tier) -> None:
         self.blocks: dict[int, Block] = {}
         self.glimpsed: dict[int, weakref.ref[UntypedStorage]] = {}
+        self.handed_out: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._sweep_at = 1024
         self._tier = tier
         self._dead: deque[Block] = deque()
@@ -49,8 +51,9 @@ class Ledger:
     def adopt(self, storage: UntypedStorage) -> Block:
         identity = private.storage_id(storage)
         reference = weakref.ref(storage, lambda _: self._on_death(identity))
-        address, nbytes = storage.data_ptr(), storage.nbytes()
+        address, nbytes = private.address_of(storage), storage.nbytes()
         block = Block(reference, identity, self._tier.device, address, nbytes, borrowed=not storage.resizable())
+        block.is_exposed = block.borrowed or storage in self.handed_out
         self._tier.inspect(block, storage)
         self.blocks[identity] = block
         return block
@@ -58,7 +61,7 @@ class Ledger:
     def retire(self, block: Block, *, address_is_valid: bool) -> None:
         self.blocks.pop(block.identity, None)
         self._dead.append(block)
-        block.recipe = None
+        block.stop_tracking()
         if block.parked:
             with signals.deferred(deliver_at_end=False):
                 self._tier.discard(block, address_is_valid=address_is_valid)

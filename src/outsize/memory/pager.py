@@ -3,13 +3,16 @@
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import private
+from outsize.memory import private, safepoint
+from outsize.memory.addresses import Loan, Use
 from outsize.memory.blocks import Block
 from outsize.memory.courier import Courier
 from outsize.memory.errors import NoRoom
@@ -125,25 +128,33 @@ class Pager:
                 self.use(earlier)
         self.make_room(0, spare_bytes=nbytes)
 
-    def lend(self, tensor: Tensor, *, for_good: bool) -> None:
-        """Somebody takes the tensor's address. It holds while the tensor lives, or with `for_good` the storage."""
+    def lend(self, tensor: Tensor, use: Use, loan: tuple[int, Loan]) -> None:
+        """Somebody takes the tensor's address, which has to hold until the loan ends."""
         block = self.use(tensor)
         assert block
-        self.prepare_to_write(block)
-        block.witness = None
+        if use is not Use.SAVING:
+            self.prepare_to_write(block)
+            block.witness, block.is_exposed = None, True
         if self.tier.keeps_addresses:
             return
-        if self.tier.bytes_to_use_in_place(block, tensor) is None and self.tier.can_move(block):
-            # What is lent cannot go again, so it must not take the room that operations need.
-            if self.can_fit(block.nbytes + self.tier.limit_bytes // 4):
+        if use is Use.ADDRESS and self.tier.can_move(block):
+            self._place_for_a_loan(block, tensor)
+        self.courier.forget(block)
+        block.loans.update([loan])
+        self._lent.add(block)
+        self._note_use(block)
+
+    def _place_for_a_loan(self, block: Block, tensor: Tensor) -> None:
+        """What is lent cannot go again, so it must not take the room that operations need."""
+        spare_bytes = self.tier.limit_bytes // 4 if self.tier.limit_bytes != UNLIMITED else 0
+        if self.tier.bytes_to_use_in_place(block, tensor) is None:
+            if self.can_fit(block.nbytes + spare_bytes):
                 self.make_room(block.nbytes)
                 self.fetch(block)
             else:
                 self.tier.put_within_reach(block)
-        block.loans.update([private.weak_reference(tensor)])
-        block.movable &= not for_good
-        self._lent.add(block)
-        self._note_use(block)
+        elif self.tier.device.type == "cpu" and not block.parked and not self.can_fit(spare_bytes, [block]):
+            self.evict(block)
 
     def give_up(self, block: Block, *, keep_bytes: bool) -> None:
         """The storage is about to get other memory."""
@@ -156,13 +167,14 @@ class Pager:
     def calm_down(self) -> None:
         self.is_calm = not any(block.parked or block.dependents for block in list(self.ledger.blocks.values()))
         for block in list(self.ledger.blocks.values()) if self.is_calm else []:
-            block.recipe = None
+            block.stop_tracking()  # Operations are going to take the shortcut.
 
     def close(self) -> None:
         self._catch_up(adopt=False)
         self.courier.close()
         self.tier.close()
         for block in list(self.ledger.blocks.values()):  # It may have brought some back.
+            block.stop_tracking()
             self._admit(block)
 
     def _note_use(self, block: Block) -> None:
@@ -311,7 +323,8 @@ class Pager:
 
     def _evict_one(self, keep: set[Block]) -> bool:
         self._catch_up()
-        choice = self._policy.choose(keep, self._dropper.cost, self.courier.is_copied)
+        choice = None if self.tier.keeps_addresses else self._choose(_OrAccessed(keep))
+        choice = choice or self._choose(keep)
         if choice is None:
             has_more = self._find_more_to_evict() or any(guest.leave() for guest in self.guests)
             self.tier.release_unused()
@@ -332,6 +345,9 @@ class Pager:
             del storage  # Held until here, so that it could not die half moved.
         self._policy.remove(block)
         return True
+
+    def _choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None:
+        return self._policy.choose(keep, self._dropper.cost, self.courier.is_copied)
 
     # Working ahead
 
@@ -372,6 +388,16 @@ class Pager:
                 return
 
 
+@dataclass
+class _OrAccessed:
+    """Some blocks, and those whose address an extension may be holding while it allocates its results."""
+
+    blocks: set[Block]
+
+    def __contains__(self, block: Any) -> bool:
+        return block in self.blocks or block.was_accessed()
+
+
 class Pagers(dict[torch.device, Pager]):
     """The pager of each device, the host's first."""
 
@@ -385,3 +411,21 @@ class Pagers(dict[torch.device, Pager]):
     def use(self, tensors: list[Tensor]) -> set[Block]:
         blocks = (self[tensor.device].use(tensor) for tensor in tensors if tensor.device in self)
         return {block for block in blocks if block}
+
+    @contextmanager
+    def computing_on(self, blocks: set[Block]) -> Iterator[None]:
+        """What asks for their data meanwhile is the engine's own kernel. The set may grow by the results."""
+        for block in blocks:
+            block.unwatch()
+        try:
+            yield
+        finally:
+            for block in () if self.are_calm() else blocks:  # The shortcut would trip the watch.
+                block.watch()
+
+    def writing_parts_of(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
+        """A staged view goes back with the bytes around it, to which another thread may be writing."""
+        parts = [
+            block for each in tensors if (block := self.find(each)) and block.parked and each.nbytes < block.nbytes
+        ]
+        return safepoint.paused(members_too=not all(map(Block.is_private, parts))) if parts else nullcontext()

@@ -251,9 +251,65 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
-def address_of(identity: int) -> int:
-    """The data pointer, from a `storage_id`. It works in the storage's finalizer, and after `forbid_access`."""
+def address_of(storage: UntypedStorage | int) -> int:
+    """The data pointer, which `data_ptr` would count as handed out. A `storage_id` works in a finalizer too."""
+    identity = storage if isinstance(storage, int) else storage._cdata
     return ctypes.c_size_t.from_address(identity + _fields().data).value
+
+
+# What `torch.save` passes a storage to, in its two formats.
+STORAGE_WRITERS = ((_C.PyTorchFileWriter, "write_record"), (UntypedStorage, "_write_file"))
+
+
+def can_watch_access() -> bool:
+    """Torch 2.11 cannot."""
+    return _materializer_offset() is not None
+
+
+def watch_access(storage: UntypedStorage) -> bool:
+    """Have torch note the next time that any code, C++ too, asks for writable data. False if it cannot.
+
+    Torch calls a storage's materializer once at that moment, for copy-on-write, and then clears it. So one that does
+    nothing is a dirty bit.
+    """
+    if (offset := _materializer_offset()) is None or (hook := _word(storage, offset)).value not in (0, _NO_OP):
+        return False
+    hook.value = _NO_OP
+    _checks_access(storage).value = True
+    return True
+
+
+def is_access_watched(storage: UntypedStorage) -> bool:
+    """Whether nothing has asked for writable data since `watch_access`."""
+    offset = _materializer_offset()
+    return offset is not None and _word(storage, offset).value == _NO_OP and _checks_access(storage).value
+
+
+def unwatch_access(storage: UntypedStorage) -> None:
+    if (offset := _materializer_offset()) is not None and (hook := _word(storage, offset)).value == _NO_OP:
+        hook.value = 0
+
+
+# A C function that changes nothing and needs no GIL.
+_NO_OP = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
+
+
+def _checks_access(storage: UntypedStorage) -> ctypes.c_bool:
+    """`has_mutable_data_ptr_check_`, the second flag after `resizable_`."""
+    return ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 2)
+
+
+@functools.cache
+def _materializer_offset() -> int | None:
+    """It lies before the allocator, if copy-on-write sets that word and a write clears it."""
+    offset = _fields().allocator - ctypes.sizeof(ctypes.c_size_t)
+    with bare_kernels():
+        storage = (sample := torch.empty(8, device="cpu")).untyped_storage()
+        states = []
+        for change in (Tensor.dim, torch._lazy_clone, Tensor.zero_):
+            change(sample)
+            states.append((bool(_word(storage, offset).value), _checks_access(storage).value))
+    return offset if states == [(False, False), (True, True), (False, False)] else None
 
 
 def swap_memory(a: UntypedStorage, b: UntypedStorage) -> None:
@@ -321,9 +377,10 @@ def _fields() -> _Fields:
     """Found by comparing storages that differ in them, so that another layout is an error and never a wrong write."""
     size = ctypes.sizeof(ctypes.c_size_t)
     own = _cpu_sample()
-    foreign = _C._construct_storage_from_data_pointer(own.data_ptr(), own.device, own.nbytes())
+    address = _C.StorageBase.data_ptr(own)
+    foreign = _C._construct_storage_from_data_pointer(address, own.device, own.nbytes())
     words = [_word(own, at * size).value for at in range(12)]
-    data, after_size = words.index(own.data_ptr()) * size, (words.index(own.nbytes()) + 1) * size
+    data, after_size = words.index(address) * size, (words.index(own.nbytes()) + 1) * size
     # The size is followed by a word of flags, and then by the allocator.
     flags = [ctypes.string_at(storage._cdata + after_size, 4) for storage in (own, foreign)]
     differing = [at for at, pair in enumerate(zip(*flags, strict=True)) if pair == (1, 0)]
@@ -332,7 +389,7 @@ def _fields() -> _Fields:
     if len(differing) != 1 or len(allocators) != 1:
         raise RuntimeError(f"outsize does not know the storages of torch {torch.__version__}. Install torch 2.13.")
     # The deleter and its context follow, in an order that depends on the C++ library. Here the context is the data.
-    deleter = data + (size if _word(own, data + size).value != own.data_ptr() else 2 * size)
+    deleter = data + (size if _word(own, data + size).value != address else 2 * size)
     return _Fields(data, deleter, after_size + differing[0], allocators[0])
 
 

@@ -224,9 +224,8 @@ def _only_autograd_reaches(block: Block) -> bool:
 
 
 def _saw_every_write(block: Block, tensor: Tensor) -> bool:
-    # NumPy leaves a storage unresizable, and a write by another thread leaves the version ahead of the count.
-    is_ours_alone = block.movable and tensor.untyped_storage().resizable() and not block.is_lent()
-    return is_ours_alone and private.version(tensor) <= block.writes
+    # A write by a thread outside the budget leaves the version ahead of the count.
+    return block.are_writes_tracked() and private.version(tensor) <= block.writes
 
 
 def _trace_to_sources(recipe: Recipe, sources: dict[Ingredient, Handle]) -> Remake | None:

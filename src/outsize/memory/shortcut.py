@@ -84,7 +84,13 @@ class Shortcut:
             cost, pager = self._known[_key(op, args, kwargs)]
         except (KeyError, RuntimeError):  # A nested tensor has no shape.
             return BLOCKED
-        with self._lock:
+        if not self._lock.acquire(blocking=False):
+            # Small storages never move, so a prefetcher's little operations need not wait for another thread's kernel.
+            if not pager and cost <= self._credit and _has_only_small_storages([*args, *kwargs.values()]):
+                self._credit -= cost
+                return op.kernel(*args, **kwargs)
+            self._lock.acquire()
+        try:
             if (cost > self._credit or perf_counter() > self._next_reading) and not self._read_memory(cost):
                 return BLOCKED
             if not self._is_calm and (pager or not _has_only_small_storages([*args, *kwargs.values()])):
@@ -99,6 +105,8 @@ class Shortcut:
             if pager and not op.written:
                 _glimpse(pager, [results])
             return results
+        finally:
+            self._lock.release()
 
     def _read_memory(self, cost: int) -> bool:
         started = perf_counter()

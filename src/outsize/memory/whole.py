@@ -41,7 +41,8 @@ class Whole:
             self._pagers[block.device].fetch(block)
         pager.work_ahead(self._blocks)
         before, incoming = pager.used_bytes(), pager.courier.incoming_bytes
-        results = self._run_staged() if self._to_stage else call.run()
+        with self._pagers.writing_parts_of(call.written() if self._to_stage else []):
+            results = self._run_staged() if self._to_stage else call.run()
         if not any(block.parked or not block.movable for block in self._blocks):
             expected.learn(pager.used_bytes() - before - incoming)
         if call.op.name in table.UNINITIALISED:

@@ -202,7 +202,7 @@ def _phantom(nbytes: int, dtype: torch.dtype, device: torch.device) -> UntypedSt
     addresses = torch.frombuffer(mmap.mmap(-1, nbytes, **options), dtype=torch.uint8).untyped_storage()
     if device.type == "cpu":
         return addresses
-    private.point_at(storage := new_storage(0, device), addresses.data_ptr(), nbytes)
+    private.point_at(storage := new_storage(0, device), private.address_of(addresses), nbytes)
     vars(storage)["addresses"] = addresses
     return storage
 

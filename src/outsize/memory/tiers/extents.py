@@ -1,16 +1,20 @@
 """Handing out stretches of a file or a buffer, and merging them again as they come back."""
 
 import bisect
+import functools
 from collections import deque
+
+from outsize.memory.tiers.forks import forks
 
 
 class Extents:
-    """The free stretches among `size` bytes."""
+    """The free stretches among `size` bytes. One that a forked child reads is free only once that has ended."""
 
     def __init__(self, size: int = 0) -> None:
         self.size = size
         self._free: list[tuple[int, int]] = [(0, size)] if size else []
-        self._released: deque[tuple[int, int]] = deque()
+        self._released: deque[tuple[int, int, int]] = deque()
+        self._forks_before: dict[int, int] = {}
 
     def take(self, length: int) -> int | None:
         """The start of the tightest free stretch, or `None` if none is long enough."""
@@ -22,11 +26,16 @@ class Extents:
         self._free.remove(hole)
         if size > length:
             bisect.insort(self._free, (start + length, size - length))
+        self._forks_before[start] = forks.count
         return start
+
+    def is_shared(self, start: int) -> bool:
+        """Whether a child still reads a stretch that is taken, so that it must not change."""
+        return forks.any_alive(self._forks_before[start], forks.count)
 
     def release(self, start: int, length: int) -> None:
         """Only queues it, since a finalizer may call this in the middle of `take`."""
-        self._released.append((start, length))
+        self._released.append((start, length, forks.count))
 
     def end_of_taken(self) -> int:
         """Where the free stretch at the end begins."""
@@ -43,8 +52,13 @@ class Extents:
         self.size = size
 
     def _collect_released(self) -> None:
-        while self._released:
-            start, length = self._released.pop()
+        is_read = functools.cache(forks.any_alive) if self._released else forks.any_alive
+        for _ in range(len(self._released)):
+            start, length, forks_before_release = released = self._released.popleft()
+            if is_read(self._forks_before[start], forks_before_release):
+                self._released.append(released)
+                continue
+            del self._forks_before[start]
             at = bisect.bisect(self._free, (start, length))
             if at < len(self._free) and self._free[at][0] == start + length:
                 length += self._free.pop(at)[1]

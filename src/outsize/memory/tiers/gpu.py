@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine, private
+from outsize.memory import machine, private, safepoint
 from outsize.memory.blocks import Block
 from outsize.memory.sizes import GIB, MIB, format_size
 from outsize.memory.tiers import cuda, system
@@ -125,7 +125,7 @@ class Gpu(SwappingTier):
                 target.copy_(source, non_blocking=True)
 
     def _through_bounce(self, shelf: FileShelf, offset: int, on_device: Tensor, outwards: bool) -> None:
-        data = system.bytes_at(self._bounce.untyped_storage().data_ptr(), len(on_device))
+        data = system.bytes_at(private.address_of(self._bounce.untyped_storage()), len(on_device))
         if not outwards:
             shelf.read(offset, data)
         self._over_the_bus([(self._bounce[: len(on_device)], on_device)], outwards)
@@ -164,7 +164,8 @@ class Gpu(SwappingTier):
     def leave(self) -> bool:
         """Move one shelf of pinned memory to disk."""
         self.stop_errands()  # They hold slots too.
-        freed = self._vacate_a_shelf()
+        with safepoint.paused():
+            freed = self._vacate_a_shelf()
         cuda.unpin_unused()
         return freed
 
@@ -207,8 +208,9 @@ class Gpu(SwappingTier):
             fetching = self.begin_fetching(block)
         except torch.OutOfMemoryError:
             return False
-        fetching.run()
-        way_back = fetching.commit()
+        with safepoint.paused():
+            fetching.run()
+            way_back = fetching.commit()
         assert way_back
         way_back.abandon()
         return True

@@ -5,7 +5,7 @@ has ended. The mapping is for them: the engine moves its own bytes with `pread` 
 one byte read through a mapping can make 2 MiB resident.
 """
 
-import os
+import functools
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine
+from outsize.memory import machine, safepoint
 from outsize.memory.blocks import Block
 from outsize.memory.geometry import first_byte
 from outsize.memory.policy import Link
@@ -52,9 +52,9 @@ class MappedHost:
         self._blocks: set[Block] = set()
         self._borrowed: set[Block] = set()
         self._shared: set[Block] = set()
+        self._mapped_privately: dict[Block, Extent] = {}
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = 0
-        os.register_at_fork(before=self._prepare_to_fork, after_in_child=self._detach_from_parent)
 
     def open(self) -> None:
         self._is_tuned = False
@@ -134,8 +134,8 @@ class MappedHost:
     def begin_evicting(self, block: Block) -> Move:
         pages = _pages(block)
         extent = self._reserve(len(pages))
-        if block.borrowed:
-            return Move(lambda: self._evict_in_pieces(block, extent), lambda: None, lambda: None)
+        if block.borrowed or block in self._mapped_privately:
+            return Move(lambda: None, lambda: self._evict_in_pieces(block, extent), lambda: extent.file.release(extent))
         return self._way_down(block, extent)
 
     def _way_down(self, block: Block, extent: Extent) -> Move:
@@ -150,13 +150,16 @@ class MappedHost:
         for done in range(0, len(pages), _CHUNK):
             length = min(_CHUNK, len(pages) - done)
             try:
-                extent.file.write(extent.offset + done, system.bytes_at(pages.start + done, length))
+                piece = system.bytes_at(pages.start + done, length)
+                safepoint.copy_undisturbed(functools.partial(extent.file.write, extent.offset + done, piece))
             except OSError:
                 self._orphans.append((pages[:done], extent))
                 block.movable = not done
                 raise
             linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
-        block.parked = extent
+        block.parked, block.unread = extent, False
+        if before := self._mapped_privately.pop(block, None):
+            before.file.release(before)
 
     def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
@@ -182,15 +185,17 @@ class MappedHost:
 
     def prepare_to_write(self, block: Block) -> None:
         old: Extent = block.parked
-        if not old.file.sealed:
+        if not old.file.is_shared(old):
             return
         new = self._reserve(old.length)
         buffer = torch.empty(_CHUNK + PAGE, dtype=torch.uint8)
-        for done in range(0, old.length, _CHUNK):
-            chunk = system.bytes_at(first_byte(buffer) + -first_byte(buffer) % PAGE, min(_CHUNK, old.length - done))
-            old.file.read(old.offset + done, chunk)
-            new.file.write(new.offset + done, chunk)
-        self._map(block, new)
+        with safepoint.paused(members_too=not block.is_private()):
+            for done in range(0, old.length, _CHUNK):
+                chunk = system.bytes_at(first_byte(buffer) + -first_byte(buffer) % PAGE, min(_CHUNK, old.length - done))
+                old.file.read(old.offset + done, chunk)
+                new.file.write(new.offset + done, chunk)
+            self._map(block, new)
+        old.file.release(old)
 
     def stage(self, block: Block, view: Tensor) -> StagedFromFile:
         return StagedFromFile(block, view)
@@ -198,14 +203,15 @@ class MappedHost:
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         for blocks in (self._blocks, self._borrowed, self._shared):
             blocks.discard(block)
-        pages, extent = _pages(block), block.parked
+        pages, extent = _pages(block), block.parked or self._mapped_privately.pop(block, None)
         if not extent:
             if address_is_valid and not block.borrowed and not self._heap.trims:
                 linux.advise(pages.start, len(pages), linux.MADV_DONTNEED)
         elif address_is_valid and not block.borrowed:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
-        elif address_is_valid and self._has_room_for(block.nbytes):
+        # A finalizer cannot pause the threads that may be writing to the array which stays.
+        elif address_is_valid and block.parked and safepoint.is_alone() and self._has_room_for(block.nbytes):
             (fetching := self.begin_fetching(block)).run()
             fetching.commit()
             extent.file.release(extent)
@@ -221,7 +227,7 @@ class MappedHost:
     def _reserve(self, length: int) -> Extent:
         if len(self._orphans) >= 8:
             self._release_orphans()
-        if self._file is None or self._file.sealed or self._file.folder != self._folder:
+        if self._file is None or self._file.folder != self._folder:
             self._file = SpillFile(self._folder, self.link)
             self._files.add(self._file)
         return self._file.reserve(length)
@@ -240,27 +246,38 @@ class MappedHost:
             else:
                 extent.file.release(extent)
 
-    def _prepare_to_fork(self) -> None:
-        files = {file.inode: file for file in list(self._files)}
-        for file in files.values():
-            file.sealed = True
-        if not any(file.size for file in files.values()):
+    # Forking
+
+    def has_spilled(self) -> bool:
+        return any(file.size for file in list(self._files))
+
+    def prepare_to_fork(self) -> None:
+        if not self.has_spilled():
             return
+        parked = [block for block in list(self._blocks) if block.parked and block.describes(block.storage())]
+        # A write that the engine does not see would reach the child through the file.
+        for block in [block for block in parked if block.is_exposed]:
+            self._map_privately(block)
         # Where the file still lies under memory that no storage has now, `malloc` may have put anything there.
-        live = [_pages(block) for block in list(self._blocks) if block.parked and block.describes(block.storage())]
+        files, live = {file.inode: file for file in list(self._files)}, [_pages(block) for block in parked]
         for mapping in linux.mappings():
             if mapping.shared and mapping.inode in files:
                 for stray in linux.difference(mapping.addresses, live):
                     offset = mapping.offset + stray.start - mapping.addresses.start
                     linux.map_file(files[mapping.inode].descriptor, offset, len(stray), at=stray.start, shared=False)
 
-    def _detach_from_parent(self) -> None:
-        """Make the child's mappings private, as its memory would have been, and leave them be."""
-        self._residency = linux.Residency()
+    def detach_from_parent(self) -> None:
+        self._residency, self._file = linux.Residency(), None
+        for file in list(self._files):
+            file.is_inherited = True
         for block in list(self._blocks):
             if block.parked and block.describes(block.storage()):
-                self._map(block, block.parked, shared=False)
-                block.parked, block.borrowed = None, True
+                self._map_privately(block)
+
+    def _map_privately(self, block: Block) -> None:
+        """It then counts as resident, like any storage that is mapped from a file."""
+        self._map(block, extent := block.parked, shared=False)
+        self._mapped_privately[block], block.parked, block.unread = extent, None, True
 
 
 def _pages(block: Block) -> range:

@@ -1,12 +1,12 @@
 """Host memory where a file cannot be mapped over a storage: macOS, Windows and a hardened Linux."""
 
-import os
 import sys
+from contextlib import suppress
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine, private
+from outsize.memory import machine, private, safepoint
 from outsize.memory.blocks import Block
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import host, system
@@ -27,8 +27,8 @@ class PortableHost(SwappingTier):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._heap = Heap() if sys.platform == "linux" else None
-        if sys.platform != "win32":
-            os.register_at_fork(before=self._seal, after_in_child=self._detach_from_parent)
+        self._mapped_privately: dict[Block, Slot] = {}
+        self._inherited: list[FileShelf] = []  # Held for their mappings.
 
     def open(self) -> None:
         if self._heap:
@@ -67,31 +67,49 @@ class PortableHost(SwappingTier):
 
     def prepare_to_write(self, block: Block) -> None:
         old: Slot = block.parked
-        if not old.shelf.sealed or not self.can_move(block) or (storage := block.storage()) is None:
+        if not old.is_shared() or not self.can_move(block) or (storage := block.storage()) is None:
             return
         new, buffer = self._take_slot(block.nbytes), torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
-        for done in range(0, block.nbytes, _CHUNK):
-            for slot in (old, new):
-                transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done), None)
-                self.move(transfer, outwards=slot is new)
-        self._park(block, storage, new)
+        with safepoint.paused(members_too=not block.is_private()):
+            for done in range(0, block.nbytes, _CHUNK):
+                for slot in (old, new):
+                    transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done), None)
+                    self.move(transfer, outwards=slot is new)
+            self._park(block, storage, new)
 
     def copy(self, transfer: Transfer, *, outwards: bool) -> None:
-        shelf, address = transfer.slot.shelf, transfer.buffer.untyped_storage().data_ptr()
+        shelf, address = transfer.slot.shelf, private.address_of(transfer.buffer.untyped_storage())
         assert isinstance(shelf, FileShelf)
         move = shelf.write if outwards else shelf.read
         for in_slot, in_buffer in transfer.runs:
             move(transfer.slot.offset + in_slot, system.bytes_at(address + in_buffer, transfer.length))
 
-    def _seal(self) -> None:
-        self._files.drop_empty()
-        for shelf in self._files.shelves:
-            shelf.sealed = True
+    def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        super().discard(block, address_is_valid=address_is_valid)
+        if slot := self._mapped_privately.pop(block, None):
+            assert isinstance(slot.shelf, FileShelf)
+            slot.shelf.set_private(slot, False)
+            slot.release()
 
-    def _detach_from_parent(self) -> None:
-        """Make the child's storages private, as its memory would have been, and leave them be."""
+    # Forking
+
+    def has_spilled(self) -> bool:
+        return bool(self._parked or self._mapped_privately)
+
+    def prepare_to_fork(self) -> None:
+        """A write to what is lent cannot go to a copy elsewhere, so it has to stay out of the file."""
+        for block, _ in self._parked_storages():
+            if block.is_exposed and not self.can_move(block):
+                with suppress(OSError):
+                    block.parked.shelf.set_private(block.parked, True)
+                    self._mapped_privately[block], block.parked, block.movable = block.parked, None, False
+                    self._parked.discard(block)
+
+    def detach_from_parent(self) -> None:
         for block, storage in self._parked_storages():
             if self.can_move(block):
                 private.point_at(storage, block.parked.shelf.private_address() + block.parked.offset, block.nbytes)
-            block.parked, block.movable, block.address = None, False, storage.data_ptr()
+            block.parked, block.movable, block.address = None, False, private.address_of(storage)
         self._parked.clear()
+        self._inherited += self._files.shelves
+        self._files.shelves = []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from outsize.memory import private
 from outsize.memory.runs import PAGE
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import disk, system
@@ -26,23 +27,23 @@ class Slot(NamedTuple):
     def address(self) -> int:
         return self.shelf.address + self.offset
 
+    def is_shared(self) -> bool:
+        """Whether a forked child reads it, so that it must not change."""
+        return self.shelf.extents.is_shared(self.offset)
+
     def release(self) -> None:
         self.shelf.extents.release(self.offset, self.length)
 
 
 class Shelf:
-    """A stretch of addresses that is handed out in slots.
-
-    Attributes:
-        sealed: A forked child reads it too, so no slot of it may be changed or used again.
-    """
+    """A stretch of addresses that is handed out in slots."""
 
     def __init__(self, address: int, size: int) -> None:
-        self.address, self.extents, self.sealed = address, Extents(size), False
+        self.address, self.extents = address, Extents(size)
 
     def take(self, nbytes: int) -> Slot | None:
         length = nbytes + -nbytes % PAGE
-        offset = None if self.sealed else self.extents.take(length)
+        offset = self.extents.take(length)
         return None if offset is None else Slot(self, offset, length)
 
 
@@ -50,7 +51,7 @@ class PinnedShelf(Shelf):
     """Host memory that a GPU can reach directly, at the same address."""
 
     def __init__(self, memory: Tensor) -> None:
-        super().__init__(memory.untyped_storage().data_ptr(), len(memory))
+        super().__init__(private.address_of(memory.untyped_storage()), len(memory))
         self.memory = memory
 
 
@@ -62,6 +63,7 @@ class FileShelf(Shelf):
         weakref.finalize(self, self._file.close).atexit = False
         self._file.truncate(size)
         self._mappings: list[mmap.mmap] = []
+        self._private: set[int] = set()
         super().__init__(self._map(size, mmap.ACCESS_WRITE), size)
 
     def take(self, nbytes: int) -> Slot | None:
@@ -91,7 +93,13 @@ class FileShelf(Shelf):
 
     def let_go(self) -> None:
         """Give back the pages that were touched through the mapping. The file keeps the bytes."""
-        system.let_go(self._mappings[0])
+        if not self._private:  # Their writes are in no file.
+            system.let_go(self._mappings[0])
+
+    def set_private(self, slot: Slot, is_private: bool) -> None:
+        """Keep what is written at the slot's address out of the file, or end that. A sandbox may raise `OSError`."""
+        system.map_over(slot.address, slot.length, self._file.fileno(), slot.offset, shared=not is_private)
+        (self._private.add if is_private else self._private.discard)(slot.offset)
 
     def private_address(self) -> int:
         """The address of a mapping whose writes reach nobody else."""

@@ -23,11 +23,11 @@ class SpillFile:
     """Hands out extents whose disk space is reserved, so that writing to one cannot find the disk full.
 
     Attributes:
-        sealed: A forked child reads this file too, so no extent of it may be changed or used again.
+        is_inherited: It is the file of the process that forked this one, and must not be changed.
     """
 
     def __init__(self, folder: Path, link: Link) -> None:
-        self.folder, self.sealed = folder, False
+        self.folder, self.is_inherited = folder, False
         self._link, self._extents = link, Extents()
         with disk.nameless_file(folder) as file:
             self.descriptor = os.dup(file.fileno())
@@ -47,9 +47,13 @@ class SpillFile:
     def release(self, extent: Extent) -> None:
         self._extents.release(extent.offset, extent.length)
 
+    def is_shared(self, extent: Extent) -> bool:
+        """Whether a forked child reads it, so that it must not change."""
+        return self._extents.is_shared(extent.offset)
+
     def shrink(self) -> None:
         """Give the disk back the free space at the end."""
-        if not self.sealed:
+        if not self.is_inherited:
             self._extents.resize(self._extents.end_of_taken())
             os.ftruncate(self.descriptor, self.size)
 

@@ -115,9 +115,10 @@ class SwappingTier(ABC):
         slot, memory = block.parked, [new_storage(block.nbytes, self.device)]
 
         def commit() -> Move:
-            private.swap_memory(storage := _storage_of(block), memory.pop())
+            with block.still_watched():
+                private.swap_memory(storage := _storage_of(block), memory.pop())
             self._parked.discard(block)
-            block.parked, block.address = None, storage.data_ptr()
+            block.parked, block.address = None, private.address_of(storage)
             return self._way_down(block, slot)
 
         return Move(lambda: self._move_whole(memory[0], slot, outwards=False), commit, memory.clear)
@@ -163,12 +164,13 @@ class SwappingTier(ABC):
         return [(block, storage) for block, storage in pairs if storage is not None and block.describes(storage)]
 
     def _park(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
-        private.point_at(storage, slot.address, block.nbytes)
+        with block.still_watched():
+            private.point_at(storage, slot.address, block.nbytes)
         self._note_place(block, storage, slot)
 
     def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
         self._leave_slot(block)
-        block.parked, block.address = slot, storage.data_ptr()
+        block.parked, block.address = slot, private.address_of(storage)
         self._parked.add(block)
 
 

@@ -14,6 +14,7 @@ from outsize.memory.sizes import KIB, MIB
 # Kernels' code being paged in, threads' stacks and buffers, and Python's own objects.
 MARGIN = 12 * MIB + min(os.cpu_count() or 1, 64) * MIB
 
+_MAP_FIXED = 0x10  # On Linux and macOS.
 _Memory = ctypes.c_char * 2**46
 
 
@@ -63,6 +64,17 @@ def let_go(mapping: mmap.mmap) -> None:
         ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(address_of(mapping)), ctypes.c_size_t(len(mapping)))
     else:
         mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def map_over(address: int, length: int, descriptor: int, offset: int, *, shared: bool) -> None:
+    """Put a part of a file at an address that is mapped already. Not on Windows."""
+    assert sys.platform != "win32"
+    word, flags = ctypes.c_size_t, _MAP_FIXED | (mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE)
+    call = ctypes.CFUNCTYPE(word, word, word, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True)(
+        ("mmap", _c_library())
+    )
+    if call(address, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset) != address:
+        raise OSError(ctypes.get_errno(), "Cannot map a file over memory")
 
 
 def address_of(mapping: mmap.mmap) -> int:

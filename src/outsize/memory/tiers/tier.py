@@ -121,3 +121,15 @@ class Tier(Protocol):
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         """The storage is dying, or has left this memory. Runs in any thread, at any moment."""
+
+
+class HostTier(Tier, Protocol):
+    """The process's own memory, which a forked child inherits. Neither may see what the other writes afterwards."""
+
+    def has_spilled(self) -> bool:
+        """Whether a child would read a spill file."""
+
+    def prepare_to_fork(self) -> None: ...
+
+    def detach_from_parent(self) -> None:
+        """In the child: make the evicted storages private, as its memory would have been, and leave them be."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from outsize.memory import safepoint
+from outsize.memory.threads import TRANSFER_PREFIX
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling.slabs import Box
 from outsize.memory.timeline import timeline
@@ -30,8 +32,10 @@ class Slab:
 
 def convey(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
     """Compute each slab in turn. At most two slabs' loads and two slabs' stores hold memory at once."""
+    if safepoint.is_paused():  # Starting a thread takes locks that a paused one may hold.
+        return _in_this_thread(slabs, compute)
     # One thread keeps the transfers in order. It ends with the pass, so a later `fork` finds none.
-    with ThreadPoolExecutor(1, "outsize-transfers", _calm_openmp) as mover:
+    with ThreadPoolExecutor(1, TRANSFER_PREFIX, _calm_openmp) as mover:
 
         def start(transfers: list[Callable[[], None]]) -> list[Future[None]]:
             return [mover.submit(transfer) for transfer in transfers]
@@ -51,6 +55,15 @@ def convey(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
             if following is None:
                 return _finish(storing, "writing")
             slab, loading = following, prefetching
+
+
+def _in_this_thread(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
+    for slab in slabs:
+        for staged in slab.early_loads + slab.late_loads:
+            staged.load()
+        compute(slab)
+        for staged in slab.stores:
+            staged.store()
 
 
 def _calm_openmp() -> None:

@@ -48,7 +48,7 @@ class Tiler:
         devices = {expected.device, *(block.device for block in blocks)}
         self._involved = [pager for device, pager in reversed(pagers.items()) if device in devices]
         self._blocks = set(blocks)
-        self._may_stop_midway = not call.op.written
+        self._written, self._may_stop_midway = call.written(), not call.op.written
         self.device = expected.device
         # The one place where a reading of memory can change the rounding. The other choice is to fail.
         while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
@@ -123,7 +123,8 @@ class Tiler:
             if self._may_stop_midway:
                 signals.deliver()
 
-        convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
+        with self._pagers.writing_parts_of(self._written):
+            convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
 
     def _grid(

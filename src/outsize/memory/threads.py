@@ -1,0 +1,66 @@
+"""Which threads belong to a budget: those that enter it, and those that start while it is active."""
+
+import functools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+# These carry out the engine's own transfers, so it must never pause them.
+TRANSFER_PREFIX = "outsize-transfer"
+
+_members: Counter[int] = Counter()
+_own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+@contextmanager
+def as_member() -> Iterator[None]:
+    """Note that this thread's operations pass through the engine."""
+    _members[ident := threading.get_ident()] += 1
+    try:
+        yield
+    finally:
+        _members[ident] -= 1
+        if not _members[ident]:
+            del _members[ident]
+
+
+def by_ident() -> dict[int, threading.Thread]:
+    """The running threads. `threading.enumerate` takes a lock, which a paused thread may hold."""
+    return vars(threading)["_active"].copy()
+
+
+def exempt_from_pausing(*, members_too: bool) -> set[int]:
+    """The idents of the threads that a safepoint lets run."""
+    running = by_ident().items()
+    transferring = {ident for ident, thread in running if thread.name.startswith(TRANSFER_PREFIX)}
+    if members_too:
+        return transferring
+    return transferring | {ident for ident, thread in running if thread in _own} | set(_members)
+
+
+def watch_starts(is_active: Callable[[], bool], join: Callable[[], AbstractContextManager[Any]]) -> None:
+    """From now on, a thread that starts while `is_active()` runs inside `join()`. outsize's own do not."""
+    start = threading.Thread.start
+
+    @functools.wraps(start)
+    def starting(thread: threading.Thread) -> None:
+        if _is_own(thread) or threading.current_thread() in _own:
+            _own.add(thread)
+        elif is_active() and thread.ident is None:
+            thread.run = functools.partial(run_as_member, thread, thread.run)  # type: ignore[method-assign]
+        start(thread)
+
+    def run_as_member(thread: threading.Thread, run: Callable[[], None]) -> None:
+        del vars(thread)["run"]  # Or the thread and its arguments would be a cycle.
+        with as_member(), join():
+            run()
+
+    threading.Thread.start = starting  # type: ignore[method-assign,assignment]
+
+
+def _is_own(thread: threading.Thread) -> bool:
+    module = getattr(getattr(thread, "_target", None), "__module__", None) or ""
+    return thread.name.startswith("outsize-") or module.startswith("outsize.")
