@@ -1,6 +1,7 @@
 """Recognising Keras's objects without importing it, and their variables by names that are the same everywhere."""
 
 import re
+import sys
 from collections import Counter
 from typing import Any
 
@@ -9,6 +10,14 @@ from torch import Tensor
 
 def is_keras(thing: object, kind: str = "Layer") -> bool:
     return any(each.__name__ == kind and each.__module__.startswith("keras.") for each in type(thing).__mro__)
+
+
+def has_channels_last(model: Any) -> bool:
+    """Whether it is of Keras, and neither its layers nor Keras's settings put the channels first."""
+    if not is_keras(model):
+        return False
+    formats = [each.data_format for each in layers_of(model) if hasattr(each, "data_format")]
+    return (formats[-1] if formats else sys.modules["keras"].config.image_data_format()) == "channels_last"
 
 
 def layers_of(model: Any) -> list[Any]:

@@ -51,7 +51,7 @@ class Job:
         batch_transform: Makes a batch of a batch, on the device. A module is in `eval()` mode for validation.
         validation: Data to take the loss on after each epoch, or the share of `data` to hold out for that.
         metrics: For the validation, as a list or by name: functions of the output and the target that return a mean or
-            `(mean, count)`, and objects of TorchMetrics or Keras.
+            `(mean, count)`, and objects of TorchMetrics, Keras or MONAI.
         clip_norm: Scale the gradients down to this total norm.
         precision: Run the model and the loss under autocast. For `"float16"`, the loss is scaled.
         shuffle: Take the samples in another order in each epoch.
