@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from outsize.data.arrays import Unread, as_tensor, is_numeric, torch_dtype
 from outsize.data.buffers import Buffers
-from outsize.data.padding import Padded, Padding
+from outsize.data.padding import Padded, Padding, as_plain
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 
 _LARGE = 4 * MIB
@@ -41,7 +41,8 @@ class Collation:
         self.copies: list[Callable[[], None]] = []
         self.reads = False
         self._buffers, self._are_batches = buffers, are_batches
-        self._padded = {(key,): how for key, how in padding.plan(samples).items()} if padding else {}
+        samples = list(map(as_plain, samples)) if padding and not are_batches else samples
+        self._padded = padding.plan(samples) if padding and not are_batches else {}
         self.batch = self._merge(samples, ())
 
     def _merge(self, column: Sequence[Any], path: Path) -> Any:

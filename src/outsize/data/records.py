@@ -1,12 +1,16 @@
 """`Records`: what `data.open` gives."""
 
+import copy
 import operator
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from outsize.data.arrays import as_tensor, read_in
+from outsize.data.classes import Renumbering
+from outsize.data.formats.files import Files
 from outsize.data.formats.reader import Reader
 from outsize.data.order import Indices
 from outsize.data.padding import Padding
@@ -35,6 +39,8 @@ class Records:
     ) -> None:
         self.store, self.reader, self.padding, self.classes = store, reader, padding, classes
         self.picker, self.shaping = picker, shaping
+        self._renumberings: list[Renumbering] = []
+        self._crops_in_the_middle = False
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -42,7 +48,9 @@ class Records:
     def __getitem__(self, index: int) -> Any:
         """Read one sample. A random crop comes from torch's generator here, and in a `Loader` from its own seed."""
         sample = self.read_stable(self._checked(index))
-        return read_in(self.shaped(sample, int(torch.randint(2**62, ()))) if self.is_random else sample)
+        if self.is_random:
+            sample = self.shaped(sample, None if self._crops_in_the_middle else int(torch.randint(2**62, ())))
+        return read_in(sample)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -59,6 +67,37 @@ class Records:
             raise IndexError(f"There is no sample {index}: the data has {len(self):,}.")
         return index % len(self)
 
+    # For a validation
+
+    def numbered_as(self, classes: list[str], *, is_whole: bool) -> "Records":
+        """A view whose targets have the numbers of those classes. With `is_whole`, an unknown class raises now."""
+        if self.classes == classes:
+            return self
+        own = dict(enumerate(self.classes or ()))
+        if not self._renumberings and (numbers := self._stored_numbers(classes)) is not None:
+            own = {number: str(number) for number in numbers} if set(map(str, numbers)) <= set(classes) else {}
+        elif isinstance(self.reader, Files) and len(self.reader.labels) and not self._renumberings:
+            own = {number: own[number] for number in np.unique(self.reader.labels).tolist() if number in own}
+        renumbering = Renumbering(own, classes, has_masks=isinstance(self.reader, Files) and self.reader.has_masks)
+        if is_whole:
+            renumbering.require_known(own.values())
+        view = copy.copy(self)
+        view.classes, view._renumberings = classes, [*self._renumberings, renumbering]
+        return view
+
+    def _stored_numbers(self, classes: list[str]) -> list[int] | None:
+        """A label such as 2 is the class of that number, unless all are names of classes, as folders may have."""
+        may_be_names = any(name.lstrip("-").isdigit() and name != str(at) for at, name in enumerate(classes))
+        return self.reader.stored_numbers() if may_be_names or isinstance(self.reader, Files) else None
+
+    def cropped_in_the_middle(self) -> "Records":
+        """A view whose `random_crop` is not random."""
+        if not self.is_random:
+            return self
+        view = copy.copy(self)
+        view._crops_in_the_middle = True
+        return view
+
     # For the loader
 
     @property
@@ -74,7 +113,10 @@ class Records:
 
     def shaped(self, sample: tuple[Any, str], seed: int | None = None) -> Any:
         """The rest of the work. With no seed, a random crop is the largest one in the middle."""
-        return self.shaping.shape(*sample, seed) if self.shaping else sample[0]
+        shaped = self.shaping.shape(*sample, seed) if self.shaping else sample[0]
+        for renumbering in self._renumberings:
+            shaped = renumbering(shaped if renumbering.changes_nothing else read_in(shaped))
+        return shaped
 
     @property
     def can_take(self) -> bool:
@@ -83,7 +125,11 @@ class Records:
 
     def take(self, indices: Indices) -> Any:
         """The batch of those samples, read in one go."""
-        return {role: as_tensor(rows) for role, rows in self.reader.take(indices).items()}  # type: ignore[attr-defined]
+        batch = self.reader.take(indices)  # type: ignore[attr-defined]
+        for renumbering in self._renumberings:
+            if not renumbering.changes_nothing:
+                batch["target"] = renumbering.numbers(batch["target"])
+        return {role: as_tensor(rows) for role, rows in batch.items()}
 
     @property
     def can_be_sent(self) -> bool:

@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from outsize.data.arrays import as_tensor, is_numeric
 from outsize.data.order import Indices
+from outsize.data.padding import Padding
 from outsize.data.records import Records
 from outsize.data.trees import leaves, map_leaves
+from outsize.data.wrappers import padding_of, with_one_numbering
 
 
 class Indexable(Protocol):
@@ -69,6 +71,11 @@ class Samples:
     def records(self) -> Records | None:
         return self.source if isinstance(self.source, Records) else None
 
+    @functools.cached_property
+    def padding(self) -> Padding | None:
+        """That of `data.open`, also behind any wrapper."""
+        return padding_of(self.source) if self.records is not None or self.is_foreign or self.stream else None
+
     def __len__(self) -> int:
         if self.stream:
             raise TypeError("A stream has no length.")
@@ -80,6 +87,7 @@ class Samples:
 
 def samples_of(source: Any) -> Samples:
     _refuse_mistakes(source)
+    source = with_one_numbering(source)
     if isinstance(source, Chooser):
         return replace(samples_of(source.candidates), chooser=source)
     if _is_pandas(source) or (type(source) in (tuple, dict) and any(map(_is_pandas, _members(source)))):

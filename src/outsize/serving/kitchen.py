@@ -76,7 +76,7 @@ class Kitchen:
             self._crew.close()
             self._set_up(self._load())
         self._hooks.announce(epoch)
-        self._crew.begin_epoch(has_changed=self._hooks.exist)
+        self._crew.begin_epoch()
         self._waiting.only_epoch = epoch if self._hooks.exist else None
         # Unwatched, as in a loader's workers. The crew reserves the memory, and the engine would slow small operations.
         unwatched = private.without_modes() if room.other_threads_may_read_tensors() else nullcontext()

@@ -13,7 +13,9 @@ import pyarrow.parquet as pq
 from pyspark.sql import functions
 
 from outsize import data
+from outsize.data.classes import Renumbering
 from outsize.data.errors import DataError
+from outsize.data.formats.files import is_sample
 from outsize.data.formats.reader import Reader
 from outsize.data.loading.dealing import Hand
 from outsize.data.order import Indices
@@ -90,12 +92,24 @@ class Spool:
 
     def _records(self, group: Group, options: dict[str, Any]) -> Records:
         roles: Any = self._picks.roles
+        if self._number and "classes" in options:
+            self._require_known(group, list(map(str, options["classes"])))
         records = data.open(self._path, **roles, **options)
         if "classes" not in options and (
             found := sorted({name for own in group.gather(records.classes, "listing classes") for name in own or ()})
         ):
             return data.open(self._path, **roles, **options, classes=found)
         return records
+
+    def _require_known(self, group: Group, classes: list[str]) -> None:
+        """Now and in every worker, and not at the first validation in the one that has the row."""
+        if isinstance(target := self._picks.target, str):
+            batches = pq.ParquetFile(self._path).iter_batches(columns=[target])
+            is_text = pq.read_schema(self._path).field(target).type in (pa.string(), pa.large_string())
+            own = {name for batch in batches if is_text for name in batch[target].unique().to_pylist()}
+            own = {name for name in own if name and not is_sample(name)}
+            found = group.gather(sorted(own), "listing classes")
+            Renumbering({}, classes).require_known(name for each in found for name in each)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.data.records import Records
+from outsize.data.wrappers import classes_of, records_of
 from outsize.files.durable import whole_file
 from outsize.training.job import Job
 from outsize.weights.errors import WeightsError
@@ -35,11 +36,12 @@ class Card:
             return Card(job.file)
         settings = job.loading[1] or job.loading[0]
         is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
-        records = settings.samples.records
-        has_transform = bool(settings.transform or settings.collate_fn) or not is_idle
-        classes = getattr(job.loading[0].samples.source, "classes", None)
-        names = list(map(str, classes)) if isinstance(classes, list | tuple) else None
-        return Card(job.file, names, _opening(records) if records else {}, has_transform)
+        records = records_of(settings.samples.source)
+        has_transform = settings.transform is not None or settings.collate_fn is not None or not is_idle
+        opening = _opening(records) if records else {}
+        opening |= {"pad": padding.multiple} if (padding := settings.samples.padding) else {}
+        opening |= {"channels_last": True} if padding and padding.channels_last else {}
+        return Card(job.file, classes_of(job.loading[0].samples.source), opening, has_transform)
 
     def write(self, run_dir: Path) -> None:
         with whole_file(run_dir / FILE) as file:
@@ -62,6 +64,5 @@ class Card:
 
 def _opening(records: Records) -> dict[str, Any]:
     options = {name: getattr(records.shaping, name) for name in _SHAPING} if records.shaping else {}
-    options |= {"pad": records.padding.multiple} if records.padding else {}
     roles = records.picker.roles if records.picker else getattr(records.reader, "roles", {})  # A table may pick itself.
     return options | ({"input": roles["input"]} if "input" in roles else {})

@@ -6,6 +6,7 @@ from typing import Any
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import samples_of
+from outsize.data.wrappers import classes_within, cropped_in_the_middle, numbered_as
 
 _FOR_VALIDATION: dict[str, Any] = {"drop_last": False, "echo": 1, "feeders": (), "is_evaluating": True}
 
@@ -27,13 +28,14 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
     if validation is None:
         return settings, None
     if isinstance(validation, Loader):
-        return settings, dataclasses.replace(settings_of(validation), **_FOR_VALIDATION)
+        return settings, _like_the_training(dataclasses.replace(settings_of(validation), **_FOR_VALIDATION), settings)
     evaluating = dataclasses.replace(settings, shuffle=False, **_FOR_VALIDATION)
     if not isinstance(validation, int | float):
         samples = samples_of(validation)
         if not samples.stream and not len(samples):
             raise ValueError("`validation` has no samples. Check the path or the filter that made it.")
-        return settings, dataclasses.replace(evaluating, samples=samples, lengths=None, keep="auto")
+        own = dataclasses.replace(evaluating, samples=samples, lengths=None, keep="auto")
+        return settings, _like_the_training(own, settings)
     if not 0 < validation < 1:
         raise ValueError(f"`validation` is a share above 0 and below 1, or data of its own, not {validation!r}.")
     if settings.samples.stream or settings.samples.are_batches:
@@ -41,4 +43,17 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
     if (held_out := max(1, round(validation * (total := len(settings.samples))))) >= total:
         raise ValueError(f"Holding out {validation:.0%} of {total} samples leaves none to train on.")
     training = dataclasses.replace(settings, share=range(held_out, total))
-    return training, dataclasses.replace(evaluating, share=range(held_out))
+    return training, _reading(dataclasses.replace(evaluating, share=range(held_out)), settings.samples.source)
+
+
+def _like_the_training(validation: Settings, training: Settings) -> Settings:
+    """With the training's numbers for the classes. Data that lacks a class would have numbered the rest anew."""
+    source, found = validation.samples.source, classes_within(training.samples.source)
+    return _reading(validation, numbered_as(source, found[0]) if len(found) == 1 else source)
+
+
+def _reading(validation: Settings, source: Any) -> Settings:
+    if (source := cropped_in_the_middle(source)) is validation.samples.source:
+        return validation
+    samples = dataclasses.replace(samples_of(source), chooser=validation.samples.chooser)
+    return dataclasses.replace(validation, samples=samples)

@@ -16,7 +16,7 @@ from outsize.training.metrics import Tally, named_metrics
 def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) -> dict[str, float] | None:
     """Each sample counts once, and nothing about the training changes. `None` if it was stopped."""
     job, settings, seen = learner.job, settings_of(loader), loader.report().samples
-    tally = Tally(named_metrics(job.metrics), learner.model, learner.gpu)
+    tally = Tally(named_metrics(job.metrics), learner.model, learner.gpu, job.loss, settings.samples.padding)
     loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batch": 0})  # The same random numbers each time.
     batches: Any = iter(loader)
     with (

@@ -60,12 +60,22 @@ class Files(Reader):
         inputs: Names,
         targets: Names | NDArray[Any] | None = None,
         classes: list[str] | None = None,
+        *,
+        has_numbers: bool = False,
     ) -> None:
+        self._has_numbers = has_numbers
         self._store, self._root, self._inputs, self._targets, self.classes = store, root, inputs, targets, classes
 
     @property
     def labels(self) -> NDArray[Any]:
         return self._targets if isinstance(self._targets, np.ndarray) else np.empty(0)
+
+    @property
+    def has_masks(self) -> bool:
+        return isinstance(self._targets, Names)
+
+    def stored_numbers(self) -> list[int] | None:
+        return np.unique(self.labels).tolist() if self._has_numbers else None
 
     def __len__(self) -> int:
         return len(self._inputs)

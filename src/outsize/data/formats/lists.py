@@ -48,8 +48,9 @@ def open_list(store: Store, name: str, encoding: str | None, classes: list[str] 
     root = posixpath.dirname(name)
     if not labels:
         return Files(store, root, paths, masks or None, classes)
+    has_numbers = not classes and all(map(_WHOLE.fullmatch, labels))
     values, classes = _values(name, list(labels), classes)
-    return Files(store, root, paths, values[numbers], classes)
+    return Files(store, root, paths, values[numbers], classes, has_numbers=has_numbers)
 
 
 def _split(line: str) -> tuple[str, str]:

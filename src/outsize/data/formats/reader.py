@@ -27,6 +27,10 @@ class Reader(ABC):
     classes: list[str] | None = None
     is_portable = True
 
+    def stored_numbers(self) -> list[int] | None:
+        """The distinct targets, if the file has them as whole numbers and they are cheap to list."""
+        return None
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -1,6 +1,7 @@
 """Tables are stored by column and trained on by row. Each part is turned round on its first use, onto the disk."""
 
 import bisect
+import functools
 import itertools
 import pickle
 import posixpath
@@ -13,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from outsize.data.errors import DataError
+from outsize.data.errors import DataError, some
 from outsize.data.formats.files import is_sample, read_file
 from outsize.data.formats.reader import Reader
 from outsize.data.formats.rows import chosen
@@ -71,7 +72,7 @@ class Table(Reader):
                     f"{notes.get(column, 'it has words')}. Correct that, or leave it out of `input`. "
                     "For a target with names, give `classes`."
                 )
-        self.classes = picks.classes
+        self.classes, self._target = picks.classes, picks.target
         if isinstance(picks.target, str) and _is_text(schema.field(picks.target).type) and not self.classes:
             self.classes = self._distinct(picks.target)
 
@@ -93,6 +94,15 @@ class Table(Reader):
 
     def files(self) -> list[str]:
         return list(dict.fromkeys(part.name for part in self._parts))
+
+    def stored_numbers(self) -> list[int] | None:
+        if self.classes or not isinstance(self._target, str):
+            return None
+        return list(self._values(self._target)) if pa.types.is_integer(self._schema.field(self._target).type) else None
+
+    def _values(self, column: str) -> set[Any]:
+        batches = (batch for part in self._parts for batch in part.load([column]))
+        return {value for batch in batches for value in batch[column].unique().to_pylist()} - {None, ""}
 
     def _part_of(self, index: int) -> int:
         return bisect.bisect_right(self._starts, index) - 1
@@ -165,13 +175,16 @@ class Numbers(Table):
         if rows["gap"].any():
             at = rows["gap"].nonzero()[0][0]
             column = self._columns[rows["gap"][at] - 1]
-            or_class = ", or one that is not among `classes`" * (
-                column == self.roles.get("target") and bool(self.classes)
-            )
+            unknown = self._unknown_classes if column == self._target and self.classes else []
+            or_class = f", or one that is not among `classes`: {some(unknown)}" * bool(unknown)
             raise DataError(
                 f"{self.locate(int(indices[at]))} has no value in the column {column!r:.60}{or_class}. Fill it in."
             )
         return {role: rows[role].copy() for role in self.roles}
+
+    @functools.cached_property
+    def _unknown_classes(self) -> list[str]:
+        return sorted(self._values(str(self._target)).difference(self.classes or ()))
 
     def _turned(self, batch: Any) -> NDArray[Any]:
         rows, numbers = np.zeros(len(batch), self._layout), {column: at for at, column in enumerate(self._columns, 1)}

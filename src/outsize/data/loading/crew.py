@@ -76,14 +76,12 @@ class Crew:
 
     # For an epoch
 
-    def begin_epoch(self, *, has_changed: bool) -> None:
+    def begin_epoch(self) -> None:
         if self._tenant not in tenants:
             tenants.append(self._tenant)
         self._share_bytes = min(room.room_bytes() // 4, self._most_share)
-        changed = [placement for placement in self.placements.values() if placement.has_changed() or has_changed]
         for placement in self.placements.values():
             placement.was_assigned_to()
-        for placement in changed:
             placement.step.look_again()
         if self.processes.wanted:  # A change may lie where no quick look reaches.
             self._send_code()

@@ -3,12 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from typing import Any
 
 from outsize.data.loading.assembly import Assembly
 from outsize.data.loading.crew import Crew
+from outsize.data.loading.entropy import Drew
 from outsize.data.loading.generators import unguarded_states
 from outsize.data.loading.recipe import Made, Ticket
-from outsize.data.loading.threads import Drew
 from outsize.data.loading.tickets import Tickets
 from outsize.data.trees import size_of
 
@@ -23,8 +24,8 @@ class Epoch:
         self._crew, self._tickets = crew, tickets
         self._under_way: deque[Assembly] = deque()
         self._has_more = True
-        self._states = unguarded_states()
         self._foreign = [placement for step, placement in crew.placements.items() if step.is_foreign]
+        self._states = self._unguarded_states()
         self._stream_error: Exception | None = None
         crew.on_leaving = self._start_over
 
@@ -88,7 +89,12 @@ class Epoch:
         parts = assembly.try_first_samples(_SAMPLES_TO_TRY)
         last = parts[-1].spent  # The first also opens and imports things.
         self._crew.after_trial(parts, sum(each.seconds for each in last), sum(each.cpu_seconds for each in last))
-        self._states = unguarded_states()
+        self._states = self._unguarded_states()
+
+    def _unguarded_states(self) -> list[Any]:
+        """Code may draw from a generator of its own for only a few samples, and none of those that were tried."""
+        in_threads = [placement.step for placement in self._foreign if not placement.why_no_threads]
+        return [*unguarded_states(), *(state for step in in_threads for state in step.generators.own_states())]
 
     def _take_ticket(self) -> bool:
         try:
@@ -119,7 +125,7 @@ class Epoch:
         """If `random` or NumPy has moved, it may as well have been the training. Nobody can tell, so it counts."""
         if not self._crew.runs_foreign_code_in_threads():
             return False
-        if not isinstance(assembly.error, Drew) and self._states == unguarded_states():
+        if not isinstance(assembly.error, Drew) and self._states == self._unguarded_states():
             return False
         self._start_over()
         self._crew.forbid(self._foreign, "it may draw random numbers")

@@ -1,5 +1,6 @@
 """Seeding every generator that the user's code can draw from, and leaving each as it was afterwards."""
 
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outsize.data.loading.reachable import reachable
+from outsize.data.loading.entropy import ENTROPY
+from outsize.data.loading.reachable import Reached, objects_in
 from outsize.data.order import seed_of
 
 
@@ -32,34 +34,63 @@ def global_generators() -> dict[str, Any]:
 
 
 class Generators:
-    """The global ones, and those that are reachable from some code. Each is seeded by the way to it."""
+    """The global ones, and those that are reachable from some code. Each is seeded by the way to it.
+
+    If the code replaces a generator, or an object on the way to one, they are all looked for again.
+    """
 
     def __init__(self, code: Any = None, *, besides: dict[str, Any] | None = None) -> None:
+        self._code, self._besides = code, besides or {}
         self._found: dict[str, _Generator] = {}
-        named, seen = global_generators() | (besides or {}), set()
-        for way, value in [*named.items(), *reachable(code)]:
-            if id(value) not in seen and (generator := _adapt(value)):
-                seen.add(id(value))
-                self._found[way] = generator
+        self.look_again()
+
+    @staticmethod
+    def of_data(code: Any, besides: dict[str, Any] | None = None) -> "Generators":
+        """Also those that the code will make without a seed."""
+        return Generators(code, besides={"entropy": ENTROPY} | (besides or {}))
+
+    def look_again(self) -> bool:
+        """Whether there is one by a way that had none before."""
+        named = [Reached(*each) for each in (global_generators() | self._besides).items()]
+        known, self._found, seen = self._found, {}, set()
+        self._links: list[tuple[dict[Any, Any], Any, Any]] = []
+        for reached in itertools.chain(named, objects_in(self._code)):
+            if generator := _adapt(reached.value):
+                self._links += _links_to(reached)
+                if id(reached.value) not in seen:
+                    seen.add(id(reached.value))
+                    self._found[reached.way] = generator
+        self._own = [generator for way, generator in self._found.items() if way not in (each.way for each in named)]
+        return not self._found.keys() <= known.keys()
+
+    def _current(self) -> dict[str, _Generator]:
+        if any(holder.get(name) is not value for holder, name, value in self._links):
+            self.look_again()
+        return self._found
 
     def seed(self, key: str) -> None:
-        for way, generator in self._found.items():
+        for way, generator in self._current().items():
             generator.seed(seed_of(key, way))
 
     def states(self) -> list[Any]:
         """Equal to an earlier list if nothing has been drawn since."""
-        return [generator.state() for generator in self._found.values()]
+        return [(generator, generator.state()) for generator in self._current().values()]
+
+    def own_states(self) -> list[Any]:
+        """Likewise, of those that the code holds."""
+        self._current()
+        return [generator.state() for generator in self._own]
 
     def restore(self, states: list[Any]) -> None:
-        for generator, state in zip(self._found.values(), states, strict=True):
+        for generator, state in states:
             generator.restore(state)
 
     def state_dict(self) -> dict[str, Any]:
-        states = zip(self._found, self.states(), strict=True)
+        states = [(way, generator.state()) for way, generator in self._current().items()]
         return {way: state.value if isinstance(state, _Arrays) else state for way, state in states}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
-        for way in self._found.keys() & states.keys():
+        for way in self._current().keys() & states.keys():
             generator = self._found[way]
             generator.restore(_Arrays(states[way]) if isinstance(generator.state(), _Arrays) else states[way])
 
@@ -78,7 +109,18 @@ def unguarded_states() -> list[Any]:
     return [random.getstate(), _Arrays(np.random.get_state(legacy=False))]
 
 
+def _links_to(reached: Reached) -> Iterator[tuple[dict[Any, Any], Any, Any]]:
+    """The attributes and the entries of dicts on the way, each with its name and its value."""
+    while holder := reached.holder:
+        entries = holder.value if type(holder.value) is dict else getattr(holder.value, "__dict__", None)
+        if type(entries) is dict and entries.get(reached.name) is reached.value:
+            yield entries, reached.name, reached.value
+        reached = holder
+
+
 def _adapt(value: Any) -> _Generator | None:
+    if value is ENTROPY:
+        return _Generator(ENTROPY.state, ENTROPY.restore, ENTROPY.seed)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return _Generator(value.getstate, value.setstate, value.seed)
     if isinstance(value, np.random.RandomState):

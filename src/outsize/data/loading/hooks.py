@@ -18,7 +18,7 @@ class EpochHooks:
     def announce(self, epoch: int) -> None:
         if not self.exist:
             return
-        generators = Generators(self._source)
+        generators = Generators.of_data(self._source)
         for each in range(self.epoch + 1, epoch + 1):
             with generators.seeded(f"{self._seed},{each},hooks"):
                 if each:

@@ -222,7 +222,7 @@ class Loader:
             weakref.finalize(self, self._crew.close)
         crew, good_before, skipped_before = self._crew, self._samples, self._skipped
         self._hooks.announce(self._epoch)
-        crew.begin_epoch(has_changed=self._hooks.exist)
+        crew.begin_epoch()
         key = f"{settings.seed},{self._epoch}"
         finish = self._finisher(key)
         try:
@@ -264,13 +264,13 @@ class Loader:
 
     def _finisher(self, key: str) -> Callable[[Made], Any]:
         transform, device = self._settings.batch_transform, self._settings.device
-        if not transform:
+        if transform is None:
             return lambda made: moved(made.content.pop(), device)
         on_gpu = {}
         if device and device.type == "cuda" and torch.backends.cuda.is_built():
             torch.cuda.init()
             on_gpu["gpu"] = torch.cuda.default_generators[torch.empty(0, device=device).device.index]
-        generators, hand = Generators(transform, besides=on_gpu), self._settings.hand
+        generators, hand = Generators.of_data(transform, on_gpu), self._settings.hand
         key += f",rank {hand.rank}" if hand and not hand.takes_turns else ""
 
         def finish(made: Made) -> Any:

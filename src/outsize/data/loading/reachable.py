@@ -8,14 +8,15 @@ import os
 import sys
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, os.PathLike)
 _LIBRARIES = ("site-packages", "dist-packages", os.path.dirname(os.__file__), "<frozen")  # noqa: PTH120
 _OUTSIZE = __file__[: __file__.rindex("outsize") + len("outsize")] + os.sep
+_CONTAINERS = (dict, list, tuple, deque)
 _MOST_OBJECTS = 20_000
 # A container that is longer than this holds samples, and its first few stand for all.
 _LONGEST, _FIRST_FEW = 128, 8
@@ -34,6 +35,94 @@ def reachable(root: Any, *, everything: bool = False) -> Iterator[tuple[str, Any
                 if not is_plain(inner):
                     seen[id(inner)] = inner
                 waiting.append((f"{way}.{name}", inner))
+
+
+class Reached(NamedTuple):
+    """An object, with the way to it and the one that holds it under `name`."""
+
+    way: str
+    value: Any
+    holder: "Reached | None" = None
+    name: Any = None
+
+
+def objects_in(root: Any) -> Iterator[Reached]:
+    """All that is not plain data, however much there is, by the same ways as in `reachable`.
+
+    An object comes once for each of its holders, first by the shortest way. Only lists of samples are passed over.
+    """
+    waiting, seen = deque([Reached("", root)]), dict[int, Any]()
+    while waiting:
+        yield (reached := waiting.popleft())
+        if id(value := reached.value) not in seen:
+            seen[id(value)] = value
+            inside = _inside(value, everything=_may_hold_code(value))
+            for name, inner in itertools.chain(inside, _inside_modules_of(value), _objects_of_class(value)):
+                if not _is_only_data(inner):
+                    waiting.append(Reached(f"{reached.way}.{name}", inner, reached, name))
+
+
+def _is_only_data(value: Any) -> bool:
+    if type(value) in _CONTAINERS and len(value) <= _LONGEST:
+        return all(is_plain(each) or is_array(each) for each in (value.values() if type(value) is dict else value))
+    return is_plain(value) or is_array(value)
+
+
+def _may_hold_code(value: Any, depth: int = 3) -> bool:
+    """Of a container: whether a transform, a dataset or a generator is among its items, or within its first few."""
+    if not isinstance(value, _CONTAINERS):
+        return False
+    items: Iterable[Any] = dict.values(value) if isinstance(value, dict) else value
+    if len(value) > _MOST_OBJECTS:  # Samples may be callable too, as the graphs of PyTorch Geometric are.
+        return _is_generator(type(next(iter(items))))
+    if any(map(_is_code, set(map(type, items)))):
+        return True
+    first_few = (each if isinstance(each, _CONTAINERS) else getattr(each, "__dict__", None) for each in items)
+    return depth > 0 and any(_may_hold_code(each, depth - 1) for each in itertools.islice(first_few, _FIRST_FEW))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_code(kind: type) -> bool:
+    is_data = issubclass(kind, (*_PLAIN, *_CONTAINERS)) or hasattr(kind, "__array__") or issubclass(kind, Mapping)
+    is_callable = any("__call__" in vars(base) for base in kind.__mro__)
+    return is_callable or _is_generator(kind) or (hasattr(kind, "__getitem__") and not is_data)
+
+
+def _is_generator(kind: type) -> bool:
+    return "random" in kind.__module__ or kind.__name__ == "Generator"
+
+
+def _inside_modules_of(function: Any) -> Iterator[tuple[str, Any]]:
+    """What the user's code takes from the user's other modules, as in `augmentations.train(image)`."""
+    if not is_users_code(function):
+        return
+    waiting, names = [each for each in _inside_function(function) if _is_users_module(each[1])], names_in(function)
+    for way, module in waiting:
+        for name in sorted(names & vars(module).keys()):
+            yield (found := (f"{way}.{name}", vars(module)[name]))
+            if _is_users_module(found[1]) and all(found[1] is not each for _, each in waiting):
+                waiting.append(found)
+
+
+def _objects_of_class(kind: Any) -> Iterator[tuple[str, Any]]:
+    """Such as a transform that all datasets of one of the user's classes share."""
+    for base in kind.__mro__ if isinstance(kind, type) else ():
+        if any(map(is_users_code, vars(base).values())):
+            for name, member in sorted(vars(base).items()):
+                if not name.startswith("__") and not isinstance(member, type):
+                    yield name, member.fget if isinstance(member, property) else member
+
+
+def _is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and is_users_file(vars(value).get("__file__") or "<frozen")
+
+
+def names_in(function: types.FunctionType) -> set[str]:
+    """The globals and the attributes that its code names."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return {name for code in codes for name in code.co_names}
 
 
 def is_plain(value: Any) -> bool:
@@ -65,7 +154,7 @@ def is_closed_book(value: Any) -> bool:
 def _inside(value: Any, everything: bool) -> Iterator[tuple[Any, Any]]:
     if is_closed_book(value):
         return
-    if isinstance(value, dict | list | tuple | deque):
+    if isinstance(value, _CONTAINERS):
         items = dict.items(value) if isinstance(value, dict) else enumerate(value)
         is_whole = everything or len(value) <= _LONGEST
         for at, (key, inner) in enumerate(items if is_whole else itertools.islice(items, _FIRST_FEW)):
@@ -93,11 +182,10 @@ def _inside_class(kind: type) -> Iterator[tuple[str, Any]]:
         is_users = any(map(is_users_code, vars(base).values()))
         for name, member in sorted(vars(base).items(), key=lambda item: item[0]):
             member = getattr(member, "__func__", member) if isinstance(member, staticmethod | classmethod) else member
-            is_generator = "random" in type(member).__module__ or type(member).__name__ == "Generator"
             is_setting = (
                 is_users and not name.startswith("__") and (is_plain(member) or type(member) in (dict, list, tuple))
             )
-            if is_users_code(member) or is_generator or is_setting:
+            if is_users_code(member) or _is_generator(type(member)) or is_setting:
                 yield name, member
 
 

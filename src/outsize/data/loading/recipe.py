@@ -11,13 +11,14 @@ import torch
 
 from outsize.data.arrays import read_in
 from outsize.data.buffers import Buffers
-from outsize.data.collating import Collation, Mismatch
+from outsize.data.collating import Collation, Mismatch, unstacked
 from outsize.data.errors import DataError
 from outsize.data.loading.dealing import Hand
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.slots import Kept, Slot
 from outsize.data.loading.steps import Failure, Keys, Spent, Step
 from outsize.data.order import Indices
+from outsize.data.padding import why_not_padded
 from outsize.data.trees import copied
 
 Runner = Callable[[list[Step], list[Any], Keys], tuple[list[Any], list[Spent]]]
@@ -100,20 +101,21 @@ class Recipe:
     """
 
     def __init__(self, settings: Settings, kept: Kept) -> None:
+        # Never `if transform`: that takes the length of MONAI's `Compose`, which then replaces its generators.
         samples, transform = settings.samples, settings.transform
-        self.settings, self._kept = settings, kept
+        self.settings, self._kept, self._padding = settings, kept, samples.padding
         is_for_gpu = settings.device is not None and settings.device.type == "cuda"
         self.buffers = Buffers(pinned=is_for_gpu and torch.backends.cuda.is_built())
         read: Callable[[Any], Any] = samples.read or _itself
-        if transform and not samples.is_foreign:
+        if transform is not None and not samples.is_foreign:
             read = functools.partial(_then, read, read_in if samples.records else copied)
         self.steps = [Step("reading", read, is_foreign=samples.is_foreign)]
         if (records := samples.records) and records.is_random:
             self.steps.append(Step("decoding", records.shaped, takes_seed=not settings.is_evaluating))
-        if transform:
+        if transform is not None:
             self.steps.append(Step("transforming", transform, is_foreign=True))
-        self.collate = settings.collate_fn and Step("collating", settings.collate_fn, is_foreign=True)
-        is_plain = not (transform or self.collate or settings.are_batches or settings.echo > 1)
+        self.collate = None if settings.collate_fn is None else Step("collating", settings.collate_fn, is_foreign=True)
+        is_plain = transform is None and not (self.collate or settings.are_batches or settings.echo > 1)
         self.take = samples.take if is_plain else None
 
     def split(self, ticket: Ticket, start: int, size: int, stop: int | None = None) -> list[Part]:
@@ -146,7 +148,7 @@ class Recipe:
             sample = part.slots[at].get(read) if part.slots else read_in(read())
             if self._kept.most_bytes:
                 self._kept.offer(index, sample)
-        may_be_changed = self.settings.transform or self.collate or self.settings.are_batches
+        may_be_changed = self.settings.transform is not None or self.collate or self.settings.are_batches
         return copied(sample) if may_be_changed and type(sample) is not Failure else sample
 
     def take_whole(self, ticket: Ticket) -> Made | None:
@@ -177,6 +179,9 @@ class Recipe:
         if samples and self.collate:
             keys = Keys(ticket.epoch_key, indices[:1], [ticket.number])
             samples = read_in(samples) if self.settings.samples.records else samples
+            # `list` and `unstacked` ask for the samples as they are.
+            if self._padding and self.settings.collate_fn not in (list, unstacked) and not why_not_padded(samples[0]):
+                samples = self._padding.applied(samples)
             made.content, _ = run([self.collate], [samples], keys)
             if type(failure := made.content[0]) is Failure:
                 raise failure.error
@@ -189,9 +194,8 @@ class Recipe:
 
     def _collation(self, samples: list[Any], indices: Sequence[int]) -> Collation:
         source = self.settings.samples
-        padding = source.records.padding if source.records else None
         try:
-            return Collation(samples, self.buffers, padding, are_batches=self.settings.are_batches)
+            return Collation(samples, self.buffers, self._padding, are_batches=self.settings.are_batches)
         except Mismatch as mismatch:
             names = " and ".join(dict.fromkeys(source.name(indices[at]) for at in (0, mismatch.other)))
             fix = "Give `data.open` a `size` to resize them, or `pad`" if source.records else "Give them one shape"

@@ -1,5 +1,6 @@
 """One stage of making samples, as it runs in the loader's caller, in a thread or in a worker process."""
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from outsize.data.loading.generators import Generators
 from outsize.data.order import seed_of
+from outsize.data.trees import copied
 
 # Comparing the generators' states is slow, so it is done for this many samples only.
 _WATCHED = 16
@@ -54,6 +56,11 @@ class Step:
         """The user's objects have changed."""
         self._generators = None
 
+    @property
+    def generators(self) -> Generators:
+        self._generators = self._generators or Generators.of_data(self.function)
+        return self._generators
+
     def run(self, values: list[Any], keys: Keys, *, owns_generators: bool) -> tuple[list[Any], Spent]:
         started, cpu_started = time.perf_counter(), time.thread_time()
         # A sample that is echoed is read once, so reading cannot follow from the position.
@@ -68,7 +75,7 @@ class Step:
         return results, Spent(self.stage, time.perf_counter() - started, time.thread_time() - cpu_started)
 
     def _run_seeded(self, values: list[Any], key: str, numbers: Sequence[int]) -> list[Any]:
-        generators = self._generators = self._generators or Generators(self.function)
+        generators = self.generators
         before = generators.states()
         try:
             # Seeding takes longer than reading a row. A read can be done again, should it turn out to draw.
@@ -86,9 +93,14 @@ class Step:
         generators.seed(key)
         if self.draws or self._watched >= _WATCHED:
             return self._attempt(value)
+        is_first, modules = not self._watched, len(sys.modules)
         self._watched, seeded = self._watched + 1, generators.states()
+        again = _copy_if_possible(value) if is_first else []
         result = self._attempt(value)
-        self.draws = generators.states() != seeded
+        # A library makes generators as it is imported, which says nothing about the next sample.
+        self.draws = generators.states() != seeded and len(sys.modules) == modules
+        if again and generators.look_again():  # It makes a generator on its first call, which was not yet seeded.
+            return self._run_one(generators, again[0], key)
         return result
 
     def _attempt(self, value: Any, *seed: int) -> Any:
@@ -98,3 +110,10 @@ class Step:
             return self.function(value, *seed)
         except Exception as error:
             return Failure(error, self.stage)
+
+
+def _copy_if_possible(value: Any) -> list[Any]:
+    try:
+        return [copied(value)]
+    except Exception:  # It holds an open file, for one.
+        return []

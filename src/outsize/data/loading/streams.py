@@ -3,6 +3,7 @@
 import itertools
 import queue
 import random
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 
 from outsize.data.errors import WorkerError
 from outsize.data.loading.generators import Generators
+from outsize.data.loading.reachable import is_users_code, names_in, objects_in
 from outsize.data.loading.recipe import Ticket
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.threads import one_torch_thread, stack_of
@@ -22,17 +24,19 @@ from outsize.memory.sizes import MIB
 
 _BUFFER_BYTES, _MOST_IN_BUFFER = 64 * MIB, 10_000
 _BATCHES_AHEAD = 2
+_RANDOM = re.compile(r"^[Rr]and|^(bernoulli|choices?|dropout|multinomial|normal|poisson|shuffle|uniform)_?$")
 
 
 class Stream:
     """The tickets of one epoch. To start in the middle, it runs the stream up to there.
 
-    It has random numbers of its own, seeded for the epoch. If it draws none for the first batch, it moves to a thread.
+    It has random numbers of its own, seeded for the epoch. It moves to a thread if it shows no sign of drawing
+    any: not in its first batch, in the objects that it holds, or in the names that its code uses.
     """
 
     def __init__(self, settings: Settings, epoch_key: str, start: int) -> None:
         self._settings, self._epoch_key = settings, epoch_key
-        self._generators = Generators(settings.samples.stream)
+        self._generators = Generators.of_data(settings.samples.stream)
         self._ahead: queue.Queue[Ticket | BaseException | None] = queue.Queue(_BATCHES_AHEAD)
         self._thread: threading.Thread | None = None
         self._is_closed, self._draws, self._sample_bytes = False, False, 0
@@ -46,7 +50,7 @@ class Stream:
         if self._thread is None:
             ticket = self._next_here()
             fits = (_BATCHES_AHEAD + 1) * self._settings.samples_per_batch * self._sample_bytes * 8 <= self._room_bytes
-            if ticket and self._may_move and fits and not self._draws:
+            if ticket and self._may_move and fits and not self._draws and not self._may_draw_later():
                 self._moved_at, self._thread = self._number, threading.Thread(target=self._work_ahead, daemon=True)
                 self._thread.start()
             self._may_move = False
@@ -72,6 +76,11 @@ class Stream:
             while not self._ahead.empty():
                 self._ahead.get()
             self._thread.join(1)
+
+    def _may_draw_later(self) -> bool:
+        functions = [each.value for each in objects_in(self._settings.samples.stream) if is_users_code(each.value)]
+        is_named = any(_RANDOM.search(name) for function in functions for name in names_in(function))
+        return is_named or bool(self._generators.own_states())
 
     def _begin(self, start: int) -> None:
         self._samples, self._number, self._room_bytes = self._mixed(), 0, room.room_bytes()

@@ -9,18 +9,15 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from outsize.data.loading.entropy import ENTROPY, Drew
 from outsize.memory import private
 
 Task = Callable[[], None]
-
-
-class Drew(BaseException):
-    """Code in a thread was about to draw from one of torch's generators. No `except Exception` must swallow it."""
 
 
 class Threads:
@@ -102,9 +99,11 @@ class _NoDrawing(private.Mode):
         return func(*args, **kwargs or {})
 
 
-def no_drawing() -> AbstractContextManager[None]:
+@contextmanager
+def no_drawing() -> Iterator[None]:
     """The training draws from torch's generator meanwhile, so it has to be guarded and not merely watched."""
-    return private.in_this_thread_alone(_NoDrawing())
+    with private.in_this_thread_alone(_NoDrawing()), ENTROPY.refused():
+        yield
 
 
 @contextmanager

@@ -19,8 +19,9 @@ from outsize.data.packing.encoding import Members, encode, in_tar
 from outsize.data.packing.fingerprint import fingerprint
 from outsize.data.packing.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.records import Records
-from outsize.data.sources import Source
+from outsize.data.sources import Source, samples_of
 from outsize.data.storage.store import Store, is_hidden
+from outsize.data.wrappers import classes_of, records_of
 from outsize.files.durable import whole_file
 from outsize.files.urls import is_url
 from outsize.memory.sizes import MIB, parse_limit
@@ -65,7 +66,7 @@ def pack(
         raise ValueError(f'`shard_size` is a size such as "256MiB", not {shard_size!r}.')
     if is_url(os.fspath(path)):
         raise ValueError("A pack is written to a local folder. Copy it from there; `data.open` reads it from any URL.")
-    if isinstance(source, Records) and source.is_random:
+    if (records := records_of(source)) and records.is_random:
         raise DataError("Packing would fix one `random_crop` for good. Pack whole images, and crop with `Augment`.")
 
     def loader(batch_size: int, workers: int | Literal["auto"]) -> Loader:
@@ -77,12 +78,12 @@ def pack(
         if not (first := next(iter(trial), None)):
             raise DataError("The source has no samples to pack.")
     marks["first sample"] = fingerprint(first)  # It stands for the code and the files that are out of sight.
-    records, folder = source if isinstance(source, Records) else None, Path(path).expanduser()
+    folder = Path(path).expanduser()
     manifest: dict[str, Any] = {
         "outsize.pack": VERSION,
         "shards": [],
-        "classes": getattr(source, "classes", None) if records or _are_names(source) else None,
-        "padding": records and records.padding,
+        "classes": classes_of(source),
+        "padding": samples_of(source).padding,
         "compression": compression,
         "fingerprint": marks,
         "skipped": 0,
@@ -104,12 +105,7 @@ class _Encoder:
         self.transform, self.compression = transform, compression
 
     def __call__(self, sample: Any) -> Members:
-        return encode(self.transform(sample) if self.transform else sample, self.compression)
-
-
-def _are_names(source: Any) -> bool:
-    classes = getattr(source, "classes", None)
-    return isinstance(classes, list) and all(isinstance(name, str) for name in classes)
+        return encode(sample if self.transform is None else self.transform(sample), self.compression)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from outsize.data.errors import some
 from outsize.memory import room
 from outsize.memory.budget import Budget
 from outsize.serving import trees
@@ -24,6 +25,7 @@ from outsize.serving.learning import gate
 from outsize.serving.learning.examples import TARGET, Examples
 from outsize.serving.learning.student import Score, Student
 from outsize.serving.predictor import module_of
+from outsize.training.card import Card
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange.exchange import Exchange
 from outsize.weights.exchange.place import Place
@@ -57,6 +59,11 @@ class Teacher:
         predictor, self._signature = batcher.predictor, batcher.signature
         if (job := predictor.job) is None or job.validation is None:
             raise ValueError("Learning needs the run's job, with `validation`. Give --job or --trust-code.")
+        if (classes := Card.of(job).classes) and predictor.classes and classes != predictor.classes:
+            raise ValueError(
+                f"The model was trained on the classes {some(predictor.classes)}, and the job's data now has "
+                f"{some(classes)}. Open that with `classes` set to the model's."
+            )
         self._lessons, self._metrics, self._scope, self._predictor = lessons, metrics, scope, predictor
         self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device)
         if (target := self._student.preprocessing.target()) is None:
