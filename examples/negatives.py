@@ -84,7 +84,9 @@ def main() -> None:
         torch.manual_seed(seed)
         model, negatives = make_model(), windows
         if name == "mined":
-            negatives = outsize.mine(model, windows, lambda model, batch: model(batch), hardest=0.05, seed=seed)
+            negatives = outsize.mine(
+                model, windows, lambda model, batch: model(batch), hardest=0.05, random_share=0, seed=seed
+            )
         steps = train(model, positives, negatives, arguments.seconds, seed)
         print(
             f"seed {seed}  {name:<6}  {steps:,} steps  average precision {average_precision(model, *unseen):.2%}",

@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import fresh_process
+import mining
 import psutil
 import pytest
 import torch
@@ -34,7 +35,15 @@ def miners():
 def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
     model, options = nn.Linear(1, 1), {"num_workers": 2, "worker_kind": "threads", "transform": lambda sample: sample}
     nn.init.ones_(model.weight)
-    source = mine(model, CANDIDATES, lambda model, batch: model(batch), max_staleness=20, batch_size=500, queue=500)
+    source = mine(
+        model,
+        CANDIDATES,
+        lambda model, batch: model(batch),
+        random_share=0,
+        max_staleness=20,
+        batch_size=500,
+        queue=500,
+    )
     with Loader(source, 10, **options) as loader:
         batches = endless(loader)
         until(lambda batch: batch.min() > 0.7, batches)
@@ -52,6 +61,32 @@ def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
         with pytest.raises(outsize.data.WorkerError, match="miner was ended by SIGKILL"):
             until(lambda batch: False, batches)
     assert miners() == []
+
+
+def test_with_batch_norm_and_wrong_labels_it_is_about_as_good_as_random_batches():
+    (plain, _), (mined, hard) = (mining.accuracy("even", 0.2, 0, options) for options in (None, {}))
+    assert hard > 1000
+    assert mined > plain - 0.06
+
+
+def test_it_follows_the_module_that_the_job_builds_and_refuses_another_kind():
+    def model():
+        nn.init.constant_((layer := nn.Linear(1, 1)).weight, -1)
+        return layer
+
+    def step(model, batch):
+        if source.report().hard >= 10:
+            raise InterruptedError(float(batch.median()))
+        time.sleep(0.005)
+        return model(batch).sum() * 0
+
+    nn.init.ones_((other := nn.Linear(1, 1)).weight)
+    source = mine(other, CANDIDATES, lambda model, batch: model(batch), random_share=0, max_staleness=10**6)
+    options = {"step": step, "optimizer": torch.optim.SGD}
+    with pytest.raises(ValueError, match="another model"):
+        outsize.fit(Job(nn.Linear(1, 2), source, **options), steps=1)
+    with pytest.raises(InterruptedError, match=r"^-0\.[789]"):
+        outsize.fit(Job(model, Loader(source, 10, num_workers=0), **options), max_time=120)
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")

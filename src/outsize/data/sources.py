@@ -38,7 +38,7 @@ class Chooser(ABC):
 
     @abstractmethod
     def notes_for(self, model: Any) -> list[str]:
-        """What looks wrong, given the model that is trained on it."""
+        """Be told which model is trained on it. Gives what the user should know of that."""
 
     @abstractmethod
     def close(self) -> None: ...

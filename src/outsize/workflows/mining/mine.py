@@ -22,10 +22,10 @@ from outsize.data.sources import Chooser, Source
 from outsize.memory.budget import Terms, checked_device
 from outsize.memory.notebooks import ShownAsPrinted
 from outsize.nn.keras_models import is_keras
-from outsize.workflows.mining.miner import Miner
+from outsize.workflows.mining.miner import VERSIONS_IN_THE_QUEUE, Miner
 from outsize.workflows.mining.shaft import Shaft
 
-_PUBLICATIONS_PER_BOUND = 4
+_EPOCHS_FOR_ANOTHER_USE = 4
 
 
 class _Hard(NamedTuple):
@@ -72,7 +72,7 @@ def mine(
     score: Callable[[nn.Module, Any], Tensor],
     *,
     hardest: float = 0.1,
-    random_share: float = 0.0,
+    random_share: float | Literal["auto"] = "auto",
     reuse: int = 4,
     max_staleness: int = 200,
     queue: int = 4096,
@@ -100,7 +100,8 @@ def mine(
         candidates: A source with a length and indexing. An epoch is as many samples.
         score: `score(model, batch)` gives a number for each candidate, the higher the harder. It runs in `eval()` mode.
         hardest: The share of each scored batch that counts as hard.
-        random_share: Of each batch for training, at least this share is drawn at random.
+        random_share: Of each batch for training, at least this share is drawn at random. By default so many that a
+            hard candidate comes twice as often as another, and one that stays hard is left to chance.
         reuse: While there are no new hard ones, each is trained on up to this often.
         max_staleness: No sample is trained on more than this many steps after the weights that scored it.
         queue: How many hard ones may wait.
@@ -121,8 +122,8 @@ def mine(
         raise TypeError("`score` is a function of the model and a batch, which gives a number for each candidate.")
     if not (isinstance(hardest, int | float) and 0 < hardest <= 1):
         raise ValueError(f"`hardest` is a share above 0 and up to 1, not {hardest!r:.60}.")
-    if not (isinstance(random_share, int | float) and 0 <= random_share < 1):
-        raise ValueError(f"`random_share` is a share from 0 to below 1, not {random_share!r:.60}.")
+    if random_share != "auto" and not (isinstance(random_share, int | float) and 0 <= random_share < 1):
+        raise ValueError(f'`random_share` is "auto" or a share from 0 to below 1, not {random_share!r:.60}.')
     for name, count in {"reuse": reuse, "max_staleness": max_staleness, "queue": queue, "threads": threads}.items():
         check_count(name, count, least=1)
     check_count("batch_size", batch_size, least=2)
@@ -132,19 +133,25 @@ def mine(
         raise ValueError("`candidates` are single samples that can be indexed, at least one. `data.pack` makes such.")
     named = checked_device(device)
     miner = Miner(model, loading, score, hardest, queue, Terms(device=named), named)
-    return Mined(candidates, miner, threads, random_share, reuse, max_staleness)
+    return Mined(candidates, miner, threads, None if random_share == "auto" else random_share, reuse, max_staleness)
 
 
 class Mined(Chooser):
-    """The result of `mine`."""
+    """The result of `mine`.
+
+    What one version of the weights finds hard lies mostly on one side of its boundary. Batches of only those push the
+    boundary across, batch norm takes their statistics for the data's, and the next version errs the other way. So the
+    hard ones are drawn from the finds of several versions, and by default are a small part of each batch.
+    """
 
     def __init__(
-        self, candidates: Source, miner: Miner, threads: int, random_share: float, reuse: int, max_staleness: int
+        self, candidates: Source, miner: Miner, threads: int, random_share: float | None, reuse: int, max_staleness: int
     ) -> None:
         self.candidates, self._miner, self._threads = candidates, miner, threads
         self._random_share, self._reuse, self._max_staleness = random_share, reuse, max_staleness
         self._to_reuse: deque[_Hard] = deque(maxlen=miner.queue)
         self._generator = np.random.default_rng(seed_of(miner.loading.seed, "mining"))
+        self._uses = np.zeros(len(miner.loading.samples) if random_share is None else 0, np.uint16)
         self._shaft: Shaft | None = None
         self._chosen, self._next_publication, self._totals = 0, 0, MiningReport()
 
@@ -153,16 +160,22 @@ class Mined(Chooser):
         self._chosen, started = used_at + 1, time.perf_counter()
         if (trained := used_at - ahead) >= self._next_publication and not shaft.has_left:
             shaft.exchange.publish(self._miner.model, step=trained)
-            self._next_publication = trained + max(1, self._max_staleness // _PUBLICATIONS_PER_BOUND)
+            self._next_publication = trained + max(1, self._max_staleness // VERSIONS_IN_THE_QUEUE)
         seconds = time.perf_counter() - started
-        hard = self._take(shaft, count - math.ceil(count * self._random_share), used_at)
+        hard = self._take(shaft, self._most_hard(count), used_at)
         self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
         return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))
 
     def notes_for(self, model: Any) -> list[str]:
-        is_another = set(map(id, model.parameters())).isdisjoint(map(id, self._miner.model.parameters()))
-        return ["`mine` was given another module than the job trains, so it does not follow the training."] * is_another
+        given = self._miner.model
+        if not set(map(id, model.parameters())).isdisjoint(map(id, given.parameters())):
+            return []
+        if type(model) is not type(given) or _shapes(model) != _shapes(given):
+            raise ValueError("`mine` was given another model than the job trains. Give both the same module.")
+        self.close()
+        self._miner = dataclasses.replace(self._miner, model=model)
+        return ["`mine` was given another module than the job trains. It follows the job's."]
 
     def report(self) -> MiningReport:
         """The totals so far."""
@@ -184,16 +197,32 @@ class Mined(Chooser):
     def __reduce__(self) -> NoReturn:
         raise TypeError("`mine` follows a model in its own process")
 
+    def _most_hard(self, count: int) -> int:
+        if self._random_share is not None:
+            return count - math.ceil(count * self._random_share)
+        # Rounded at random, or a small batch would never have one.
+        return int(count * self._miner.hardest / (1 + self._miner.hardest) + self._generator.random())
+
     def _take(self, shaft: Shaft, count: int, used_at: int) -> list[_Hard]:
-        """The freshest first, and then those that were used the longest ago."""
+        """Any from the queue first, and then those that were used the longest ago."""
         taken = list[_Hard]()
         with suppress(IndexError):  # Both are empty.
             while len(taken) < count:
-                each = _Hard(*shaft.queue.pop()) if shaft.queue else self._to_reuse.popleft()
-                if used_at - each.step <= self._max_staleness:
+                each = _Hard(*shaft.take(self._generator.random())) if shaft.queue else self._to_reuse.popleft()
+                if used_at - each.step <= self._max_staleness and self._may_use(each.candidate):
                     taken.append(each._replace(uses=each.uses + 1))
         self._to_reuse.extend(each for each in taken if each.uses < self._reuse)
         return taken
+
+    def _may_use(self, candidate: int) -> bool:
+        """It counts the use. A candidate that stays hard however often it is trained on is likely mislabelled."""
+        if self._random_share is not None:
+            return True
+        epochs = (self._totals.hard + self._totals.random) // len(self._uses)
+        if self._uses[candidate] >= min(self._reuse + epochs // _EPOCHS_FOR_ANOTHER_USE, np.iinfo(np.uint16).max):
+            return False
+        self._uses[candidate] += 1
+        return True
 
     def _running(self) -> Shaft:
         if self._shaft is None:
@@ -216,3 +245,7 @@ class Mined(Chooser):
             most_staleness=max([totals.most_staleness, *staleness]),
             publishing_seconds=totals.publishing_seconds + seconds,
         )
+
+
+def _shapes(model: nn.Module) -> list[list[int]]:
+    return sorted(list(each.shape) for each in model.parameters())

@@ -22,6 +22,9 @@ from outsize.memory.budget import Terms
 from outsize.parallel.talking import parcels
 from outsize.weights.exchange.exchange import Exchange
 
+# How often the trainer hands its weights over within `max_staleness`. Each version fills its part of the queue.
+VERSIONS_IN_THE_QUEUE = 4
+
 
 class Find(NamedTuple):
     """The hard ones of one batch, the hardest last.
@@ -54,8 +57,9 @@ class Miner:
             model = self.model.to(self.device).eval()
             version, found = exchange.wait(model), 0
             for indices, batch in self._batches():
-                # Once it has filled the queue, more for the same weights would only push those out.
-                if newer := exchange.wait(model, after=version, timeout=None if found >= self.queue else 0):
+                # More for the same weights would push the finds of earlier ones out.
+                is_done = found * VERSIONS_IN_THE_QUEUE >= self.queue
+                if newer := exchange.wait(model, after=version, timeout=None if is_done else 0):
                     version, found = newer, 0
                 assert version
                 hard = self._hard_ones(self.score(model, batch), indices)

@@ -37,6 +37,7 @@ class Shaft:
 
     def __init__(self, miner: Miner, threads: int) -> None:
         self.queue: deque[tuple[int, int]] = deque(maxlen=miner.queue)
+        self._lock = threading.Lock()
         self.error: BaseException | None = None
         self.scored, self.found, self.has_left = 0, 0, False
         self._process: subprocess.Popen[bytes] | None = None
@@ -51,6 +52,13 @@ class Shaft:
             stack.callback(self._end)
             started.wait()
             self._stack = stack.pop_all()
+
+    def take(self, place: float) -> tuple[int, int]:
+        """Remove the pair at that place in the queue, from 0 to below 1."""
+        with self._lock:
+            pair = self.queue[at := int(place * len(self.queue))]
+            del self.queue[at]
+        return pair
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -105,7 +113,8 @@ class Shaft:
         return BudgetError(f"The miner has a share of the limit. In the miner: {total}", needed)
 
     def _take(self, find: Find) -> None:
-        self.queue.extend([(find.step, index) for index in find.indices])
+        with self._lock:
+            self.queue.extend([(find.step, index) for index in find.indices])
         self.scored, self.found = self.scored + find.scored, self.found + len(find.indices)
         if self._tenant.child_bytes:
             self._tenant.child_bytes = find.base_bytes + self._working_bytes
