@@ -77,3 +77,40 @@ def test_a_loader_seeds_it_and_class_labels_stay():
     assert first[1][1] == [2, 3]
     with pytest.raises(ValueError, match="2 or 3 spatial"):
         Augment()(torch.ones(2, 8, 8))
+
+
+@given(SIZES)
+def test_points_and_other_masks_move_with_the_image(size):
+    image = places(size)
+    points = (torch.tensor(size).flip(0) / 2 + 2).double().expand(6, 1, -1)
+    augment = Augment(rotate=30, shift=0.1, scale=0.2, flip=[0], crop=[n - 2 for n in size], targets="points")
+    moved = Augment(rotate=30, flip=True)({"input": image, "other": image[:, 0] > 0})
+    is_clear = moved["input"][:, 0].abs() > 1  # Of the edge between the two halves.
+    assert (moved["other"] == (moved["input"][:, 0] > 0))[is_clear].float().mean() > 0.95
+    image, points = augment([image, points])
+    grid = (2 * points / torch.tensor(augment.crop).flip(0) - 1).view(6, *[1] * len(size), -1)
+    found = torch.nn.functional.grid_sample(image, grid, align_corners=False)
+    torch.testing.assert_close(found, torch.full_like(found, 2))
+
+
+def test_boxes_stay_around_their_object():
+    image = torch.zeros(8, 1, 40, 60)
+    image[..., 15:22, 20:34] = 1
+    boxes = torch.tensor([[20, 15, 34, 22], [0, 0, 0, 0]]).expand(8, -1, -1)
+    image, boxes = Augment(shift=0.1, scale=0.3, flip=[0, 1], crop=(36, 50), targets="boxes")([image, boxes])
+    for own, (box, filler) in zip(image[:, 0], boxes, strict=True):
+        inside = (own > 0.5).nonzero().flip(1)
+        assert (torch.cat([inside.amin(0), inside.amax(0) + 1]) - box).abs().max() <= 1
+        assert not filler.any()
+
+
+def test_a_target_that_may_tell_a_place_is_refused_until_it_is_named():
+    image, boxes = torch.ones(2, 1, 8, 8), torch.tensor([[1.0, 2, 5, 6]] * 2)
+    for target in (boxes, boxes[:, None], boxes.long(), [{"boxes": boxes}] * 2, torch.ones(2, 4, 4)):
+        with pytest.raises(ValueError, match="may be boxes"):
+            Augment(flip=True)([image, target])
+        assert Augment(flip=True, targets="labels")([image, target])[1] is target
+    with pytest.raises(ValueError, match="'keypoints'"):
+        Augment(flip=True)({"input": image, "keypoints": boxes})
+    for labels in (torch.eye(4)[:2], torch.full((2, 4), 0.25), torch.rand(2, 1), torch.randint(9, (2, 20))):
+        assert Augment(flip=True)([image, labels])[1] is labels

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
 from outsize.memory import private
+from outsize.nn.coordinates import is_named_as_geometry, may_be_geometry, moved_boxes, moved_points
 from outsize.nn.extents import extent_of, is_padding
 
 
@@ -29,6 +30,8 @@ class Augment(nn.Module):
         flip: The spatial axes to flip, half of the time each. `True` is the last: left with right.
         crop: Take a part of this size, at a random place.
         channels_last: Where the channels are.
+        targets: What a target is that does not have the input's size: `"labels"` stay, and `"boxes"` and `"points"`
+            move. By default, one that may tell where something is raises an error.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Augment(nn.Module):
         flip: bool | Sequence[int] = False,
         crop: int | Sequence[int] | None = None,
         channels_last: bool = False,
+        targets: Literal["labels", "boxes", "points"] | None = None,
     ) -> None:
         super().__init__()
         self.scale = (1 - scale, 1 + scale) if isinstance(scale, int | float) else tuple(scale)
@@ -49,6 +53,9 @@ class Augment(nn.Module):
             )
         if not isinstance(flip, bool | Sequence):
             raise TypeError(f"`flip` is True or a list of axes, such as [{flip!r:.20}].")
+        if targets not in (None, "labels", "boxes", "points"):
+            raise ValueError(f'`targets` is "labels", "boxes" or "points", not {targets!r:.60}.')
+        self.targets = targets
         self.flip = [-1] * flip if isinstance(flip, bool) else list(flip)
         self.rotate, self.shift, self.crop, self.channels_last = rotate, shift, crop, channels_last
 
@@ -58,60 +65,87 @@ class Augment(nn.Module):
 
     def forward(self, batch: Any) -> Any:
         if isinstance(batch, Tensor):
-            return self._moved([batch])[0]
+            return self._moved({"input": batch})["input"]
         is_named = isinstance(batch, Mapping)
         if is_named and "input" not in batch:
             raise ValueError(f"Augment needs a batch with an `input`, and this has the keys {list(batch)}.")
-        keys = [key for key in ("input", "target", "weight") if key in batch] if is_named else range(min(3, len(batch)))
-        result: Any = dict(batch) if is_named else list(batch)
-        for key, tensor in zip(keys, self._moved([batch[key] for key in keys]), strict=True):
-            result[key] = tensor
-        return result
+        if is_named:
+            return self._moved(dict(batch))
+        return list(self._moved(dict(zip(["input", "target", *range(2, len(batch))], batch, strict=False))).values())
 
-    def _moved(self, parts: list[Any]) -> list[Any]:
-        if not isinstance(parts[0], Tensor) or parts[0].dim() not in (4, 5):
-            got = list(parts[0].shape) if isinstance(parts[0], Tensor) else type(parts[0]).__name__
+    def _moved(self, parts: dict[Any, Any]) -> dict[Any, Any]:
+        if not isinstance(input := parts["input"], Tensor) or input.dim() not in (4, 5):
+            got = list(input.shape) if isinstance(input, Tensor) else type(input).__name__
             raise ValueError(f"Augment takes batches with channels and 2 or 3 spatial dimensions, not {got}.")
         if not self.training and self.crop is None:
             return parts
-        size = self._channels_first(parts[0], parts[0].dim()).shape[2:]
-        grids = {at: self._channels_first(p, len(size) + 2) for at, p in enumerate(parts) if isinstance(p, Tensor)}
-        grids = {at: grid for at, grid in grids.items() if grid.shape[2:] == size}
-        if 1 in grids and not private.is_fake(grids[1]) and is_padding(grids[1]).any():
+        size = list(self._channels_first(input, input.dim()).shape[2:])
+        grids = {key: self._channels_first(p, input.dim()) for key, p in parts.items() if isinstance(p, Tensor)}
+        grids = {key: grid for key, grid in grids.items() if list(grid.shape[2:]) == size}
+        if has_coordinates := self.targets in ("boxes", "points"):
+            grids.pop("target", None)
+        self._refuse_what_would_stay({key: part for key, part in parts.items() if key not in grids}, len(size))
+        if "target" in grids and not private.is_fake(grids["target"]) and is_padding(grids["target"]).any():
             moved = self._each_in_its_extent(grids)
         else:
-            moved = self._resampled(grids)
-        return [self._as_given(moved[at], part) if at in moved else part for at, part in enumerate(parts)]
+            moved, theta = self._resampled(grids)
+        parts = parts | {key: self._as_given(grid, parts[key]) for key, grid in moved.items()}
+        if has_coordinates and "target" in parts:
+            parts["target"] = self._coordinates(parts["target"], theta, size, list(moved["input"].shape[2:]))
+        return parts
 
-    def _each_in_its_extent(self, grids: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _refuse_what_would_stay(self, others: dict[Any, Any], axes: int) -> None:
+        if self.targets is None and may_be_geometry(others.get("target"), axes):
+            raise ValueError(
+                "The target may be boxes, points or a mask of another size, which would no longer fit the moved input. "
+                'Give Augment targets="boxes" or "points" to move it, or "labels" if it stays true.'
+            )
+        named = [key for key, part in others.items() if is_named_as_geometry(key) and not _is_text(part)]
+        if named and self.targets != "labels":
+            raise ValueError(
+                f"Augment does not move the batch's {named[0]!r}, which would no longer fit the input. Make boxes or "
+                'points the `target`, or give targets="labels" if it stays true.'
+            )
+
+    def _coordinates(self, target: Any, theta: Tensor, size: list[int], crop: list[int]) -> Any:
+        move, width = (moved_boxes, 2 * len(size)) if self.targets == "boxes" else (moved_points, len(size))
+        if not all(isinstance(each, Tensor) and each.dim() and each.shape[-1] % width == 0 for each in target):
+            raise ValueError(f"For {self.targets}, each sample's target is a tensor with {width} numbers for each.")
+        moved = [move(each, own, size, crop) for each, own in zip(target, theta, strict=True)]
+        return torch.stack(moved) if isinstance(target, Tensor) else moved
+
+    def _each_in_its_extent(self, grids: dict[Any, Tensor]) -> dict[Any, Tensor]:
         """So that the padding stays where a loss expects it."""
         rows = []
-        for row, target in enumerate(grids[1]):
+        for row, target in enumerate(grids["target"]):
             if not all(extent := extent_of(target, target.dim() - 1, channels_last=False)):
-                rows.append(moved := self._resampled({at: grid[row : row + 1] for at, grid in grids.items()}))
-                moved[1].fill_(target.flatten()[0])  # No point has a label, and none may get the 0 from outside.
+                rows.append(moved := self._resampled({at: grid[row : row + 1] for at, grid in grids.items()})[0])
+                moved["target"].fill_(target.flatten()[0])  # No point has a label, and none may get a 0 from outside.
                 continue
             own = (slice(None), slice(None), *map(slice, extent))
-            rows.append(moved := self._resampled({at: grid[row : row + 1][own] for at, grid in grids.items()}))
+            rows.append(moved := self._resampled({at: grid[row : row + 1][own] for at, grid in grids.items()})[0])
             for at in grids if self.crop is None else ():
                 inside, moved[at] = moved[at], grids[at][row : row + 1].clone()
                 moved[at][own] = inside
         return {at: torch.cat([moved[at] for moved in rows]) for at in grids}
 
-    def _resampled(self, grids: dict[int, Tensor]) -> dict[int, Tensor]:
-        count, _, *size = grids[0].shape
+    def _resampled(self, grids: dict[Any, Tensor]) -> tuple[dict[Any, Tensor], Tensor]:
+        """And the motion that was drawn."""
+        count, _, *size = (input := grids["input"]).shape
         crop = size if self.crop is None else [self.crop] * len(size) if isinstance(self.crop, int) else list(self.crop)
         if len(crop) != len(size) or min(crop) < 1 or not all(-len(size) <= axis < len(size) for axis in self.flip):
             raise ValueError(f"`crop` and `flip` have to suit the {len(size)} spatial dimensions of the batch.")
-        dtype = torch.promote_types(grids[0].dtype, torch.float32) if grids[0].is_floating_point() else torch.float32
-        theta = self._draw(count, size, crop).to(grids[0].device, dtype)
+        dtype = torch.promote_types(input.dtype, torch.float32) if input.is_floating_point() else torch.float32
+        theta = (drawn := self._draw(count, size, crop)).to(input.device, dtype)
         with torch.autocast(theta.device.type, enabled=False):
             points = affine_grid(theta, [count, 1, *crop], align_corners=False)
         moved = {}
         for at, grid in grids.items():
-            values = grid_sample(grid.to(dtype), points, "nearest" if at else "bilinear", align_corners=False)
+            values = grid_sample(
+                grid.to(dtype), points, "bilinear" if at == "input" else "nearest", align_corners=False
+            )
             moved[at] = (values if grid.is_floating_point() else values.round()).to(grid.dtype)
-        return moved
+        return moved, drawn
 
     def _draw(self, count: int, size: list[int], crop: list[int]) -> Tensor:
         """From the output's points to the input's. Drawn on the CPU, so that it is the same for every device."""
@@ -142,3 +176,7 @@ class Augment(nn.Module):
 
     def _as_given(self, moved: Tensor, given: Tensor) -> Tensor:
         return moved[:, 0] if moved.dim() > given.dim() else moved.movedim(1, -1) if self.channels_last else moved
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, list | tuple) and all(isinstance(each, str) for each in part)
