@@ -96,6 +96,26 @@ def test_it_knows_when_its_source_or_transform_has_changed(tmp_path):
         data.pack([1], tmp_path / "pets", overwrite=True)
 
 
+@pytest.mark.parametrize("reader", ["dataset", "stream", "transform"])
+def test_it_knows_when_a_file_that_the_users_code_reads_has_changed(reader, tmp_path):
+    def load(index):
+        return np.load(tmp_path / f"{index}.npy")
+
+    class Own:
+        __len__, __getitem__ = lambda self: 4, lambda self, index: load(index)
+
+    def pack():
+        source = {"dataset": Own(), "stream": lambda: map(load, range(4)), "transform": range(4)}[reader]
+        return data.pack(source, tmp_path / "pack", transform=load if reader == "transform" else None)
+
+    for index in range(4):
+        np.save(tmp_path / f"{index}.npy", np.zeros(2))
+    assert len(pack()) == len(pack()) == 4
+    np.save(tmp_path / "2.npy", np.ones(3))
+    with pytest.raises(DataError, match=r"2\.npy has changed.*overwrite"):
+        pack()
+
+
 @pytest.mark.slow
 def test_the_command_packs_a_path_and_counts_what_it_skips(tmp_path):
     Image.new("L", (4, 4)).save(tmp_path / "a.png")

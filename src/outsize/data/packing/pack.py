@@ -1,5 +1,7 @@
 """`pack`: preprocess once, into a few large files."""
 
+import dataclasses
+import functools
 import json
 import os
 import tarfile
@@ -14,9 +16,10 @@ import numpy as np
 
 from outsize.data import opening
 from outsize.data.errors import DataError, check_choice, some
-from outsize.data.loading.loader import Loader
-from outsize.data.packing.encoding import Members, encode, in_tar
+from outsize.data.loading.loader import Loader, loader_with, settings_of
+from outsize.data.packing.encoding import encode, in_tar
 from outsize.data.packing.fingerprint import fingerprint
+from outsize.data.packing.opened_files import Noted, changed_file, opened_files, read_noting, save_stamps, stream_noting
 from outsize.data.packing.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
@@ -75,8 +78,11 @@ def pack(
 
     marks = {"source": fingerprint(source), "transform": fingerprint(transform), "compression": compression}
     with loader(1, 0) as trial:
-        if not (first := next(iter(trial), None)):
+        with opened_files() as first_files:  # A dataset may open a file for its first sample and keep it open.
+            first = next(iter(trial), None)
+        if not first:
             raise DataError("The source has no samples to pack.")
+    first = [each.value for each in first]
     marks["first sample"] = fingerprint(first)  # It stands for the code and the files that are out of sight.
     folder = Path(path).expanduser()
     manifest: dict[str, Any] = {
@@ -95,8 +101,9 @@ def pack(
     with _claimed(folder):
         manifest = _earlier(folder, marks, overwrite) or manifest
         if not (folder / MANIFEST).exists():
-            with loader(manifest["batch_size"], num_workers) as batches:
-                _write(folder, manifest, batches, int(limit.amount), progress or (lambda done: None))
+            with _noting_files(loader(manifest["batch_size"], num_workers)) as batches:
+                files = set() if isinstance(source, Records) else set(first_files)
+                _write(folder, manifest, batches, int(limit.amount), progress or (lambda done: None), files)
     return opening.open(folder)
 
 
@@ -104,8 +111,21 @@ class _Encoder:
     def __init__(self, transform: Callable[[Any], Any] | None, compression: str | None) -> None:
         self.transform, self.compression = transform, compression
 
-    def __call__(self, sample: Any) -> Members:
-        return encode(sample if self.transform is None else self.transform(sample), self.compression)
+    def __call__(self, sample: Any) -> Noted:
+        sample, earlier = sample if isinstance(sample, Noted) else (sample, [])
+        with opened_files() as files:
+            sample = sample if self.transform is None else self.transform(sample)
+        return Noted(encode(sample, self.compression), earlier + files)
+
+
+def _noting_files(loader: Loader) -> Loader:
+    """The fingerprint has the files of `Records`. Those of the user's own dataset show only as it reads them."""
+    samples = (settings := settings_of(loader)).samples
+    if samples.stream:
+        samples = dataclasses.replace(samples, stream=functools.partial(stream_noting, samples.stream))
+    elif samples.is_foreign and samples.read:
+        samples = dataclasses.replace(samples, read=functools.partial(read_noting, samples.read))
+    return loader_with(settings, samples=samples)
 
 
 @contextmanager
@@ -142,7 +162,10 @@ def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, 
     manifest = read_manifest(Store(), str(name))
     if not manifest["shards"]:
         return None
-    if changed := [key for key in marks if manifest["fingerprint"].get(key) != marks[key]]:
+    changed = [key for key in marks if manifest["fingerprint"].get(key) != marks[key]]
+    if not changed and (file := changed_file(folder / shard_names(n)[0] for n in range(len(manifest["shards"])))):
+        changed = [f"file {file}"]
+    if changed:
         raise DataError(
             f"The {changed[0]} has changed since {folder} was packed. "
             "Pack into another folder, or replace this one with overwrite=True (--overwrite)."
@@ -150,7 +173,9 @@ def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, 
     return manifest
 
 
-def _write(folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: int, progress: Any) -> None:
+def _write(
+    folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: int, progress: Any, files: set[str]
+) -> None:
     loader.load_state_dict(loader.state_dict() | {"batch": manifest["batches"]})
     batches, done, skipped, errors = iter(loader), sum(manifest["shards"]), manifest["skipped"], manifest["errors"]
     _save(manifest, folder)
@@ -158,7 +183,8 @@ def _write(folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: 
         (tar_name, index_name), index = shard_names(len(manifest["shards"])), []
         with whole_file(folder / tar_name) as file:
             while batch:
-                for members in batch:
+                for members, read in batch:
+                    files.update(read)
                     data = in_tar(done, members)
                     index.append((file.tell(), file.write(data), google_crc32c.value(data)))
                     done += 1
@@ -168,6 +194,8 @@ def _write(folder: Path, manifest: dict[str, Any], loader: Loader, shard_bytes: 
             file.write(bytes(2 * tarfile.BLOCKSIZE))
         with whole_file(folder / index_name) as file:
             np.save(file, np.array(index, "<i8"))
+        save_stamps(files, folder / tar_name)
+        files.clear()
         manifest["shards"].append(len(index))
         _save(manifest | _bad_samples(loader, skipped, errors), folder)
     _save(manifest | _bad_samples(loader, skipped, errors), folder)

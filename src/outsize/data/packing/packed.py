@@ -19,7 +19,7 @@ from outsize.files.urls import shown
 VERSION = 1
 # The manifest has the second name until the last shard is written.
 MANIFEST, PROGRESS = "pack.json", "pack.unfinished.json"
-OWN_FILES = re.compile(r"shard-\d+\.(tar|index\.npy)|pack\.(unfinished\.)?json(\.tmp)?|\.lock")
+OWN_FILES = re.compile(r"shard-\d+\.(tar|index\.npy|files\.json)|pack\.(unfinished\.)?json(\.tmp)?|\.lock")
 
 
 def shard_names(number: int) -> tuple[str, str]:
