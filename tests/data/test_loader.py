@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import outsize
 from outsize import Loader
 from outsize.data import DataError, WorkerError
+from outsize.data.loading import crew
+from outsize.data.loading.tuning import Tuner, Workers
 
 X, Y = torch.arange(40.0).view(10, 4), torch.arange(10)
 
@@ -122,19 +124,31 @@ def test_slow_reads_of_one_batch_are_in_flight_together():
     assert "64 samples in 2 batches" in str(report)
 
 
-def test_work_that_holds_the_gil_moves_to_processes_by_itself():
-    def busy(index):
-        sum(n * n for n in range(100_000))
-        return os.getpid()
+class Clocks:
+    """What the loader would measure if each sample took 10 ms of a core, with two cores and no other program."""
 
-    with Loader(range(10**5), 8, transform=busy) as loader:
-        deadline, cpu_started = time.monotonic() + 30, time.process_time()
-        has_moved = next(
-            moved for batch in loader if (moved := os.getpid() not in batch) or time.monotonic() > deadline
-        )
-        if not has_moved and time.process_time() - cpu_started < 0.7 * 30:
-            pytest.skip("The machine is too busy for the loader to tell the GIL from waiting.")
-        assert loader.report().processes
+    def __init__(self, monkeypatch, *, holds_the_gil):
+        observe = Tuner.observe
+
+        def as_if(tuner, samples, seconds, waited, cpu_seconds, depth):
+            threads, processes = tuner.workers
+            at_once = min(2, processes or (1 if holds_the_gil else threads))
+            self.batches += 1
+            observe(tuner, samples, samples / 100 / at_once, samples / 100 / at_once, samples / 100, depth)
+
+        self.batches = 0
+        monkeypatch.setattr(Tuner, "observe", as_if)
+        monkeypatch.setattr(Tuner, "begin", lambda tuner, *_: setattr(tuner, "workers", Workers(2)))
+        monkeypatch.setattr(crew, "usable_cores", lambda: 2)
+
+
+@pytest.mark.parametrize("holds_the_gil", [True, False])
+def test_work_that_holds_the_gil_moves_to_processes_by_itself(holds_the_gil, monkeypatch):
+    clocks = Clocks(monkeypatch, holds_the_gil=holds_the_gil)
+    with Loader(range(10**7), 8, transform=lambda index: os.getpid()) as loader:
+        # No batch is measured while processes start, so how long that takes changes nothing.
+        has_moved = next(moved for batch in loader if (moved := os.getpid() not in batch) or clocks.batches > 200)
+        assert (has_moved, bool(loader.report().processes)) == (holds_the_gil, holds_the_gil)
 
 
 def test_a_dataset_with_an_open_file_is_not_shared_among_threads(tmp_path):
@@ -190,6 +204,34 @@ def test_a_pydataset_gives_its_own_batches_and_gets_its_hooks():
     loader = Loader(Ready())
     assert [[x[0, 0].item() for x, _, _ in loader] for _ in range(2)] == [[0, 1, 2, 3], [10, 11, 12, 13]]
     assert next(iter(Loader(Ready(), 2)))[0].shape == (6, 2)
+
+
+def test_a_pydataset_that_shuffles_itself_resumes_in_the_same_process(keras):
+    class Shuffling(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.order = np.arange(12)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.order[3 * index : 3 * index + 3].copy()
+
+        def on_epoch_end(self):
+            np.random.shuffle(self.order)
+
+    def resumed(dataset, epoch):
+        (loader := Loader(dataset)).load_state_dict(loader.state_dict() | {"epoch": epoch, "batch": 1})
+        return epochs(loader)
+
+    whole = epochs(Loader(Shuffling()), 3)
+    epochs(Loader(used := Shuffling()))
+    assert resumed(used, 1) == resumed(Shuffling(), 1) == [whole[1][1:], whole[2]]
+    with pytest.raises(DataError, match="Make the dataset anew"):
+        resumed(used, 1)
+    again = epochs(Loader(used))
+    assert again[0] != again[1]
 
 
 def test_echoed_samples_are_read_once_and_transformed_anew():

@@ -221,7 +221,7 @@ class Loader:
             self._crew = Crew(settings)
             weakref.finalize(self, self._crew.close)
         crew, good_before, skipped_before = self._crew, self._samples, self._skipped
-        self._hooks.announce(self._epoch)
+        self._hooks.announce(self._epoch, self._batch)
         crew.begin_epoch()
         key = f"{settings.seed},{self._epoch}"
         finish = self._finisher(key)

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from outsize.data.loading import wire
-from outsize.data.loading.reachable import is_array, is_closed_book, is_plain, reachable
+from outsize.data.loading.reachable import is_array, is_closed_book, is_plain, objects_in, reachable
 from outsize.data.loading.steps import Step
 from outsize.data.loading.worker import Parcel
 from outsize.memory import private, room
@@ -37,7 +37,7 @@ class Placement:
         self.no_processes: str | None = None
         self._trial: list[Any] = []
         self._early_pickle: bytes | None = None
-        self._contents = _contents(step.function) if step.is_foreign else []
+        self._contents = contents_of(step.function) if step.is_foreign else []
         self._attributes = self._shallow()
 
     def before_trying(self) -> None:
@@ -55,7 +55,7 @@ class Placement:
         self.no_threads = None
         if has_changed:
             self.no_threads = "it changes its own attributes"
-        elif handle := next((value for _, value in reachable(self.step.function) if _is_handle(value)), None):
+        elif handle := next((value for _, value, *_ in objects_in(self.step.function) if _is_handle(value)), None):
             self.no_threads = f"it holds a {type(handle).__name__}"
         elif not room.other_threads_may_read_tensors():
             self.no_threads = "a budget moves tensors on this system"
@@ -68,7 +68,7 @@ class Placement:
         """Since the last time that this was asked."""
         if not self.step.is_foreign:
             return False
-        before, self._contents = self._contents, _contents(self.step.function)
+        before, self._contents = self._contents, contents_of(self.step.function)
         return before != self._contents
 
     def was_assigned_to(self) -> bool:
@@ -122,7 +122,7 @@ class _Bounded(io.BytesIO):
         return super().write(data)
 
 
-def _contents(code: Any) -> list[tuple[str, Any]]:
+def contents_of(code: Any) -> list[tuple[str, Any]]:
     return [(way, _summary(value)) for way, value in reachable(code)]
 
 
