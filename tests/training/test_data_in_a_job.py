@@ -114,3 +114,17 @@ def test_a_job_takes_a_stream_or_a_loader():
     once = stream()
     with pytest.raises(ValueError, match="no batch in epoch 2"):
         fit(Job(nn.Linear(1, 1), lambda: once, **options), epochs=2)
+
+
+def test_a_module_as_the_transform_is_in_evaluation_mode_for_the_validation_alone():
+    def step(model, batch):
+        return batch.eq(0).float().mean() + 0 * model.weight.sum()
+
+    job = Job(nn.Linear(1, 1), torch.ones(8, 50), step=step, transform=nn.Dropout(), validation=0.5, optimizer=frozen)
+    run = fit(job, epochs=2)
+    assert (run.metrics["loss"], min(run.losses) > 0) == (0, True)
+
+
+def test_a_pair_of_like_arrays_is_not_taken_for_two_samples():
+    with pytest.raises(ValueError, match="columns or samples"):
+        Job(nn.Linear(2, 2), (torch.ones(9, 2), torch.zeros(9, 2)), step=print, optimizer=frozen)

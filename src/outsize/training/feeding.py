@@ -1,7 +1,10 @@
 """A job's data as loaders: one to train on, and one to validate on."""
 
+import copy
 import dataclasses
 from typing import Any
+
+from torch import nn
 
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
@@ -53,6 +56,11 @@ def _like_the_training(validation: Settings, training: Settings) -> Settings:
 
 
 def _reading(validation: Settings, source: Any) -> Settings:
+    """From that source, with what is random in training alone switched off."""
+    if isinstance(module := validation.transform, nn.Module):
+        # A copy on the same tensors, since the training's workers go on with the module itself.
+        shared = {id(each): each for each in (*module.parameters(), *module.buffers())}
+        validation = dataclasses.replace(validation, transform=copy.deepcopy(module, shared).eval())
     if (source := cropped_in_the_middle(source)) is validation.samples.source:
         return validation
     samples = dataclasses.replace(samples_of(source), chooser=validation.samples.chooser)

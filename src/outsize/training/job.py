@@ -118,7 +118,14 @@ class Job:
     def _as_source(self, data: Any) -> Any:
         """A `step` or a `collate_fn` may take a bare array for a sample, so a tuple of like arrays is samples."""
         may_be_samples = (self.step or self.collate_fn) and type(data) is tuple and is_columns(data)
-        return list(data) if may_be_samples and len({(each.ndim, each.dtype) for each in data}) == 1 else data
+        if not may_be_samples or len({(each.ndim, each.dtype) for each in data}) > 1:
+            return data
+        if len(data) in (2, 3) and len(set(map(len, data))) == 1:
+            raise ValueError(
+                f"The data is a tuple of {len(data)} arrays of one type and length, which may be columns or samples. "
+                'Give columns as a dict, such as {"input": x, "target": y}, or a TensorDataset, and samples as a list.'
+            )
+        return list(data)
 
     def build_model(self) -> nn.Module:
         """The job's own module, or a new one from its function. This sets no seed and no budget."""
