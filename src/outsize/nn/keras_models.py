@@ -15,6 +15,14 @@ def is_keras(thing: object, kind: str = "Layer") -> bool:
     return any(each.__name__ == kind and each.__module__.startswith("keras.") for each in type(thing).__mro__)
 
 
+def has_channels_last(model: Any) -> bool:
+    """Whether it is of Keras, and neither its layers nor Keras's settings put the channels first."""
+    if not is_keras(model):
+        return False
+    formats = [each.data_format for each in layers_of(model) if hasattr(each, "data_format")]
+    return (formats[-1] if formats else sys.modules["keras"].config.image_data_format()) == "channels_last"
+
+
 def layers_of(model: Any) -> list[Any]:
     """It and all the Keras layers inside. Keras does not register them as torch's submodules."""
     roots = [model] if is_keras(model) else [module for module in model.modules() if is_keras(module)]
