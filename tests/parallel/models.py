@@ -157,3 +157,35 @@ def masked_keras_job():
 
     tokens = np.tril(np.arange(1, 7), 1)[[0, 4, 1, 5, 2, 3, 0]]
     return Job(build, (tokens, tokens), batch_size=4)
+
+
+def dice_of_labels(output, labels, _weights):
+    wanted = F.one_hot(labels, 3)
+    return 1 - (2 * (output * wanted).sum(0) / (output + wanted).sum(0)).mean()
+
+
+def keras_for_its_own_fit(kind):
+    """A compiled model, its inputs and its targets."""
+    import keras
+
+    class OwnStep(keras.Sequential):
+        def train_step(self, data):
+            self.zero_grad()
+            (loss := (self(data[0], training=True) - data[1]).square().sum() / 100).backward()
+            with torch.no_grad():
+                self.optimizer.apply([each.value.grad for each in self.trainable_weights], self.trainable_weights)
+            return {"loss": loss}
+
+    def dice(target, output):
+        return 1 - 2 * keras.ops.sum(target * output) / keras.ops.sum(target + output)
+
+    keras.utils.set_random_seed(0)
+    if kind == "masked":
+        job = masked_keras_job()
+        return job.model(), *(np.tile(each, (2, 1)) for each in job.data)
+    layers, (inputs, labels, _) = keras.layers, keras_data()
+    stack = [layers.Input((6, 3)), layers.Flatten(), layers.BatchNormalization(), layers.Dense(3, "sigmoid")]
+    model = (OwnStep if kind == "own step" else keras.Sequential)(stack)
+    loss = dice if kind == "dice" else keras.losses.MeanSquaredError(reduction="sum")
+    model.compile(keras.optimizers.SGD(0.1), loss, metrics=["mae", dice] if kind == "dice" else ["mae"])
+    return model, inputs, np.eye(3, dtype="float32")[labels]

@@ -5,20 +5,27 @@ import functools
 import os
 import pickle
 import sys
+import time
 import traceback
-from contextlib import contextmanager
+import warnings
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
+import composed
 import models
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.functional import batch_norm
 from torch.utils.checkpoint import checkpoint
 
 import outsize
 from outsize import Job, Loader
+from outsize.parallel.replicas.keras_steps import SharedSteps
+from outsize.parallel.talking.joining import joined
+from outsize.parallel.talking.seat import Seat
 from outsize.parallel.together import weights_and_buffers
 
 FOLDER = Path()
@@ -110,6 +117,51 @@ def remembered(**options):
     return summary(run) | {"state": run.model.state.numpy().copy()}
 
 
+class Normed(nn.Linear):
+    """Its norm is called as `how` says, and again by checkpointing."""
+
+    def __init__(self, how):
+        super().__init__(5, 3, dtype=torch.float64)
+        self.how = how
+        self.register_buffer("seen", torch.zeros(3, dtype=torch.float64))
+
+    def forward(self, x):
+        return checkpoint(self.how, self, super().forward(x), use_reentrant=True).tanh()
+
+
+def normed(how, form="loss"):
+    return dataclasses.replace(composed.job(["class weights"], form), model=lambda: Normed(how))
+
+
+def remembering_the_mean(layer, x):
+    if not torch.is_grad_enabled():
+        layer.seen.lerp_(x.mean(0), 0.1)
+    return x
+
+
+def padded_to_the_longest(samples):
+    inputs, targets = zip(*samples, strict=True)
+    return nn.utils.rnn.pad_sequence(inputs, batch_first=True), torch.tensor(targets)
+
+
+def ragged(collate, step):
+    samples = [(models.numbers(length, 5, seed=at), at % 3) for at, length in enumerate([3] * 12 + [1, 6, 2, 5, 4, 2])]
+    options = {"optimizer": models.sgd, "batch_size": 6, "shuffle": False, "collate_fn": collate}
+    return Job(lambda: nn.Linear(5, 3).double(), samples, step=step, **options)
+
+
+def mixup(batch):
+    return (batch[0] + batch[0][torch.randperm(len(batch[0]))]) / 2, batch[1]
+
+
+def alike_at_first(*names):
+    """The first two batches have no label that is ignored, and each row has one positive."""
+    inputs, labels, targets = composed.data(count=36)
+    labels[:18], targets[:18] = labels[:18].clamp(min=1), F.one_hot(labels[:18], 3)
+    samples = [(x, (y, t)) for x, y, t in zip(inputs, labels, targets, strict=True)]
+    return dataclasses.replace(composed.job(names, "step"), data=samples, shuffle=False)
+
+
 def with_metrics():
     import torchmetrics
 
@@ -136,6 +188,18 @@ JOBS = {
     "keras masks": models.masked_keras_job,
     "sum": lambda: models.cnn(loss=functools.partial(F.cross_entropy, reduction="sum")),
     "parts": lambda: models.cnn(loss=lambda o, t: ({"a": F.cross_entropy(o, t), "b": o.square().mean()}, len(t))),
+    "norm by name": lambda: normed(lambda _, x: batch_norm(x, None, None, training=True)),
+    "norm by hand": lambda: normed(lambda _, x: x - x.mean(0)),
+    "norm by hand in a step": lambda: normed(lambda _, x: x - x.mean(0), "step"),
+    "buffer": lambda: normed(remembering_the_mean),
+    "padded": lambda: ragged(padded_to_the_longest, lambda model, b: F.cross_entropy(model(b[0]).mean(1), b[1])),
+    "unstacked": lambda: ragged(
+        outsize.data.unstacked, lambda model, b: F.cross_entropy(torch.stack([model(x).mean(0) for x in b[0]]), b[1])
+    ),
+    "mixup": lambda: models.cnn(batch_transform=mixup),
+    "ignored later": lambda: alike_at_first("ignored and smoothed"),
+    "two counts later": lambda: alike_at_first("ignored and smoothed", "over the positives"),
+    "keras dice": lambda: models.keras_job(loss=models.dice_of_labels),
     "reentrant": lambda: Job(
         lambda: Reentrant().double(),
         (torch.arange(9), torch.arange(9) % 4),
@@ -144,6 +208,7 @@ JOBS = {
         batch_size=4,
     ),
 }
+IN_ONE_PIECE = ("norm by hand", "norm by hand in a step", "buffer", "two counts later")
 EQUAL = [
     *[(job, way, count) for job in ("cnn", "unet", "language") for way in ("processes", "stages") for count in (2, 3)],
     *[(job, way, 3) for job in ("cnn", "language", "keras") for way in ("optimizer", "weights")],
@@ -153,6 +218,8 @@ EQUAL = [
         (job, "processes", 3)
         for job in ("metrics", "transform", "stream", "skipping", "sum", "divided", "parts", "reentrant")
     ],
+    *[(job, "processes", 3) for job in ("norm by name", "padded", "unstacked", "mixup", "ignored later", "keras dice")],
+    *[(job, "processes", 2) for job in IN_ONE_PIECE],
     ("keras masks", "processes", 3),
     ("keras masks", "micro-batches", 3),
     ("scans", "stages", 3),
@@ -250,6 +317,52 @@ BATCHES = {
 }
 
 
+def composed_in_a_loop(names, count, data=None):
+    with among(count) as takes_part, warnings.catch_warnings(record=True, action="always") as caught:
+        if not takes_part:
+            return None
+        torch.manual_seed(0)
+        model, loss, losses, rows = composed.model(), composed.loss_of(names), [], []
+        optimizer, loader = models.sgd(model.parameters()), Loader(data or composed.job(names, "loss").data, 9)
+        with outsize.replicas(model) as team:
+            for inputs, targets in team.parts(loader):
+                optimizer.zero_grad()
+                losses.append(team.backward(loss(model(inputs), targets)))
+                rows.append(len(inputs))
+                optimizer.step()
+    weights = [each.detach().double().numpy() for each in weights_and_buffers(model)]
+    notes = [str(each.message) for each in caught]
+    return {"losses": losses, "weights": weights, "validations": {}, "rows": rows, "notes": notes}
+
+
+def late_surprise():
+    names = "ignored and smoothed", "over the positives"
+    try:
+        composed_in_a_loop(names, 3, alike_at_first(*names).data)
+    except ValueError as error:
+        return str(error)
+
+
+def with_noise(form):
+    """Dropout and noise in the targets are no reason to run whole batches."""
+    job = composed.job(["a sum over a constant"], form)
+    noisy = dataclasses.replace(job, model=lambda: nn.Sequential(nn.Dropout(0.3), *composed.model(), nn.Dropout(0.5)))
+    step = lambda model, batch: F.mse_loss(model(batch[0]), torch.randn_like(batch[1][1]))  # noqa: E731
+    return fit(dataclasses.replace(noisy, step=step) if form == "step" else noisy)
+
+
+def keras_own_fit(kind, count=3):
+    with among(count), ExitStack() as stack:
+        model, inputs, targets = models.keras_for_its_own_fit(kind)
+        if count > 1:
+            group = stack.enter_context(joined(Seat.from_environment(), 60))
+            stack.enter_context((steps := SharedSteps(group, model, outsize.budget())).installed())
+        history = model.fit(
+            inputs, targets, 6, 2, 0, shuffle=False, validation_data=(inputs[:11], targets[:11])
+        ).history
+    return {"history": history, "weights": model.get_weights(), "samples": count > 1 and steps.accounts.samples}
+
+
 def predicted(batch_size):
     torch.manual_seed(0)
     model, inputs = models.UNet().double().eval(), models.numbers(3, 1, 8, 8)
@@ -263,8 +376,26 @@ def refusal(job, **options):
         return str(error)
 
 
+COMPOSED = [(form, seed, count) for form in ("loss", "step") for seed in range(10) for count in (2, 3)]
+LOOPED = [
+    (name, count)
+    for name in ("ignored and smoothed", "a sum over a constant", "masked", "Dice of the batch", "contrastive")
+    for count in (2, 3)
+]
+KERAS_KINDS = ("masked", "summed", "dice", "own step")
 SCENARIOS = {
     **{case: functools.partial(lambda job, *rest: fit(JOBS[job](), *rest), *case) for case in EQUAL},
+    **{
+        ("composed", form, seed, count): functools.partial(
+            fit, composed.job(composed.drawn(seed), form, seed), count=count
+        )
+        for form, seed, count in COMPOSED
+    },
+    **{("looped", name, count): functools.partial(composed_in_a_loop, [name], count) for name, count in LOOPED},
+    "late surprise": late_surprise,
+    **{("noise", form): functools.partial(with_noise, form) for form in ("loss", "step")},
+    **{("Keras's fit", kind): functools.partial(keras_own_fit, kind) for kind in KERAS_KINDS},
+    "micro-batches of a contrastive loss": lambda: fit(composed.job(["contrastive"], "loss"), "micro-batches"),
     "cnn in branches": lambda: branches_of("cnn", nn.Conv2d, nn.Linear),
     "unet in branches": lambda: branches_of("unet", "down", "up"),
     "language in branches": lambda: branches_of("language", "layers"),
@@ -290,11 +421,15 @@ SCENARIOS = {
     "other models": lambda: refusal(models.unet(model=lambda: models.UNet(2 + int(os.environ["RANK"])).double())),
 }
 
+if os.environ.get("ONLY"): SCENARIOS={k:v for k,v in SCENARIOS.items() if any(w in str(k) for w in os.environ["ONLY"].split(","))}
 if __name__ == "__main__":
     FOLDER, results = Path(sys.argv[1]), {}
     for name, scenario in SCENARIOS.items():
         try:
+            started = time.time()
             results[name] = scenario()
+            if os.environ["RANK"] == "0":
+                print(name, round(time.time() - started, 1), file=open("/tmp/scen.log", "a"))
         except Exception:
             results[name] = RuntimeError(traceback.format_exc())
     (FOLDER / f"rank-{os.environ['RANK']}").write_bytes(pickle.dumps(results))

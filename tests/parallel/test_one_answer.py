@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import composed
 import filelock
 import models
 import numpy as np
@@ -45,6 +46,10 @@ def alone(job, steps=4):
     return scenarios.summary(outsize.fit(job, steps=steps))
 
 
+def runs_whole_batches(result):
+    return any("runs the whole batch" in note for note in result["notes"])
+
+
 def assert_alike(got, expected, tolerance=1e-9):
     np.testing.assert_allclose(got["losses"], expected["losses"], rtol=0, atol=tolerance)
     for own, other in zip(got["weights"], expected["weights"], strict=True):
@@ -58,6 +63,49 @@ def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way
     expected = alone(scenarios.JOBS[job]())
     for rank in range(count):
         assert_alike(found((job, way, count), rank), expected, 1e-5 if "keras" in job else 1e-9)
+    assert runs_whole_batches(found((job, way, count))) == (job in scenarios.IN_ONE_PIECE)
+
+
+@pytest.mark.parametrize(("form", "seed", "count"), scenarios.COMPOSED)
+def test_any_composed_loss_gives_one_answer(found, form, seed, count):
+    got, names = found(("composed", form, seed, count)), composed.drawn(seed)
+    assert_alike(got, alone(composed.job(names, form, seed)))
+    if form == "loss":
+        assert not runs_whole_batches(got)
+        assert all(each.samples <= 16 for each in got["ranks"])
+    elif composed.INSEPARABLE.keys() & names:
+        assert runs_whole_batches(got)
+
+
+@pytest.mark.parametrize(("name", "count"), scenarios.LOOPED)
+def test_any_loss_in_a_loop_of_ones_own(found, name, count):
+    assert_alike(got := found(("looped", name, count)), scenarios.composed_in_a_loop([name], 1))
+    is_whole = name in composed.INSEPARABLE
+    assert (runs_whole_batches(got), got["rows"][:2]) == (is_whole, [9, 9 if is_whole else -(-9 // count)])
+
+
+def test_a_loop_whose_counts_part_later_is_refused(found):
+    assert "means whose counts differ" in found("late surprise", 1)
+
+
+@pytest.mark.parametrize("form", ["loss", "step"])
+def test_random_numbers_do_not_spoil_a_trial(found, form):
+    assert sum(each.samples for each in found(("noise", form))["ranks"]) == 29
+
+
+@pytest.mark.parametrize("kind", scenarios.KERAS_KINDS)
+def test_kerass_own_fit_gives_one_processs_weights_and_logs(found, kind):
+    got, expected = found(("Keras's fit", kind), 1), scenarios.keras_own_fit(kind, 1)
+    for name, values in expected["history"].items():
+        assert got["history"][name] == pytest.approx(values, abs=1e-5), name
+    for own, other in zip(got["weights"], expected["weights"], strict=True):
+        np.testing.assert_allclose(own, other, atol=1e-5)
+    assert got["samples"] <= 14
+
+
+def test_micro_batches_are_given_up_for_a_loss_that_compares_samples(found):
+    assert_alike(got := found("micro-batches of a contrastive loss"), alone(composed.job(["contrastive"], "loss")))
+    assert "not cut into `micro_batches`" in got["notes"][0]
 
 
 @pytest.mark.parametrize("job", ["cnn", "unet", "language"])

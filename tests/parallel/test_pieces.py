@@ -1,14 +1,16 @@
 """What needs no second process."""
 
+import contextlib
 import itertools
 from pathlib import Path
 
+import composed
 import models
 import pyarrow
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import outsize
@@ -16,12 +18,12 @@ from outsize.data.loading.dealing import Hand
 from outsize.data.loading.loader import loader_with, settings_of
 from outsize.data.trees import rows_of
 from outsize.parallel import counting
-from outsize.parallel.portions import portion_of
+from outsize.parallel.portions import first_rows, portion_of
 from outsize.parallel.replicas.keras_fit import _whole_or_not_at_all
 from outsize.parallel.scaling import Network, Scaling, Step
+from outsize.parallel.separability import tried
 from outsize.parallel.splitting.balancing import Cost, balanced
 from outsize.parallel.splitting.units import TRUNK
-from outsize.training.losses import Outcome
 
 
 @given(samples=st.integers(1, 40), batch_size=st.integers(1, 9), size=st.integers(1, 5), is_stream=st.booleans())
@@ -34,43 +36,62 @@ def test_the_parts_make_up_each_batch_with_its_random_numbers(samples, batch_siz
         assert all(len(each.batch) for each in portions)
 
 
-LOSSES = {
-    "ignored and smoothed": lambda x, t: F.cross_entropy(x, t.masked_fill(t == 0, -100), label_smoothing=0.1),
-    "class weights": lambda x, t: F.cross_entropy(x, t, torch.tensor([1.0, 5, 2]).double()),
-    "a sum": lambda x, t: F.cross_entropy(x, t, reduction="sum"),
-    "a sum over a count": lambda x, t: F.cross_entropy(x, t, reduction="sum") / (t + 1).sum(),
-    "masked": lambda x, t: x[t == 1].square().mean(),
-    "masked error": lambda x, t: 3 * F.mse_loss(x[t == 1], torch.ones_like(x[t == 1])),
-    "weighted": lambda x, t: (x.square().sum(1) * t).sum() / t.sum(),
-    "a mean of means": lambda x, t: x.square().mean(0).mean(),
-    "a sum over the samples": lambda x, t: F.cross_entropy(x, t, reduction="none").sum() / len(t),
-    "sums": lambda x, t: F.l1_loss(x, torch.ones_like(x), reduction="sum") + 0.5 * x.square().sum(),
-    "a smoothed sum": lambda x, t: F.cross_entropy(x, t, reduction="sum", label_smoothing=0.1),
-    "a mean of one number": lambda x, t: F.cross_entropy(x, t, ignore_index=0).mean(),
-    "stacked": lambda x, t: torch.stack([F.cross_entropy(x, t), x.square().mean()]).mean(),
-    "scaled": lambda x, t: 0.5 * ((x.square().sum(1) * t).sum() / t.sum()) / 4,
-    "one number a sample": lambda x, t: x[:, 0].square().mean(),
-    "summed, one number a sample": lambda x, t: x[:, 0].square().sum(),
-    "unknown": lambda x, t: x.square().mean(0).sum(),
-}
+def trial_of(loss, batch, rows):
+    torch.manual_seed(0)
+    model = composed.model()[:1].append(torch.nn.Linear(8, 3).double())
+
+    def forward(part, trial):
+        return loss(*trial.note_arguments([model(part[0]), part[1:]])), None
+
+    pair = [([each[:count] for each in batch], count) for count in (rows, first_rows(rows))]
+    return model, tried(forward, [model], pair, contextlib.nullcontext)
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-@given(cuts=st.sets(st.integers(1, 9), max_size=4))
-def test_parts_count_so_that_they_give_the_whole_batchs_loss_and_gradient(loss, cuts):
-    scores, labels = models.numbers(10, 3).requires_grad_(), torch.tensor([0, 0, 1, 2, 1, 1, 0, 2, 2, 1])
-    spans = [slice(*pair) for pair in itertools.pairwise([0, *sorted(cuts), 10])]
-    parts = [loss(scores[span], labels[span]) for span in spans]
-    shares = counting.shares_of(
-        [counting.count_of(Outcome(part), len(labels[span])) for part, span in zip(parts, spans, strict=True)]
-    )
-    for part, share in zip(parts, shares, strict=True):
-        if not share:
-            counting.silence(part)
-        (part * share).backward()
-    whole = loss(scores, labels)
-    assert counting.weighted([part.item() for part in parts], shares) == pytest.approx(whole.item())
-    torch.testing.assert_close(scores.grad, torch.autograd.grad(whole, scores)[0])
+@settings(max_examples=150)
+@given(
+    names=st.lists(st.sampled_from(sorted(composed.TERMS)), min_size=1, max_size=3),
+    cuts=st.sets(st.integers(1, 19), min_size=1, max_size=3),
+    seed=st.integers(0, 1000),
+)
+def test_where_a_trial_gives_shares_they_give_another_batchs_loss_and_gradient(names, cuts, seed):
+    loss = composed.loss_of(names)
+    model, found = trial_of(loss, composed.data(seed), 20)
+    inputs, *targets = composed.data(seed + 2)
+    losses, counts, sites = [], [], set()
+    for start, stop in itertools.pairwise([0, *sorted(cuts), 20]):
+        with counting.Counts() as seen:
+            losses.append(loss(model(inputs[start:stop]), [each[start:stop] for each in targets]))
+        counts.append(seen.values(stop - start, None, found.wanted))
+        sites |= set(seen.sites)
+    assert found.dims == [0, 0, 0, None, None, None]
+    if shares := found.shares(counts, sites):
+        for part, share in zip(losses, shares, strict=True):
+            if not share:
+                counting.silence(part)
+            (part * share).backward()
+        whole = loss(model(inputs), targets)
+        assert counting.weighted([part.item() for part in losses], shares) == pytest.approx(whole.item())
+        torch.testing.assert_close(model[0].weight.grad, torch.autograd.grad(whole, model[0].weight)[0])
+
+
+@pytest.mark.parametrize("name", composed.TERMS)
+def test_a_trial_tells_a_mean_or_a_sum_from_any_other_loss(name):
+    _, found = trial_of(composed.loss_of([name]), composed.data(), 20)
+    assert (bool(found.counts), found.model_fault) == (name in composed.SEPARABLE, None)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "reduction", "splits"),
+    [(lambda _: 0.1, "mean", True), (lambda _: 0.1, "sum", False), (lambda rows: 0.1 / rows, "mean", False)],
+)
+def test_a_penalty_on_the_weights_has_to_count_once(penalty, reduction, splits):
+    model, (inputs, labels, _) = composed.model()[:1], composed.data()
+
+    def forward(rows, _):
+        decay = sum(each.square().sum() for each in model.parameters())
+        return F.cross_entropy(model(inputs[:rows]), labels[:rows], reduction=reduction) + penalty(rows) * decay, None
+
+    assert bool(tried(forward, [model], [(8, 8), (5, 5)], contextlib.nullcontext).counts) == splits
 
 
 def test_a_batch_that_cannot_be_cut_is_refused():

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 
+import composed
 import models
 import numpy as np
 import pytest
@@ -76,6 +77,21 @@ def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch):
         assert_alike(scenarios.summary(run), scenarios.summary(expected))
 
 
+@pytest.mark.parametrize("form", ["loss", "step"])
+def test_a_loss_that_compares_samples_gives_one_processs_answer(spark, form):
+    def loss(output, target):
+        return sum(composed.TERMS[name](output, target, F.one_hot(target, 3)) for name in ("contrastive", "neighbours"))
+
+    inputs, labels, _ = composed.data()
+    code = {"loss": loss} if form == "loss" else {"step": lambda model, b: loss(model(b["input"]), b["target"])}
+    options = {"optimizer": models.sgd, "batch_size": 7, "transform": as_double, "validation": 0.4, **code}
+    frame = lopsided(spark, {"x": inputs.float().tolist(), "y": labels.tolist()})
+    job = outsize.Job(composed.model, None, **options)
+    run = outsize.spark.fit(job, frame, input="x", target="y", order_by="id", steps=4)
+    expected = outsize.fit(outsize.Job(composed.model, {"input": inputs.float(), "target": labels}, **options), steps=4)
+    assert_alike(scenarios.summary(run), scenarios.summary(expected))
+
+
 class Summing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -89,12 +105,22 @@ def test_each_row_is_seen_once_an_epoch_and_predicted(spark, tmp_path):
     """The arrays vary in length, the classes are names, and one worker has nothing to validate on."""
     frame = lopsided(spark, {"values": [[n] * (n % 3 + 1) for n in range(11)], "kind.name": list("abcaaaaaaaa")})
 
+    def note(is_training):
+        with (tmp_path / f"{is_training}-{os.getpid()}").open("a") as file:
+            print(*last, file=file)
+
     def step(model, batch):
-        with (tmp_path / f"{model.training}-{os.getpid()}").open("a") as file:
-            print(*(int(each[0]) for each in batch["input"]), file=file)
+        last[:] = [int(each[0]) for each in batch["input"]]
+        if not model.training:
+            note(False)
         return F.cross_entropy(model(batch["input"]), batch["target"])
 
-    options = {"optimizer": models.sgd, "batch_size": 11, "collate_fn": outsize.data.unstacked}
+    def optimizer(parameters):
+        (made := models.sgd(parameters)).register_step_post_hook(lambda *_: note(True))
+        return made
+
+    last = []
+    options = {"optimizer": optimizer, "batch_size": 11, "collate_fn": outsize.data.unstacked}
     job = outsize.Job(Summing, None, step=step, validation=frame.where("id = 2"), **options)
     run = outsize.spark.fit(job, frame, input="values", target="kind.name", epochs=2, run_dir=tmp_path / "run")
     seen = {

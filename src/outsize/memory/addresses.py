@@ -121,7 +121,7 @@ def watch_loans(
         return usual_address(storage)
 
     exported: Any = vars(Tensor)["__cuda_array_interface__"]
-    to_capsule = lending(torch.to_dlpack, Use.ADDRESS)
+    to_capsule = lending(vars(torch)["to_dlpack"], Use.ADDRESS)
     wrapped: list[tuple[Any, str, Any]] = [
         (Tensor, "data_ptr", lending(Tensor.data_ptr, Use.ADDRESS, private.weak_reference)),
         (Tensor, "numpy", lending(Tensor.numpy, Use.ARRAY)),

@@ -68,6 +68,27 @@ def without_modes() -> AbstractContextManager[None]:
     return _C._DisableTorchDispatch()
 
 
+def without_function_modes() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+def backward_under_function_modes(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """`torch.autograd.backward`, which would show itself to each function mode and so switch that off."""
+    autograd: Any = torch.autograd
+    tensors, inputs = ((each,) if isinstance(each, Tensor) else tuple(each or ()) for each in (tensors, inputs))
+    seeds = autograd._make_grads(tensors, autograd._tensor_or_tensors_to_tuple(grad_tensors, len(tensors)), False)
+    keeps = create_graph if retain_graph is None else retain_graph
+    autograd._engine_run_backward(
+        tensors, seeds, keeps, create_graph, inputs, allow_unreachable=True, accumulate_grad=True
+    )
+
+
 def without_the_innermost_mode() -> AbstractContextManager[Any]:
     return _pop_mode_temporarily()
 
@@ -359,7 +380,7 @@ def forbid_access(storage: UntypedStorage, message: str | None) -> None:
 
 def weak_reference(tensor: Tensor) -> tuple[int, Any]:
     """A key for the tensor, or its base, and an object with `expired()`. A `weakref` would upset `swap_tensors`."""
-    owner = tensor if tensor._base is None else tensor._base
+    owner = base_of(tensor)
     return owner._cdata, _C._WeakTensorRef(owner)
 
 
@@ -442,11 +463,6 @@ def version_witness(tensor: Tensor) -> Tensor:
     return alias_sharing_version(tensor).set_(tensor.new_empty(0).untyped_storage(), 0, [0], [1])
 
 
-def saved(node: torch.autograd.graph.Node, name: str) -> Any:
-    """What a built-in node keeps for backward under that name, if anything."""
-    return getattr(node, f"_saved_{name}", None)
-
-
 def newest_node_number() -> int:
     """Nodes are numbered as they are made, which is just before their operation reaches a mode."""
     return _C._autograd._get_sequence_nr() - 1
@@ -461,9 +477,18 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    return has_plain_storage(a) and has_plain_storage(b) and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
 def producer(tensor: Tensor) -> torch.autograd.graph.Node | None:
     """The node that made the tensor, or its base: asking a view for `grad_fn` can rebuild the graph."""
-    return (tensor if tensor._base is None else tensor._base).grad_fn
+    return base_of(tensor).grad_fn
 
 
 def saved_slots(node: torch.autograd.graph.Node) -> Iterator[tuple[Any, Tensor]]:

@@ -1,144 +1,137 @@
-"""What a mean loss is a mean over. A part of a batch counts by that, and autograd has kept it."""
+"""The numbers that a forward pass divides by, and weighing the parts of a batch by one of them."""
 
-import itertools
-import math
+import functools
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
-from unittest import mock
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from outsize.memory import private
-from outsize.training.losses import Outcome
+# Counts that every pass has. The parts of a `SUM` are simply added.
+SAMPLES, SUM, STATED = "the samples", "a sum", "the stated count"
 
-_MEAN, _SUM = 1, 2
-_ELEMENTWISE = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "SoftMarginLoss")
-_TRANSPARENT = ("ToCopy", "Neg", "Where", "View", "Squeeze", "Clone", "Alias", "Stack")
-_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mean", "Sum")
-_MOST_TERMS = 1000
+_MEANS = {torch.mean, Tensor.mean}
+_DIVISIONS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("div", "divide", "true_divide")} | {
+    Tensor.div_,
+    Tensor.__truediv__,
+    Tensor.__itruediv__,
+}
+_OVER_CLASSES = {F.cross_entropy, F.nll_loss}
+_OVER_ELEMENTS = {
+    getattr(F, name)
+    for name in (
+        "binary_cross_entropy binary_cross_entropy_with_logits huber_loss kl_div l1_loss mse_loss poisson_nll_loss "
+        "smooth_l1_loss soft_margin_loss"
+    ).split()
+}
+_COUNTING = _MEANS | _DIVISIONS | _OVER_CLASSES | _OVER_ELEMENTS
 
 
-def shares_of(counts: list[float | None]) -> list[float]:
-    """The batch's loss is the sum of its parts' times these. A part whose loss is a sum has the count `None`."""
-    if None in counts:
-        return [float(count is None) for count in counts]
-    total = sum(filter(None, counts))
-    return [(count or 0) / (total or 1) for count in counts]
+class Counts(TorchFunctionMode):
+    """A mode that notes each mean and each division of a forward pass, as a candidate for what the loss is a mean over.
+
+    A count's name has the function that took it, and which of that function's it is, as in `div in dice #2`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: Counter[str] = Counter()
+        self._found: dict[str, Any] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _COUNTING and (count := _count_in(func, args, kwargs or {}, result)) is not None:
+            self.sites[site := f"{'div' if func in _DIVISIONS else func.__name__} in {_caller()}"] += 1
+            self._found[f"{site} #{self.sites[site]}"] = count
+        return result
+
+    def clear(self) -> None:
+        self.sites.clear()
+        self._found.clear()
+
+    def values(self, samples: int, stated: Any, names: Iterable[str] | None = None) -> dict[str, float]:
+        """All, or those of `names` that the pass has had."""
+        found: dict[str, Any] = {SAMPLES: samples, SUM: 1} | ({} if stated is None else {STATED: stated}) | self._found
+        wanted = list(found) if names is None else [name for name in names if name in found]
+        with torch.no_grad():
+            return {name: float(found[name]() if callable(found[name]) else found[name]) for name in wanted}
 
 
-def weighted(values: list[float], shares: list[float]) -> float:
+def site_of(name: str) -> str:
+    return name.partition(" #")[0]
+
+
+def is_a_division(name: str) -> bool:
+    return name.startswith("div in ")
+
+
+def _count_in(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+    """A number, a tensor, or a function that gives one."""
+    if not isinstance(result, Tensor) or not args:
+        return None
+    second = args[1] if len(args) > 1 else kwargs.get("other", kwargs.get("target", kwargs.get("dim")))
+    if func in _DIVISIONS:
+        if isinstance(second, Tensor):
+            return second if second.numel() == 1 and not (second.requires_grad or second.is_complex()) else None
+        return second if isinstance(second, int | float) and result.numel() == 1 else None
+    if not result.requires_grad:
+        return None
+    if func in _MEANS:
+        is_over_rows = second == 0 or (isinstance(second, tuple | list) and 0 in second)
+        return args[0].numel() // max(1, result.numel()) if result.numel() == 1 or is_over_rows else None
+    if kwargs.get("reduction") not in ("mean", "batchmean") or not isinstance(second, Tensor):
+        return None
+    if func in _OVER_ELEMENTS or second.is_floating_point():
+        return second.numel()
+    return functools.partial(_total_weight, second, kwargs.get("weight"), kwargs.get("ignore_index", -100))
+
+
+def _total_weight(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor:
+    counts = target != ignored
+    return counts.sum() if weight is None else weight[target[counts].long()].double().sum()
+
+
+def _caller() -> str:
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "outsize.parallel.")):
+        frame = frame.f_back
+    return frame.f_code.co_qualname
+
+
+def shares_by(name: str, parts: Sequence[Mapping[str, float]]) -> list[float]:
+    """The batch's loss is the sum of its parts' times these."""
+    counts = [part[name] if part[SAMPLES] else 0.0 for part in parts]
+    return counts if name == SUM else [count / (sum(counts) or 1) for count in counts]
+
+
+def weighted(values: Sequence[float], shares: Sequence[float]) -> float:
     """The mean of nothing is NaN."""
     terms = [value * share for value, share in zip(values, shares, strict=True) if share]
     return sum(terms) if terms else sum(values) / len(values)
 
 
-@contextmanager
-def noting_keras_masks() -> Iterator[list[Tensor]]:
-    """Keras folds a mask into the weights, so the graph does not show what it has counted."""
-    masks: list[Tensor] = []
-    losses: Any = sys.modules.get("keras.src.losses.loss")
-    usual = losses and losses.apply_mask
-
-    def apply_mask(sample_weight: Any, mask: Any, dtype: Any, reduction: str) -> Any:
-        if mask is not None and reduction in ("mean", "sum_over_batch_size"):
-            masks.append(mask)
-        return usual(sample_weight, mask, dtype, reduction)
-
-    with mock.patch.object(losses, "apply_mask", apply_mask) if losses else nullcontext():
-        yield masks
-
-
-def count_of(outcome: Outcome, samples: int, keras_masks: Sequence[Tensor] = ()) -> float | None:
-    """Of a loss with several terms, that of the first mean. The others may be penalties."""
-    if not samples:
-        return 0
-    if outcome.count is not None:
-        return float(outcome.count)
-    if keras_masks:
-        return float(keras_masks[0].bool().sum())
-    root = outcome.required_loss().grad_fn
-    if outcome.padding and _kind(root) == "Div":
-        return _divisor(root)
-    terms = list(itertools.islice(_terms(root), _MOST_TERMS))
-    if means := [term for term in terms if term.over is not None]:
-        return min(means, key=lambda term: term.may_be_a_penalty).over
-    return None if terms and all(term.is_sum for term in terms) else samples
-
-
-class _Term(NamedTuple):
-    """A mean `over` so many, a sum, or neither."""
-
-    over: float | None = None
-    is_sum: bool = False
-    may_be_a_penalty: bool = False
-
-
-def _terms(root: Any) -> Iterator[_Term]:
-    """Going through the arithmetic on single numbers, down to each reduction."""
-    nodes = [root]
-    while nodes:
-        kind, inner = _kind(node := nodes.pop()), _inner(node) if node else None
-        is_reduction = kind in ("Mean", "Sum") and not _kind(inner).startswith("Stack") and _size(node) > 1
-        if kind.startswith(("NllLoss", *_ELEMENTWISE)):
-            yield _loss_term(node)
-        elif is_reduction and kind == "Sum":
-            yield _Term(is_sum=_kind(inner) not in ("Mean", "Div"))
-        elif kind == "Mean" and (is_reduction or not _is_reduced(inner)):
-            while _kind(_inner(node)) == "Mean":
-                node = _inner(node)
-            yield _Term(_size(node), may_be_a_penalty=True)
-        elif kind == "Sum" and not _is_reduced(inner):
-            yield _Term(is_sum=True)
-        elif kind == "Div" and all(term.is_sum for term in itertools.islice(_terms(inner), _MOST_TERMS)):
-            yield _Term(_divisor(node))
-        elif kind in _ARITHMETIC or kind.startswith(_TRANSPARENT):
-            nodes += reversed([each for each, _ in node.next_functions if each])
-        else:
-            yield _Term()
-
-
-def _loss_term(node: Any) -> _Term:
-    if private.saved(node, "reduction") != _MEAN:
-        return _Term(is_sum=private.saved(node, "reduction") == _SUM)
-    is_nll = _kind(node).startswith("NllLoss")
-    return _Term(float(private.saved(node, "total_weight")) if is_nll else private.saved(node, "self").numel())
-
-
-def _is_reduced(node: Any) -> bool:
-    """Whether it gives single numbers, and not what a part of one sample has."""
-    while _kind(node) in ("Add", "Sub", "Mul", "Div") or _kind(node).startswith(_TRANSPARENT):
-        node = _inner(node)
-    is_loss = _kind(node).startswith(("NllLoss", *_ELEMENTWISE)) and private.saved(node, "reduction")
-    return bool(is_loss) or (_kind(node) in ("Mean", "Sum") and private.saved(node, "dim") is None)
-
-
-def _size(reduction: Any) -> int:
-    return math.prod(private.saved(reduction, "self_sym_sizes"))
-
-
-def _divisor(node: Any) -> float:
-    other = private.saved(node, "other")
-    is_number = isinstance(other, Tensor) and other.is_cpu and other.untyped_storage().data_ptr()
-    with private.without_modes() if is_number else nullcontext():  # A mode would get a Python number for it.
-        return float(other)
-
-
-def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
-
-
-def _inner(node: Any) -> Any:
-    return next((each for each, _ in node.next_functions if each), None)
-
-
 def silence(loss: Tensor) -> None:
-    """Its gradient becomes zero. A factor of zero would not do, since a mean of nothing divides by zero."""
-    nodes = [loss.grad_fn] if loss.grad_fn else []
-    while nodes:
-        (node := nodes.pop()).register_hook(
-            lambda found, _: tuple(g if g is None else g.new_zeros(g.shape) for g in found)
-        )
-        if (_kind(node) in _ARITHMETIC or _kind(node).startswith(_TRANSPARENT)) and _is_reduced(_inner(node)):
-            nodes += [each for each, _ in node.next_functions if each and _kind(each) != "AccumulateGrad"]
+    """For a loss that counts for nothing. A factor of zero would not do, since a mean of nothing divides by zero."""
+
+    def without_nan(gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(each if each is None or each.is_sparse else each.nan_to_num(0, 0, 0) for each in gradients)
+
+    for node in nodes_from(loss):
+        node.register_hook(without_nan)
+
+
+def nodes_from(loss: Tensor, stops_at: Callable[[Any, int], bool] = lambda *_: False) -> set[Any]:
+    """The nodes of its graph, short of the edges at which to stop."""
+    edges, found = [(loss.grad_fn, loss.output_nr)], set[Any]()
+    while edges:
+        node, number = edges.pop()
+        if node is not None and not stops_at(node, number) and node not in found:
+            found.add(node)
+            edges += node.next_functions
+    return found

@@ -2,11 +2,28 @@
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.settings import Settings
 from outsize.data.trees import has_rows, rows_of
+
+
+@dataclass(frozen=True)
+class Rows(Hand):
+    """A run of each batch's rows."""
+
+    start: int = 0
+    count: int = 1
+
+    def span(self, samples: int) -> slice:
+        return slice(min(self.start, samples), min(self.start + self.count, samples))
+
+
+def first_rows(samples: int) -> int:
+    """How many of those a trial's second pass takes. It is odd, so that a loss over pairs of rows shows."""
+    return samples // 2 | 1 if samples > 2 else 1
 
 
 def can_be_dealt(settings: Settings) -> bool:

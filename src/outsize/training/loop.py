@@ -89,6 +89,8 @@ class Loop:
             return False
         stepped = self.learner.step(batch)
         history.losses.append(stepped.loss)
+        for note in self.learner.team.notes:
+            self.display.say(note)
         if not stepped.is_finite:
             where = non_finite.origin(self.learner, batch, stepped.loss)
             raise _NotFinite(f"The loss of step {history.step:,} is {stepped.loss:.4g}: {where}.")

@@ -48,13 +48,17 @@ class Outcome:
         return {name: part.detach() for name, part in self.parts.items()}
 
 
-def outcome_of(job: "Job", model: nn.Module, batch: Any) -> Outcome:
+def outcome_of(job: "Job", model: nn.Module, batch: Any, join: Callable[[Any], Any] = lambda own: own) -> Outcome:
+    """`join` gets the arguments of the loss as a list, and gives those to take it on."""
     if job.step:
         return _understood(job.step(model, batch))
     input, target, *weight = parts_of(batch)
     # A Keras model pays no heed to `train()` and `eval()`.
     output = model(input, training=model.training) if is_keras(model) else model(input)
-    loss, padding = _loss_function(job, model, input), _padding(job, output, target)
+    seen, output, target, *weight = join(
+        [input if reads_input(model) and not job.loss else None, output, target, *weight]
+    )
+    loss, padding = _loss_function(job, model, input if seen is None else seen), _padding(job, output, target)
     if padding:
         total = functools.partial(_total, loss)
         outcome = Outcome(loss_without_padding(total, output, target, *weight, channels_last=padding.channels_last))
@@ -65,6 +69,11 @@ def outcome_of(job: "Job", model: nn.Module, batch: Any) -> Outcome:
     outcome.input, outcome.output, outcome.target, outcome.padding = input, output, target, padding
     outcome.weight = weight[0] if weight else None
     return outcome
+
+
+def reads_input(model: Any) -> bool:
+    """Whether a Keras model has a `compute_loss` of its own, which is given the input too."""
+    return is_keras(model, "Model") and not type(model).compute_loss.__module__.startswith("keras.")
 
 
 def parts_of(batch: Any) -> list[Any]:

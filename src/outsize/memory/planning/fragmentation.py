@@ -36,7 +36,7 @@ def peak_under_glibc(trace: Trace) -> int:
 
 class _Heap:
     def __init__(self) -> None:
-        self._extents, self._mapped_bytes, self._slivers = Extents(), 0, 0
+        self._extents, self._mapped_bytes, self._slivers = Extents(is_inherited=False), 0, 0
         self._places: dict[object, tuple[int | None, int]] = {}
 
     @property

@@ -10,7 +10,9 @@ from outsize.memory.tiers.forks import forks
 class Extents:
     """The free stretches among `size` bytes. One that a forked child reads is free only once that has ended."""
 
-    def __init__(self, size: int = 0) -> None:
+    def __init__(self, size: int = 0, *, is_inherited: bool = True) -> None:
+        """`is_inherited` says whether forked children read it. If not, any part of a stretch may be released."""
+        self._is_inherited = is_inherited
         self.size = size
         self._free: list[tuple[int, int]] = [(0, size)] if size else []
         self._released: deque[tuple[int, int, int]] = deque()
@@ -26,7 +28,8 @@ class Extents:
         self._free.remove(hole)
         if size > length:
             bisect.insort(self._free, (start + length, size - length))
-        self._forks_before[start] = forks.count
+        if self._is_inherited:
+            self._forks_before[start] = forks.count
         return start
 
     def is_shared(self, start: int) -> bool:
@@ -55,10 +58,10 @@ class Extents:
         is_read = functools.cache(forks.any_alive) if self._released else forks.any_alive
         for _ in range(len(self._released)):
             start, length, forks_before_release = released = self._released.popleft()
-            if is_read(self._forks_before[start], forks_before_release):
+            if start in self._forks_before and is_read(self._forks_before[start], forks_before_release):
                 self._released.append(released)
                 continue
-            del self._forks_before[start]
+            self._forks_before.pop(start, None)
             at = bisect.bisect(self._free, (start, length))
             if at < len(self._free) and self._free[at][0] == start + length:
                 length += self._free.pop(at)[1]

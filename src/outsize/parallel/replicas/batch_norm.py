@@ -2,42 +2,60 @@
 `synchronized` not on torch at all.
 """
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from outsize.nn.keras_models import is_keras, layers_of
+from outsize.memory import private
+from outsize.parallel import batch_norms
+from outsize.parallel.counting import Counts
 from outsize.parallel.talking.group import Group
 
 
-class WholeBatchNorm:
-    """While it is installed, batch norms in training sum their statistics over the processes.
+class WholeBatchNorm(Counts):
+    """A mode under which batch norms in training sum their statistics over the processes.
 
     Attributes:
-        counts: False while the process has a stand-in, which must not move the statistics.
-        was_used: Since it was last installed.
+        is_on: False while the process has the whole batch.
+        counts: False while it has a stand-in, which must not move the statistics.
+        was_used: Since `begin`.
     """
 
     def __init__(self, group: Group) -> None:
-        self.group, self.counts, self.was_used = group, True, False
+        super().__init__()
+        self.group = group
+        self.begin(1)
+
+    def begin(self, samples: int | None) -> None:
+        """A step on a part of so many samples, or with `None` on the whole batch."""
+        self.is_on, self.counts, self.was_used = samples is not None, bool(samples), False
+        self.clear()
 
     @contextmanager
-    def installed(self, model: nn.Module, *, counts: bool) -> Iterator[None]:
-        """The function is replaced, since a mode is not on when checkpointing runs a block again."""
-        self.counts, self.was_used = counts, False
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(F, "batch_norm", functools.partial(self._batch_norm, F.batch_norm)))
-            for layer in layers_of(model):
-                if is_keras(layer, "BatchNormalization"):
-                    vars(layer)["_moments"] = functools.partial(self._keras_moments, layer._moments)
-                    stack.callback(vars(layer).pop, "_moments")
+    def installed(self, model: nn.Module) -> Iterator[None]:
+        with batch_norms.keras_moments_by(model, self._keras_moments), self:
             yield
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        was_on, self.is_on = self.is_on, False
+        try:
+            yield
+        finally:
+            self.is_on = was_on
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if self.is_on and (norm := batch_norms.in_training(func, args, kwargs or {})) is not None:
+            return self._batch_norm(norm)
+        if func is torch.autograd.backward and self.was_used:
+            with self:  # Checkpointing runs a block again.
+                return private.backward_under_function_modes(*args, **kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
 
     def moments(self, mean: Tensor, variance: Tensor, count: Any) -> tuple[Tensor, Tensor, Tensor]:
         """From this process's. In double precision, in which the difference of squares loses nothing."""
@@ -47,23 +65,11 @@ class WholeBatchNorm:
         mean = total / (divisor := count.clamp(min=1))
         return mean, (squares / divisor - mean * mean).clamp(min=0), count
 
-    def _batch_norm(
-        self,
-        usual: Callable[..., Tensor],
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        if not training:
-            return usual(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    def _batch_norm(self, norm: batch_norms.Arguments) -> Tensor:
+        input, running_mean, running_var, weight, bias, _, momentum, eps = norm
         with torch.no_grad():
             kind = torch.promote_types(input.dtype, torch.float32)
-            mean, variance, count = self.moments(*_own_moments(input, kind, eps), input.numel() // input.shape[1])
+            mean, variance, count = self.moments(*batch_norms.moments_of(norm), input.numel() // input.shape[1])
             if running_mean is not None and running_var is not None:
                 running_mean.lerp_(mean.to(running_mean.dtype), momentum)
                 running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
@@ -73,18 +79,11 @@ class WholeBatchNorm:
 
     def _keras_moments(self, usual: Callable[..., Any], inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         mean, variance = usual(inputs, mask)
+        if not self.is_on:
+            return mean, variance
         count = inputs.numel() // mean.numel() if mask is None else mask.sum()
         whole_mean, whole_variance, _ = self.moments(mean, variance, count)
         return whole_mean.to(mean.dtype), whole_variance.to(variance.dtype)
-
-
-def _own_moments(input: Tensor, kind: torch.dtype, eps: float) -> tuple[Tensor, Tensor]:
-    """The norm's own kernel is several times faster than `var_mean`, though it also writes an output."""
-    ones = input.new_ones(input.shape[1], dtype=kind)
-    if not input.numel():
-        return ones, ones
-    _, mean, inverse_deviation = torch.native_batch_norm(input, ones, ones, None, None, True, 0.0, eps)
-    return mean, inverse_deviation.double() ** -2 - eps
 
 
 class _Sum(torch.autograd.Function):

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from outsize.data.errors import check_count
+from outsize.data.loading.dealing import Hand, Portion
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras
 from outsize.parallel import counting
+from outsize.parallel.portions import portion_of
 from outsize.parallel.replicas.team import Replicas
 from outsize.parallel.talking.group import Group
 from outsize.parallel.together import distinct, weights_and_buffers
 from outsize.training.history import History
 from outsize.training.learner import Learner, Stepped
+from outsize.training.losses import Outcome
 from outsize.training.team import Wishes
 
 
@@ -58,7 +61,7 @@ class Islands(Replicas):
         super().__init__(group, scope)
         self._settings = settings
         self._agreed_seconds: float | None = None
-        self._counts: list[float | None] = []
+        self._counts: list[float] = []
         self._anchors: list[Tensor] = []
         self._velocities: list[Tensor] = []
 
@@ -71,19 +74,31 @@ class Islands(Replicas):
         self._velocities = [torch.zeros_like(each) for each in self._anchors]
 
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
-        with counting.noting_keras_masks() as masks:
-            outcome = learner.evaluate_alone((own := self.take(batch)).batch)
+        own = self._part_of(batch)
+        self.accounts.samples += own.samples
+        self.seed(apart=True)
+        with counting.Counts() as counts:
+            outcome = learner.evaluate_alone(own.batch)
         loss, parts = outcome.required_loss(), outcome.detached_parts()
-        self._counts.append(count := counting.count_of(outcome, own.samples, masks))
+        count = own.samples and float(own.samples if outcome.count is None else outcome.count)
+        if loss.isnan() and 0 in counts.values(own.samples, outcome.count).values():  # A mean of nothing.
+            count = 0
+        self._counts.append(count)
         del outcome
         if count == 0:
             counting.silence(loss)
-        learner.scaled(loss).backward()
+        learner.scaled(loss * bool(count)).backward()
         if not math.isfinite(value := 0.0 if count == 0 else float(loss.detach())):
             raise FloatingPointError(
                 f"The loss of step {self.step + 1:,} is {value}. Lower the outer `lr` or `momentum`."
             )
         return Stepped(value, parts, True)
+
+    def evaluate(self, learner: Learner, batch: Any) -> Outcome:
+        return learner.evaluate_alone(self._part_of(batch).batch if learner.model.training else batch)
+
+    def _part_of(self, batch: Any) -> Portion:
+        return batch if isinstance(batch, Portion) else portion_of(batch, Hand(self.rank, self.size))
 
     def agree(self, history: History, wishes: Wishes, data_seconds: float) -> Wishes:
         if history.step % self._settings.every and self._agreed_seconds is not None and self._counts:
@@ -105,7 +120,7 @@ class Islands(Replicas):
         )
         by_step = zip(zip(*losses, strict=True), zip(*counts, strict=True), strict=True)
         history.losses[first:] = array(
-            "d", [counting.weighted(list(own), counting.shares_of(list(count))) for own, count in by_step]
+            "d", [counting.weighted(own, [each / (sum(count) or 1) for each in count]) for own, count in by_step]
         )
         self._counts = []
         averaged = [each.detach() for each in self._changing()]

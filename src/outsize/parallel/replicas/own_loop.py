@@ -1,29 +1,39 @@
 """`replicas`: a loop of the user's, on copies of the model that stay equal."""
 
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.loading.dealing import Hand
 from outsize.data.loading.generators import Generators
 from outsize.data.loading.loader import Loader, loader_with, settings_of
+from outsize.memory import private
+from outsize.memory.budget import budget
+from outsize.memory.interception import Interception
 from outsize.nn.keras_models import is_keras, seeds_of
-from outsize.parallel import counting, sharing
-from outsize.parallel.portions import can_be_dealt, portion_of
-from outsize.parallel.replicas.replica import Replica
+from outsize.parallel import sharing
+from outsize.parallel.counting import STATED
+from outsize.parallel.portions import can_be_dealt, first_rows
+from outsize.parallel.replicas.choosing import slow_note
+from outsize.parallel.replicas.parts import Parts
+from outsize.parallel.replicas.replica import InDoubt, Replica
 from outsize.parallel.replicas.team import draw_apart
+from outsize.parallel.separability import Separability, agreed, judged
 from outsize.parallel.spread import USUAL_TIMEOUT
 from outsize.parallel.talking.group import Group
 from outsize.parallel.talking.joining import joined
 from outsize.parallel.talking.seat import Seat
-from outsize.parallel.together import distinct, make_equal, weights_and_buffers
+from outsize.parallel.together import copy_from_first, distinct, make_equal, weights_and_buffers
+from outsize.parallel.trial import Record, Trial
 from outsize.training.durations import Duration, seconds_of
-from outsize.training.losses import Outcome
 
-_END = object()
+_END, _MOST_TRIALS = object(), 10
 
 
 @contextmanager
@@ -50,6 +60,7 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         batch's gradients and gives its loss. `rank` and `size` tell which process this is, and of how many.
 
     Raises:
+        ValueError: A later batch shows that the loss cannot be taken in parts after all.
         RankError: Another process has died, hangs or has failed.
     """
     if not isinstance(model, nn.Module):
@@ -67,7 +78,8 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         tensors = distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
         make_equal(group, tensors)
         parameters = [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad]
-        yield OneOfSeveral(group, modules, parameters, loaders)
+        yield (team := OneOfSeveral(group, modules, parameters, loaders))
+        team.end_trial()
 
 
 class Alone:
@@ -81,61 +93,158 @@ class Alone:
     rank, size = 0, 1
 
     def parts(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """This process's part of each batch. An `outsize.Loader` makes only that, and any other batch is cut."""
+        """This process's part of each batch. An `outsize.Loader` makes only that, and any other batch is cut.
+
+        The first process gets the first batch whole, to check that the loss can be taken in parts. If it cannot, all
+        get every batch whole.
+        """
         return iter(batches)
 
     def backward(self, loss: Tensor, count: float | Tensor | None = None) -> float:
         """Add the whole batch's gradients to the model's, and give its loss.
 
         Args:
-            loss: The mean over this process's part.
-            count: What that is a mean over, if it is neither the samples nor what torch's own loss has counted.
+            loss: Of what `parts` has given.
+            count: What that is a mean over. It is needed only where an error asks for it.
         """
         loss.backward()
         return float(loss.detach())
 
 
 class OneOfSeveral(Alone):
-    def __init__(self, group: Group, models: nn.ModuleList, parameters: list[Tensor], loaders: ExitStack) -> None:
+    """The team of a process that is one of several.
+
+    The loop's body cannot be run again, so its trial is a real step: the first process takes the whole batch and
+    alone gives the gradient, and then the others take its first rows.
+    """
+
+    def __init__(self, group: Group, models: nn.ModuleList, parameters: list[Tensor], stack: ExitStack) -> None:
         self.rank, self.size, self._hand = group.rank, group.size, Hand(group.rank, group.size)
-        self._replica = Replica(group, models, parameters)
+        self._group, self._models, self._replica = group, models, Replica(group, models, parameters)
         self._seeds = [seed for model in models if is_keras(model) for seed in seeds_of(model)]
         self._key, self._draws = group.announce(torch.initial_seed() + int(torch.randint(2**31, ())), 0), 0
-        self._stack, self._dealt = loaders, dict[Loader, Loader]()
+        self._stack, self._dealt = stack, dict[Loader, tuple[Loader, Parts]]()
         self._samples: int | None = None
-        loaders.enter_context(self._replica.stepping(1))
+        self._rules: dict[str, Separability | None] = {}  # By where `backward` is called.
+        self._is_whole, self._trials = False, 0
+        self._trial: Trial | None = None
+        self._first_record: Record | None = None
+        stack.enter_context(self._replica.stepping(1))
+        self._in_trial = stack.enter_context(ExitStack())
 
     def parts(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for portion in self._portions(batches):
-            self._samples, self._replica.norm.counts = portion.samples, portion.samples > 0
-            gpus = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-            draw_apart(f"{self._next_key()},rank {self.rank}", [torch.default_generator, *gpus], self._seeds)
-            yield portion.batch
+        may_learn = True
+        for number, parts in enumerate(self._batches(batches)):
+            is_due = not self._rules or not all(rule and rule.counts for rule in self._rules.values())
+            own = None if self._is_whole else parts.own(checks=not number)
+            if own and is_due and may_learn and torch.is_grad_enabled():
+                trials = self._trials
+                yield self._begin_trial(parts)
+                self.end_trial()
+                may_learn = self._trials > trials or any(model.training for model in self._models)
+                continue
+            self._samples = own.samples if own else 1
+            self._replica.norm.begin(own.samples if own else None)
+            self._seed(self.rank if own else 0)
+            yield own.batch if own else parts.whole()
 
-    def _portions(self, batches: Iterable[Any]) -> Iterator[Portion]:
+    def _batches(self, batches: Iterable[Any]) -> Iterator[Parts]:
+        self.end_trial()
         if isinstance(batches, Loader) and can_be_dealt(settings_of(batches)):
             if batches not in self._dealt:
-                self._dealt[batches] = self._stack.enter_context(loader_with(settings_of(batches), hand=self._hand))
-                self._dealt[batches].load_state_dict(batches.state_dict())
-            for portion in (own := self._dealt[batches]):
-                batches.load_state_dict(own.state_dict())
-                yield portion
-            batches.load_state_dict(own.state_dict())
+                dealing = self._stack.enter_context(loader_with(settings_of(batches), hand=self._hand))
+                dealing.load_state_dict(batches.state_dict())
+                parts = self._stack.enter_context(closing(Parts(settings_of(dealing), self._group)))
+                self._dealt[batches] = dealing, parts
+            dealing, parts = self._dealt[batches]
+            for portion in dealing:
+                batches.load_state_dict(state := dealing.state_dict())
+                parts.begin(portion, (state["epoch"], state["batch"] - 1))
+                yield parts
+            batches.load_state_dict(dealing.state_dict())
             return
-        generators = Generators()  # Seeded alike, so that a shuffle is the same in every process.
-        with generators.seeded(self._next_key()):
+        generators, parts = Generators(), Parts(None, self._group)
+        with generators.seeded(self._next_key()):  # Alike, so that a shuffle is the same in every process.
             remaining = iter(batches)
         while True:
             with generators.seeded(self._next_key()):
                 batch = next(remaining, _END)
             if batch is _END:
                 return
-            yield portion_of(batch, self._hand)
+            parts.begin(batch, (0, 0))
+            yield parts
 
     def _next_key(self) -> str:
         self._draws += 1
         return f"{self._key},{self._draws}"
 
+    def _seed(self, rank: int) -> None:
+        gpus = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+        draw_apart(f"{self._next_key()},rank {rank}", [torch.default_generator, *gpus], self._seeds)
+
+    def _begin_trial(self, parts: Parts) -> Any:
+        rows = sum(self._group.gather(parts.own(checks=False).samples, "choosing rows for a trial"))
+        own = parts.rows(0, first_rows(rows * 2 // self.size) if self.rank else rows)
+        self._samples, gpu = own.samples, next((p.device for p in self._models.parameters() if not p.is_cpu), None)
+        self._replica.norm.begin(None)
+        self._seed(0)
+        if gpu and not self.rank and not private.is_active(Interception):  # The whole batch may not fit.
+            self._in_trial.enter_context(budget(device=gpu))
+        self._first_record = self._group.share(None, 0) if self.rank else None
+        self._trial = self._in_trial.enter_context(Trial(list(self._models), self._first_record).running())
+        return own.batch
+
+    def end_trial(self) -> None:
+        """If one is under way."""
+        if self._trial is None:
+            return
+        self._trial = self._first_record = None
+        self._in_trial.close()
+        if not self.rank:
+            self._group.share(None, 0)
+        state = [each for model in self._models for each in weights_and_buffers(model)]
+        copy_from_first(self._group, [each for each in distinct(state) if not each.requires_grad])
+        causes = [rule.fault for rule in self._rules.values() if rule and rule.fault]
+        if self._trials > _MOST_TRIALS and not all(rule and rule.counts for rule in self._rules.values()):
+            causes.append("no trial could tell how the parts' losses add up")
+        self._is_whole = bool(causes)
+        if causes and not self.rank:
+            warnings.warn(slow_note(causes[0]), stacklevel=3)
+
     def backward(self, loss: Tensor, count: float | Tensor | None = None) -> float:
-        samples = 1 if self._samples is None else self._samples
-        return self._replica.backward(loss, counting.count_of(Outcome(loss, count), samples), {}).loss
+        caller = sys._getframe(1)
+        site = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+        if self._trial:
+            return self._backward_in_trial(self._trial, loss, count, site)
+        if self._is_whole:
+            return self._replica.backward(loss, self._replica.even_shares).loss
+        rule = self._rules.get(site) or Separability([STATED] * (count is not None))
+        try:
+            samples = 1 if self._samples is None else self._samples
+            return self._replica.backward(loss, rule.settled(), samples=samples, count=count).loss
+        except InDoubt:
+            raise ValueError(_in_doubt(site, was_tried=site in self._rules)) from None
+
+    def _backward_in_trial(self, trial: Trial, loss: Tensor, count: Any, site: str) -> float:
+        record, self._trials = trial.record(loss, self._samples or 0, count), self._trials + 1
+        with private.without_function_modes():
+            if not self.rank:
+                self._group.share(record, 0)
+            found = self._first_record and judged(self._first_record, record)
+            self._rules[site] = agreed(self._group, found, self._rules.get(site))
+            stepped = self._replica.backward(loss, [1.0] + [0.0] * (self.size - 1))
+            self._first_record = self._group.share(None, 0) if self.rank else None  # For a second loss.
+        trial.restart(self._first_record)
+        return stepped.loss
+
+
+def _in_doubt(site: str, *, was_tried: bool) -> str:
+    cause = (
+        "In this batch it has a mean or a divisor that the first batch did not, or means whose counts differ"
+        if was_tried
+        else "It was not taken on the first batch of `team.parts`, which is compared with the whole batch"
+    )
+    return (
+        f"It is not known how the processes' parts of the loss at {site} add up. {cause}. If it is one mean, pass what "
+        "that is over: `team.backward(loss, count)`. Otherwise use `fit`, which takes any loss."
+    )

@@ -8,57 +8,89 @@ import torch
 from torch import Tensor, nn
 
 from outsize.parallel import counting
+from outsize.parallel.counting import SAMPLES, Counts
 from outsize.parallel.replicas.batch_norm import WholeBatchNorm
 from outsize.parallel.replicas.gradients import GradientSums
+from outsize.parallel.separability import Separability
 from outsize.parallel.talking.group import Group
 from outsize.training.learner import Stepped
 
 
+class InDoubt(Exception):
+    """The trials do not tell how this batch's parts add up. Every process raises it, before any gradient is taken."""
+
+
 class Replica:
+    """Runs the backward pass of one process, and leaves the whole batch's gradients on the parameters.
+
+    Attributes:
+        share: What this process's last loss counted for.
+    """
+
     def __init__(
         self, group: Group, model: nn.Module, parameters: list[Tensor], keeps: Callable[[Tensor], bool] = lambda _: True
     ) -> None:
-        if any("BatchNorm" in getattr(module, "original_name", "") for module in model.modules()):
-            raise TypeError(
-                "A batch norm in TorchScript would see only a part of the batch. Train the model unscripted."
-            )
         self.group, self._model = group, model
+        self.share = 1.0
         self.norm, self._sums = WholeBatchNorm(group), GradientSums(group, parameters, keeps)
 
     @contextmanager
-    def stepping(self, samples: int) -> Iterator[None]:
-        """Around the forward and the backward pass."""
-        with self.norm.installed(self._model, counts=samples > 0):
-            yield
+    def stepping(self, samples: int | None) -> Iterator[Counts]:
+        """Around the forward and the backward pass, on a part of so many samples or with `None` on the whole batch."""
+        self.norm.begin(samples)
+        with self.norm.installed(self._model):
+            yield self.norm
 
     def backward(
         self,
         loss: Tensor,
-        count: float | None,
-        parts: dict[str, Tensor],
-        scaled: Callable[[Tensor], Tensor] = lambda loss: loss,
+        rule: Separability | list[float],
         *,
+        samples: int = 1,
+        count: Any = None,
+        parts: dict[str, Tensor] | None = None,
+        scaled: Callable[[Tensor], Tensor] = lambda loss: loss,
         runs_alike: bool = False,
         **options: Any,
     ) -> Stepped:
         """Gives the loss of the whole batch.
 
         Args:
-            count: What this process's loss is a mean over.
+            rule: What each process's loss counts for: by the trials, or outright.
+            count: What this process's loss is a mean over, if the job tells.
             runs_alike: Every process runs the same operations. If not, sending gradients in between those of a batch
                 norm could put the calls out of order.
             options: For `torch.autograd.backward`.
+
+        Raises:
+            InDoubt: The rule does not reach to this batch.
         """
-        own = [count, float(loss.detach()), {name: float(part) for name, part in parts.items()}, loss.requires_grad]
-        counts, losses, all_parts, have_graphs = map(list, zip(*self.group.gather(own, "in a step"), strict=True))
-        shares = counting.shares_of(counts)
-        if not (share := shares[self.group.rank]):
+        rule = rule if self.group.size > 1 else [1.0]
+        parts, is_tried = parts or {}, isinstance(rule, Separability)
+        counts = self.norm.values(samples, count, rule.wanted if isinstance(rule, Separability) else [SAMPLES])
+        new_sites = list(self.norm.sites.keys() - rule.sites) if isinstance(rule, Separability) and samples else []
+        self.norm.clear()
+        own = [counts, new_sites, float(loss.detach()), {name: float(part) for name, part in parts.items()}]
+        said = self.group.gather([*own, loss.requires_grad], "in a step")
+        all_counts, sites, losses, all_parts, have_graphs = zip(*said, strict=True)
+        shares = rule.shares(all_counts, set().union(*sites)) if isinstance(rule, Separability) else rule
+        if shares is None:
+            raise InDoubt
+        share, is_needed = shares[self.group.rank], is_tried or runs_alike or self.norm.was_used
+        self.share = share
+        if not share:
             counting.silence(loss)
 
         def run() -> None:
-            if loss.requires_grad or not any(have_graphs):  # A model may have skipped all its parameters here.
+            # A model may have skipped all its parameters here.
+            if (share or is_needed) and (loss.requires_grad or not any(have_graphs)):
                 torch.autograd.backward(scaled(loss * share), **options)
 
         self._sums.backward(run, overlaps=runs_alike or not self.norm.was_used)
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
         return Stepped.of_numbers(counting.weighted(losses, shares), whole)
+
+    @property
+    def even_shares(self) -> list[float]:
+        """Where every process has the loss of the whole batch."""
+        return [1 / self.group.size] * self.group.size

@@ -1,7 +1,7 @@
 """`fit` on copies of the model that stay equal."""
 
 import dataclasses
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -10,14 +10,19 @@ from torch import Tensor
 from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.settings import Settings
 from outsize.data.order import seed_of
-from outsize.parallel import counting
-from outsize.parallel.portions import can_be_dealt, portion_of
-from outsize.parallel.replicas.replica import Replica
+from outsize.data.trees import rows_of
+from outsize.parallel.job_trials import leaving_no_trace, try_job
+from outsize.parallel.outputs import NotConcatenable, all_gather
+from outsize.parallel.portions import can_be_dealt
+from outsize.parallel.replicas.choosing import Way, WayChooser, has_per_sample_loss, is_per_sample
+from outsize.parallel.replicas.parts import Parts
+from outsize.parallel.replicas.replica import InDoubt, Replica
 from outsize.parallel.together import Together, copy_from_first
 from outsize.training.history import History
 from outsize.training.learner import Learner, Stepped
-from outsize.training.losses import Outcome
+from outsize.training.losses import Outcome, outcome_of
 from outsize.training.metrics import Tally, can_be_merged, named_metrics
+from outsize.training.team import Wishes
 
 
 class Replicas(Together):
@@ -27,6 +32,8 @@ class Replicas(Together):
     runs_alike = False
     replica: Replica
     _validates_all = False
+    _dealing: Settings | None = None
+    _position = 0, 0
 
     def loading(self, settings: Settings, learner: Learner) -> Settings:
         if not settings.is_evaluating:
@@ -36,6 +43,7 @@ class Replicas(Together):
                     "is that of all together. Raise it, or split the model and not the batch, with `stages`."
                 )
             hand = settings.hand or (Hand(self.rank, self.size) if can_be_dealt(settings) else None)
+            self._dealing = dataclasses.replace(settings, hand=hand) if hand else None
         else:
             self._validates_all = self.runs_alike or not can_be_merged(named_metrics(learner.job.metrics))
             if settings.hand and self._validates_all:
@@ -50,6 +58,9 @@ class Replicas(Together):
         super().begin(learner)
         self.deal_out()
         self.replica = Replica(self.group, learner.model, learner.parameters, self.updates)
+        dealing = self._dealing and dataclasses.replace(self._dealing, device=learner.gpu or self._dealing.device)
+        self._parts = Parts(dealing, self.group)
+        self._chooser = WayChooser(self.group, is_per_sample=_has_per_sample_loss(learner), say=self.notes.append)
 
     def deal_out(self) -> None:
         pass
@@ -57,39 +68,99 @@ class Replicas(Together):
     def with_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def agree(self, history: History, wishes: Wishes, data_seconds: float) -> Wishes:
+        self._position = (history.position["epoch"], history.position["batch"]) if history.position else (0, 0)
+        self._parts.end()
+        return super().agree(history, wishes, data_seconds)
+
+    def make_whole(self) -> None:
+        self._parts.close()
+        super().make_whole()
+
     def differentiate(self, learner: Learner, batch: Any) -> Stepped:
-        own = self.take(batch)
-        with self.with_weights(), self.replica.stepping(own.samples):
-            with counting.noting_keras_masks() as masks:
-                outcome = learner.evaluate_alone(own.batch)
-            loss, count = outcome.required_loss(), counting.count_of(outcome, own.samples, masks)
-            parts = outcome.detached_parts()
-            del outcome
-            stepped = self.replica.backward(loss, count, parts, learner.scaled, runs_alike=self.runs_alike)
+        self._parts.begin(batch, self._position)
+        if self._chooser.is_due(self.step + 1):
+            self._try()
+        try:
+            stepped = self._step(self._chooser.way)
+        except (InDoubt, NotConcatenable):
+            stepped = None
+        if stepped is None:  # The forward pass has had its effect on the model's statistics and attributes.
+            self._try(is_in_doubt=True)
+            with leaving_no_trace(learner.job, learner.model):
+                stepped, gradients = self._step(Way.WHOLE), [each.grad for each in learner.parameters]
+            for parameter, gradient in zip(learner.parameters, gradients, strict=True):
+                parameter.grad = gradient
+        if self._chooser.way is not Way.WHOLE and not self._parts.cuts:
+            self._parts.stop_reading_ahead()
         self.spread_an_overflow()
         return stepped
 
-    def take(self, batch: Any) -> Portion:
-        """This process's part, and the random numbers for it. Both follow from the step, so nothing need be saved."""
-        own, key = self._portion(batch), f"{self.learner.job.seed},step {self.step}"
-        self.accounts.samples += own.samples
-        self.learner.generators.seed(key)
-        draw_apart(f"{key},rank {self.rank}", self.learner.torch_generators, self.learner.keras_seeds())
-        return own
+    def _try(self, *, is_in_doubt: bool = False) -> None:
+        batches = self._parts.for_a_trial(self._parts.own(checks=True))
+        with self.with_weights():
+            found = try_job(self.learner, batches, f"step {self.step}")
+        if found and not self._parts.are_rows:
+            found = dataclasses.replace(found, dims=None)
+        self._chooser.learn(found, self.step + 1, is_in_doubt=is_in_doubt)
 
-    def _portion(self, batch: Any) -> Portion:
-        return batch if isinstance(batch, Portion) else portion_of(batch, Hand(self.rank, self.size))
+    def _step(self, way: Way) -> Stepped:
+        own, found = self._take(way), self._chooser.found
+        with self.with_weights(), self.replica.stepping(None if way is Way.WHOLE else own.samples):
+            outcome = self._forward(own, way)
+            loss, count, parts = outcome.required_loss(), outcome.count, outcome.detached_parts()
+            del outcome
+            rule = found if found and way is Way.PARTS else self.replica.even_shares
+            options: dict[str, Any] = {"scaled": self.learner.scaled, "runs_alike": self.runs_alike}
+            stepped = self.replica.backward(loss, rule, samples=own.samples, count=count, parts=parts, **options)
+        self.accounts.samples += own.samples
+        return stepped
+
+    def _take(self, way: Way) -> Portion:
+        if way is Way.WHOLE:
+            self.seed(apart=False)
+            return Portion(whole := self._parts.whole(), rows_of(whole))
+        self.seed(apart=True)
+        return self._parts.own(checks=False)
+
+    def _forward(self, own: Portion, way: Way) -> Outcome:
+        def join(arguments: Any) -> Any:
+            assert self._chooser.found
+            assert self._chooser.found.dims
+            whole = all_gather(arguments, self._chooser.found.dims, self.group, own.samples, self._parts.places())
+            self.seed(apart=False, stage="loss")
+            stack.enter_context(self.replica.norm.off())
+            return whole
+
+        if way is not Way.GATHERED:
+            return self.learner.evaluate_alone(own.batch)
+        with ExitStack() as stack, self.learner.precision():
+            return outcome_of(self.learner.job, self.learner.model, own.batch, join)
+
+    def seed(self, *, apart: bool, stage: str = "step") -> None:
+        """The random numbers follow from the step, so nothing need be saved."""
+        self.learner.generators.seed(key := f"{self.learner.job.seed},{stage} {self.step}")
+        draw_apart(f"{key},rank {self.rank * apart}", self.learner.torch_generators, self.learner.keras_seeds())
 
     def evaluate(self, learner: Learner, batch: Any) -> Outcome:
         if not learner.model.training:
             with self.with_weights():
                 return learner.evaluate_alone(batch)
-        own = self._portion(batch)
-        with self.with_weights(), self.replica.stepping(own.samples):
-            return learner.evaluate_alone(own.batch)
+        self._parts.begin(batch, self._position)
+        own = self._take(way := self._chooser.way)
+        with self.with_weights(), self.replica.stepping(None if way is Way.WHOLE else own.samples):
+            return self._forward(own, way)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"separability": self._chooser.state_dict() | {"cuts": self._parts.cuts}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if saved := state.get("separability"):
+            self._chooser.load_state_dict(saved)
+            self._parts.cuts = saved["cuts"]
 
     def settle(self, history: History) -> None:
-        """Buffers other than those of batch norms may have drifted apart."""
+        """Buffers that are drawn at random, or that follow the data only now and then, may have drifted apart."""
         trained = set(map(id, self.learner.parameters))
         copy_from_first(self.group, [each for each in self.learner.model.buffers() if id(each) not in trained])
 
@@ -102,6 +173,14 @@ class Replicas(Together):
         if self.rank == tallied[0]:
             tally.absorb(states)
         return self.group.announce(tally.result() if self.rank == tallied[0] else None, tallied[0])
+
+
+def _has_per_sample_loss(learner: Learner) -> bool:
+    """With `pad`, any loss is taken sample by sample."""
+    job = learner.job
+    if job.loss is None:
+        return has_per_sample_loss(learner.model) and not job.step
+    return is_per_sample(job.loss) or bool(job.loading[0].samples.padding)
 
 
 def draw_apart(key: str, generators: list[torch.Generator], keras_seeds: list[Tensor]) -> None:

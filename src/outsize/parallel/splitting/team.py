@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from outsize.data.loading.dealing import Hand
 from outsize.data.trees import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel import counting
-from outsize.parallel.portions import portion_of
+from outsize.parallel.job_trials import try_job
+from outsize.parallel.portions import Rows, first_rows, portion_of
+from outsize.parallel.separability import Separability, agreed
 from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.relay import whereabouts
 from outsize.parallel.splitting.split_model import SplitModel
@@ -24,10 +26,19 @@ from outsize.training.losses import Outcome
 from outsize.training.metrics import Tally
 
 
+class _Pass(NamedTuple):
+    """A forward pass on one micro-batch."""
+
+    outcome: Outcome
+    samples: int
+    counts: Any
+
+
 class Split(Together):
     """Every process loads the whole batch."""
 
     _model: SplitModel
+    _rule: Separability | None
 
     def __init__(self, group: Group, scope: Budget, branches: Branches | None, micro_batches: int) -> None:
         super().__init__(group, scope)
@@ -35,6 +46,7 @@ class Split(Together):
 
     def begin(self, learner: Learner) -> None:
         super().begin(learner)
+        self._rule = self._try_micro_batches() if self._micro_batches > 1 else None
         units = BranchCalls(self._branches, learner.model) if self._branches else WeightUses()
         is_concurrent = bool(self._branches) or self._micro_batches > 1
         self._model = SplitModel(self.group, self.holdings, units, is_concurrent=is_concurrent)
@@ -44,6 +56,23 @@ class Split(Together):
         )
         self.share_out_the_optimizer({id(each): self.holder_of(each) or 0 for each in learner.parameters})
         self._tell_of_micro_batches()
+
+    def _try_micro_batches(self) -> Separability | None:
+        """How their losses add up, while every process still has the whole model."""
+        self.learner.model.train()
+        rows = rows_of(batch := self.first_batch())
+        count = max(2, rows // self._micro_batches)
+        start = min(count * self.rank, max(0, rows - count))
+        pair = [portion_of(batch, Rows(0, 1, start=start, count=each)) for each in (count, first_rows(count))]
+        found = agreed(self.group, try_job(self.learner, pair, "micro-batches"))
+        if found and found.counts and not found.fault:
+            return found.settled()
+        self._give_up_micro_batches((found and found.fault) or "the first batch does not tell how their losses add up")
+        return None
+
+    def _give_up_micro_batches(self, cause: str) -> None:
+        self._micro_batches, self._rule = 1, None
+        self.notes.append(f"Batches are not cut into `micro_batches`, since {cause}.")
 
     def _rehearse(self) -> None:
         batch, model = self.first_batch(), self.learner.model.train()
@@ -68,9 +97,14 @@ class Split(Together):
         count = min(rows, self._micro_batches)
         portions = [portion_of(batch, Hand(at, count)) for at in range(count)] if count > 1 else [(batch, rows)]
         with self._model.with_ghosts():
-            outcomes, masks = zip(*(self._forward(each) for each, _ in portions), strict=True)
+            passes = [self._forward(*each) for each in portions]
             with self._model.relaying():
-                stepped = self._backward(outcomes, [samples for _, samples in portions], masks)
+                shares = self._shares(passes)
+            if shares is None:
+                self._give_up_micro_batches("their losses do not add up as those of the first batch did")
+                passes, shares = [self._forward(batch, rows)], [1.0]
+            with self._model.relaying():
+                stepped = self._backward([each.outcome for each in passes], shares)
             gradients = [
                 None if each.grad is None else self._model.at(each.grad, self.updaters[id(each)])
                 for each in learner.parameters
@@ -83,15 +117,19 @@ class Split(Together):
         self.spread_an_overflow()
         return stepped
 
-    def _forward(self, batch: Any) -> tuple[Outcome, list[Tensor]]:
-        with self._model.forward_pass(), counting.noting_keras_masks() as masks:
+    def _forward(self, batch: Any, samples: int) -> _Pass:
+        with self._model.forward_pass(), counting.Counts() if self._rule else nullcontext() as counts:
             outcome = self.learner.evaluate_alone(batch)
-        return dataclasses.replace(outcome, output=None), masks  # Or the output would stay to the end.
+        return _Pass(dataclasses.replace(outcome, output=None), samples, counts)  # Or the output would stay to the end.
 
-    def _backward(self, outcomes: Sequence[Outcome], samples: list[int], masks: Sequence[list[Tensor]]) -> Stepped:
-        losses, shares = [each.required_loss() for each in outcomes], [1.0]
-        if len(outcomes) > 1:
-            shares = counting.shares_of(list(map(counting.count_of, outcomes, samples, masks)))
+    def _shares(self, passes: list[_Pass]) -> list[float] | None:
+        if not self._rule or len(passes) == 1:
+            return [1.0]
+        counts = [each.counts.values(each.samples, each.outcome.count, self._rule.wanted) for each in passes]
+        return self._rule.shares(counts, {site for each in passes for site in each.counts.sites})
+
+    def _backward(self, outcomes: Sequence[Outcome], shares: list[float]) -> Stepped:
+        losses = [each.required_loss() for each in outcomes]
         scaled = [self.learner.scaled(loss * share) for loss, share in zip(losses, shares, strict=True) if share]
         if scaled:
             torch.autograd.backward(scaled)

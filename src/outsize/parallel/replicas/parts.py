@@ -1,0 +1,174 @@
+"""A process's part of each batch, and the whole batch where that is needed."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.data.arrays import read_in
+from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.loading.loader import Loader, loader_with
+from outsize.data.loading.settings import Settings
+from outsize.data.order import Indices
+from outsize.data.trees import rows_of
+from outsize.memory import private
+from outsize.nn.augment import Augment
+from outsize.parallel.portions import Rows, first_rows, portion_of
+from outsize.parallel.talking.group import Group
+
+Position = tuple[int, int]
+
+
+class Parts:
+    """Stands beside a loader that deals each process its own samples.
+
+    What such a loader makes of them is a part of the whole batch only if collating treats each sample by itself. Where
+    it does not, as with padding to the longest, every process makes the whole batch and cuts it.
+
+    Attributes:
+        cuts: That is so from now on.
+        are_rows: The parts are known to be the rows of the whole.
+    """
+
+    def __init__(self, settings: Settings | None, group: Group) -> None:
+        """`settings` are those of the dealing loader, or `None` where whole batches come."""
+        self._settings, self._group, self._even = settings, group, Hand(group.rank, group.size)
+        self._is_plain = settings is None or not (settings.collate_fn or settings.samples.padding)
+        self.cuts, self.are_rows = False, True
+        self._given: Any = None
+        self._position, self._whole = (0, 0), list[Any]()
+        self._following: tuple[Position, Loader, Iterator[Any]] | None = None
+        self._stack = ExitStack()
+
+    def begin(self, given: Any, position: Position) -> None:
+        """With what the loader has given for that epoch and batch."""
+        if given is not self._given:
+            self._given, self._position, self._whole = given, position, [] if isinstance(given, Portion) else [given]
+
+    def end(self) -> None:
+        self._given, self._whole = None, []
+
+    def close(self) -> None:
+        self.end()
+        self._stack.close()
+
+    def own(self, *, checks: bool) -> Portion:
+        """All processes call it together."""
+        if self._settings and self._is_dealt and self.are_rows:
+            transform = self._settings.batch_transform
+            is_alike = self._is_plain or self._have_one_shape()
+            if not is_alike or (checks and (self._settings.collate_fn or not isinstance(transform, Augment | None))):
+                self._compare(is_alike and isinstance(transform, Augment | None))
+        return self._given if self._is_dealt else portion_of(self.whole(), self._even)
+
+    def places(self) -> list[int] | None:
+        """Of this process's samples in the batch, unless the parts follow each other."""
+        return self._own_offsets()[1].tolist() if self._is_dealt and self._has_only_its_own else None
+
+    def whole(self) -> Any:
+        """All processes call it together."""
+        if not self._whole:
+            self._whole = [self._load_once(None) if self._has_only_its_own else self._load_in_turn()]
+        return self._whole[0]
+
+    def for_a_trial(self, own: Portion) -> list[tuple[Any, int]]:
+        """Two or more rows, and the first of those. All processes call it together."""
+        sizes = self._group.gather(own.samples, "choosing rows for a trial")
+        if min(sizes) > 1 and self.are_rows:
+            pair = [own, portion_of(own.batch, Rows(0, 1, count=first_rows(own.samples)))]
+        else:
+            start, count = max(0, min(sum(sizes[: self._group.rank]), sum(sizes) - 2)), max(2, *sizes)
+            pair = [self.rows(start, count)]
+            pair.append(self.rows(start, first_rows(pair[0].samples)))
+        return [(each.batch, each.samples) for each in pair]
+
+    def rows(self, start: int, count: int) -> Portion:
+        hand = Rows(0, 1, start=start, count=count)
+        return portion_of(self.whole(), hand) if self.are_rows else self._load_once(hand)
+
+    @property
+    def _is_dealt(self) -> bool:
+        return isinstance(self._given, Portion) and not self.cuts
+
+    @property
+    def _has_only_its_own(self) -> bool:
+        """As under Spark, where the others' rows are on their disks."""
+        return self._settings is not None and type(self._settings.hand) is not Hand
+
+    def _have_one_shape(self) -> bool:
+        own = sorted({tuple(each.shape[1:]) for each in _tensors(self._given.batch)})
+        shapes = [each for each in self._group.gather(own if self._given.samples else None, "comparing parts") if each]
+        return all(each == shapes[0] for each in shapes)
+
+    def _compare(self, may_be_dealt: bool) -> None:
+        """With the whole batch's rows. It is before `batch_transform`, whose random numbers differ."""
+        assert self._settings
+        dealt, whole = (self._load_once(hand, batch_transform=None) for hand in (self._even, None))
+        can_cut = is_equal = False
+        with suppress(ValueError):
+            if rows_of(whole) == sum(self._group.gather(dealt.samples, "comparing parts")):
+                cut, own = _tensors(portion_of(whole, self._even).batch), _tensors(dealt.batch)
+                can_cut = [each.shape[:1] for each in cut] == [each.shape[:1] for each in own]
+                is_equal = can_cut and all(map(_is_equal, cut, own))
+        all_can_cut, all_equal = map(all, zip(*self._group.gather([can_cut, is_equal], "comparing parts"), strict=True))
+        self.are_rows, self.cuts = all_can_cut, all_can_cut and not (all_equal and may_be_dealt)
+
+    def _own_offsets(self) -> tuple[Indices, Indices]:
+        assert self._settings
+        assert self._settings.hand
+        indices = next(self._settings.order().batches(*self._position))
+        return indices, self._settings.hand.offsets(self._position[1], indices)
+
+    def _load_once(self, hand: Hand | None, **changes: Any) -> Any:
+        assert self._settings
+        if self._has_only_its_own:
+            changes["samples"] = dataclasses.replace(self._settings.samples, read=self._exchanged().get, take=None)
+        with self._loader(hand=hand, num_workers=0, keep=False, feeders=(), **changes) as loader:
+            return next(iter(loader))
+
+    def _load_in_turn(self) -> Any:
+        """By a loader that stays, and reads ahead."""
+        if self._following is None or self._following[0] != self._position:
+            loader = self._following[1] if self._following else self._stack.enter_context(self._loader(hand=None))
+            self._following = self._position, self._placed(loader), iter(loader)
+        _, loader, batches = self._following
+        self._following = (self._position[0], self._position[1] + 1), loader, batches
+        return next(batches)
+
+    def stop_reading_ahead(self) -> None:
+        self._stack.close()
+        self._following = None
+
+    def _loader(self, **changes: Any) -> Loader:
+        assert self._settings
+        return self._placed(loader_with(self._settings, **changes))
+
+    def _placed(self, loader: Loader) -> Loader:
+        loader.load_state_dict(loader.state_dict() | dict(zip(("epoch", "batch"), self._position, strict=True)))
+        return loader
+
+    def _exchanged(self) -> dict[int, Any]:
+        """The batch's samples as they are read, by their indices."""
+        assert self._settings
+        assert self._settings.samples.read
+        indices, offsets = self._own_offsets()
+        own = {index: read_in(self._settings.samples.read(index)) for index in indices[offsets].tolist()}
+        return {key: each for rank in range(self._group.size) for key, each in self._group.share(own, rank).items()}
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [
+        torch.as_tensor(each) for each in private.leaves_of(batch) if isinstance(each, Tensor) or _has_numbers(each)
+    ]
+
+
+def _has_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _is_equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, equal_nan=True)
