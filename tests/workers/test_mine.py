@@ -65,7 +65,7 @@ def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
 
 def test_with_batch_norm_and_wrong_labels_it_is_about_as_good_as_random_batches():
     (plain, _), (mined, hard) = (mining.accuracy("even", 0.2, 0, options) for options in (None, {}))
-    assert hard > 1000
+    assert hard > 100
     assert mined > plain - 0.06
 
 

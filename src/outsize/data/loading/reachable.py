@@ -20,6 +20,8 @@ _CONTAINERS = (dict, list, tuple, deque)
 _MOST_OBJECTS = 20_000
 # A container that is longer than this holds samples, and its first few stand for all.
 _LONGEST, _FIRST_FEW = 128, 8
+# Up to this length, it may as well be a list of datasets or of transforms.
+_MOST_PARTS = 1024
 
 
 def reachable(root: Any, *, everything: bool = False) -> Iterator[tuple[str, Any]]:
@@ -73,8 +75,8 @@ def _may_hold_code(value: Any, depth: int = 3) -> bool:
     if not isinstance(value, _CONTAINERS):
         return False
     items: Iterable[Any] = dict.values(value) if isinstance(value, dict) else value
-    if len(value) > _MOST_OBJECTS:  # Samples may be callable too, as the graphs of PyTorch Geometric are.
-        return _is_generator(type(next(iter(items))))
+    if len(value) > _MOST_PARTS:  # Samples may be callable too, as the graphs of PyTorch Geometric are.
+        return any(_is_generator(type(each)) for _, each in reachable(list(itertools.islice(items, _FIRST_FEW))))
     if any(map(_is_code, set(map(type, items)))):
         return True
     first_few = (each if isinstance(each, _CONTAINERS) else getattr(each, "__dict__", None) for each in items)
@@ -89,7 +91,7 @@ def _is_code(kind: type) -> bool:
 
 
 def _is_generator(kind: type) -> bool:
-    return "random" in kind.__module__ or kind.__name__ == "Generator"
+    return "random" in str(kind.__module__) or kind.__name__ == "Generator"
 
 
 def _inside_modules_of(function: Any) -> Iterator[tuple[str, Any]]:

@@ -101,7 +101,7 @@ def mine(
         score: `score(model, batch)` gives a number for each candidate, the higher the harder. It runs in `eval()` mode.
         hardest: The share of each scored batch that counts as hard.
         random_share: Of each batch for training, at least this share is drawn at random. By default so many that a
-            hard candidate comes twice as often as another, and one that stays hard is left to chance.
+            hard candidate comes up to twice as often as another, and one that stays hard is left to chance.
         reuse: While there are no new hard ones, each is trained on up to this often.
         max_staleness: No sample is trained on more than this many steps after the weights that scored it.
         queue: How many hard ones may wait.
@@ -162,7 +162,7 @@ class Mined(Chooser):
             shaft.exchange.publish(self._miner.model, step=trained)
             self._next_publication = trained + max(1, self._max_staleness // VERSIONS_IN_THE_QUEUE)
         seconds = time.perf_counter() - started
-        hard = self._take(shaft, self._most_hard(count), used_at)
+        hard = self._take(shaft, self._most_hard(count, shaft.concentration), used_at)
         self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
         return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))
@@ -197,11 +197,12 @@ class Mined(Chooser):
     def __reduce__(self) -> NoReturn:
         raise TypeError("`mine` follows a model in its own process")
 
-    def _most_hard(self, count: int) -> int:
+    def _most_hard(self, count: int, concentration: float) -> int:
         if self._random_share is not None:
             return count - math.ceil(count * self._random_share)
-        # Rounded at random, or a small batch would never have one.
-        return int(count * self._miner.hardest / (1 + self._miner.hardest) + self._generator.random())
+        # Mining pays where a few samples hold most of the loss. Noisy labels spread it over all.
+        extra = self._miner.hardest * min(1, 2 * concentration)
+        return int(count * extra / (1 + extra) + self._generator.random())  # Or a small batch would never have one.
 
     def _take(self, shaft: Shaft, count: int, used_at: int) -> list[_Hard]:
         """Any from the queue first, and then those that were used the longest ago."""

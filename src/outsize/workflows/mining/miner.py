@@ -32,12 +32,14 @@ class Find(NamedTuple):
     Attributes:
         step: Of the weights that scored them.
         scored: How many candidates the batch had.
+        concentration: How much of the batch's difficulty lies in them: 0 if no more than in others, and 1 if all.
         base_bytes: What the miner held before its budget began.
     """
 
     step: int
     indices: list[int]
     scored: int
+    concentration: float
     base_bytes: int
 
 
@@ -62,24 +64,32 @@ class Miner:
                 if newer := exchange.wait(model, after=version, timeout=None if is_done else 0):
                     version, found = newer, 0
                 assert version
-                hard = self._hard_ones(self.score(model, batch), indices)
+                hard, concentration = self._hard_ones(self.score(model, batch), indices)
                 found += len(hard)
-                yield Find(version.step, hard, len(indices), getattr(usage, "pss", usage.uss))
+                yield Find(version.step, hard, len(indices), concentration, getattr(usage, "pss", usage.uss))
 
     def _batches(self) -> Iterator[tuple[Indices, Any]]:
         with loader_with(self.loading, device=self.device) as loader:
             while True:
                 yield from ((last_indices_of(loader), batch) for batch in loader)
 
-    def _hard_ones(self, scores: Any, indices: Indices) -> list[int]:
+    def _hard_ones(self, scores: Any, indices: Indices) -> tuple[list[int], float]:
         if not isinstance(scores, Tensor) or scores.numel() != len(indices):
             found = f"the shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
             raise ValueError(
                 f"`score` has to return a tensor with a number for each of the {len(indices)} candidates, and gave "
                 f'{found}. For a loss, use reduction="none".'
             )
-        ranked = scores.flatten().double().nan_to_num(-math.inf).argsort().cpu()
-        return indices[ranked[-math.ceil(self.hardest * len(indices)) :].numpy()].tolist()
+        scores, ranked = scores.flatten().cpu().double().nan_to_num(-math.inf).sort()
+        count = math.ceil(self.hardest * len(indices))
+        return indices[ranked[-count:].numpy()].tolist(), _concentration(scores, count)
+
+
+def _concentration(ascending: Tensor, count: int) -> float:
+    """Scores below 0 are no losses, so they are taken for the logits of a mistake."""
+    losses = nn.functional.softplus(ascending) if ascending[0] < 0 else ascending
+    even = count / len(losses)
+    return float(((losses[-count:].sum() / losses.sum() - even) / (1 - even)).nan_to_num(0, 0, 0).clamp(0, 1))
 
 
 def main(folder_name: str, parent: int) -> None:

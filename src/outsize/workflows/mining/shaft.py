@@ -24,6 +24,7 @@ from outsize.workflows.mining.miner import Find, Miner
 # Until the miner has told: Python with torch and a library of models.
 _BASE_BYTES, _LEAST_WORKING_BYTES = 400 * MIB, 32 * MIB
 _SHARE_OF_THE_ROOM = 4
+_SMOOTHING = 0.1
 
 
 class Shaft:
@@ -31,13 +32,14 @@ class Shaft:
 
     Attributes:
         queue: Pairs of the weights' step and a candidate's index. When it is full, the oldest fall out.
+        concentration: A running mean of that of the finds.
         error: What ended the miner.
         has_left: It was ended to make room for an operation of the training.
     """
 
     def __init__(self, miner: Miner, threads: int) -> None:
         self.queue: deque[tuple[int, int]] = deque(maxlen=miner.queue)
-        self._lock = threading.Lock()
+        self._lock, self.concentration = threading.Lock(), 0.0
         self.error: BaseException | None = None
         self.scored, self.found, self.has_left = 0, 0, False
         self._process: subprocess.Popen[bytes] | None = None
@@ -115,6 +117,7 @@ class Shaft:
     def _take(self, find: Find) -> None:
         with self._lock:
             self.queue.extend([(find.step, index) for index in find.indices])
+        self.concentration += (find.concentration - self.concentration) * (_SMOOTHING if self.scored else 1)
         self.scored, self.found = self.scored + find.scored, self.found + len(find.indices)
         if self._tenant.child_bytes:
             self._tenant.child_bytes = find.base_bytes + self._working_bytes
