@@ -178,3 +178,10 @@ def test_a_table_names_a_label_that_is_not_among_its_classes(tmp_path):
     csv(tmp_path / "rows", ["red", "white"])
     with pytest.raises(DataError, match="not among `classes`: 'white'"):
         data.open(tmp_path / "rows.csv", target="kind", classes=ALL)[1]
+
+
+def test_torchvisions_image_folder(tmp_path):
+    vision = pytest.importorskip("torchvision")
+    folder(tmp_path / "train", ALL), folder(tmp_path / "val", SOME)
+    parts = (vision.datasets.ImageFolder(tmp_path / part, vision.transforms.ToTensor()) for part in ("train", "val"))
+    assert accuracy(*parts) == 1

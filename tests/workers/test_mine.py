@@ -69,6 +69,7 @@ def test_with_batch_norm_and_wrong_labels_it_is_about_as_good_as_random_batches(
     assert mined > plain - 0.06
 
 
+@pytest.mark.slow
 def test_it_follows_the_module_that_the_job_builds_and_refuses_another_kind():
     def model():
         nn.init.constant_((layer := nn.Linear(1, 1)).weight, -1)

@@ -67,37 +67,6 @@ class Records:
             raise IndexError(f"There is no sample {index}: the data has {len(self):,}.")
         return index % len(self)
 
-    # For a validation
-
-    def numbered_as(self, classes: list[str], *, is_whole: bool) -> "Records":
-        """A view whose targets have the numbers of those classes. With `is_whole`, an unknown class raises now."""
-        if self.classes == classes:
-            return self
-        own = dict(enumerate(self.classes or ()))
-        if not self._renumberings and (numbers := self._stored_numbers(classes)) is not None:
-            own = {number: str(number) for number in numbers} if set(map(str, numbers)) <= set(classes) else {}
-        elif isinstance(self.reader, Files) and len(self.reader.labels) and not self._renumberings:
-            own = {number: own[number] for number in np.unique(self.reader.labels).tolist() if number in own}
-        renumbering = Renumbering(own, classes, has_masks=isinstance(self.reader, Files) and self.reader.has_masks)
-        if is_whole:
-            renumbering.require_known(own.values())
-        view = copy.copy(self)
-        view.classes, view._renumberings = classes, [*self._renumberings, renumbering]
-        return view
-
-    def _stored_numbers(self, classes: list[str]) -> list[int] | None:
-        """A label such as 2 is the class of that number, unless all are names of classes, as folders may have."""
-        may_be_names = any(name.lstrip("-").isdigit() and name != str(at) for at, name in enumerate(classes))
-        return self.reader.stored_numbers() if may_be_names or isinstance(self.reader, Files) else None
-
-    def cropped_in_the_middle(self) -> "Records":
-        """A view whose `random_crop` is not random."""
-        if not self.is_random:
-            return self
-        view = copy.copy(self)
-        view._crops_in_the_middle = True
-        return view
-
     # For the loader
 
     @property
@@ -145,3 +114,34 @@ class Records:
     def cache_counts(self) -> tuple[int, int]:
         """The reads that the disk cache has answered, and all that it was asked for."""
         return (self.store.cache.hits, self.store.cache.reads) if self.store.cache else (0, 0)
+
+    # For a validation
+
+    def numbered_as(self, classes: list[str], *, is_whole: bool) -> "Records":
+        """A view whose targets have the numbers of those classes. With `is_whole`, an unknown class raises now."""
+        if self.classes == classes:
+            return self
+        own = dict(enumerate(self.classes or ()))
+        if not self._renumberings and (numbers := self._stored_numbers(classes)) is not None:
+            own = {number: str(number) for number in numbers} if set(map(str, numbers)) <= set(classes) else {}
+        elif isinstance(self.reader, Files) and len(self.reader.labels) and not self._renumberings:
+            own = {number: own[number] for number in np.unique(self.reader.labels).tolist() if number in own}
+        renumbering = Renumbering(own, classes, has_masks=isinstance(self.reader, Files) and self.reader.has_masks)
+        if is_whole:
+            renumbering.require_known(own.values())
+        view = copy.copy(self)
+        view.classes, view._renumberings = classes, [*self._renumberings, renumbering]
+        return view
+
+    def _stored_numbers(self, classes: list[str]) -> list[int] | None:
+        """A label such as 2 is the class of that number, unless all are names of classes, as folders may have."""
+        may_be_names = any(name.lstrip("-").isdigit() and name != str(at) for at, name in enumerate(classes))
+        return self.reader.stored_numbers() if may_be_names or isinstance(self.reader, Files) else None
+
+    def cropped_in_the_middle(self) -> "Records":
+        """A view whose `random_crop` is not random."""
+        if not self.is_random:
+            return self
+        view = copy.copy(self)
+        view._crops_in_the_middle = True
+        return view
