@@ -107,7 +107,7 @@ def _average(inputs: list[Input], shares: list[float], copy: Sequence[str], out:
     differing = [name for name in whole if mean.differs(name, inputs)]
     if matrix := next((name for name in differing if sum(side > 1 for side in first.tensors[name].shape) > 1), None):
         raise WeightsError(
-            f"{matrix!r:.120} is a matrix of whole numbers that differ between the files, as quantized weights or masks "
+            f"{matrix!r:.120} is a matrix of whole numbers that differ between the files, as quantized weights "
             "do, and those have no mean. Average the models as floats, or name it in `copy` to take the first one's."
         )
     notes = [
