@@ -109,6 +109,12 @@ class Recording(TorchFunctionMode):
                 self._origins[tensor] = self._part(), calls.order, at
         return result
 
+    def note_output(self, output: Any) -> None:
+        """Of the part that is running. It may have computed that out of sight."""
+        for tensor in (each for each in private.leaves_of(output) if isinstance(each, Tensor)):
+            if tensor not in self._origins:
+                self._calls().is_complete, self._origins[tensor] = False, (self._part(),)
+
     def remove_hooks(self) -> None:
         """Those that were put on tensors meanwhile."""
         for hook in self._hooks:

@@ -58,6 +58,7 @@ def forward_pass(learner: Learner, batch: Any, *, in_own_precision: bool) -> dic
         def note(layer: nn.Module, inputs: Any, output: Any) -> None:
             if len(outputs) < _MOST_OUTPUTS and layers.is_outermost(layer):
                 outputs.append(output)
+                recording.note_output(output)
 
         def part() -> str:
             return TRANSFORM if TRANSFORM not in results else MODEL if layers.is_in_model else LOSS
