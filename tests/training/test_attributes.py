@@ -130,6 +130,31 @@ def test_a_run_in_parts_is_the_unbroken_run(tmp_path, name, is_made_anew):
     assert (run.losses.tolist(), len(run.notes)) == (fit(JOBS[name](), steps=8).losses.tolist(), 1)
 
 
+def test_variables_of_the_users_modules_and_classes_resume(tmp_path, monkeypatch):
+    (tmp_path / "shared_state.py").write_text("turns = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    source = """
+import shared_state
+shared_state.turns = count = 0
+
+class Loss:
+    calls = 0
+
+    def __call__(self, output, target, seen=[]):
+        global count
+        count, Loss.calls, shared_state.turns = count + 1, Loss.calls + 2, shared_state.turns + 3
+        seen.append(0)
+        return (output - target).square().mean() / (count + Loss.calls + shared_state.turns + len(seen))
+"""
+
+    def job():
+        exec(source, names := {"__name__": "__main__"})
+        return make_job(loss=names["Loss"]())
+
+    fit(job(), steps=2, run_dir=tmp_path / "run")
+    assert fit(job(), steps=4, run_dir=tmp_path / "run").losses.tolist() == fit(job(), steps=4).losses.tolist()
+
+
 def test_a_module_that_has_been_trained_further_goes_back_to_the_checkpoint(tmp_path):
     job = make_job(model=Stateful(freezes=False))
     fit(job, steps=3, run_dir=tmp_path / "run")

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import random
 import shutil
 
 import numpy as np
@@ -57,7 +58,8 @@ def decaying(rate=0.1, decay=0.9):
 
 def make_job(**changes):
     settings = {"model": Net, "data": (X, Y), "loss": smoothed, "optimizer": decaying(), "batch_size": 8}
-    return Job(**settings | {"validation": (X[:9], Y[:9])} | changes)
+    metrics = {"top": lambda output, target: output.max(1).values} if changes.get("validation", True) else None
+    return Job(**settings | {"validation": (X[:9], Y[:9]), "metrics": metrics} | changes)
 
 
 def edited(tensor, row, value):
@@ -104,6 +106,7 @@ CHANGES = {
     "detach": (net(between=lambda x, hidden: hidden.detach() + x.mean(1, True)), "its gradients"),
     "first weights": ({"model": other_first_weights}, "the model starts from other weights"),
     "schedule": ({"optimizer": decaying(decay=0.8)}, "the scheduler's function"),
+    "metric": ({"metrics": {"top": lambda output, target: output.min(1).values}}, "the metric 'top' differs"),
     "clip_norm": ({"clip_norm": 1}, "clip_norm was None and is 1.0"),
     "precision": ({"precision": "bfloat16"}, "precision was None and is bfloat16"),
 }
@@ -132,7 +135,7 @@ class Rows(torch.utils.data.Dataset):
 SAME = {
     "renamed": {"loss": renamed},
     "rewritten": net(between=lambda x, hidden: x.sum(1)[:, None] / 6 + hidden, activation=lambda: nn.ReLU(True)),
-    "as a step": {"loss": None, "step": lambda model, batch: smoothed(model(batch[0]), batch[1])},
+    "as a step": {"loss": None, "metrics": None, "step": lambda model, batch: smoothed(model(batch[0]), batch[1])},
     "rounded": {"data": (X * (1 + 2e-7), Y)},
     "a dataset": {"data": Rows()},
     "idle transform": {"transform": lambda sample: sample},
@@ -154,6 +157,25 @@ def test_a_custom_backward_pass_is_compared(tmp_path):
     fit(reversing(1.0), steps=1, run_dir=tmp_path)
     with pytest.raises(OSError, match="its gradients"):
         fit(reversing(0.5), steps=1, run_dir=tmp_path)
+
+
+def test_a_warm_up_that_starts_at_zero_hides_no_change(tmp_path):
+    def muted(function):
+        return make_job(**net(between=lambda x, hidden: function(hidden) * 0.0))
+
+    fit(muted(torch.sin), steps=1, run_dir=tmp_path)
+    with pytest.raises(OSError, match="it calls cos in place of sin"):
+        fit(muted(torch.cos), steps=1, run_dir=tmp_path)
+
+
+def test_a_large_array_is_not_written_to_by_the_probe(tmp_path):
+    def loss(output, target):
+        counts[0] += output.requires_grad
+        return smoothed(output, target)
+
+    counts = np.zeros(2**22)
+    fit(make_job(loss=loss), steps=2, run_dir=tmp_path)
+    assert counts[0] == 2
 
 
 def test_a_folder_of_images_may_move_but_not_change(tmp_path):
@@ -185,9 +207,9 @@ def test_a_stream_is_compared_and_loses_no_sample(tmp_path):
 
 def test_chance_that_no_seed_fixes_is_no_change(tmp_path):
     def noisy(sample):
-        return sample[0] + np.random.default_rng().normal(), sample[1]
+        return sample[0] + random.SystemRandom().random(), sample[1]
 
-    unseeded = {"transform": noisy, **net(between=lambda x, hidden: hidden + np.random.default_rng().normal())}
+    unseeded = {"transform": noisy, **net(between=lambda x, hidden: hidden + random.SystemRandom().random())}
     fit(make_job(**unseeded), steps=1, run_dir=tmp_path)
     assert fit(make_job(**unseeded), steps=2, run_dir=tmp_path).step == 2
     with pytest.raises(OSError, match="label_smoothing"):

@@ -41,6 +41,7 @@ def identity_of(learner: Learner, batches: Loader, watched: Watched) -> dict[str
         SCHEDULER: learner.scheduler and type(learner.scheduler).__name__,
         "the best validation": f"the {'highest' if watched.is_maximized else 'lowest'} {watched.name}",
         **{_LOADER_NAMES.get(key, key): value for key, value in order.items()},
+        "the parameters' type": " and ".join(sorted({str(each.dtype) for each in parameters.values()})),
         "drop_last": bool(loading.drop_last),
         "clip_norm": job.clip_norm and float(job.clip_norm),
         "precision": job.precision,

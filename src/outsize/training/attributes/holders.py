@@ -123,11 +123,10 @@ class OptimizerHolder(Holder):
 
 
 class OwnOptimizerHolder(Holder):
-    """The data that the job's own optimizer keeps outside its `state_dict`, such as a count of steps."""
+    """What the job's own optimizer keeps outside its `state_dict`, such as a count of steps."""
 
     def read(self) -> dict[Any, Any]:
-        own = {name: each for name, each in vars(self.thing).items() if not name.startswith(_OF_EVERY_OPTIMIZER)}
-        return {name: each for name, each in own.items() if is_data(each, ())}
+        return {name: each for name, each in vars(self.thing).items() if not name.startswith(_OF_EVERY_OPTIMIZER)}
 
 
 class GradientsHolder(Holder):
@@ -159,15 +158,18 @@ class ClassHolder(Holder):
 
 
 class FunctionHolder(Holder):
-    """A function's attributes, its closure, its defaults and the globals that it names."""
+    """A function's attributes, its closure, its defaults and the globals of the user's that it names."""
 
     def read(self) -> dict[Any, Any]:
         function, found = self.thing, dict[str, Any]()
         if is_users_code(function):
             names = sorted(_globals_in(function.__code__) & function.__globals__.keys())
             found |= {name: function.__globals__[name] for name in names if not name.startswith("__")}
+            for name, module in [item for item in found.items() if _is_users_module(item[1])]:
+                used = sorted(_names_in(function.__code__) & vars(module).keys())
+                found |= {f"{name}.{each}": vars(module)[each] for each in used if not each.startswith("__")}
             defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-            found |= {"__defaults__": tuple(defaults)} if defaults else {}
+            found |= {f"<default {at}>": each for at, each in enumerate(defaults)}
         for name, cell in self._cells().items():
             with suppress(ValueError):  # It is not assigned yet.
                 found[name] = cell.cell_contents
@@ -177,10 +179,12 @@ class FunctionHolder(Holder):
         if key in self._cells():
             cell = self._cells()[key]
             delattr(cell, "cell_contents") if is_absent(value) else setattr(cell, "cell_contents", value)
-        elif key != "__defaults__":  # Those change only in place.
-            names = vars(self.thing) if key.startswith("__dict__.") else self.thing.__globals__
-            if key.startswith("__dict__.") or key in _globals_in(self.thing.__code__):
-                ItemsHolder(names).put(key.removeprefix("__dict__."), value)
+        elif key in _globals_in(self.thing.__code__):
+            ItemsHolder(self.thing.__globals__).put(key, value)
+        elif "." in key:  # The rest are the defaults, which change only in place.
+            owner, _, name = key.partition(".")
+            if thing := self.thing if owner == "__dict__" else self.thing.__globals__.get(owner):
+                ItemsHolder(vars(thing)).put(name, value)
 
     def _cells(self) -> dict[str, Any]:
         return dict(zip(self.thing.__code__.co_freevars, self.thing.__closure__ or (), strict=True))
@@ -262,6 +266,10 @@ def unwrapped(thing: Any) -> Any:
 
 def _package_of(thing: Any) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def _is_users_module(thing: Any) -> bool:
+    return isinstance(thing, types.ModuleType) and is_users_file(vars(thing).get("__file__") or "<frozen")
 
 
 def _is_users_class(kind: type) -> bool:

@@ -1,6 +1,8 @@
 """Running a job's code, and then undoing all that it has changed in the job's objects."""
 
+import bisect
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -79,10 +81,8 @@ def undone(found: Walk) -> Iterator[Callable[[], None]]:
         if (containers := holder.containers()) is None:
             actions.append(functools.partial(_put_back, holder, holder.read()))
         parts += containers or []
-    distinct, room = {id(each): each for each in parts if id(each) not in found.unseen}.values(), _BYTES_OF_ARRAYS
-    for array in sorted((each for each in distinct if isinstance(each, np.ndarray)), key=lambda each: each.nbytes):
-        if array.flags.writeable and (room := room - array.nbytes) >= 0:
-            actions.append(functools.partial(_copy_back, array, array.copy()))
+    distinct = {id(each): each for each in parts if id(each) not in found.unseen}.values()
+    actions += [functools.partial(_copy_back, each, each.copy()) for each in _arrays_of(found)[0]]
     for each in (each for each in distinct if not isinstance(each, Tensor | np.ndarray | tuple)):
         actions.append(functools.partial(_fill_back, each, dict(each) if isinstance(each, dict) else list(each)))
     for tensor in (each for each in tensors_of(found) if each.is_leaf):
@@ -100,6 +100,19 @@ def undone(found: Walk) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
+def large_arrays_locked(found: Walk) -> Iterator[None]:
+    """A write to one that `undone` has no copy of raises."""
+    locked = _arrays_of(found)[1]
+    try:
+        for array in locked:
+            array.flags.writeable = False
+        yield
+    finally:
+        for array in sorted(locked, key=lambda each: isinstance(each.base, np.ndarray)):  # A view's base comes first.
+            array.flags.writeable = True
+
+
+@contextmanager
 def writes_undone() -> Iterator[Operations]:
     """The values of every tensor from outside the block."""
     operations = Operations()
@@ -110,6 +123,14 @@ def writes_undone() -> Iterator[Operations]:
         with torch.no_grad():
             for tensor, values in reversed(operations.before):
                 tensor.copy_(values)
+
+
+def _arrays_of(found: Walk) -> tuple[list[Any], list[Any]]:
+    """NumPy's that can be written to: those that there is room to copy, and the rest."""
+    parts = {id(each): each for value in found.data.values() for each in parts_in(value)}.values()
+    arrays = sorted((a for a in parts if isinstance(a, np.ndarray) and a.flags.writeable), key=lambda a: a.nbytes)
+    count = bisect.bisect(list(itertools.accumulate(each.nbytes for each in arrays)), _BYTES_OF_ARRAYS)
+    return arrays[:count], arrays[count:]
 
 
 def _put_back(holder: Holder, before: dict[Any, Any]) -> None:

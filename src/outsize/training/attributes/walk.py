@@ -109,7 +109,12 @@ def walk(
     more: dict[str, Holder] = {} if is_keras(model) else {"model.parameters": GradientsHolder(model)}
     more |= {"optimizer": OwnOptimizerHolder(optimizer)} if isinstance(optimizer, Optimizer) else {}
     found.holders |= more
-    found.data |= {Address(way, key): each for way, holder in more.items() for key, each in holder.read().items()}
+    found.data |= {
+        Address(way, key): each
+        for way, holder in more.items()
+        for key, each in holder.read().items()
+        if is_data(each, found.unseen)
+    }
     return found
 
 

@@ -34,6 +34,7 @@ class Calls:
         constants: Numbers, and sketches of tensors from outside, each with the argument that it was.
         certain: How many of those came before the job's Python read a value that rounding may move.
         is_complete: Nothing was computed out of sight, as by TorchScript.
+        is_muted: Something was multiplied by 0, as at the start of a warm-up, so the result does not tell all.
     """
 
     order: int = 0
@@ -42,6 +43,7 @@ class Calls:
     constants: list[list[Any]] = field(default_factory=list)
     certain: int = 0
     is_complete: bool = True
+    is_muted: bool = False
 
     def is_same_as(self, other: "Calls") -> bool:
         if (self.order, self.wiring, len(self.constants)) != (other.order, other.wiring, len(other.constants)):
@@ -105,6 +107,7 @@ class Recording(TorchFunctionMode):
             calls.order = zlib.crc32(name.encode(), calls.order)
             calls.wiring = zlib.crc32(repr(wiring).encode(), calls.wiring)
             calls.counts[name] += 1
+            calls.is_muted |= name in ("mul", "rmul") and any(type(each) in (int, float) and not each for each in args)
             for at, tensor in enumerate(tensors):
                 self._origins[tensor] = self._part(), calls.order, at
         return result

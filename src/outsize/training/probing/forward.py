@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ from torch.autograd.function import BackwardCFunction
 
 from outsize.data.loading.generators import Generators
 from outsize.data.moving import moved
-from outsize.data.trees import leaves, map_leaves
+from outsize.data.trees import leaves, map_leaves, rows_of
 from outsize.memory import private
 from outsize.nn.keras_models import is_keras
-from outsize.training.attributes.undoing import tensors_of, undone, writes_undone
+from outsize.training.attributes.undoing import large_arrays_locked, tensors_of, undone, writes_undone
 from outsize.training.attributes.values import is_small
 from outsize.training.attributes.walk import Walk, walk, weights_in
 from outsize.training.layers import Layers
 from outsize.training.learner import Learner
-from outsize.training.losses import outcome_of
+from outsize.training.losses import Outcome, outcome_of
+from outsize.training.metrics import Tally, named_metrics
 from outsize.training.probing.calls import Calls, Recording
 from outsize.training.probing.sketches import noise, sketch
 
@@ -75,10 +76,10 @@ def forward_pass(learner: Learner, batch: Any, *, in_own_precision: bool) -> dic
             layers.watched(note),
             recording,
         ):
-            loss = outcome_of(job, model, batch).required_loss()
+            loss = (outcome := outcome_of(job, model, batch)).required_loss()
         results |= {MODEL: sketch(outputs, most=_MOST_SKETCHED), LOSS: sketch(loss.reshape(()))}
         outputs.clear()
-        found = {
+        found: dict[str, Any] = {
             name: {
                 "calls": vars(recording.parts.get(name, Calls())),
                 "result": results[name],
@@ -86,6 +87,8 @@ def forward_pass(learner: Learner, batch: Any, *, in_own_precision: bool) -> dic
             }
             for name in PARTS
         }
+        found["metrics"] = _metrics(learner, outcome, rows_of(batch))
+        del outcome
         if has_gradients and operations.elements <= _MOST_RESULTS and loss.requires_grad:
             found["gradients"] = {"has_own_backward": _has_own_backward(loss)}
             loss.backward()
@@ -131,11 +134,11 @@ def _trial(learner: Learner, batch: Any) -> Iterator[tuple[nn.Module, list[Tenso
     """Gives the model and the tensors that have made-up values, so that it does not matter how it was initialised."""
     job, model = learner.job, learner.model
     transform = job.loading[0].batch_transform
-    with learner.random_numbers_apart("probe"), Generators(transform).seeded("probe"):
+    with learner.random_numbers_apart("probe"), Generators.of_data(transform).seeded("probe"):
         if any(map(nn.parameter.is_lazy, weights_in(model))):
             model = _materialized(learner, batch)
         found = walk(job, model)
-        with undone(found):
+        with undone(found), large_arrays_locked(found):
             own, usable = weights_in(model), set(map(id, tensors_of(found)))
             others = made_up_attributes(found, learner).values()
             weights = [each for each in {id(each): each for each in (*own, *others)}.values() if id(each) in usable]
@@ -170,13 +173,25 @@ def _made_up_weight(weight: Tensor, number: int, has_outputs_last: bool) -> Tens
 
 def _filled(like: Tensor, scaled: Callable[[Any], Any], key: object) -> Tensor:
     if not like.is_floating_point() or not private.is_ordinary(like):
-        return torch.full_like(like, like.dtype == torch.bool, requires_grad=False)
+        # Indices are 0, masks are open, and a count of steps is not at 0, where a warm-up would hide all else.
+        return torch.full_like(like, like.dtype == torch.bool or like.numel() == 1, requires_grad=False)
     row = torch.tensor(scaled(noise(min(like.numel(), _PERIOD), key)), device="cpu").to(like.dtype).to(like.device)
     flat, whole = torch.empty(like.numel(), dtype=like.dtype, device=like.device), like.numel() // _PERIOD * _PERIOD
     if whole:
         flat[:whole].view(-1, _PERIOD).copy_(row)
     flat[whole:].copy_(row[: like.numel() - whole])
     return flat.view(like.shape) if like.is_contiguous() else torch.empty_like(like).copy_(flat.view(like.shape))
+
+
+def _metrics(learner: Learner, outcome: Outcome, samples: int) -> dict[str, float]:
+    """Those of the job's that can be taken of this outcome."""
+    job, found = learner.job, dict[str, float]()
+    for name, metric in named_metrics(job.metrics).items():
+        with suppress(Exception), torch.no_grad():
+            tally = Tally({name: metric}, learner.model, learner.gpu, job.loss, job.loading[0].samples.padding)
+            tally.add(outcome, samples)
+            found |= {key: each for key, each in tally.result().items() if key.partition(".")[0] == name}
+    return {name: each for name, each in found.items() if math.isfinite(each)}
 
 
 def _has_own_backward(loss: Tensor) -> bool:

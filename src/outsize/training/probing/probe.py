@@ -1,6 +1,7 @@
 """Taking a job's probe, and telling in words how two probes differ."""
 
 import importlib.metadata
+import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -33,7 +34,8 @@ VERSION = 1
 Probe = dict[str, Any]
 _SOURCES = ("data", "validation data")
 # As shares of the norm. Convolutions on a GPU round to ten bits by default.
-_ON_ANOTHER_DEVICE, _OF_GRADIENTS, _OF_INITIAL_WEIGHTS, _FIRST_ELEMENTS = 2e-2, 1e-3, 1e-3, 2**12
+_ON_ANOTHER_DEVICE, _OF_GRADIENTS, _OF_INITIAL_WEIGHTS, _OF_METRICS = 2e-2, 1e-3, 1e-3, 2e-2
+_FIRST_ELEMENTS = 2**12
 
 
 def take_probe(learner: Learner, changes: list[Change]) -> Probe:
@@ -172,18 +174,24 @@ def _of_the_passes(was: Probe, now: Probe, *, is_same_machine: bool) -> Iterator
         has_drawn = was[name]["has_drawn"] or now[name]["has_drawn"]
         can_compare &= (is_same_machine or not has_drawn) and any(each.is_finite for each in results)
         are_all_same &= (is_same := after.is_same_as(before))
+        is_muted = before.is_muted and after.is_muted
         if is_same:
             continue
+        # A model may choose its kernels by the device, and other calls then mean nothing.
+        goes_by_calls = (not can_compare and name != forward.MODEL) or (is_same_machine and is_muted)
         if constant := after.other_constant(before):
             text = f"differs: {constant}"
         elif can_compare and not are_close(results[0], results[1], tolerance):
             text = "differs in what it gives" + f": {words}" * bool(words)
-        elif not can_compare and words and name != forward.MODEL:  # A model may choose its kernels by the device.
+        elif goes_by_calls and words:
             text = f"differs: {words}"
         else:
             continue
         can_compare = False
         yield name, f"the {name} {text}"
+    for name, value in now["metrics"].items() if can_compare and is_same_machine else ():
+        if not math.isclose(was["metrics"].get(name, value), value, rel_tol=_OF_METRICS, abs_tol=_OF_METRICS**2):
+            yield f"metric {name}", f"the metric {name!r:.60} differs"
     if can_compare and "gradients" in was and "gradients" in now:
         is_in_doubt = not are_all_same or (is_same_machine and now["gradients"]["has_own_backward"])
         old, new = was["gradients"]["result"], now["gradients"]["result"]

@@ -81,6 +81,7 @@ class DataProbe:
         if samples.stream or samples.are_batches or self._hand:
             few = self._few(size)
             samples = Samples(few, few.__getitem__, is_in_memory=True, are_batches=samples.are_batches)
+            vars(samples)["padding"] = self._samples.padding
         plain: dict[str, Any] = {"lengths": None, "echo": 1, "keep": False, "share": None, "hand": None, "feeders": ()}
         plain |= {"batch_transform": None, "device": None, "num_workers": 0, "drop_last": False, "seed": 0}
         batch_size = self._settings.batch_size and size
@@ -103,7 +104,7 @@ class DataProbe:
         if not self._can_be_read:
             return
         code = samples.stream or (samples.read if samples.is_foreign else None)
-        generators = Generators(code)
+        generators = Generators.of_data(code)
         before = generators.states()
         try:
             generators.seed("probe")
