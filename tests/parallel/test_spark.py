@@ -135,6 +135,15 @@ def test_each_row_is_seen_once_an_epoch_and_predicted(spark, tmp_path):
     np.testing.assert_allclose([row.prediction for row in sorted(scored.collect())], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_class_that_only_the_validation_has_is_named(spark):
+    frame = lopsided(spark, {"x": [1.0, 2.0, 3.0, 4.0], "kind": ["a", "b", "a", "odd"]})
+    options = {"loss": F.cross_entropy, "optimizer": models.sgd, "batch_size": 2}
+    job = outsize.Job(nn.Linear(1, 2), None, validation=frame, **options)
+    with pytest.raises(outsize.RankError, match="lacks: 'odd'"):
+        outsize.spark.fit(job, frame.where("id < 3"), input="x", target="kind", steps=1)
+
+
 def test_a_job_with_its_own_data_and_a_keras_model_of_its_own_layers(spark):
     import keras
 

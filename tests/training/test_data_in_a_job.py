@@ -69,6 +69,8 @@ def test_padding_is_left_out_of_any_loss(tmp_path):
     outputs = torch.cat([model(scan["input"]).flatten() for scan in data.open(tmp_path)])
     assert fit(job, steps=1).losses[0] == pytest.approx((outputs - 1).square().mean().item())
     assert outsize.plan(job).fits
+    wrapped = dataclasses.replace(job, data=torch.utils.data.Subset(job.data, [1, 0]))
+    assert fit(wrapped, steps=1).losses[0] == pytest.approx((outputs - 1).square().mean().item())
 
 
 def test_held_out_samples_are_never_trained_on_and_their_loss_is_a_mean_over_samples():

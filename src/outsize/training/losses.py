@@ -116,7 +116,7 @@ def _loss_function(job: "Job", model: Any, input: Any) -> Callable[..., Any]:
 
 
 def _padding(job: "Job", output: Any, target: Any) -> Padding | None:
-    paddings = [each.samples.records.padding for each in job.loading if each and each.samples.records]
+    paddings = [each.samples.padding for each in job.loading if each]
     are_grids = any(paddings) and all(isinstance(each, Tensor) and each.dim() > 2 for each in (output, target))
     return next(filter(None, paddings)) if are_grids and not private.is_fake(output) else None
 

@@ -40,7 +40,7 @@ def spoiled_gradient(model: nn.Module) -> str | None:
 
 
 def is_in_batch(job: Job, batch: Any) -> bool:
-    is_padded = any(each.samples.records and each.samples.records.padding for each in job.loading if each)
+    is_padded = any(each.samples.padding for each in job.loading if each)
     return not all(map(is_finite, floats_in(batch)[: 1 if is_padded else None]))  # Targets are padded with NaN.
 
 

@@ -55,7 +55,7 @@ def batch_size_of(settings: Settings) -> int:
 
 def _batch_maker(settings: Settings, sample: Any) -> Callable[[], Any]:
     """What it gives can be called on fake tensors, where a batch takes no memory."""
-    padding, count = settings.samples.records and settings.samples.records.padding, batch_size_of(settings)
+    padding, count = settings.samples.padding, batch_size_of(settings)
     if settings.collate_fn:
         return functools.partial(settings.collate_fn, [sample] * count)
     if not padding and not settings.are_batches:

@@ -77,7 +77,7 @@ def _packed_pace(settings: Settings) -> tuple[Pace, int] | None:
             packed = pack(few, folder, num_workers=0)
         except (TypeError, ValueError):
             return None
-        packed.padding = samples.records.padding if samples.records else None
+        packed.padding = samples.padding
         pack_bytes = sum(file.stat().st_size for file in Path(folder).glob("shard-*")) * len(samples) // len(few)
         size = min(settings.samples_per_batch, len(few))
         found = _loading_pace(dataclasses.replace(settings, samples=samples_of(packed), share=None, lengths=None))
