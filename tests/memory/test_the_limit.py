@@ -75,6 +75,19 @@ def test_what_cannot_fit_is_refused_beforehand_and_fits_at_the_limit_named(opera
     assert fresh_process.run(code.replace("LIMIT", str(refused["needed"])), tmp_path)["ran"]
 
 
+def test_the_limit_named_has_room_for_the_backward_pass(tmp_path):
+    code = """
+        try:
+            with outsize.budget(LIMIT):
+                F.logsigmoid(torch.zeros(12 * MIB, requires_grad=True)).square().sum().backward()
+            answer(needed=None)
+        except outsize.BudgetError as error:
+            answer(needed=error.needed_bytes)
+        """
+    needed = fresh_process.run(code.replace("LIMIT", '"+100MiB"'), tmp_path)["needed"]
+    assert fresh_process.run(code.replace("LIMIT", str(int(needed))), tmp_path)["needed"] is None
+
+
 def test_numpys_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
     found = fresh_process.run(
         """

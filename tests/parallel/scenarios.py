@@ -5,7 +5,6 @@ import functools
 import os
 import pickle
 import sys
-import time
 import traceback
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -421,15 +420,11 @@ SCENARIOS = {
     "other models": lambda: refusal(models.unet(model=lambda: models.UNet(2 + int(os.environ["RANK"])).double())),
 }
 
-if os.environ.get("ONLY"): SCENARIOS={k:v for k,v in SCENARIOS.items() if any(w in str(k) for w in os.environ["ONLY"].split(","))}
 if __name__ == "__main__":
     FOLDER, results = Path(sys.argv[1]), {}
     for name, scenario in SCENARIOS.items():
         try:
-            started = time.time()
             results[name] = scenario()
-            if os.environ["RANK"] == "0":
-                print(name, round(time.time() - started, 1), file=open("/tmp/scen.log", "a"))
         except Exception:
             results[name] = RuntimeError(traceback.format_exc())
     (FOLDER / f"rank-{os.environ['RANK']}").write_bytes(pickle.dumps(results))

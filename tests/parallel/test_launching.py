@@ -84,10 +84,12 @@ def test_the_processes_share_the_limit_listen_on_loopback_and_stop_for_ctrl_c(tm
         if not signalled and (log := tmp_path / "runs/job/log.jsonl").exists() and '"steps"' in log.read_text():
             signalled.append(processes[0].send_signal(signal.SIGINT))
 
-    limit = (1600 + 3 * 400 * bool(torch.version.cuda)) * MIB  # A build for CUDA is that much larger in each process.
+    # Python and torch take twice as much with a build for CUDA. The room above that is the same for any build.
+    imports = fresh_process.run("answer(base=start_measuring())", tmp_path)["base"]
+    limit = 3 * imports + 700 * MIB
     train = [sys.executable, "-m", "outsize", "train", "job.py", "--processes=2", f"--memory={limit}", "--steps=999"]
     result = json.loads(watched([*train, "--json"], tmp_path, look).splitlines()[-1])
-    assert 900 * MIB < max(peaks) <= limit
+    assert imports + 600 * MIB < max(peaks) <= limit
     assert addresses == {"127.0.0.1"}
     assert (result["stop_reason"], [each["samples"] for each in result["ranks"]]) == (
         "interrupted",

@@ -32,7 +32,9 @@ def noting_the_process(sample):
     return {"input": torch.as_tensor(sample["input"]).double(), "target": sample["target"]}
 
 FOLDER, (inputs, targets) = os.getcwd(), models.cnn().data
-make = lambda data: models.cnn(data=data, loss=slowly, transform=noting_the_process)
+# No batch of two and a low rate, so that the training does not amplify rounding.
+gently = lambda parameters: torch.optim.SGD(parameters, 0.005, momentum=0.9)
+make = lambda data: models.cnn(data=data, loss=slowly, transform=noting_the_process, optimizer=gently, batch_size=8)
 own = {"input": inputs.float(), "target": targets}
 options = {"steps": 30, "save_every": 2, "run_dir": "run"}
 """
@@ -99,9 +101,7 @@ def assert_it_went_on_as_if_nothing_had_happened(folder, monkeypatch):
     monkeypatch.chdir(folder)
     exec(JOB, names := {})
     alone = outsize.fit(names["make"](names["own"]), steps=30).losses
-    np.testing.assert_allclose(result["losses"][:15], alone[:15], atol=1e-9)
-    # This job is chaotic: in one process too, the inputs' last bit moves the 30th loss by 1e-8.
-    np.testing.assert_allclose(result["losses"], alone, atol=1e-4)
+    np.testing.assert_allclose(result["losses"], alone, rtol=0, atol=1e-9)
 
 
 def test_torchrun_goes_on_after_a_worker_is_killed(machines, tmp_path, monkeypatch):

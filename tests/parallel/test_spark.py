@@ -80,7 +80,10 @@ def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch):
 @pytest.mark.parametrize("form", ["loss", "step"])
 def test_a_loss_that_compares_samples_gives_one_processs_answer(spark, form):
     def loss(output, target):
-        return sum(composed.TERMS[name](output, target, F.one_hot(target, 3).double()) for name in ("contrastive", "neighbours"))
+        return sum(
+            composed.TERMS[name](output, target, F.one_hot(target, 3).double())
+            for name in ("contrastive", "neighbours")
+        )
 
     inputs, labels, _ = composed.data()
     code = {"loss": loss} if form == "loss" else {"step": lambda model, b: loss(model(b["input"]), b["target"])}

@@ -35,6 +35,8 @@ def run_job(code, folder, loss="F.mse_loss"):
 def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     found = run_job(
         """
+        outsize.plan(outsize.Job(nn.Linear(1, 1), [(torch.ones(1),) * 2], loss=F.mse_loss, optimizer=torch.optim.Adam))
+        base = start_measuring()  # Planning has imported its code, of which a build for CUDA has more.
         plan = outsize.plan(job, memory=base + 150 * MIB)
         answer(predicted=plan.plain_bytes, peak=status("VmHWM") - base, disk=plan.disk_bytes, fits=plan.fits)
         """,
@@ -46,7 +48,7 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
         answer(peak=status("VmHWM"))
         """
     assert found["predicted"] == pytest.approx(run_job(plain, tmp_path)["peak"], rel=0.1)
-    assert found["peak"] <= (200 if torch.version.cuda else 150) * MIB
+    assert found["peak"] <= 150 * MIB
     assert found["fits"]
     assert 200 * MIB < found["disk"] < 600 * MIB
 
@@ -69,6 +71,38 @@ def test_the_least_limit_runs_and_much_less_does_not(loss, tmp_path):
         """
     assert "over by" not in run_job(attempt.format(found["room"]), tmp_path, loss)["report"]
     assert run_job(attempt.format(0.7 * found["room"]), tmp_path, loss)["report"] is None
+
+
+U_NET = """
+        from monai.networks.nets import UNet
+        data = [(torch.randn(1, 48, 48, 48), torch.randint(2, (48, 48, 48)))]
+        model = lambda: UNet(3, 1, 2, (8, 16, 32), (2, 2), num_res_units=1)
+        job = outsize.Job(model, data, loss=F.cross_entropy, optimizer=torch.optim.AdamW)
+"""
+
+
+def test_a_u_net_runs_in_the_least_limit_there_and_then(tmp_path):
+    code = """
+        report = outsize.fit(job, memory=outsize.plan(job).least_bytes, steps=2).report
+        answer(peak=report.peak_bytes, limit=report.limit_bytes, tiled=report.tiled_ops)
+        """
+    found = fresh_process.run(U_NET + code, tmp_path)
+    assert found["tiled"]
+    assert found["peak"] <= found["limit"]
+
+
+def test_the_limit_that_fit_advises_is_for_the_whole_step():
+    """The last layer needs eight times what the first one to fail does."""
+    job = job_of(
+        lambda: nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 1), nn.Linear(1, 16384)),
+        [torch.ones(4096, 8)],
+        step=lambda model, x: model(x).exp().mean(),
+        loss=None,
+    )
+    with pytest.raises(outsize.BudgetError, match="2048") as refused:
+        outsize.fit(job, memory=outsize.budget("+40MiB", exact=True), steps=1)
+    assert f'"{refused.value.needed_bytes // MIB}MiB"' in str(refused.value)
+    assert outsize.fit(job, memory=outsize.budget(refused.value.needed_bytes, exact=True), steps=1).step == 1
 
 
 def test_what_the_memory_is_for():

@@ -198,8 +198,9 @@ class Budget:
         with engine().exclusively():
             if pager.can_fit(LEAST_ROOM):
                 return pager.make_room(LEAST_ROOM)
-        needed, held = pager.no_room(LEAST_ROOM).needed_bytes, format_size(pager.used_bytes())
-        limit = f"The {'limit' if device == self.device else 'host_limit'} of {format_size(pager.tier.limit_bytes)}"
+        needed, held = pager.no_room(LEAST_ROOM).advised_bytes(), format_size(pager.used_bytes())
+        option = "limit" if device == self.device else "host_limit"
+        limit = f"The {option} of {format_size(pager.tier.limit_bytes)}"
         cause = f"{device} already holds {held}, and {format_size(pager.tier.margin)} have to stay free"
         if device == CPU:
             cause = f"this process already holds {held}, and the limit counts all of it, Python and torch too"
@@ -210,4 +211,5 @@ class Budget:
             + ' If it is meant for the GPU, say device="cuda".'
             * bool(may_mean_gpu),
             needed,
+            option,
         )

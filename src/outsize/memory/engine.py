@@ -282,10 +282,17 @@ class Engine:
             except NoRoom as no_room:
                 if call is None:
                     raise no_room.explain("Bringing a storage back", "") from None
-                raise no_room.explain(_name(call), self._advice(call)) from None
+                raise no_room.explain(_name(call), self._advice(call), self._whole_bytes(call)) from None
             finally:
                 self.recomputer.roots, self._is_busy = outer
                 self.shortcut.distrust_reading()
+
+    def _whole_bytes(self, call: Call) -> int:
+        """Of an operation that has to run in one piece."""
+        expected = _forecast(call)
+        if self._tiling_for(call, expected) and table.rule_for(call, expected):
+            return 0
+        return sum(tensor.nbytes for tensor in table.tensors_read(call)) + expected.new_bytes + expected.workspace_bytes
 
     def _advice(self, call: Call) -> str:
         expected = _forecast(call)

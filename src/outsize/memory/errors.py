@@ -8,21 +8,30 @@ from outsize.memory.sizes import MIB, format_size
 
 _OUTSIZE, _STANDARD_LIBRARY = Path(__file__).parents[1], Path(os.__file__).parent
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "<frozen ", f"{_OUTSIZE}{os.sep}", f"{_STANDARD_LIBRARY}{os.sep}")
+# As multiples of the operation that failed, and at the least.
+_LATER_OPERATIONS, _ROOM_TO_WORK = 4, 128 * MIB
 
 
 class BudgetError(MemoryError):
     """The limit is too low. Raised before the memory is taken, with every tensor whole.
 
     Attributes:
-        needed_bytes: A limit at which the operation that failed runs.
+        needed_bytes: The limit that it advises. The operation that failed runs there, with room for its backward pass.
+        option: Which limit that is: `"limit"` or `"host_limit"`.
     """
 
-    def __init__(self, message: str, needed_bytes: int) -> None:
-        super().__init__(message, needed_bytes)
-        self.needed_bytes = needed_bytes
+    def __init__(self, message: str, needed_bytes: int, option: str = "limit") -> None:
+        super().__init__(message, needed_bytes, option)
+        self.needed_bytes, self.option = needed_bytes, option
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+    def advising(self, needed_bytes: int) -> "BudgetError":
+        """The same error, with another limit as its advice."""
+        needed_bytes = _whole_mib(needed_bytes)
+        message = str(self).replace(f'"{self.needed_bytes // MIB}MiB"', f'"{needed_bytes // MIB}MiB"')
+        return BudgetError(message, needed_bytes, self.option).with_traceback(self.__traceback__)
 
 
 class SpillError(OSError):
@@ -32,18 +41,31 @@ class SpillError(OSError):
 class NoRoom(Exception):
     """Internal: a tier cannot free enough. The engine adds which operation asked."""
 
-    def __init__(self, wanted_bytes: int, limit_bytes: int, needed_bytes: int, option: str) -> None:
+    def __init__(self, wanted_bytes: int, limit_bytes: int, least_bytes: int, option: str) -> None:
         self.wanted_bytes, self.limit_bytes, self.option = wanted_bytes, limit_bytes, option
-        self.needed_bytes = -(-needed_bytes // MIB) * MIB
+        self.least_bytes = _whole_mib(least_bytes)
 
-    def explain(self, operation: str, advice: str) -> BudgetError:
+    def advised_bytes(self, operation_bytes: int = 0) -> int:
+        """The least limit would fail again a few operations on, since backward holds the gradients as well."""
+        later = max(_LATER_OPERATIONS * max(operation_bytes, self.wanted_bytes), _ROOM_TO_WORK)
+        return _whole_mib(self.least_bytes - self.wanted_bytes + later)
+
+    def explain(self, operation: str, advice: str, operation_bytes: int = 0) -> BudgetError:
+        """`operation_bytes` are all that it would take in one piece."""
+        advised = self.advised_bytes(operation_bytes)
         return BudgetError(
             f"{operation} needs {format_size(self.wanted_bytes)} at once, and a {self.option} of "
-            f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out.\n"
+            f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out. "
+            f"It alone would run in {format_size(self.least_bytes)}, but what follows tends to need more.\n"
             f"{_user_line()}"
-            f'Raise the {self.option} to "{self.needed_bytes // MIB}MiB"{advice}.',
-            self.needed_bytes,
+            f'Raise the {self.option} to "{advised // MIB}MiB"{advice}.',
+            advised,
+            self.option,
         )
+
+
+def _whole_mib(nbytes: int) -> int:
+    return -(-nbytes // MIB) * MIB
 
 
 def _user_line() -> str:

@@ -1,12 +1,15 @@
 """The processes that train together, as the loop sees them. This one is alone, and `outsize.parallel` has others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor, nn
 
+from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
+from outsize.data.trees import rows_of
 from outsize.training.history import History
 from outsize.training.losses import Outcome
 from outsize.training.metrics import Tally
@@ -112,6 +115,15 @@ class Team:
 
     def settle(self, history: History) -> None:
         """The model is about to be validated or saved."""
+
+    def batches_to_validate(self, loader: Loader) -> Generator[tuple[Any, int], None, None]:
+        """This process's, each with its number of samples."""
+        seen, batches = loader.report().samples, cast(Generator[Any, None, None], iter(loader))
+        with closing(batches):
+            for batch in batches:
+                samples, seen = loader.report().samples - seen, loader.report().samples
+                yield batch, rows_of(batch) if settings_of(loader).are_batches else samples
+                del batch
 
     def result_of(self, tally: Tally) -> dict[str, float]:
         return tally.result()

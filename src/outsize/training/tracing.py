@@ -68,16 +68,29 @@ def _batch_maker(settings: Settings, sample: Any) -> Callable[[], Any]:
 
 def record_step(job: Job, sample: Any, scope: Budget, named: torch.device | None) -> tuple[Recording, str | None]:
     """A step on a batch that is made of that sample, and the reason if it had to be a real one."""
-    device, make_batch = named or scope.device, _batch_maker(job.loading[0], sample)
+    device = named or scope.device
     try:
-        with warnings.catch_warnings(action="ignore"), _without_keras(), private.fake_tensors() as copy_as_fake:
-            return _record(job, make_batch, device, copy_as_fake, None), None
-    except _UsesKeras:
-        reason = "Keras keeps state that fake tensors would spoil"
+        return record_on_fake_tensors(job, sample, device), None
+    except _NeedsRealValues as error:
+        reason = str(error)
     except Exception as error:  # If the mistake is the job's own, the real step raises it again.
         reason = f"{type(error).__name__} on fake tensors"
     with scope, engine().recomputer.paused(), ExitStack() as undo:
-        return _record(job, make_batch, device, copy.deepcopy, undo), reason
+        return _record(job, _batch_maker(job.loading[0], sample), device, copy.deepcopy, undo), reason
+
+
+def record_on_fake_tensors(job: Job, sample: Any, device: torch.device) -> Recording:
+    """It takes no memory, and raises where the model needs real values."""
+    make_batch = _batch_maker(job.loading[0], sample)
+    try:
+        with warnings.catch_warnings(action="ignore"), _without_keras(), private.fake_tensors() as copy_as_fake:
+            return _record(job, make_batch, device, copy_as_fake, None)
+    except _UsesKeras:
+        raise _NeedsRealValues("Keras keeps state that fake tensors would spoil") from None
+
+
+class _NeedsRealValues(Exception):
+    pass
 
 
 class _UsesKeras(BaseException):

@@ -2,34 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
 from outsize.data.loading.loader import Loader, settings_of
-from outsize.data.trees import rows_of
 from outsize.training.learner import Learner
 from outsize.training.metrics import Tally, named_metrics
 
 
 def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) -> dict[str, float] | None:
     """Each sample counts once, and nothing about the training changes. `None` if it was stopped."""
-    job, settings, seen = learner.job, settings_of(loader), loader.report().samples
+    job, settings = learner.job, settings_of(loader)
     tally = Tally(named_metrics(job.metrics), learner.model, learner.gpu, job.loss, settings.samples.padding)
     loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batch": 0})  # The same random numbers each time.
-    batches: Any = iter(loader)
+    batches = learner.team.batches_to_validate(loader)
     with (
         closing(batches),
         evaluating(learner.model, settings.batch_transform),
         learner.random_numbers_apart(f"{job.seed},validation"),
         torch.no_grad(),
     ):
-        for batch in batches:
+        for batch, samples in batches:
             if must_stop():
                 return None
-            samples, seen = loader.report().samples - seen, loader.report().samples
-            tally.add(learner.evaluate(batch), rows_of(batch) if settings.are_batches else samples)
+            tally.add(learner.evaluate(batch), samples)
             del batch
         return learner.team.result_of(tally)
 

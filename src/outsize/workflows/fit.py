@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from outsize.memory.budget import Budget, Terms, as_budget, checked_device
+from outsize.memory.errors import BudgetError
 from outsize.parallel.member import Means
 from outsize.parallel.replicas.diloco import DiLoCo
 from outsize.parallel.splitting.units import Branches
@@ -18,6 +19,7 @@ from outsize.training.team import Team
 from outsize.weights.exchange.exchange import Exchange, exchange_at
 from outsize.workflows import many
 from outsize.workflows.course import Course, train
+from outsize.workflows.plan import for_the_whole_step
 
 
 def fit(
@@ -117,4 +119,8 @@ def fit(
         with means.taking(seat) as member:
             return many.train_as_member(job, many.restartable(course), spread, member)
     named = None if device is None else checked_device(device)
-    return train(job, course, as_budget(memory, named), named, Team())
+    scope = as_budget(memory, named)
+    try:
+        return train(job, course, scope, named, Team())
+    except BudgetError as error:
+        raise for_the_whole_step(error, job, scope, named) from None

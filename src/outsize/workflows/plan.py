@@ -8,7 +8,8 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.memory.planning.projection import Holdings, Projection
+from outsize.memory.errors import BudgetError
+from outsize.memory.planning.projection import Holdings, Projection, least_limit
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
 from outsize.parallel.replicas.timing import timed_step
@@ -16,7 +17,7 @@ from outsize.parallel.scaling import Network, Scaling
 from outsize.training.job import Job
 from outsize.training.preparing import prepared_model
 from outsize.training.seeding import seeded
-from outsize.training.tracing import batch_size_of, largest_sample, record_step
+from outsize.training.tracing import batch_size_of, largest_sample, record_on_fake_tensors, record_step
 from outsize.workflows.epochs import epoch_figures
 from outsize.workflows.plan_result import Plan
 
@@ -102,6 +103,19 @@ def plan(
         real_step_reason=real_step_reason,
         **epoch_figures(loading, outcome.seconds, shares_cores=recording.device.type == "cpu"),
     )
+
+
+def for_the_whole_step(error: BudgetError, job: Job, scope: Budget, named: torch.device | None) -> BudgetError:
+    """The engine knows only the operations that it has seen. A job's step can be recorded to its end."""
+    if error.option != "limit":
+        return error
+    try:
+        with seeded(job.seed):
+            recording = record_on_fake_tensors(job, largest_sample(job.loading[0])[0], named or scope.device)
+            least = least_limit(recording, exact=scope.exact)
+    except Exception:  # The model needs real values.
+        return error
+    return error.advising(max(error.needed_bytes, least))
 
 
 def _limits(least_bytes: int, plain_bytes: int) -> list[int]:

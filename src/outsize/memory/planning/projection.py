@@ -22,6 +22,22 @@ from outsize.memory.sizes import MIB, parse_limit
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 
 _ROOM_TO_REHEARSE = 128 * MIB
+# oneDNN keeps one for each shape of slab, and small slabs have more shapes.
+_COMPILED_KERNELS_OF_A_CONVOLUTION = MIB // 2
+
+
+def slack_bytes(trace: Trace) -> int:
+    """What a run at the least limit takes besides its tensors, beyond what a rehearsal shows."""
+    convolutions = {id(each.kernel) for each in trace.operations if each.kernel.name.startswith("convolution")}
+    return SLACK_BETWEEN_RUNS + _COMPILED_KERNELS_OF_A_CONVOLUTION * len(convolutions)
+
+
+def least_limit(recording: Recording, *, exact: bool) -> int:
+    """For the recorded step, on top of all that is held now. It runs no kernel, and so takes no memory."""
+    for kernel, example in recording.examples.items():
+        rehearsal.weigh(kernel, example)
+    held, tier = Holdings.now().resident[recording.device], engine().tier(recording.device)
+    return held + least_room(recording.trace, exact=exact)[0] + tier.largest_margin + slack_bytes(recording.trace)
 
 
 class Holdings(NamedTuple):
@@ -86,7 +102,7 @@ class Projection:
     def least_bytes(self, batches: float = 1) -> int:
         room = least_room(self.trace.scaled(batches), exact=self.exact)[0]
         least = max(self.fixed_bytes + room, self.entry_bytes + LEAST_ROOM) + self.tier.usual_margin(room)
-        return math.ceil((least + SLACK_BETWEEN_RUNS // 4) / MIB) * MIB
+        return math.ceil((least + slack_bytes(self.trace)) / MIB) * MIB
 
     def under(self, bound: Bound | int) -> Outcome:
         if isinstance(bound, int):

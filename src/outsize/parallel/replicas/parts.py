@@ -1,26 +1,29 @@
 """A process's part of each batch, and the whole batch where that is needed."""
 
-import dataclasses
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.data.arrays import read_in
 from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.data.loading.settings import Settings
-from outsize.data.order import Indices
 from outsize.data.trees import rows_of
 from outsize.memory import private
 from outsize.nn.augment import Augment
 from outsize.parallel.portions import Rows, first_rows, portion_of
+from outsize.parallel.replicas.exchanging import (
+    Position,
+    has_only_its_own,
+    load_one,
+    own_offsets,
+    placed,
+    with_all_rows,
+)
 from outsize.parallel.talking.group import Group
-
-Position = tuple[int, int]
 
 
 class Parts:
@@ -42,7 +45,6 @@ class Parts:
         self._given: Any = None
         self._position, self._whole = (0, 0), list[Any]()
         self._following: tuple[Position, Loader, Iterator[Any]] | None = None
-        self._stack = ExitStack()
 
     def begin(self, given: Any, position: Position) -> None:
         """With what the loader has given for that epoch and batch."""
@@ -54,7 +56,12 @@ class Parts:
 
     def close(self) -> None:
         self.end()
-        self._stack.close()
+        self.stop_reading_ahead()
+
+    def stop_reading_ahead(self) -> None:
+        if self._following:
+            self._following[1].close()
+        self._following = None
 
     def own(self, *, checks: bool) -> Portion:
         """All processes call it together."""
@@ -67,7 +74,9 @@ class Parts:
 
     def places(self) -> list[int] | None:
         """Of this process's samples in the batch, unless the parts follow each other."""
-        return self._own_offsets()[1].tolist() if self._is_dealt and self._has_only_its_own else None
+        if not (self._settings and self._is_dealt and self._has_only_its_own):
+            return None
+        return own_offsets(self._settings, self._position)[1].tolist()
 
     def whole(self) -> Any:
         """All processes call it together."""
@@ -96,8 +105,7 @@ class Parts:
 
     @property
     def _has_only_its_own(self) -> bool:
-        """As under Spark, where the others' rows are on their disks."""
-        return self._settings is not None and type(self._settings.hand) is not Hand
+        return self._settings is not None and has_only_its_own(self._settings)
 
     def _have_one_shape(self) -> bool:
         own = sorted({tuple(each.shape[1:]) for each in _tensors(self._given.batch)})
@@ -117,47 +125,21 @@ class Parts:
         all_can_cut, all_equal = map(all, zip(*self._group.gather([can_cut, is_equal], "comparing parts"), strict=True))
         self.are_rows, self.cuts = all_can_cut, all_can_cut and not (all_equal and may_be_dealt)
 
-    def _own_offsets(self) -> tuple[Indices, Indices]:
-        assert self._settings
-        assert self._settings.hand
-        indices = next(self._settings.order().batches(*self._position))
-        return indices, self._settings.hand.offsets(self._position[1], indices)
-
     def _load_once(self, hand: Hand | None, **changes: Any) -> Any:
-        assert self._settings
-        if self._has_only_its_own:
-            changes["samples"] = dataclasses.replace(self._settings.samples, read=self._exchanged().get, take=None)
-        with self._loader(hand=hand, num_workers=0, keep=False, feeders=(), **changes) as loader:
-            return next(iter(loader))
+        settings = self._settings
+        assert settings
+        settings = with_all_rows(settings, self._position, self._group) if self._has_only_its_own else settings
+        return load_one(settings, self._position, hand=hand, **changes)
 
     def _load_in_turn(self) -> Any:
         """By a loader that stays, and reads ahead."""
+        assert self._settings
         if self._following is None or self._following[0] != self._position:
-            loader = self._following[1] if self._following else self._stack.enter_context(self._loader(hand=None))
-            self._following = self._position, self._placed(loader), iter(loader)
+            loader = self._following[1] if self._following else loader_with(self._settings, hand=None)
+            self._following = self._position, placed(loader, self._position), iter(loader)
         _, loader, batches = self._following
         self._following = (self._position[0], self._position[1] + 1), loader, batches
         return next(batches)
-
-    def stop_reading_ahead(self) -> None:
-        self._stack.close()
-        self._following = None
-
-    def _loader(self, **changes: Any) -> Loader:
-        assert self._settings
-        return self._placed(loader_with(self._settings, **changes))
-
-    def _placed(self, loader: Loader) -> Loader:
-        loader.load_state_dict(loader.state_dict() | dict(zip(("epoch", "batch"), self._position, strict=True)))
-        return loader
-
-    def _exchanged(self) -> dict[int, Any]:
-        """The batch's samples as they are read, by their indices."""
-        assert self._settings
-        assert self._settings.samples.read
-        indices, offsets = self._own_offsets()
-        own = {index: read_in(self._settings.samples.read(index)) for index in indices[offsets].tolist()}
-        return {key: each for rank in range(self._group.size) for key, each in self._group.share(own, rank).items()}
 
 
 def _tensors(batch: Any) -> list[Tensor]:

@@ -1,6 +1,8 @@
 """`fit` on copies of the model that stay equal."""
 
 import dataclasses
+import inspect
+from collections.abc import Generator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -8,13 +10,16 @@ import torch
 from torch import Tensor
 
 from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
 from outsize.data.order import seed_of
 from outsize.data.trees import rows_of
+from outsize.parallel.counting import SAMPLES
 from outsize.parallel.job_trials import leaving_no_trace, try_job
 from outsize.parallel.outputs import NotConcatenable, all_gather
 from outsize.parallel.portions import can_be_dealt
 from outsize.parallel.replicas.choosing import Way, WayChooser, has_per_sample_loss, is_per_sample
+from outsize.parallel.replicas.exchanging import has_only_its_own, whole_batches_in_turn
 from outsize.parallel.replicas.parts import Parts
 from outsize.parallel.replicas.replica import InDoubt, Replica
 from outsize.parallel.together import Together, copy_from_first
@@ -163,6 +168,15 @@ class Replicas(Together):
         """Buffers that are drawn at random, or that follow the data only now and then, may have drifted apart."""
         trained = set(map(id, self.learner.parameters))
         copy_from_first(self.group, [each for each in self.learner.model.buffers() if id(each) not in trained])
+
+    def batches_to_validate(self, loader: Loader) -> Generator[tuple[Any, int], None, None]:
+        """Where each process has its own rows, their means may not make up the batches'. Then the rows are exchanged."""
+        settings, found = settings_of(loader), self._chooser.found
+        is_plain_mean = self._chooser.way is Way.PARTS and found is not None and SAMPLES in (found.counts or ())
+        has_functions = any(map(inspect.isroutine, named_metrics(self.learner.job.metrics).values()))
+        if has_only_its_own(settings) and self.size > 1 and (has_functions or not is_plain_mean):
+            return whole_batches_in_turn(settings, self.group)
+        return super().batches_to_validate(loader)
 
     def result_of(self, tally: Tally) -> dict[str, float]:
         if self._validates_all:
