@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import outsize
+from outsize.memory.pager import SLACK_BETWEEN_RUNS
 
 MIB = 2**20
 
@@ -70,7 +71,7 @@ def test_the_least_limit_runs_and_much_less_does_not(loss, tmp_path):
             answer(report=None)
         """
     assert "over by" not in run_job(attempt.format(found["room"]), tmp_path, loss)["report"]
-    assert run_job(attempt.format(0.7 * found["room"]), tmp_path, loss)["report"] is None
+    assert run_job(attempt.format(0.7 * (found["room"] - SLACK_BETWEEN_RUNS)), tmp_path, loss)["report"] is None
 
 
 U_NET = """
@@ -152,6 +153,18 @@ def test_the_model_and_the_random_state_are_left_as_they_were(build, as_function
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not model.training
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("build", [Routed, lambda: nn.Linear(8, 8)])
+def test_a_loss_keeps_nothing_of_the_plans_step(build):
+    def loss(output, target):
+        queue.append(output.detach())
+        total.add_(1)
+        return F.mse_loss(output, target)
+
+    queue, total = [], torch.zeros(())
+    outsize.plan(job_of(build, [(torch.randn(8), torch.randn(8))] * 4, batch_size=4, loss=loss))
+    assert (queue, total) == ([], 0)
 
 
 def test_the_largest_batch_grows_with_the_limit():

@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -27,6 +27,8 @@ from outsize.memory.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
 from outsize.nn.keras_models import is_keras
+from outsize.training.attributes.undoing import undone, writes_undone
+from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
 from outsize.training.learner import Learner
 
@@ -75,16 +77,21 @@ def record_step(job: Job, sample: Any, scope: Budget, named: torch.device | None
         reason = str(error)
     except Exception as error:  # If the mistake is the job's own, the real step raises it again.
         reason = f"{type(error).__name__} on fake tensors"
-    with scope, engine().recomputer.paused(), ExitStack() as undo:
-        return _record(job, _batch_maker(job.loading[0], sample), device, copy.deepcopy, undo), reason
+    with scope, engine().recomputer.paused(), undone(walk(job, nn.Module())), writes_undone():
+        return _record(job, _batch_maker(job.loading[0], sample), device, copy.deepcopy, is_real=True), reason
 
 
 def record_on_fake_tensors(job: Job, sample: Any, device: torch.device) -> Recording:
     """It takes no memory, and raises where the model needs real values."""
     make_batch = _batch_maker(job.loading[0], sample)
     try:
-        with warnings.catch_warnings(action="ignore"), _without_keras(), private.fake_tensors() as copy_as_fake:
-            return _record(job, make_batch, device, copy_as_fake, None)
+        with (
+            undone(walk(job, nn.Module())),
+            warnings.catch_warnings(action="ignore"),
+            _without_keras(),
+            private.fake_tensors() as copy_as_fake,
+        ):
+            return _record(job, make_batch, device, copy_as_fake, is_real=False)
     except _UsesKeras:
         raise _NeedsRealValues("Keras keeps state that fake tensors would spoil") from None
 
@@ -112,23 +119,20 @@ def _record(
     make_batch: Callable[[], Any],
     device: torch.device,
     duplicate: Callable[[nn.Module], nn.Module],
-    undo: ExitStack | None,
+    *,
+    is_real: bool,
 ) -> Recording:
     recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
         model = job.build_model()
-    if undo is None and any(map(is_keras, model.modules())):
+    if not is_real and any(map(is_keras, model.modules())):
         raise _UsesKeras
     existing = [
         (private.weak_reference(tensor)[1], tensor.nbytes * (tensor.device.type == device.type))
         for tensor in _state(model)
         if not recorder.knows(tensor) and not private.is_fake(tensor)
     ]
-    if undo and is_keras(model):
-        # Keras copies a model by saving it, which fails for many. So this one is put back as it was.
-        variables = [variable.value for variable in model.variables]  # type: ignore[union-attr]
-        for variable in variables:
-            undo.callback(_put_back, variable, variable.detach().clone())
+    if is_keras(model):  # Keras copies a model by saving it, which fails for many. So its writes are undone.
         existing *= model is job.model
     elif existing:  # The user may hold these too.
         model = duplicate(model)
@@ -152,10 +156,6 @@ def _record(
         optimizer.zero_grad()
         del batch
     return Recording(recorder.finish(), recorder.examples, device, own_bytes, sum(recorder.inputs.values()))
-
-
-def _put_back(tensor: Tensor, before: Tensor) -> None:
-    tensor.detach().copy_(before)
 
 
 def _state(model: nn.Module) -> list[Tensor]:

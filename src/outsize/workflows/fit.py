@@ -82,7 +82,7 @@ def fit(
         parallel: Another way for the `processes` to work together: `branches(...)` or `diloco(...)`.
         shard: Let the `processes` share the `"optimizer"`'s state, or that and the `"weights"`.
         micro_batches: Cut each batch into this many, so that the `stages` work at the same time. It changes what batch
-            norms give, and any loss that compares samples.
+            norms give.
         timeout: A process that keeps the others waiting this long counts as hung.
 
     Returns:

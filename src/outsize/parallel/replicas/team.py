@@ -170,7 +170,7 @@ class Replicas(Together):
         copy_from_first(self.group, [each for each in self.learner.model.buffers() if id(each) not in trained])
 
     def batches_to_validate(self, loader: Loader) -> Generator[tuple[Any, int], None, None]:
-        """Where each process has its own rows, their means may not make up the batches'. Then the rows are exchanged."""
+        """Where each process has its own rows, they are exchanged, unless all that is measured is a plain mean."""
         settings, found = settings_of(loader), self._chooser.found
         is_plain_mean = self._chooser.way is Way.PARTS and found is not None and SAMPLES in (found.counts or ())
         has_functions = any(map(inspect.isroutine, named_metrics(self.learner.job.metrics).values()))
