@@ -27,7 +27,7 @@ from outsize.memory.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
 from outsize.nn.keras_models import is_keras
-from outsize.training.attributes.undoing import undone, writes_undone
+from outsize.training.attributes.undoing import tensors_of, undone, writes_undone
 from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
 from outsize.training.learner import Learner
@@ -86,7 +86,7 @@ def record_on_fake_tensors(job: Job, sample: Any, device: torch.device) -> Recor
     make_batch = _batch_maker(job.loading[0], sample)
     try:
         with (
-            undone(walk(job, nn.Module())),
+            _as_it_was(job),
             warnings.catch_warnings(action="ignore"),
             _without_keras(),
             private.fake_tensors() as copy_as_fake,
@@ -94,6 +94,19 @@ def record_on_fake_tensors(job: Job, sample: Any, device: torch.device) -> Recor
             return _record(job, make_batch, device, copy_as_fake, is_real=False)
     except _UsesKeras:
         raise _NeedsRealValues("Keras keeps state that fake tensors would spoil") from None
+
+
+@contextmanager
+def _as_it_was(job: Job) -> Iterator[None]:
+    """The job's code must not keep fake tensors. And a write to a tiny real one really takes place."""
+    found = walk(job, nn.Module())
+    before = [(each, each.detach().clone()) for each in tensors_of(found) if each.numel() == 1]
+    try:
+        with undone(found):
+            yield
+    finally:
+        for tensor, value in before:
+            tensor.data.copy_(value)
 
 
 class _NeedsRealValues(Exception):
