@@ -130,6 +130,18 @@ def test_a_run_in_parts_is_the_unbroken_run(tmp_path, name, is_made_anew):
     assert (run.losses.tolist(), len(run.notes)) == (fit(JOBS[name](), steps=8).losses.tolist(), 1)
 
 
+def test_a_validation_that_fails_half_way_leaves_no_count(tmp_path):
+    def stream():
+        yield from zip(X[:8], Y, strict=False)
+        if not (tmp_path / "mounted").exists():
+            raise OSError("the mount is gone")
+
+    with pytest.raises(OSError, match="mount"):
+        fit(job := make_job(validation=stream), steps=5, run_dir=tmp_path / "run")
+    (tmp_path / "mounted").touch()
+    assert fit(job, steps=5, run_dir=tmp_path / "run").losses.tolist() == fit(job, steps=5).losses.tolist()
+
+
 def test_variables_of_the_users_modules_and_classes_resume(tmp_path, monkeypatch):
     (tmp_path / "shared_state.py").write_text("turns = 0")
     monkeypatch.syspath_prepend(tmp_path)
@@ -228,9 +240,13 @@ def test_attributes_resume_in_other_processes_and_come_back(tmp_path, options):
     class Counter(nn.Sequential):
         calls, total = 0, torch.zeros(())
 
+        def __init__(self, *layers):
+            super().__init__(*layers)
+            self.register_buffer("shift", torch.zeros(4), persistent=False)
+
         def forward(self, x):
             self.calls, self.total = self.calls + 1, self.total + x.mean()
-            return super().forward(x) * self.calls / 9 + self.total
+            return super().forward(x + self.shift.add_(0.1)) * self.calls / 9 + self.total
 
     def job():
         return make_job(

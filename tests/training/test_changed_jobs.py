@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from typer.testing import CliRunner
 
 import outsize
 from outsize import Job, fit
+from outsize.cli.app import app
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 X = torch.linspace(-40, 40, 1200).view(200, 6).sin()
@@ -287,6 +289,17 @@ def test_with_allow_changes_the_new_job_holds_from_the_checkpoint_on(tmp_path):
     assert fit(changed, steps=5, run_dir=tmp_path).step == 5
     with pytest.raises(OSError, match="is gone"):
         fit(make_job(), steps=5, run_dir=tmp_path, allow_changes=True)
+
+
+def test_the_command_has_the_flag(tmp_path):
+    def train(loss, *flags):
+        job = f"outsize.Job(nn.Linear(1, 1), [(torch.ones(1),) * 2], loss=nn.{loss}(), optimizer=torch.optim.Adam)"
+        (file := tmp_path / f"{loss}.py").write_text(f"import outsize, torch\nfrom torch import nn\njob = {job}")
+        return CliRunner().invoke(app, ["train", str(file), "--steps=1", f"--run-dir={tmp_path / 'run'}", *flags])
+
+    assert train("MSELoss").exit_code == 0
+    assert "--allow-changes" in train("L1Loss").output
+    assert train("L1Loss", "--allow-changes").exit_code == 0
 
 
 def test_a_keras_job_is_compared(keras, tmp_path):

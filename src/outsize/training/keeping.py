@@ -75,8 +75,11 @@ class Keeper:
     def note_validation(self, history: History, *, is_best: bool) -> None:
         pass
 
-    def note_last_validation(self) -> None:
-        """It comes next, and an unbroken run would not have it."""
+    def before_validation(self) -> None:
+        """What it does to the job's attributes is not saved if it is cut short, or only made because the run ends."""
+
+    def after_regular_validation(self) -> None:
+        pass
 
     def is_due(self, history: History) -> bool:
         return False
@@ -115,8 +118,8 @@ class FolderKeeper(Keeper):
         self._unsaved_best: Weights | None = None
         self._newest: Path | None = None
         self._saved_at = _moment(History())
-        self._is_first_step = True
-        self._as_before_the_last_validation: Callable[[list[Change]], list[Change]] = list
+        self._is_first_step = self._may_validation_change_attributes = True
+        self._as_before_the_validation: Callable[[list[Change]], list[Change]] = list
 
     def admit(self, batches: Loader, watched: Watched, *, allow_changes: bool) -> None:
         """Refuse a job that is not the folder's. This comes before the team deals the model out."""
@@ -160,8 +163,16 @@ class FolderKeeper(Keeper):
             self._is_first_step = False
             self._name_what_is_unsaved()
 
-    def note_last_validation(self) -> None:
-        self._as_before_the_last_validation = self._attributes.as_they_are()
+    def before_validation(self) -> None:
+        if self._may_validation_change_attributes:
+            self._as_before_the_validation = self._attributes.as_they_are()
+
+    def after_regular_validation(self) -> None:
+        if self._may_validation_change_attributes:  # If not, the copies would be wasted from now on.
+            now = self._attributes.changes()
+            are_same = saving.digests_of(now) == saving.digests_of(self._as_before_the_validation(now))
+            self._may_validation_change_attributes = not all(self._team.gather(are_same))
+        self._as_before_the_validation = list
 
     def note_validation(self, history: History, *, is_best: bool) -> None:
         self._journal.note_validation(history)
@@ -225,7 +236,7 @@ class FolderKeeper(Keeper):
         self._write_best()
         with self._gatherer.tidily():
             weights = self._gatherer.weights(self._own_weights(history))
-            changes = self._as_before_the_last_validation(self._attributes.changes())
+            changes = self._as_before_the_validation(self._attributes.changes())
             parts = {
                 "job": self._resumption.identity,
                 saving.PART: self._gatherer.of_each(saving.PART, saving.as_state(changes, self._team)),

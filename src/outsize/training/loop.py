@@ -42,7 +42,6 @@ class Loop:
             self.learner.team.settle(self.history)
             self.learner.team.agree(self.history, Wishes(to_stop=True, to_save=True), self._data_seconds)
             if self.held_out and reason != "interrupted" and self.history.step not in self.history.validations:
-                self.keeper.note_last_validation()
                 self._validate()
             self._require_finite_weights()
         except _NotFinite as failure:
@@ -59,6 +58,7 @@ class Loop:
         while True:
             if history.is_validation_due and self._validate():
                 history.note_regular(self.watched)
+                self.keeper.after_regular_validation()
                 self.learner.after_validation(history.validations[history.step], self.watched)
             history.seconds = time.monotonic() - self._started
             wishes = Wishes(self.stopping.is_interrupted, self.keeper.is_due(history))
@@ -115,6 +115,7 @@ class Loop:
         assert self.held_out
         is_new = self.history.step not in self.history.validations
         self.learner.team.settle(self.history)
+        self.keeper.before_validation()
         try:
             with self.learner.averaged():
                 found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)

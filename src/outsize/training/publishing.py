@@ -48,8 +48,11 @@ class Publisher(Keeper):
         if not non_finite.spoiled_anywhere(self._learner):
             self._publish(history)
 
-    def note_last_validation(self) -> None:
-        self._inner.note_last_validation()
+    def before_validation(self) -> None:
+        self._inner.before_validation()
+
+    def after_regular_validation(self) -> None:
+        self._inner.after_regular_validation()
 
     def is_due(self, history: History) -> bool:
         return self._inner.is_due(history) or self._cadence.is_due(history.step)

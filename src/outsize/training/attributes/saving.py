@@ -18,10 +18,14 @@ from outsize.weights.model_state import Weights
 PART, _IN_A_FILE = "attributes", "outsize.attributes"
 
 
+def digests_of(changes: list[Change]) -> dict[str, str]:
+    return {str(each.address): digest(each.value) for each in changes}
+
+
 def as_state(changes: list[Change], team: Team) -> list[dict[str, Any]]:
     """This process's, less those that the first process has too. All call it together."""
     if team.size > 1:
-        digests = {str(each.address): digest(each.value) for each in changes}
+        digests = digests_of(changes)
         first = team.gather(None if team.rank else digests)[0] or {}
         changes = [c for c in changes if not team.rank or first.get(str(c.address)) != digests[str(c.address)]]
     return [each._asdict() for each in changes]

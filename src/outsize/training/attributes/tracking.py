@@ -195,11 +195,13 @@ class _Placing:
             np.copyto(current, new)
             return current
         in_place, was_on_gpu, requires_grad = self.flags.get(id(new), (False, False, False))
+        stays = is_like and (in_place or isinstance(current, nn.Parameter))
         if isinstance(current, nn.Parameter) and not is_like:
             current.data = new.to(current.device)
-        elif is_like and (in_place or isinstance(current, nn.Parameter)) and 0 not in current.stride():
-            if self.holds(current):
-                current.detach().copy_(new)
+        elif stays and not self.holds(current):
+            pass  # Another process has its values.
+        elif stays and 0 not in current.stride():
+            current.detach().copy_(new)
         else:
             # Of a run on the CPU, nothing tells whether a tensor that it has made belongs on a GPU. Most do.
             is_here = isinstance(current, Tensor) and not was_on_gpu
