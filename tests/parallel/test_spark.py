@@ -172,6 +172,20 @@ def test_the_docs_example(spark, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_run_goes_on_with_other_workers_and_not_with_other_rows(spark, tmp_path):
+    def fit(steps, workers, last=1.0, loss=F.mse_loss):
+        frame = lopsided(spark, {"x": [[n / 9] for n in range(9)], "y": [[0.0]] * 8 + [[last]]})
+        job = outsize.Job(lambda: nn.Linear(1, 1), None, loss=loss, optimizer=torch.optim.Adam, batch_size=4)
+        return outsize.spark.fit(job, frame, input="x", target="y", steps=steps, workers=workers, run_dir=tmp_path)
+
+    fit(1, 2)
+    assert fit(2, 1).step == 2
+    for change, message in [({"last": 2.0}, "the data differs"), ({"loss": F.l1_loss}, "the loss differs")]:
+        with pytest.raises(outsize.RankError, match=message):
+            fit(2, 2, **change)
+
+
+@pytest.mark.slow
 def test_mistakes(spark, tmp_path):
     frame, job = lopsided(spark, {"x": [1.0] * 8, "y": [0] * 8}), models.cnn(data=None)
     with pytest.raises(outsize.data.DataError, match=r"no column 'z'\. It has 'id', 'x', 'y'"):

@@ -246,7 +246,9 @@ def test_attributes_resume_in_other_processes_and_come_back(tmp_path, options):
 
         def forward(self, x):
             self.calls, self.total = self.calls + 1, self.total + x.mean()
-            return super().forward(x + self.shift.add_(0.1)) * self.calls / 9 + self.total
+            output = super().forward(x + self.shift.add_(0.1))
+            self.total = self.total + output.detach().mean()
+            return output * self.calls / 9 + self.total
 
     def job():
         return make_job(

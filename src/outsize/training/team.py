@@ -89,6 +89,10 @@ class Team:
     def holds(self, tensor: Any) -> bool:
         return self.holder_of(tensor) in (None, self.rank)
 
+    def with_values(self, tensor: Any) -> Any:
+        """A result that a forward pass has kept, wherever it was computed."""
+        return tensor
+
     def updates(self, parameter: Tensor) -> bool:
         return True
 

@@ -12,10 +12,9 @@ from outsize.data.trees import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel import counting
-from outsize.parallel.job_trials import try_job
+from outsize.parallel.job_trials import leaving_no_trace, try_job
 from outsize.parallel.portions import Rows, first_rows, portion_of
 from outsize.parallel.separability import Separability, agreed
-from outsize.parallel.splitting.rehearsal import leaving_no_trace
 from outsize.parallel.splitting.relay import whereabouts
 from outsize.parallel.splitting.split_model import SplitModel
 from outsize.parallel.splitting.units import BranchCalls, Branches, WeightUses
@@ -75,9 +74,12 @@ class Split(Together):
         self.notes.append(f"Batches are not cut into `micro_batches`, since {cause}.")
 
     def _rehearse(self) -> None:
-        batch, model = self.first_batch(), self.learner.model.train()
-        with self.learner.random_numbers_apart("rehearsal"), leaving_no_trace(model, self.state_tensors()):
-            self.learner.evaluate_alone(batch)
+        learner = self.learner
+        with learner.random_numbers_apart("rehearsal"), leaving_no_trace(learner.job, learner.model):
+            learner.evaluate_alone(self.first_batch())
+
+    def with_values(self, tensor: Any) -> Any:
+        return self._model.everywhere(tensor)
 
     def make_whole(self) -> None:
         self._model.lay_ghosts()

@@ -73,12 +73,15 @@ class Attributes:
             is_gone = address.way not in now.holders or (address in now.others and address not in data)
             if is_elsewhere or is_gone or not self._can_be_restored(address, value):
                 continue
-            if not all(map(self._has_values, tensors := values.tensors_in(value))):
+            tensors, in_place = values.tensors_in(value), id(value) in self._parts
+            if tensors and self._team.is_split:
+                value = mapped(self._team.with_values, value)
+            if not all(map(self._team.holds, tensors)):
                 continue
             first = self._first.get(address, values.placeholder("") if address in self._signs else ABSENT)
             if address in self._restored or digest(first) != digest(value):
                 flags = [[id(t) in self._parts, not t.is_cpu, t.is_leaf and t.requires_grad] for t in tensors]
-                found.append(Change(*address, first, value, id(value) in self._parts, flags))
+                found.append(Change(*address, first, value, in_place, flags))
         return found
 
     def as_they_are(self) -> Callable[[list[Change]], list[Change]]:
@@ -98,8 +101,7 @@ class Attributes:
             if is_used_up_by_reading(value) or _sign(value) != self._signs.get(address, _sign(None)):
                 found[address] = value
         for address, value in self._data_in(now).items():
-            is_lacking = not all(self._has_values(t) or not self._team.holds(t) for t in values.tensors_in(value))
-            if address.way in self._start.holders and (is_lacking or not self._can_be_restored(address, value)):
+            if address.way in self._start.holders and not self._can_be_restored(address, value):
                 found[address] = value
         (encoder := state_tree.Encoder()).encode(self._learner.optimizer.state_dict(), "/the optimizer's ")
         names = [f"{address} ({type(value).__name__})" for address, value in found.items()] + encoder.left_out
@@ -125,9 +127,6 @@ class Attributes:
         holders = self._start.holders
         changes = [each for each in self.changes() if not isinstance(holders[each.way], FunctionHolder)]
         apply(self._start, undoing(each for each in changes if not each.address.is_in_the_data), self._learner.gpu)
-
-    def _has_values(self, tensor: Tensor) -> bool:
-        return self._team.holds(tensor) and not hasattr(tensor.untyped_storage(), "whereabouts")
 
     def _can_be_restored(self, address: Address, value: Any) -> bool:
         if (holder := self._start.holders.get(address.way)) is None:
