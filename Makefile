@@ -41,7 +41,7 @@ benchmark-processes: .venv/has-benchmark
 	for name in processes splitting slow_network; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-workers: .venv/has-benchmark
-	for name in exchanging averaging feeding; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in exchanging averaging feeding mining; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-serving: .venv/has-benchmark
 	for name in predicting serving; do $(BIN)/python benchmarks/$$name.py || exit; done

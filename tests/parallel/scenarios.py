@@ -149,8 +149,12 @@ def ragged(collate, step):
     return Job(lambda: nn.Linear(5, 3).double(), samples, step=step, **options)
 
 
-def mixup(batch):
-    return (batch[0] + batch[0][torch.randperm(len(batch[0]))]) / 2, batch[1]
+class FadingMixup:
+    strength = 1.0
+
+    def __call__(self, batch):
+        self.strength /= 2
+        return batch[0].lerp(batch[0][torch.randperm(len(batch[0]))], self.strength), batch[1]
 
 
 def alike_at_first(*names):
@@ -195,7 +199,7 @@ JOBS = {
     "unstacked": lambda: ragged(
         outsize.data.unstacked, lambda model, b: F.cross_entropy(torch.stack([model(x).mean(0) for x in b[0]]), b[1])
     ),
-    "mixup": lambda: models.cnn(batch_transform=mixup),
+    "mixup": lambda: models.cnn(batch_transform=FadingMixup()),
     "ignored later": lambda: alike_at_first("ignored and smoothed"),
     "two counts later": lambda: alike_at_first("ignored and smoothed", "over the positives"),
     "keras dice": lambda: models.keras_job(loss=models.dice_of_labels),

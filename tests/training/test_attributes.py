@@ -283,3 +283,26 @@ def test_a_populations_rounds_keep_attributes_and_share_none(tmp_path):
 
 if __name__ == "__main__":  # A new format gets a sample of its own.
     fit(make_job(), steps=4, run_dir=Path(__file__).parents[1] / "frozen/run-v2")
+
+
+def test_a_loaded_model_has_the_attributes_that_go_with_its_weights(tmp_path):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += self.training
+            return super().forward(x)
+
+    rows, metrics = torch.ones(2, 1), {"worse": lambda output, target: -F.mse_loss(output, target)}
+    job = outsize.Job(
+        lambda: Counting(1, 1),
+        (rows, rows),
+        loss=F.mse_loss,
+        optimizer=torch.optim.Adam,
+        validation=(rows, rows),
+        metrics=metrics,
+    )
+    run = outsize.fit(job, epochs=2, minimize="worse", run_dir=tmp_path)
+    assert run.best_step < run.step
+    for path, calls in ((tmp_path, run.best_step), (run.weights_path, run.step)):
+        assert outsize.load(path, job=job).model.calls == calls

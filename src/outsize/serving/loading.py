@@ -14,6 +14,7 @@ from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.nn.keras_models import is_keras
 from outsize.serving.foreign import CARD_VERSION, ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
+from outsize.training.attributes import saving
 from outsize.training.card import Card
 from outsize.training.job import Job
 from outsize.training.job_file import job_without_training
@@ -77,7 +78,9 @@ def load(
         model = _saved_by_keras(path, card) if model is None else model
         file = weights_in(path)
         load_weights(model, file)
-        return Predictor(model.eval(), card, job, _placed(model, named, scope), version_of(file))
+        gpu = _placed(model, named, scope)
+        saving.give_to_the_model(model, saving.changes_for(file), gpu)
+        return Predictor(model.eval(), card, job, gpu, version_of(file))
 
 
 def predictor_for(model: Model, device: torch.device | None, scope: Budget, *, trust_code: bool = False) -> Predictor:

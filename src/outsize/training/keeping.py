@@ -116,6 +116,7 @@ class FolderKeeper(Keeper):
         self._team, self._gatherer = learner.team, Gatherer(learner.team, run_dir)
         # It waits for the next checkpoint, since short epochs may each bring a better one.
         self._unsaved_best: Weights | None = None
+        self._best_attributes: Weights | None = None
         self._newest: Path | None = None
         self._saved_at = _moment(History())
         self._is_first_step = self._may_validation_change_attributes = True
@@ -180,6 +181,10 @@ class FolderKeeper(Keeper):
             with self._timed():
                 self._unsaved_best = None
                 self._unsaved_best = self._own_weights(history).copy()
+                own = [each for each in self._attributes.changes() if each.address.is_in_the_model]
+                self._best_attributes = (
+                    saving.beside(Weights({}, self._unsaved_best.metadata), own).copy() if own else None
+                )
 
     def is_due(self, history: History) -> bool:
         return self._cadence.is_due(history.step)
@@ -263,8 +268,15 @@ class FolderKeeper(Keeper):
         if self._unsaved_best:
             with self._gatherer.tidily():
                 best = self._gatherer.weights(self._unsaved_best)
-                self._team.by_leader(lambda: best.save(self._run_dir / run_folder.BEST))
-            self._unsaved_best = None
+                self._team.by_leader(functools.partial(self._save_best, best))
+            self._unsaved_best = self._best_attributes = None
+
+    def _save_best(self, weights: Weights) -> None:
+        if self._best_attributes:
+            self._best_attributes.save(self._run_dir / run_folder.BEST_ATTRIBUTES)
+        else:
+            (self._run_dir / run_folder.BEST_ATTRIBUTES).unlink(missing_ok=True)
+        weights.save(self._run_dir / run_folder.BEST)
 
     def _draw(self, history: History) -> None:
         with suppress(OSError):

@@ -11,6 +11,7 @@ from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import RunFolderError
 
 BEST, KERAS, LOG, CHART = "best.safetensors", "model.keras", "log.jsonl", "progress.svg"
+BEST_ATTRIBUTES = "best.attributes"
 
 
 @contextmanager

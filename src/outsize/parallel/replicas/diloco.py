@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize.data.errors import check_count
 from outsize.data.loading.dealing import Hand, Portion
+from outsize.data.loading.settings import Settings
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras
 from outsize.parallel import counting
@@ -64,6 +65,10 @@ class Islands(Replicas):
         self._counts: list[float] = []
         self._anchors: list[Tensor] = []
         self._velocities: list[Tensor] = []
+
+    def loading(self, settings: Settings, learner: Learner) -> Settings:
+        """Each process transforms its own part, since no whole batch is ever made."""
+        return replace(super().loading(settings, learner), batch_transform=settings.batch_transform)
 
     def begin(self, learner: Learner) -> None:
         super().begin(learner)

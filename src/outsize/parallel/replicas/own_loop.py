@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from outsize.parallel import sharing
 from outsize.parallel.counting import STATED
 from outsize.parallel.portions import can_be_dealt, first_rows
 from outsize.parallel.replicas.choosing import slow_note
-from outsize.parallel.replicas.parts import Parts
+from outsize.parallel.replicas.parts import Parts, for_dealing
 from outsize.parallel.replicas.replica import InDoubt, Replica
 from outsize.parallel.replicas.team import draw_apart
 from outsize.parallel.separability import Separability, agreed, judged
@@ -152,9 +153,11 @@ class OneOfSeveral(Alone):
         self.end_trial()
         if isinstance(batches, Loader) and can_be_dealt(settings_of(batches)):
             if batches not in self._dealt:
-                dealing = self._stack.enter_context(loader_with(settings_of(batches), hand=self._hand))
+                dealing = self._stack.enter_context(loader_with(for_dealing(settings_of(batches)), hand=self._hand))
                 dealing.load_state_dict(batches.state_dict())
-                parts = self._stack.enter_context(closing(Parts(settings_of(dealing), self._group)))
+                parts = self._stack.enter_context(
+                    closing(Parts(replace(settings_of(batches), hand=self._hand), self._group))
+                )
                 self._dealt[batches] = dealing, parts
             dealing, parts = self._dealt[batches]
             for portion in dealing:

@@ -1,5 +1,6 @@
 """A process's part of each batch, and the whole batch where that is needed."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,15 @@ from outsize.parallel.replicas.exchanging import (
 from outsize.parallel.talking.group import Group
 
 
+def for_dealing(settings: Settings) -> Settings:
+    """A `batch_transform` of the user's may mix samples or count its calls, so `Parts` runs it, on whole batches."""
+    return dataclasses.replace(settings, batch_transform=None) if _transforms_whole_batches(settings) else settings
+
+
+def _transforms_whole_batches(settings: Settings) -> bool:
+    return not isinstance(settings.batch_transform, Augment | None)
+
+
 class Parts:
     """Stands beside a loader that deals each process its own samples.
 
@@ -38,9 +48,11 @@ class Parts:
     """
 
     def __init__(self, settings: Settings | None, group: Group) -> None:
-        """`settings` are those of the dealing loader, or `None` where whole batches come."""
+        """`settings` have the process's hand, or are `None` where whole batches come. See `for_dealing`."""
         self._settings, self._group, self._even = settings, group, Hand(group.rank, group.size)
         self._is_plain = settings is None or not (settings.collate_fn or settings.samples.padding)
+        self._is_untransformed = settings is not None and _transforms_whole_batches(settings)
+        self._own: Portion | None = None
         self.cuts, self.are_rows = False, True
         self._given: Any = None
         self._position, self._whole = (0, 0), list[Any]()
@@ -49,10 +61,11 @@ class Parts:
     def begin(self, given: Any, position: Position) -> None:
         """With what the loader has given for that epoch and batch."""
         if given is not self._given:
+            self.end()
             self._given, self._position, self._whole = given, position, [] if isinstance(given, Portion) else [given]
 
     def end(self) -> None:
-        self._given, self._whole = None, []
+        self._given, self._own, self._whole = None, None, []
 
     def close(self) -> None:
         self.end()
@@ -66,10 +79,12 @@ class Parts:
     def own(self, *, checks: bool) -> Portion:
         """All processes call it together."""
         if self._settings and self._is_dealt and self.are_rows:
-            transform = self._settings.batch_transform
-            is_alike = self._is_plain or self._have_one_shape()
-            if not is_alike or (checks and (self._settings.collate_fn or not isinstance(transform, Augment | None))):
-                self._compare(is_alike and isinstance(transform, Augment | None))
+            may_be_dealt = not self._is_untransformed and (self._is_plain or self._have_one_shape())
+            if not may_be_dealt or (checks and self._settings.collate_fn):
+                self._compare(may_be_dealt)
+        if self._settings and self._is_dealt and self._is_untransformed:
+            self._own = self._own or load_one(self._settings, self._position)
+            return self._own
         return self._given if self._is_dealt else portion_of(self.whole(), self._even)
 
     def places(self) -> list[int] | None:

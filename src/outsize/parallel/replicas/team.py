@@ -20,7 +20,7 @@ from outsize.parallel.outputs import NotConcatenable, all_gather
 from outsize.parallel.portions import can_be_dealt
 from outsize.parallel.replicas.choosing import Way, WayChooser, has_per_sample_loss, is_per_sample
 from outsize.parallel.replicas.exchanging import has_only_its_own, whole_batches_in_turn
-from outsize.parallel.replicas.parts import Parts
+from outsize.parallel.replicas.parts import Parts, for_dealing
 from outsize.parallel.replicas.replica import InDoubt, Replica
 from outsize.parallel.together import Together, copy_from_first
 from outsize.training.history import History
@@ -49,6 +49,7 @@ class Replicas(Together):
                 )
             hand = settings.hand or (Hand(self.rank, self.size) if can_be_dealt(settings) else None)
             self._dealing = dataclasses.replace(settings, hand=hand) if hand else None
+            settings = for_dealing(settings) if hand else settings
         else:
             self._validates_all = self.runs_alike or not can_be_merged(named_metrics(learner.job.metrics))
             if settings.hand and self._validates_all:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from outsize.training.attributes.tracking import Change, apply
 from outsize.training.attributes.values import digest
 from outsize.training.attributes.walk import walk
 from outsize.training.team import Team
-from outsize.weights import safetensors_file, state_tree
-from outsize.weights.checkpoints import Checkpoint
-from outsize.weights.model_state import Weights
+from outsize.weights import run_folder, safetensors_file, state_tree
+from outsize.weights.checkpoints import WEIGHTS, Checkpoint, Checkpoints, open_checkpoint
+from outsize.weights.model_state import STEP, Weights
 
 PART, _IN_A_FILE = "attributes", "outsize.attributes"
 
@@ -37,6 +38,27 @@ def changes_in(checkpoint: Checkpoint, team: Team) -> list[Change]:
     own = of_each[team.rank] if len(of_each) == team.size else []
     changes = [Change(**each) for state in (*reversed(of_each), own) for each in state]
     return list({each.address: each for each in changes}.values())
+
+
+def changes_for(weights_file: Path) -> list[Change]:
+    """Those that go with a file of a run's weights. Any other file has none."""
+    folder, step = weights_file.parent, _step_of(weights_file)
+    if weights_file.name == run_folder.BEST and _step_of(path := folder / run_folder.BEST_ATTRIBUTES) == step:
+        return changes_beside(safetensors_file.File(path).tensors) if step else []
+    if weights_file.name != WEIGHTS or not step:
+        return []
+    run_dir = folder.parent.parent if folder in Checkpoints(folder.parent.parent).folders() else folder
+    same = [
+        each
+        for each in Checkpoints(run_dir).folders()
+        if (each / WEIGHTS).exists() and _step_of(each / WEIGHTS) == step
+    ]
+    return changes_in(open_checkpoint(same[0], is_verified=True), Team()) if same else []
+
+
+def _step_of(path: Path) -> str | None:
+    is_ours = path.is_file() and path.name in (WEIGHTS, run_folder.BEST, run_folder.BEST_ATTRIBUTES)
+    return safetensors_file.File(path).metadata.get(STEP) if is_ours else None
 
 
 def give_to_the_model(model: nn.Module, changes: list[Change], gpu: torch.device | None) -> None:
