@@ -32,6 +32,7 @@ INSEPARABLE = {
     "the hardest half": lambda x, y, t: F.cross_entropy(x, y, reduction="none").topk((len(y) + 1) // 2)[0].mean(),
     "centred targets": lambda x, y, t: (x * (t - t.mean(0))).mean(),
     "neighbours": lambda x, y, t: (x - x.roll(1, 0)).square().mean(),
+    "balanced classes": lambda x, y, t: F.binary_cross_entropy_with_logits(x, t, pos_weight=len(t) / (t.sum() + 1)),
     "the worst": lambda x, y, t: (x - t).square().max(),
     "above the median": lambda x, y, t: (x * (x.detach() >= x.detach().median())).mean(),
     "a floor": lambda x, y, t: F.mse_loss(x, t).clamp(min=0.05),

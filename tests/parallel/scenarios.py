@@ -165,6 +165,32 @@ def alike_at_first(*names):
     return dataclasses.replace(composed.job(names, "step"), data=samples, shuffle=False)
 
 
+class Queue(nn.Module):
+    """A loss that compares with the outputs of earlier steps."""
+
+    earlier = torch.zeros(1, 3, dtype=torch.float64)
+
+    def forward(self, model, batch):
+        output = model(batch[0])
+        loss, self.earlier = (output @ self.earlier.t()).logsumexp(1).mean(), output.detach()
+        return loss + F.cross_entropy(output, batch[1][0])
+
+
+def warming_up():
+    def step(model, batch):
+        output, model.calls = model(batch[0]), getattr(model, "calls", 0) + 1
+        loss = F.cross_entropy(output, batch[1][0])
+        return loss + composed.TERMS["contrastive"](output, *batch[1]) if model.calls == 4 else loss
+
+    return dataclasses.replace(composed.job([], "step"), step=step)
+
+
+def clipping_in_hooks():
+    for parameter in (model := composed.model()).parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.02, 0.02))
+    return model
+
+
 def with_metrics():
     import torchmetrics
 
@@ -202,6 +228,9 @@ JOBS = {
     "mixup": lambda: models.cnn(batch_transform=FadingMixup()),
     "ignored later": lambda: alike_at_first("ignored and smoothed"),
     "two counts later": lambda: alike_at_first("ignored and smoothed", "over the positives"),
+    "queue": lambda: dataclasses.replace(composed.job([], "step"), step=Queue()),
+    "warm-up": warming_up,
+    "hooks": lambda: dataclasses.replace(composed.job(["class weights"], "loss"), model=clipping_in_hooks),
     "keras dice": lambda: models.keras_job(loss=models.dice_of_labels),
     "reentrant": lambda: Job(
         lambda: Reentrant().double(),
@@ -211,7 +240,7 @@ JOBS = {
         batch_size=4,
     ),
 }
-IN_ONE_PIECE = ("norm by hand", "norm by hand in a step", "buffer", "two counts later")
+IN_ONE_PIECE = ("norm by hand", "norm by hand in a step", "buffer", "two counts later", "queue", "warm-up")
 EQUAL = [
     *[(job, way, count) for job in ("cnn", "unet", "language") for way in ("processes", "stages") for count in (2, 3)],
     *[(job, way, 3) for job in ("cnn", "language", "keras") for way in ("optimizer", "weights")],
@@ -221,7 +250,10 @@ EQUAL = [
         (job, "processes", 3)
         for job in ("metrics", "transform", "stream", "skipping", "sum", "divided", "parts", "reentrant")
     ],
-    *[(job, "processes", 3) for job in ("norm by name", "padded", "unstacked", "mixup", "ignored later", "keras dice")],
+    *[
+        (job, "processes", 3)
+        for job in ("norm by name", "padded", "unstacked", "mixup", "ignored later", "keras dice", "hooks")
+    ],
     *[(job, "processes", 2) for job in IN_ONE_PIECE],
     ("keras masks", "processes", 3),
     ("keras masks", "micro-batches", 3),

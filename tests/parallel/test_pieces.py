@@ -1,6 +1,7 @@
 """What needs no second process."""
 
 import contextlib
+import functools
 import itertools
 from pathlib import Path
 
@@ -36,6 +37,9 @@ def test_the_parts_make_up_each_batch_with_its_random_numbers(samples, batch_siz
         assert all(len(each.batch) for each in portions)
 
 
+with_no_state = functools.partial(contextlib.nullcontext, lambda: None)
+
+
 def trial_of(loss, batch, rows):
     torch.manual_seed(0)
     model = composed.model()[:1].append(torch.nn.Linear(8, 3).double())
@@ -44,7 +48,7 @@ def trial_of(loss, batch, rows):
         return loss(*trial.note_arguments([model(part[0]), part[1:]])), None
 
     pair = [([each[:count] for each in batch], count) for count in (rows, first_rows(rows))]
-    return model, tried(forward, [model], pair, contextlib.nullcontext)
+    return model, tried(forward, [model], pair, with_no_state)
 
 
 @settings(max_examples=150)
@@ -62,7 +66,7 @@ def test_where_a_trial_gives_shares_they_give_another_batchs_loss_and_gradient(n
         with counting.Counts() as seen:
             losses.append(loss(model(inputs[start:stop]), [each[start:stop] for each in targets]))
         counts.append(seen.values(stop - start, None, found.wanted))
-        sites |= set(seen.sites)
+        sites |= seen.sites()
     assert found.dims == [0, 0, 0, None, None, None]
     if shares := found.shares(counts, sites):
         for part, share in zip(losses, shares, strict=True):
@@ -91,7 +95,21 @@ def test_a_penalty_on_the_weights_has_to_count_once(penalty, reduction, splits):
         decay = sum(each.square().sum() for each in model.parameters())
         return F.cross_entropy(model(inputs[:rows]), labels[:rows], reduction=reduction) + penalty(rows) * decay, None
 
-    assert bool(tried(forward, [model], [(8, 8), (5, 5)], contextlib.nullcontext).counts) == splits
+    assert bool(tried(forward, [model], [(8, 8), (5, 5)], with_no_state).counts) == splits
+
+
+@pytest.mark.parametrize("weight", [0, 1e-7, 1])
+def test_a_term_that_is_faint_or_switched_off_is_not_taken_on_trust(weight):
+    def loss(x, target):
+        return F.cross_entropy(x, target[0]) + weights[0] * composed.TERMS["Dice of the batch"](x, *target)
+
+    weights = [weight]
+    model, found = trial_of(loss, batch := composed.data(), 20)
+    weights[0] = 1
+    with counting.Counts() as seen:
+        loss(model(batch[0]), batch[1:])
+    assert bool(found.counts) == (weight == 0)
+    assert found.shares([seen.values(20, None, found.wanted)] * 2, seen.sites()) is None
 
 
 def test_a_batch_that_cannot_be_cut_is_refused():

@@ -306,3 +306,19 @@ def test_a_loaded_model_has_the_attributes_that_go_with_its_weights(tmp_path):
     assert run.best_step < run.step
     for path, calls in ((tmp_path, run.best_step), (run.weights_path, run.step)):
         assert outsize.load(path, job=job).model.calls == calls
+
+
+def test_a_registry_that_builds_its_values_is_left_alone(tmp_path):
+    class Registry(dict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):
+            return super().__iter__()
+
+    registry, rows = Registry(loss=nn.MSELoss), torch.ones(2, 1)
+    job = outsize.Job(
+        nn.Linear(1, 1), (rows, rows), loss=lambda *pair: registry["loss"](*pair), optimizer=torch.optim.Adam
+    )
+    outsize.fit(job, steps=1, run_dir=tmp_path)
+    assert list(registry.values()) == [nn.MSELoss]

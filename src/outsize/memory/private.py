@@ -463,6 +463,25 @@ def version_witness(tensor: Tensor) -> Tensor:
     return alias_sharing_version(tensor).set_(tensor.new_empty(0).untyped_storage(), 0, [0], [1])
 
 
+@contextmanager
+def gradient_hooks_held(tensor: Tensor) -> Iterator[tuple[list[Callable[..., Any]], list[Callable[..., Any]]]]:
+    """Take off a leaf's hooks for the block. Gives those for its gradient, and those for after that is accumulated."""
+    tables: list[Any] = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+    before = [dict(each or {}) for each in tables]
+    for table in filter(None, tables):
+        table.clear()
+    try:
+        yield list(before[0].values()), list(before[1].values())
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            if hooks:
+                table.update(hooks)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def newest_node_number() -> int:
     """Nodes are numbered as they are made, which is just before their operation reaches a mode."""
     return _C._autograd._get_sequence_nr() - 1

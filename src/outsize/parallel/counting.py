@@ -1,9 +1,12 @@
 """The numbers that a forward pass divides by, and weighing the parts of a batch by one of them."""
 
 import functools
+import itertools
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -30,30 +33,60 @@ _OVER_ELEMENTS = {
 }
 _COUNTING = _MEANS | _DIVISIONS | _OVER_CLASSES | _OVER_ELEMENTS
 
+_Site = tuple[CodeType, int]
+
 
 class Counts(TorchFunctionMode):
     """A mode that notes each mean and each division of a forward pass, as a candidate for what the loss is a mean over.
 
     A count's name has the function that took it, and which of that function's it is, as in `div in dice #2`.
+
+    Attributes:
+        depth: While it is above 0, only the sites of counts are noted.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self.sites: Counter[str] = Counter()
+        self.depth = 0
+        self._times: Counter[str] = Counter()
         self._found: dict[str, Any] = {}
+        self._sites: set[_Site] = set()
+        self._scalars: list[tuple[_Site, Tensor]] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if func in _COUNTING and (count := _count_in(func, args, kwargs or {}, result)) is not None:
-            self.sites[site := f"{'div' if func in _DIVISIONS else func.__name__} in {_caller()}"] += 1
-            self._found[f"{site} #{self.sites[site]}"] = count
+        count = _count_in(func, args, kwargs or {}, result) if func in _COUNTING else None
+        is_differentiated = isinstance(result, Tensor) and result.grad_fn is not None
+        if count is not None or (is_differentiated and not self.depth):
+            frame = caller()
+            if count is not None:
+                self._times[
+                    name := f"{'div' if func in _DIVISIONS else func.__name__} in {frame.f_code.co_qualname}"
+                ] += 1
+                self._found[f"{name} #{self._times[name]}"] = count
+            if is_differentiated and result.numel() == 1:
+                self._scalars.append(((frame.f_code, frame.f_lasti), result.detach()))
+            elif is_differentiated and result.numel():
+                self._sites.add((frame.f_code, frame.f_lasti))
         return result
 
     def clear(self) -> None:
-        self.sites.clear()
-        self._found.clear()
+        for each in (self._times, self._found, self._sites, self._scalars):
+            each.clear()
+
+    def sites(self) -> set[int]:
+        """The places in the code at which the pass has computed something, each as a number.
+
+        A single number that is zero does not count, since a term that is empty or switched off shows nothing of itself.
+        """
+        sites = set(self._sites)
+        for device in {scalar.device for _, scalar in self._scalars}:
+            own = [(site, scalar.reshape(()) != 0) for site, scalar in self._scalars if scalar.device == device]
+            are_active = torch.stack([is_active for _, is_active in own]).tolist()
+            sites.update(site for (site, _), is_active in zip(own, are_active, strict=True) if is_active)
+        return {_number_of(*site) for site in sites}
 
     def values(self, samples: int, stated: Any, names: Iterable[str] | None = None) -> dict[str, float]:
         """All, or those of `names` that the pass has had."""
@@ -63,8 +96,8 @@ class Counts(TorchFunctionMode):
             return {name: float(found[name]() if callable(found[name]) else found[name]) for name in wanted}
 
 
-def site_of(name: str) -> str:
-    return name.partition(" #")[0]
+def is_a_divisor(func: Any, position: int) -> bool:
+    return func in _DIVISIONS and position == 1
 
 
 def is_a_division(name: str) -> bool:
@@ -97,11 +130,19 @@ def _total_weight(target: Tensor, weight: Tensor | None, ignored: int) -> Tensor
     return counts.sum() if weight is None else weight[target[counts].long()].double().sum()
 
 
-def _caller() -> str:
+def caller() -> FrameType:
+    """The code that has called the function which a mode is being shown."""
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "outsize.parallel.")):
         frame = frame.f_back
-    return frame.f_code.co_qualname
+    return frame
+
+
+@functools.lru_cache(maxsize=4096)
+def _number_of(code: CodeType, offset: int) -> int:
+    """The same in every process, whichever of a call's instructions Python has come to run it at."""
+    line, _, column, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return zlib.crc32(f"{code.co_qualname},{(line or 0) - code.co_firstlineno},{column},{end}".encode())
 
 
 def shares_by(name: str, parts: Sequence[Mapping[str, float]]) -> list[float]:

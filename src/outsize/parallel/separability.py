@@ -15,8 +15,8 @@ from outsize.parallel.counting import SAMPLES, STATED, SUM
 from outsize.parallel.talking.group import Group
 from outsize.parallel.trial import NOT_PLAIN, Gradient, Record, Trial, corner
 
-_MIXING = "the model's output for one sample depends on the other samples"
-_BUFFERS = "a buffer of the model follows the data"
+_MIXING = "the model's first outputs change with the batch's other samples"
+_STATE = "the model or the loss keeps state that follows the data"
 _NOT_A_MEAN = "the loss is not one mean or sum over the samples"
 _UNSEEN = "autograd does not show how the loss comes from the model's outputs"
 # Two counts whose shares differ by less give the same gradient, to the rounding of single precision.
@@ -34,7 +34,8 @@ class Separability:
         dims: For each argument of the loss, the dimension of its samples. `None` if they cannot be gathered.
         divisors: The counts that the loss works out itself, and may keep from falling below 1.
         constants: What a `SUM` is divided by.
-        sites: Of all means and divisions that were seen.
+        seen: The names of all counts that were there.
+        sites: The places in the code that the trials have tried.
     """
 
     counts: list[str] | None = None
@@ -43,7 +44,8 @@ class Separability:
     dims: list[int | None] | None = None
     divisors: list[str] = field(default_factory=list)
     constants: dict[str, float] = field(default_factory=dict)
-    sites: list[str] = field(default_factory=list)
+    seen: list[str] = field(default_factory=list)
+    sites: list[int] = field(default_factory=list)
 
     @property
     def fault(self) -> str | None:
@@ -68,11 +70,12 @@ class Separability:
             dims=self.dims if self.dims == other.dims else None,
             divisors=sorted({*self.divisors, *other.divisors}),
             constants=self.constants | other.constants,
+            seen=sorted({*self.seen, *other.seen}),
             sites=sorted({*self.sites, *other.sites}),
         )
 
     def _allows(self, name: str) -> bool:
-        return name in (self.counts or ()) or counting.site_of(name) not in self.sites
+        return name in (self.counts or ()) or name not in self.seen
 
     def settled(self) -> "Separability":
         """For a step that cannot be taken again. Beside a count that is stated or seen, the samples match by chance."""
@@ -80,7 +83,7 @@ class Separability:
         surest = [STATED] if STATED in counts else [name for name in counts if name != SAMPLES]
         return replace(self, counts=surest or self.counts)
 
-    def shares(self, parts: Sequence[Mapping[str, float]], sites: set[str]) -> list[float] | None:
+    def shares(self, parts: Sequence[Mapping[str, float]], sites: set[int]) -> list[float] | None:
         """Of each part in the whole. `None` where the trials leave that in doubt for this batch."""
         real = [part for part in parts if part[SAMPLES]]
         counts = [name for name in self.counts or () if any(name in part for part in real)]
@@ -113,26 +116,49 @@ def tried(
     forward: Forward,
     models: Sequence[nn.Module],
     batches: Sequence[tuple[Any, int]],
-    leaving_no_trace: Callable[[], AbstractContextManager[Any]],
+    leaving_no_trace: Callable[[], AbstractContextManager[Callable[[], object]]],
 ) -> Separability | None:
     """Run both passes of a trial here. `None` if there are too few rows to tell.
 
     Args:
         forward: Gives a batch's loss and its stated count.
         batches: Some rows and the first of those, each with their number.
+        leaving_no_trace: Gives a function that seeds the random numbers.
     """
     records: list[Record] = []
+    losses_after: list[float | None] = []
     for batch, samples in batches:
         try:
-            with leaving_no_trace(), Trial(models, next(iter(records), None)).running() as trial:
-                loss, count = forward(batch, trial)
-                records.append(trial.record(loss, samples, count))
-                del loss, trial
+            with leaving_no_trace() as reseed:
+                with Trial(models, next(iter(records), None)).running() as trial:
+                    records.append(trial.record(*_with_samples(forward(batch, trial), samples)))
+                del trial
+                reseed()
+                losses_after.append(_loss_or_none(forward, models, batches[0][0]))
         except MemoryError:
             raise
         except Exception as error:  # If the whole batch fails too, the step itself says so.
-            return Separability(model_fault=f"{samples} of the samples alone give a {type(error).__name__}")
-    return judged(*records)
+            return Separability(model_fault=f"{samples} of the samples alone give {error!r:.120}")
+    found = judged(*records)
+    if found and not _is_same_loss(*losses_after):
+        return replace(found, model_fault=_STATE)
+    return found
+
+
+def _with_samples(result: tuple[Tensor, Any], samples: int) -> tuple[Tensor, int, Any]:
+    return result[0], samples, result[1]
+
+
+def _loss_or_none(forward: Forward, models: Sequence[nn.Module], batch: Any) -> float | None:
+    """Of a further pass, which shows whether the one before has left something in a queue or a recurrent state."""
+    try:
+        return float(forward(batch, Trial(models))[0].detach())
+    except (RuntimeError, ValueError, IndexError):
+        return None
+
+
+def _is_same_loss(a: float | None, b: float | None) -> bool:
+    return a == b if a is None or b is None else math.isclose(a, b, rel_tol=1e-5) or not math.isfinite(a + b)
 
 
 def judged(whole: Record, part: Record) -> Separability | None:
@@ -144,6 +170,11 @@ def judged(whole: Record, part: Record) -> Separability | None:
         counts: list[str] | None = [STATED] * (STATED in both)
     else:
         counts = _matching_counts(whole["gradients"], part["gradients"], both)
+    if counts and whole["balanced"] and part["balanced"]:
+        balanced = _matching_counts(whole["balanced"], part["balanced"], both)
+        counts = counts if balanced is None else [name for name in counts if name in balanced]
+    if not all(_are_close(sums, whole["statistics"].get(name, sums)) for name, sums in part["statistics"].items()):
+        counts = []
     # Of those that are taken for each sample, the whole has more.
     selects = len(part["selections"]) == len(whole["selections"]) and part["selections"] != whole["selections"]
     if selects or 0 < part["kinks"] == whole["kinks"]:
@@ -155,7 +186,8 @@ def judged(whole: Record, part: Record) -> Separability | None:
         dims=_sample_dims(whole, part),
         divisors=[name for name in both if counting.is_a_division(name) and both[name] != both[SAMPLES]],
         constants={name: a for name, (a, b) in both.items() if a == b and counting.is_a_division(name)},
-        sites=sorted({counting.site_of(name) for name in whole["counts"] | part["counts"]}),
+        seen=sorted(both) if counts is not None else [],
+        sites=part["sites"] if counts else [],
     )
 
 
@@ -164,8 +196,8 @@ def _model_fault(whole: Record, part: Record) -> str | None:
         if large.shape != small.shape and (values := corner(large, small)) is not None and not _is_close(values, small):
             return _MIXING
     for sums, own in zip(whole["buffers"], part["buffers"], strict=False):
-        if sums[0] == own[0] and not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(sums, own, strict=True)):
-            return _BUFFERS
+        if sums[0] == own[0] and not _are_close(sums, own, 1e-6):
+            return _STATE
     return None
 
 
@@ -213,6 +245,10 @@ def _sample_dims(whole: Record, part: Record) -> list[int | None] | None:
             return None
         dims += [at for at, size in enumerate(small.shape) if size != large.shape[at]] or [None]
     return dims if len(dims) == len(part["arguments"]) else None
+
+
+def _are_close(sums: list[float], others: list[float], tolerance: float = 1e-2) -> bool:
+    return all(math.isclose(a, b, rel_tol=tolerance) for a, b in zip(sums, others, strict=True))
 
 
 def _is_close(a: Tensor, b: Tensor) -> bool:

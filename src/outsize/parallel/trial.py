@@ -5,8 +5,9 @@ The second pass takes the first one's random numbers and batch statistics, so th
 """
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypedDict
 
@@ -14,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
+from torch.nn.modules.module import register_module_forward_hook
 
 from outsize.memory import private
-from outsize.nn.keras_models import layers_of
+from outsize.nn.keras_models import is_keras
 from outsize.parallel import batch_norms
-from outsize.parallel.counting import Counts, nodes_from
+from outsize.parallel.counting import Counts, caller, is_a_divisor, nodes_from
 from outsize.parallel.outputs import leaves_with_masks
 
 # Applied to a total, these may act like a plain mean in one batch and not in the next.
@@ -26,6 +28,7 @@ _KINKS = frozenset("abs clamp clamp_max clamp_min clip maximum minimum max min r
 # Across samples, these may pick the same ones from both passes by chance.
 _EXTREMES = frozenset("amax amin max min".split())
 _RANKINGS = frozenset("argsort kthvalue median quantile sort topk".split())
+_MOST_TERMS, _LARGEST_FACTOR, _LARGEST_STATISTIC = 64, 1e8, 4096
 
 
 class Gradient(TypedDict):
@@ -51,6 +54,10 @@ class Record(TypedDict):
         buffers: Each one's size and sums, after the pass.
         kinks: How many functions such as `clamp` the loss applies to single numbers.
         selections: Among how many values each function such as `topk` has chosen.
+        terms: The factors by which `balanced` has made the loss's terms alike in size.
+        balanced: The `gradients` of that other loss, if it differs much.
+        statistics: The sums of each small tensor without a gradient that the loss uses, other than as a divisor.
+        sites: As `Counts` has them.
     """
 
     shared: list[tuple[str, list[Tensor]]]
@@ -61,6 +68,10 @@ class Record(TypedDict):
     counts: dict[str, float]
     kinks: int
     selections: list[int]
+    terms: dict[str, float]
+    balanced: list[Gradient] | None
+    statistics: dict[str, list[float]]
+    sites: list[int]
 
 
 def corner(whole: Tensor, part: Tensor) -> Tensor | None:
@@ -79,6 +90,11 @@ class Trial(Counts):
 
     def restart(self, follows: Record | None) -> None:
         self.clear()
+        self._factors = None if follows is None else follows["terms"]
+        self._calls: Counter[str] = Counter()
+        self._terms: dict[str, Tensor] = {}
+        self._statistics: list[tuple[Any, str, list[float]]] = []
+        self._modules: dict[int, nn.Module] = {id(each): each for each in self._models}
         self._given = None if follows is None else deque(follows["shared"])
         self._shared: list[tuple[str, list[Tensor]]] = []
         self._outputs: list[Tensor] = []
@@ -94,6 +110,7 @@ class Trial(Counts):
             for model in self._models:
                 stack.enter_context(model.register_forward_hook(lambda _, __, output: self._note_output(output)))
                 stack.enter_context(batch_norms.keras_moments_by(model, self._keras_moments))
+            stack.enter_context(register_module_forward_hook(lambda module, *_: self._note_module(module)))
             yield stack.enter_context(self)
 
     def note_arguments(self, arguments: Any) -> Any:
@@ -111,16 +128,31 @@ class Trial(Counts):
             region = nodes_from(loss, lambda *edge: edge in self._edges and not reached.add(edge))  # type: ignore[func-returns-value]
             meets_weights_unseen = any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in region)
             edges = [edge for edge in self._edges if edge in reached]
+            gradients = None if meets_weights_unseen else self._gradients(loss, edges)
+            terms = {name: each for name, each in self._terms.items() if each.grad_fn in region}
+            factors = self._factors if self._factors is not None else _balancing(loss, terms) if gradients else {}
             return Record(
+                terms=factors,
+                balanced=self._balanced_gradients(loss, edges, terms, factors) if gradients and factors else None,
+                statistics={name: sums for node, name, sums in self._statistics if node in region},
+                sites=sorted(self.sites()),
                 shared=self._shared,
                 outputs=self._outputs,
                 arguments=self._arguments,
-                gradients=None if meets_weights_unseen else self._gradients(loss, edges),
-                buffers=[_sums(each) for model in self._models for each in _buffers(model)],
+                gradients=gradients,
+                buffers=[_sums(each) for each in _buffers(self._modules.values())],
                 counts=self.values(samples, stated_count),
                 kinks=len(self._kinks & region),
                 selections=[size for node, size in self._selections if node is None or node in region],
             )
+
+    def _balanced_gradients(
+        self, loss: Tensor, edges: list[tuple[Any, int]], terms: dict[str, Tensor], factors: dict[str, float]
+    ) -> list[Gradient] | None:
+        with ExitStack() as hooks:
+            for name in terms.keys() & factors.keys():
+                hooks.enter_context(terms[name].register_hook(functools.partial(torch.mul, other=factors[name])))
+            return self._gradients(loss, edges)
 
     def _gradients(self, loss: Tensor, edges: list[tuple[Any, int]]) -> list[Gradient] | None:
         with ExitStack() as hooks:
@@ -150,9 +182,12 @@ class Trial(Counts):
             self._share_draw(name, args, results)
         if args and _is_dense(args[0]) and args[0].is_floating_point() and results:
             self._note_selection(name, args, kwargs, results[0])
+        if func is torch.autograd.grad:  # Gathered outputs would not be in the graph that it asks about.
+            self._arguments = None
         if name == "__get__" or not any(each.grad_fn for each in results):
             return result
         given = [each for each in private.leaves_of((args, kwargs)) if isinstance(each, Tensor)]
+        self._note_call(func, name, given, results[0])
         weights = [each for each in given if self._is_weight(each)]
         for each in results:
             is_like_a_weight = bool(weights) and (len(weights) == len(given) or each.shape == weights[0].shape)
@@ -163,6 +198,25 @@ class Trial(Counts):
             elif name in _KINKS and all(tensor.numel() == 1 for tensor in given):
                 self._kinks.add(each.grad_fn)
         return result
+
+    def _note_call(self, func: Any, name: str, given: list[Tensor], result: Tensor) -> None:
+        """Whether it is a term of the loss, and what it takes that may be a statistic of the batch."""
+        frame = caller()
+        self._calls[place := f"{name} in {frame.f_code.co_qualname}:{frame.f_lineno}"] += 1
+        place += f" #{self._calls[place]}"
+        if (
+            result.numel() == 1
+            and result.requires_grad
+            and any(each.numel() > 1 and each.requires_grad for each in given)
+        ):
+            self._terms[place] = result
+        for at, each in enumerate(given):
+            is_small = _is_dense(each) and each.is_floating_point() and each.numel() <= _LARGEST_STATISTIC
+            if is_small and not each.requires_grad and not is_a_divisor(func, at):
+                self._statistics.append((result.grad_fn, f"{place},{at},{list(each.shape)}", _sums(each)))
+
+    def _note_module(self, module: nn.Module) -> None:
+        self._modules.setdefault(id(module), module)
 
     def _note_selection(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
         if name in _RANKINGS and name not in ("median", "quantile") and args[0].dim():
@@ -226,6 +280,21 @@ class Trial(Counts):
         return [each.to(inputs.device) for each in self._share("moments", own) or own()]
 
 
+def _balancing(loss: Tensor, terms: dict[str, Tensor]) -> dict[str, float]:
+    """A term with a small weight would pass for rounding, and may grow. Empty if the terms are alike as they are."""
+    if not 1 < len(terms) <= _MOST_TERMS:
+        return {}
+    slopes = torch.autograd.grad(loss, list(terms.values()), retain_graph=True, allow_unused=True)
+    sizes = {
+        name: abs(float(slope * terms[name].detach()))
+        for name, slope in zip(terms, slopes, strict=True)
+        if slope is not None
+    }
+    sizes = {name: size for name, size in sizes.items() if 0 < size < math.inf}
+    factors = {name: min(max(sizes.values()) / size, _LARGEST_FACTOR) for name, size in sizes.items()}
+    return factors if max(factors.values(), default=1) > 3 else {}
+
+
 def _random_states() -> list[bytes]:
     gpus = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
     with private.bare_kernels():
@@ -248,9 +317,11 @@ def _plain(value: Any) -> Any:
 NOT_PLAIN = "<an object>"
 
 
-def _buffers(model: nn.Module) -> list[Tensor]:
-    of_keras = [each for layer in layers_of(model) for each in layer.non_trainable_weights]
-    return list(filter(_is_dense, [*model.buffers(), *(each.value for each in of_keras)]))
+def _buffers(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Of all that were called, a loss's too."""
+    found: list[Any] = [each.non_trainable_weights if is_keras(each) else list(each.buffers()) for each in modules]
+    tensors = {id(each): each if isinstance(each, Tensor) else each.value for own in found for each in own}
+    return list(filter(_is_dense, tensors.values()))
 
 
 def _sums(tensor: Tensor) -> list[float]:

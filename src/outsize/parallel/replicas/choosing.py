@@ -60,7 +60,7 @@ class WayChooser:
     def learn(self, own: Separability | None, step: int, *, is_in_doubt: bool = False) -> None:
         """From this process's trial. All call it together."""
         is_extra = self._tried_at < 0 and step > 2 and not math.log10(step).is_integer() and not is_in_doubt
-        before, way, self._tried_at = self.found, self.way, step
+        before, way, passed_at, self._tried_at = self.found, self.way, self._tried_at, step
         self.found = agreed(self._group, own, before)
         if is_extra and before and self.way is way:  # An unbroken run has had no trial here.
             self.found = before
@@ -71,7 +71,9 @@ class WayChooser:
                 found, counts=[], loss_fault=cause, dims=found.dims if way is Way.PARTS else None
             )
         if self.found and self._is_final:
-            self._say(slow_note(self.found.fault))
+            self._say(
+                slow_note(self.found.fault) + _since(passed_at, step) * (way is not Way.WHOLE and not is_in_doubt)
+            )
 
     @property
     def _is_final(self) -> bool:
@@ -87,9 +89,14 @@ class WayChooser:
                 self._say(slow_note(self.found.fault))
 
 
+def _since(passed_at: int, step: int) -> str:
+    first = f"step {passed_at:,}" if passed_at > 0 else "an earlier step"
+    return f" That began between {first} and step {step:,}, so the steps in between may differ from one process's."
+
+
 def slow_note(cause: str | None) -> str:
     return (
-        f"Every process runs the whole batch, since {cause}. The result is one process's, and so is the speed. "
+        f"Every process runs the whole batch, since {cause}. That gives one process's result, at one process's speed. "
         "`fit` shares the work for any `loss(output, target)`, if the model treats each sample by itself."
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import room
+from outsize.memory import private, room
 from outsize.parallel.talking.buckets import Bucket, buckets_for, buffer_bytes, flat
 from outsize.parallel.talking.group import Group
 
@@ -36,6 +36,12 @@ class GradientSums:
             parameter.grad = None
         self._restart()
         with ExitStack() as hooks:
+            # The user's hooks, which may clip, are for the whole batch's gradient.
+            held = {
+                number: hooks.enter_context(private.gradient_hooks_held(each))
+                for number, each in enumerate(self._parameters)
+                if private.has_gradient_hooks(each)
+            }
             for number, parameter in enumerate(self._parameters) if overlaps else ():
                 if parameter.requires_grad:
                     hooks.enter_context(
@@ -47,8 +53,13 @@ class GradientSums:
             if has_more:  # Reentrant checkpointing gives a shared parameter its gradient in several goes.
                 self._restart()
                 sums = [_plus(*pair) for pair in zip(sums, self._finish()[0], strict=True)]
-            for parameter, earlier, total in zip(self._parameters, before, sums, strict=True):
+            for number, (parameter, earlier, total) in enumerate(zip(self._parameters, before, sums, strict=True)):
+                on_gradient, afterwards = held.get(number, ((), ())) if total is not None else ((), ())
+                for hook in on_gradient:
+                    total = total if (changed := hook(total)) is None else changed
                 parameter.grad = _plus(earlier, total)
+                for hook in afterwards:
+                    hook(parameter)
 
     def _restart(self) -> None:
         self._flats, self._taken, self._sparse, self._sent = {}, set(), set(), 0

@@ -19,7 +19,7 @@ from outsize.memory.budget import Budget
 from outsize.nn.keras_models import seeds_of
 from outsize.parallel.accounts import Accounts
 from outsize.parallel.batch_norms import overriding
-from outsize.parallel.job_trials import leaving_no_trace
+from outsize.parallel.job_trials import JobState
 from outsize.parallel.outputs import NotConcatenable, all_gather
 from outsize.parallel.replicas.choosing import Way, WayChooser, has_per_sample_loss
 from outsize.parallel.replicas.parts import Parts
@@ -46,7 +46,7 @@ class SharedSteps:
         self._key = group.announce([torch.initial_seed(), int(model.optimizer.iterations) if model.optimizer else 0], 0)
         self._chooser = WayChooser(group, is_per_sample=_needs_no_gathering(model), say=self._say)
         self._replica: Replica | None = None
-        self._taken = 0
+        self._taken, self._state = 0, JobState(None, model)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -72,15 +72,12 @@ class SharedSteps:
             return self._step(self._replica, step, Way.WHOLE)
         if self._chooser.is_due(self._taken):
             self._try(step)
+        go_back = self._state.saved()
         with suppress(InDoubt, NotConcatenable):
             return self._step(self._replica, step, self._chooser.way)
-        # The forward pass has moved the statistics already.
+        go_back()
         self._try(step, is_in_doubt=True)
-        layers = [each for each in self._model._flatten_layers() if hasattr(each, "moving_mean")]
-        with ExitStack() as stack:
-            for layer in layers:
-                stack.enter_context(overriding(layer, momentum=1.0))
-            return self._step(self._replica, step, Way.WHOLE)
+        return self._step(self._replica, step, Way.WHOLE)
 
     def _test(self, step: Step, data: Any) -> Any:
         self._begin(data)
@@ -110,9 +107,9 @@ class SharedSteps:
             raise TypeError(_NO_BACKWARD)
 
         @contextmanager
-        def apart() -> Iterator[None]:
-            with self._generators.seeded(f"{self._key},trial,{self._taken}"), leaving_no_trace(None, self._model):
-                yield
+        def apart() -> Iterator[Callable[[], None]]:
+            with self._generators.seeded(f"{self._key},trial,{self._taken}"), self._state.left_as_it_is():
+                yield lambda: draw_apart("again", [torch.default_generator], seeds_of(self._model))
 
         found = tried(forward, [self._model], self._parts.for_a_trial(self._parts.own(checks=False)), apart)
         self._chooser.learn(found, self._taken, is_in_doubt=is_in_doubt)

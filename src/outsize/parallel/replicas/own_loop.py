@@ -38,7 +38,9 @@ _END, _MOST_TRIALS = object(), 10
 
 
 @contextmanager
-def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = USUAL_TIMEOUT) -> Iterator["Alone"]:
+def replicas(
+    model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = USUAL_TIMEOUT, trial: bool = True
+) -> Iterator["Alone"]:
     """Share each batch of your own loop among the processes of `outsize run --processes` or `torchrun`.
 
     ```python
@@ -55,6 +57,7 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         model: Every process gets the first one's weights. If it is on a GPU, it moves to this process's own.
         others: Whatever else is trained, such as a second network or a loss's own parameter.
         timeout: A process that keeps the others waiting this long counts as hung.
+        trial: Check on the first batch that the loss can be taken in parts. Without that, `backward` needs its `count`.
 
     Yields:
         The team. `parts(batches)` gives this process's part of each batch, and `backward(loss)` adds the whole
@@ -79,7 +82,7 @@ def replicas(model: nn.Module, *others: nn.Module | Tensor, timeout: Duration = 
         tensors = distinct([*(each for module in modules for each in weights_and_buffers(module)), *loose])
         make_equal(group, tensors)
         parameters = [each for each in tensors if isinstance(each, nn.Parameter) or each.requires_grad]
-        yield (team := OneOfSeveral(group, modules, parameters, loaders))
+        yield (team := OneOfSeveral(group, modules, parameters, loaders, trial=trial))
         team.end_trial()
 
 
@@ -119,7 +122,9 @@ class OneOfSeveral(Alone):
     alone gives the gradient, and then the others take its first rows.
     """
 
-    def __init__(self, group: Group, models: nn.ModuleList, parameters: list[Tensor], stack: ExitStack) -> None:
+    def __init__(
+        self, group: Group, models: nn.ModuleList, parameters: list[Tensor], stack: ExitStack, *, trial: bool
+    ) -> None:
         self.rank, self.size, self._hand = group.rank, group.size, Hand(group.rank, group.size)
         self._group, self._models, self._replica = group, models, Replica(group, models, parameters)
         self._seeds = [seed for model in models if is_keras(model) for seed in seeds_of(model)]
@@ -127,14 +132,17 @@ class OneOfSeveral(Alone):
         self._stack, self._dealt = stack, dict[Loader, tuple[Loader, Parts]]()
         self._samples: int | None = None
         self._rules: dict[str, Separability | None] = {}  # By where `backward` is called.
-        self._is_whole, self._trials = False, 0
+        self._is_whole, self._trials, self._may_try = False, 0, trial
         self._trial: Trial | None = None
         self._first_record: Record | None = None
         stack.enter_context(self._replica.stepping(1))
+        for model in models:  # A branch that it takes only now and then is no reason to refuse a step.
+            stack.enter_context(model.register_forward_pre_hook(lambda *_: self._go_deeper(1)))
+            stack.enter_context(model.register_forward_hook(lambda *_: self._go_deeper(-1), always_call=True))
         self._in_trial = stack.enter_context(ExitStack())
 
     def parts(self, batches: Iterable[Any]) -> Iterator[Any]:
-        may_learn = True
+        may_learn = self._may_try
         for number, parts in enumerate(self._batches(batches)):
             is_due = not self._rules or not all(rule and rule.counts for rule in self._rules.values())
             own = None if self._is_whole else parts.own(checks=not number)
@@ -176,6 +184,9 @@ class OneOfSeveral(Alone):
                 return
             parts.begin(batch, (0, 0))
             yield parts
+
+    def _go_deeper(self, steps: int) -> None:
+        self._replica.norm.depth += steps
 
     def _next_key(self) -> str:
         self._draws += 1
@@ -243,9 +254,9 @@ class OneOfSeveral(Alone):
 
 def _in_doubt(site: str, *, was_tried: bool) -> str:
     cause = (
-        "In this batch it has a mean or a divisor that the first batch did not, or means whose counts differ"
+        "In this batch it has a term that was missing or zero in the first batch, or means whose counts differ"
         if was_tried
-        else "It was not taken on the first batch of `team.parts`, which is compared with the whole batch"
+        else "It was not tried on a first batch of `team.parts`"
     )
     return (
         f"It is not known how the processes' parts of the loss at {site} add up. {cause}. If it is one mean, pass what "

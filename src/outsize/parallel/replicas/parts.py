@@ -12,7 +12,7 @@ from torch import Tensor
 from outsize.data.loading.dealing import Hand, Portion
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import rows_of
+from outsize.data.trees import copied, rows_of
 from outsize.memory import private
 from outsize.nn.augment import Augment
 from outsize.parallel.portions import Rows, first_rows, portion_of
@@ -85,7 +85,10 @@ class Parts:
         if self._settings and self._is_dealt and self._is_untransformed:
             self._own = self._own or load_one(self._settings, self._position)
             return self._own
-        return self._given if self._is_dealt else portion_of(self.whole(), self._even)
+        if self._is_dealt:
+            return self._given
+        part, samples = portion_of(self.whole(), self._even)
+        return Portion(copied(part), samples)  # A step may change it in place, and then be taken again on the whole.
 
     def places(self) -> list[int] | None:
         """Of this process's samples in the batch, unless the parts follow each other."""

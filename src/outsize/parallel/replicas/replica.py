@@ -68,8 +68,7 @@ class Replica:
         rule = rule if self.group.size > 1 else [1.0]
         parts, is_tried = parts or {}, isinstance(rule, Separability)
         counts = self.norm.values(samples, count, rule.wanted if isinstance(rule, Separability) else [SAMPLES])
-        new_sites = list(self.norm.sites.keys() - rule.sites) if isinstance(rule, Separability) and samples else []
-        self.norm.clear()
+        new_sites = list(self.norm.sites().difference(rule.sites)) if isinstance(rule, Separability) and samples else []
         own = [counts, new_sites, float(loss.detach()), {name: float(part) for name, part in parts.items()}]
         said = self.group.gather([*own, loss.requires_grad], "in a step")
         all_counts, sites, losses, all_parts, have_graphs = zip(*said, strict=True)
@@ -87,6 +86,7 @@ class Replica:
                 torch.autograd.backward(scaled(loss * share), **options)
 
         self._sums.backward(run, overlaps=runs_alike or not self.norm.was_used)
+        self.norm.clear()
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
         return Stepped.of_numbers(counting.weighted(losses, shares), whole)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Generator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from outsize.data.loading.settings import Settings
 from outsize.data.order import seed_of
 from outsize.data.trees import rows_of
 from outsize.parallel.counting import SAMPLES
-from outsize.parallel.job_trials import leaving_no_trace, try_job
+from outsize.parallel.job_trials import JobState, try_job
 from outsize.parallel.outputs import NotConcatenable, all_gather
 from outsize.parallel.portions import can_be_dealt
 from outsize.parallel.replicas.choosing import Way, WayChooser, has_per_sample_loss, is_per_sample
@@ -65,7 +65,7 @@ class Replicas(Together):
         self.deal_out()
         self.replica = Replica(self.group, learner.model, learner.parameters, self.updates)
         dealing = self._dealing and dataclasses.replace(self._dealing, device=learner.gpu or self._dealing.device)
-        self._parts = Parts(dealing, self.group)
+        self._parts, self._state = Parts(dealing, self.group), JobState(learner.job, learner.model)
         self._chooser = WayChooser(self.group, is_per_sample=_has_per_sample_loss(learner), say=self.notes.append)
 
     def deal_out(self) -> None:
@@ -87,16 +87,13 @@ class Replicas(Together):
         self._parts.begin(batch, self._position)
         if self._chooser.is_due(self.step + 1):
             self._try()
-        try:
+        stepped, go_back = None, self._state.saved()
+        with suppress(InDoubt, NotConcatenable):
             stepped = self._step(self._chooser.way)
-        except (InDoubt, NotConcatenable):
-            stepped = None
-        if stepped is None:  # The forward pass has had its effect on the model's statistics and attributes.
+        if stepped is None:
+            go_back()
             self._try(is_in_doubt=True)
-            with leaving_no_trace(learner.job, learner.model):
-                stepped, gradients = self._step(Way.WHOLE), [each.grad for each in learner.parameters]
-            for parameter, gradient in zip(learner.parameters, gradients, strict=True):
-                parameter.grad = gradient
+            stepped = self._step(Way.WHOLE)
         if self._chooser.way is not Way.WHOLE and not self._parts.cuts:
             self._parts.stop_reading_ahead()
         self.spread_an_overflow()
@@ -105,7 +102,7 @@ class Replicas(Together):
     def _try(self, *, is_in_doubt: bool = False) -> None:
         batches = self._parts.for_a_trial(self._parts.own(checks=True))
         with self.with_weights():
-            found = try_job(self.learner, batches, f"step {self.step}")
+            found = try_job(self.learner, self._state, batches, f"step {self.step}")
         if found and not self._parts.are_rows:
             found = dataclasses.replace(found, dims=None)
         self._chooser.learn(found, self.step + 1, is_in_doubt=is_in_doubt)

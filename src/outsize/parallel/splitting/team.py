@@ -12,7 +12,7 @@ from outsize.data.trees import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel import counting
-from outsize.parallel.job_trials import leaving_no_trace, try_job
+from outsize.parallel.job_trials import JobState, try_job
 from outsize.parallel.portions import Rows, first_rows, portion_of
 from outsize.parallel.separability import Separability, agreed
 from outsize.parallel.splitting.relay import whereabouts
@@ -45,6 +45,7 @@ class Split(Together):
 
     def begin(self, learner: Learner) -> None:
         super().begin(learner)
+        self._state = JobState(learner.job, learner.model)
         self._rule = self._try_micro_batches() if self._micro_batches > 1 else None
         units = BranchCalls(self._branches, learner.model) if self._branches else WeightUses()
         is_concurrent = bool(self._branches) or self._micro_batches > 1
@@ -63,7 +64,7 @@ class Split(Together):
         count = max(2, rows // self._micro_batches)
         start = min(count * self.rank, max(0, rows - count))
         pair = [portion_of(batch, Rows(0, 1, start=start, count=each)) for each in (count, first_rows(count))]
-        found = agreed(self.group, try_job(self.learner, pair, "micro-batches"))
+        found = agreed(self.group, try_job(self.learner, self._state, pair, "micro-batches"))
         if found and found.counts and not found.fault:
             return found.settled()
         self._give_up_micro_batches((found and found.fault) or "the first batch does not tell how their losses add up")
@@ -75,7 +76,7 @@ class Split(Together):
 
     def _rehearse(self) -> None:
         learner = self.learner
-        with learner.random_numbers_apart("rehearsal"), leaving_no_trace(learner.job, learner.model):
+        with learner.random_numbers_apart("rehearsal"), self._state.left_as_it_is():
             learner.evaluate_alone(self.first_batch())
 
     def with_values(self, tensor: Any) -> Any:
@@ -128,7 +129,7 @@ class Split(Together):
         if not self._rule or len(passes) == 1:
             return [1.0]
         counts = [each.counts.values(each.samples, each.outcome.count, self._rule.wanted) for each in passes]
-        return self._rule.shares(counts, {site for each in passes for site in each.counts.sites})
+        return self._rule.shares(counts, {site for each in passes for site in each.counts.sites()})
 
     def _backward(self, outcomes: Sequence[Outcome], shares: list[float]) -> Stepped:
         losses = [each.required_loss() for each in outcomes]

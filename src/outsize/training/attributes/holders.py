@@ -17,7 +17,7 @@ from torch import nn
 
 from outsize.data.loading.reachable import is_users_code, is_users_file
 from outsize.nn.keras_models import is_keras
-from outsize.training.attributes.values import ABSENT, CONTAINERS, is_absent, is_data
+from outsize.training.attributes.values import ABSENT, CONTAINERS, computes_its_items, is_absent, is_data
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = sorted(name for name in _OF_EVERY_MODULE if name.endswith("hooks"))
@@ -79,7 +79,10 @@ class ModuleHolder(Holder):
 
     def containers(self) -> list[Any]:
         own = vars(self.thing)
-        return [own, *(each for each in own.values() if isinstance(each, dict | list | set))]
+        return [
+            own,
+            *(each for each in own.values() if isinstance(each, dict | list | set) and not computes_its_items(each)),
+        ]
 
     def code(self) -> list[Any]:
         hooks = [vars(self.thing).get(name) for name in _HOOKS]
@@ -207,7 +210,7 @@ class ItemsHolder(Holder):
     def read(self) -> dict[Any, Any]:
         if not isinstance(self.thing, dict):
             return dict(enumerate(list(self.thing)))
-        return {name: self.thing.get(key, ABSENT) for name, key in self._keys().items()}
+        return {name: dict.get(self.thing, key, ABSENT) for name, key in self._keys().items()}
 
     def put(self, key: Any, value: Any) -> None:
         if isinstance(self.thing, dict):
@@ -225,6 +228,8 @@ class ItemsHolder(Holder):
 
 def holder_for(thing: Any) -> Holder | None:
     """`None` for what is not looked into, such as a logger, a file or a library's client."""
+    if computes_its_items(thing):
+        return None
     if is_keras(thing):
         return LayerHolder(thing)
     if is_keras(thing, "Variable"):

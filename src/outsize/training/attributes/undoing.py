@@ -71,10 +71,22 @@ def tensors_of(found: Walk) -> list[Tensor]:
 
 @contextmanager
 def undone(found: Walk) -> Iterator[Callable[[], None]]:
-    """Attributes, containers, small arrays, and which memory and gradient each tensor has.
+    """All that a `snapshot` has, and which memory and gradient each tensor has.
 
     Gives a function that undoes what has changed so far.
     """
+    actions = [snapshot(found)]
+    for tensor in (each for each in tensors_of(found) if each.is_leaf):
+        actions.append(functools.partial(_point_back, tensor, tensor.data, tensor.grad))
+        tensor.grad = None
+    try:
+        yield (undo := functools.partial(_run_backwards, actions))
+    finally:
+        undo()
+
+
+def snapshot(found: Walk) -> Callable[[], None]:
+    """Gives a function that takes attributes, containers and small arrays back to the present."""
     parts = [each for value in found.data.values() for each in parts_in(value)]
     actions: list[Callable[[], None]] = []
     for holder in found.holders.values():
@@ -85,18 +97,12 @@ def undone(found: Walk) -> Iterator[Callable[[], None]]:
     actions += [functools.partial(_copy_back, each, each.copy()) for each in _arrays_of(found)[0]]
     for each in (each for each in distinct if not isinstance(each, Tensor | np.ndarray | tuple)):
         actions.append(functools.partial(_fill_back, each, dict(each) if isinstance(each, dict) else list(each)))
-    for tensor in (each for each in tensors_of(found) if each.is_leaf):
-        actions.append(functools.partial(_point_back, tensor, tensor.data, tensor.grad))
-        tensor.grad = None
+    return functools.partial(_run_backwards, actions)
 
-    def undo() -> None:
-        for action in reversed(actions):
-            action()
 
-    try:
-        yield undo
-    finally:
-        undo()
+def _run_backwards(actions: list[Callable[[], None]]) -> None:
+    for action in reversed(actions):
+        action()
 
 
 @contextmanager

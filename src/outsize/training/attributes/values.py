@@ -38,7 +38,7 @@ def is_data(value: Any, besides: Container[int], *, is_new: bool = False, depth:
         return has_values and safetensors_file.is_storable(value)
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return value.dtype.kind in "biuf" and value.dtype.isnative and value.dtype.itemsize <= 8
-    if not isinstance(value, CONTAINERS) or depth > _DEEPEST:
+    if not isinstance(value, CONTAINERS) or depth > _DEEPEST or computes_its_items(value):
         return False
     if type(value) not in _NEW_CONTAINERS and (is_new or depth or isinstance(value, tuple)):
         return False
@@ -46,6 +46,12 @@ def is_data(value: Any, besides: Container[int], *, is_new: bool = False, depth:
     if isinstance(value, dict | set) and any(isinstance(key, Tensor) for key in value):
         return False
     return _are_scalars(items) or all(is_data(each, besides, depth=depth + 1) for each in items)
+
+
+def computes_its_items(value: Any) -> bool:
+    """Whether it is a dict that makes its values as they are read, such as a registry that imports or builds them."""
+    own = [kind for kind in type(value).__mro__ if kind.__module__ not in ("builtins", "collections")]
+    return isinstance(value, dict) and any("__getitem__" in vars(kind) for kind in own)
 
 
 def parts_in(value: Any) -> Iterator[Any]:
