@@ -27,12 +27,6 @@ class BudgetError(MemoryError):
     def __str__(self) -> str:
         return str(self.args[0])
 
-    def advising(self, needed_bytes: int) -> "BudgetError":
-        """The same error, with another limit as its advice."""
-        needed_bytes = _whole_mib(needed_bytes)
-        message = str(self).replace(f'"{self.needed_bytes // MIB}MiB"', f'"{needed_bytes // MIB}MiB"')
-        return BudgetError(message, needed_bytes, self.option).with_traceback(self.__traceback__)
-
 
 class SpillError(OSError):
     """The spill folder cannot be used, or its disk is full."""
@@ -62,6 +56,13 @@ class NoRoom(Exception):
             advised,
             self.option,
         )
+
+
+def with_advice(error: BudgetError, needed_bytes: int) -> BudgetError:
+    """The same error, advising another limit."""
+    needed_bytes = _whole_mib(needed_bytes)
+    message = str(error).replace(f'"{error.needed_bytes // MIB}MiB"', f'"{needed_bytes // MIB}MiB"')
+    return BudgetError(message, needed_bytes, error.option).with_traceback(error.__traceback__)
 
 
 def _whole_mib(nbytes: int) -> int:

@@ -8,7 +8,7 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.memory.errors import BudgetError
+from outsize.memory.errors import BudgetError, with_advice
 from outsize.memory.planning.projection import Holdings, Projection, least_limit
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
@@ -115,7 +115,7 @@ def for_the_whole_step(error: BudgetError, job: Job, scope: Budget, named: torch
             least = least_limit(recording, exact=scope.exact)
     except Exception:  # The model needs real values.
         return error
-    return error.advising(max(error.needed_bytes, least))
+    return with_advice(error, max(error.needed_bytes, least))
 
 
 def _limits(least_bytes: int, plain_bytes: int) -> list[int]:
