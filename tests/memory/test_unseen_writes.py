@@ -1,8 +1,10 @@
 """Other threads, extensions and forked children reach tensors past the engine, and nothing is lost."""
 
+import _thread
 import ctypes
 import io
 import os
+import queue
 import socket
 import sys
 import threading
@@ -17,7 +19,7 @@ import writing_threads
 from forcing import ROOMY, evict_all, is_spilled, mapped_only, slow_disk, spill, tiling_everything, tracks_writes
 
 import outsize
-from outsize.memory import private, safepoint
+from outsize.memory import private, safepoint, thread_states
 from outsize.memory.engine import engine
 from outsize.memory.interception import Interception
 from outsize.memory.tiers.spill_file import SpillFile
@@ -48,6 +50,24 @@ def test_a_thread_that_starts_inside_is_bounded_and_may_outlive_the_budget(older
             kept = younger.submit(lambda: [torch.ones(4 * MIB) for _ in range(12)]).result()
         assert budget.report().peak_bytes <= budget.limit_bytes
         assert younger.submit(lambda: sum(each.mean() for each in kept)).result() == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the whole process is watched for a while")
+def test_the_system_is_asked_about_a_thread_that_threading_did_not_start():
+    def work():
+        started.put(None)
+        gate.acquire()
+        started.put(None)
+
+    started, gate = queue.SimpleQueue(), threading.Lock()
+    with gate:
+        ident = _thread.start_new_thread(work, ())
+        started.get()
+        assert 0 < thread_states.cpu_seconds(ident) < time.thread_time()
+    started.get()
+    while ident in sys._current_frames():
+        time.sleep(0.01)
+    assert thread_states.cpu_seconds(ident) is None
 
 
 def test_a_thread_may_write_beside_a_part_that_is_being_tiled(older):

@@ -2,13 +2,14 @@
 
 import dis
 import functools
+import itertools
+import operator
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
-
-from outsize.memory import threads
 
 # What blocks in the standard library and in ZeroMQ. Other calls are judged by the system's word, which takes longer.
 _WAITS = frozenset(
@@ -63,9 +64,7 @@ def is_idle(ident: int) -> bool:
         _asleep[ident] = seconds, now
     if now - _asleep[ident][1] > _LONG_SLEEP_SECONDS:
         return True
-    native: set[Any] = {int(each.name) for each in _TASKS.iterdir()} - {
-        each.native_id for each in threads.by_ident().values()
-    }
+    native: set[Any] = {int(each.name) for each in _TASKS.iterdir()} - set(map(_task_of, sys._current_frames()))
     # The thread is looked at again, since a team that has just ended wakes it.
     if is_waiting := all(map(_sleeps, [*native, task])) and cpu_seconds(ident) == seconds:
         _asleep[ident] = seconds, 0.0
@@ -76,13 +75,16 @@ def cpu_seconds(ident: int) -> float | None:
     """`None` where the system does not tell."""
     with suppress(OSError):
         if _TASKS.is_dir() and (task := _task_of(ident)):
-            # Linux's name for the thread's clock. `pthread_getcpuclockid` may crash on one that has ended.
+            # Linux's name for the thread's clock.
             return time.clock_gettime(~task << 3 | 6)
     return None
 
 
 def _task_of(ident: int) -> int | None:
-    return thread.native_id if (thread := threads.by_ident().get(ident)) else None
+    """The thread's id in Linux, also where `threading` did not start it."""
+    # Asking for the clock of a thread that has ended may crash, so no bytecode runs once it has been found alive.
+    alive = filter(ident.__eq__, itertools.chain.from_iterable(map(operator.call, [sys._current_frames])))
+    return next((~(clock >> 3) for clock in map(time.pthread_getcpuclockid, alive)), None)
 
 
 def _sleeps(task: int) -> bool:
