@@ -217,7 +217,7 @@ def _sign(value: Any) -> Any:
     if isinstance(value, values.CONTAINERS):
         return len(value)
     if holder_for(value) or isinstance(value, _GENERATORS):
-        return type(value)
+        return getattr(type(value), "cls_to_become", None) or type(value)  # A lazy layer changes its class.
     if isinstance(value, bytes | bytearray | complex | range | slice | frozenset | torch.dtype | torch.device):
         return hash(repr(value))
     own = {} if isinstance(value, type | types.ModuleType) else getattr(value, "__dict__", {})

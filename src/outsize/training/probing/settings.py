@@ -15,7 +15,7 @@ def layer_settings(found: Walk) -> dict[str, dict[str, str]]:
     """By each layer's way. They show what a few samples may not, such as the bound of a `ReLU6`."""
     layers = {}
     for way, layer in ((way, holder.thing) for way, holder in found.holders.items()):
-        package, settings = type(layer).__module__, dict[str, Any]()
+        package, settings = str(type(layer).__module__), dict[str, Any]()
         if package.startswith("keras.") and is_keras(layer) and not is_keras(layer, "Model"):
             with suppress(Exception):
                 settings = {} if "Lambda" in type(layer).__name__ else layer.get_config()
