@@ -56,3 +56,20 @@ def test_a_tensor_larger_than_the_limit_is_saved_inside_it(tmp_path):
     )
     assert found["peak"] <= 60 * 2**20
     assert torch.equal(safetensors.torch.load_file(tmp_path / "model.safetensors")["weight"], torch.rand(5000, 8000).T)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_newer_types_go_both_ways(tmp_path, dtype):
+    bits = torch.arange(6, dtype=torch.uint8).view(2, 3)
+    safetensors.torch.save_file({"a": bits.view(getattr(torch, dtype))}, tmp_path / "theirs")
+    read = safetensors_file.File(tmp_path / "theirs").tensors["a"].read()
+    safetensors_file.save({"a": read}, tmp_path / "ours")
+    for found in (read, safetensors.torch.load_file(tmp_path / "ours")["a"]):
+        assert (found.dtype, found.view(torch.uint8).tolist()) == (getattr(torch, dtype), bits.tolist())
+
+
+def test_a_type_that_torch_lacks_is_not_called_damage(tmp_path):
+    header = b'{"a":{"dtype":"F6_E2M3","shape":[4],"data_offsets":[0,3]}}'
+    (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    with pytest.raises(ValueError, match=r"^(?!.*damaged).*F6_E2M3.*Upgrade"):
+        safetensors_file.File(tmp_path / "a")

@@ -27,6 +27,10 @@ _DTYPES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    torch.float4_e2m1fn_x2: "F4",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
@@ -38,6 +42,8 @@ _DTYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+# Torch counts its pairs, and safetensors its numbers.
+_PAIRS = torch.float4_e2m1fn_x2
 _BY_NAME = {name: dtype for dtype, name in _DTYPES.items()}
 
 
@@ -79,6 +85,7 @@ def _contents(tensor: "Tensor | Stored | Piecemeal") -> Iterator[Any]:
         return
     if isinstance(tensor, Tensor):
         for piece in _pieces(tensor):
+            piece = _copyable(piece)
             yield bytes_of(torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece))
         return
     with tensor.path.open("rb") as file:
@@ -92,6 +99,11 @@ def _pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.detach().reshape(-1).split(_PIECE_BYTES // tensor.itemsize) if tensor.numel() else ()
 
 
+def _copyable(tensor: Tensor) -> Tensor:
+    """Torch has hardly a kernel for pairs of 4 bits."""
+    return tensor.view(torch.uint8) if tensor.dtype == _PAIRS else tensor
+
+
 def bytes_of(dense: Tensor) -> Any:
     return dense.view(-1).view(torch.uint8).numpy().data
 
@@ -102,7 +114,8 @@ def _header(tensors: Mapping[str, "Tensor | Stored | Piecemeal"], metadata: Mapp
     offset = 0
     for name, tensor in tensors.items():
         span = [offset, offset := offset + tensor.nbytes]
-        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        shape = [*tensor.shape[:-1], 2 * math.prod(tensor.shape[-1:])] if tensor.dtype == _PAIRS else list(tensor.shape)
+        entries[name] = {"dtype": _DTYPES[tensor.dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
@@ -152,7 +165,9 @@ class Stored:
                 read = torch.empty(piece.shape, dtype=self.dtype, device="cpu")
                 if file.readinto(bytes_of(read)) != read.nbytes:
                     raise WeightsError(f"{self.path} was cut short while it was read. Copy it again.")
-                piece.copy_(read)
+                if _PAIRS in (piece.dtype, read.dtype) and piece.dtype != read.dtype:
+                    raise WeightsError(f"{self.path} has {read.dtype}, which torch cannot convert to {piece.dtype}.")
+                _copyable(piece).copy_(_copyable(read))
         return tensor
 
 
@@ -163,6 +178,8 @@ class File:
         self.path = path
         try:
             self._read_header()
+        except WeightsError:
+            raise
         except OSError as error:
             raise WeightsError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -201,7 +218,16 @@ class File:
         for name, entry in entries.items():
             shape, (begin, end) = tuple(map(int, entry["shape"])), map(int, entry["data_offsets"])
             if (dtype := _BY_NAME.get(entry["dtype"])) is None:
-                raise ValueError(f"{name!r:.80} has the unknown type {entry['dtype']!r:.20}")
+                raise WeightsError(
+                    f"{self.path} has {name!r:.80} in the type {entry['dtype']!r:.20}, which torch or this release "
+                    "of outsize does not have. Upgrade them, or convert the file."
+                )
+            if dtype == _PAIRS and shape[-1:] and shape[-1] % 2 == 0:
+                shape = (*shape[:-1], shape[-1] // 2)
+            elif dtype == _PAIRS:
+                raise WeightsError(
+                    f"{self.path} has {name!r:.80} in rows of 4 bits that torch cannot pair. Convert it."
+                )
             if min(begin, *shape, 0) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"the shape of {name!r:.80} does not match its bytes")
             if len(self._header) + end > size:
