@@ -1,7 +1,9 @@
 import os
 import random
+import shutil
 import signal
 
+import local_s3
 import numpy as np
 import pytest
 import torch
@@ -39,6 +41,15 @@ def _seed():
 def _ctrl_c_as_in_a_terminal():
     """A shell starts a background job with SIGINT ignored, and a Spark session leaves a handler of its own."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A bucket's URL and its `storage_options`."""
+    if not shutil.which("minio"):
+        pytest.skip("it needs MinIO: micromamba install -c conda-forge minio-server")
+    with local_s3.bucket(tmp_path_factory.mktemp("s3")) as found:
+        yield found
 
 
 @pytest.fixture

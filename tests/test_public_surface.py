@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import subprocess
+import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
@@ -25,8 +27,8 @@ RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, Alone, Scalin
 # Members that only the library itself uses.
 INTERNAL = """
     is_idle_in_evaluation build_model build_optimizer file evaluating example forward prepared
-    warn_if_unprepared cache_counts can_be_sent can_take shaped is_random most_decoded_bytes read_stable take
-    cropped_in_the_middle numbered_as
+    check_prepared cache_counts can_be_sent can_take shaped is_random most_decoded_bytes read_stable take
+    cropped_in_the_middle numbered_as run with_origins
     disagreement bound_on of rows
 """.split()
 CONSTRUCTED = ("Augment", "Exchange", "Job", "Loader", "KernelKMeans", "KernelRegressor", "Nystroem")
@@ -93,6 +95,12 @@ def test_every_public_name_is_in_the_reference():
     modules = [outsize, outsize.data, outsize.kernel, outsize.spark]
     names = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
     assert [name for name in names if f"::: {name}" not in page] == ["outsize.data"]
+
+
+def test_fit_and_predict_import_no_extra_and_no_large_decoder():
+    code = "import sys, outsize; outsize.fit, outsize.predict, outsize.data.open; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"SimpleITK", "h5py", "imagecodecs", "nibabel", "pyarrow", "pydicom", "tifffile"} & set(imported)
 
 
 if __name__ == "__main__":

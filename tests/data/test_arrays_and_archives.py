@@ -4,6 +4,7 @@ import pickle
 import zlib
 
 import h5py
+import hdf5storage
 import numpy as np
 import pytest
 import tfrecord
@@ -126,3 +127,12 @@ def test_a_damaged_tfrecord_is_good_up_to_the_damage(tmp_path):
     for index, message in ((0, "record 0 at offset 0 fails its data checksum"), (3, "record 3 .* is truncated")):
         with pytest.raises(DataError, match=message):
             records[index]
+
+
+@given(shape=array_shapes(min_dims=2, max_dims=4, min_side=2), dtype=st.sampled_from(["<f8", ">f4", "u1", "<i2"]))
+def test_matlabs_arrays_are_not_transposed(tmp_path_factory, shape, dtype):
+    x, path = np.arange(np.prod(shape)).astype(dtype).reshape(shape), tmp_path_factory.mktemp("matlab") / "a.mat"
+    column, row = np.arange(len(x))[:, None], np.arange(len(x))[None]
+    hdf5storage.savemat(path, {"x": x, "column": column, "row": row, "note": "text"}, store_python_metadata=False)
+    found = [{name: value.tolist() for name, value in each.items()} for each in data.open(path)]
+    assert found == [{"column": [at], "row": [at], "x": each.tolist()} for at, each in enumerate(x)]

@@ -1,9 +1,10 @@
 import io
 
+import imagecodecs
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
@@ -152,6 +153,36 @@ def test_an_unclear_list_is_refused(tmp_path, content, message):
     (tmp_path / "list.txt").write_bytes(content)
     with pytest.raises(DataError, match=message):
         data.open(tmp_path / "list.txt")
+
+
+@pytest.mark.parametrize("names", ["train2017 val2017", "seg_train seg_test", "imagesTr imagesTs", "Train_set dev"])
+def test_splits_are_not_taken_for_classes(tmp_path, names):
+    for name in names.split():
+        photo(tmp_path / name / "a.png")
+    with pytest.raises(DataError, match="splits and not classes"):
+        data.open(tmp_path)
+    assert data.open(tmp_path, classes=names.split()).classes == names.split()
+
+
+def test_classes_may_be_trains(tmp_path):
+    photo(tmp_path / "bullet_train/a.png"), photo(tmp_path / "steam_train/a.png")
+    assert data.open(tmp_path).classes == ["bullet_train", "steam_train"]
+
+
+@given(bands=st.integers(1, 4), dtype=st.sampled_from(["u1", "u2"]), size=st.tuples(*[st.integers(1, 9)] * 2))
+@settings(max_examples=30)
+def test_a_png_keeps_every_bit(tmp_path_factory, bands, dtype, size):
+    pixels = np.random.default_rng(0).integers(0, np.iinfo(dtype).max, (*size, bands), dtype)
+    (path := tmp_path_factory.mktemp("png") / "a.png").write_bytes(imagecodecs.png_encode(pixels))
+    np.testing.assert_array_equal(data.read_image(path), pixels.transpose(2, 0, 1))
+    colours = pixels[..., : 3 if bands > 2 else 1] / np.iinfo(dtype).max
+    np.testing.assert_allclose(data.open(path, channels_last=True)[0]["input"], colours * np.ones(3), atol=1e-6)
+
+
+def test_a_deep_ppm_keeps_every_bit(tmp_path):
+    pixels = np.arange(1, 19, dtype=">u2").reshape(2, 3, 3) * 1001
+    (tmp_path / "a.ppm").write_bytes(b"P6\n3 2\n65535\n" + pixels.astype(">u2").tobytes())
+    np.testing.assert_array_equal(data.read_image(tmp_path / "a.ppm"), pixels.transpose(2, 0, 1))
 
 
 def test_unclear_folders_are_refused(tmp_path):

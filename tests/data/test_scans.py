@@ -1,11 +1,13 @@
 import json
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pydicom
 import pytest
+import SimpleITK
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize import Loader, data
@@ -105,3 +107,133 @@ def test_an_uneven_series_is_refused(tmp_path, heights, message):
     save_series(tmp_path, heights)
     with pytest.raises(DataError, match=message):
         data.read_volume(tmp_path)
+
+
+TYPES = st.sampled_from("u1 i1 u2 i2 u4 i4 u8 i8 f4 f8".split())
+SHAPES = st.tuples(*[st.integers(1, 5)] * 3)
+
+
+def noise(shape, dtype):
+    return (np.random.default_rng(0).normal(size=shape) * 40).clip(0 if dtype[0] == "u" else -127, 127).astype(dtype)
+
+
+def oblique(seed):
+    generator, affine = np.random.default_rng(seed), np.eye(4)
+    affine[:3, :3] = np.linalg.qr(generator.normal(size=(3, 3)))[0] * generator.uniform(0.5, 3, 3)
+    affine[:3, 3] = generator.uniform(-50, 50, 3)
+    return affine
+
+
+@given(
+    shape=SHAPES, dtype=TYPES, order=st.sampled_from("<>"), seed=st.integers(0, 99), times=st.sampled_from([(), (2,)])
+)
+@settings(max_examples=30)
+def test_nifti_of_any_type_and_byte_order(tmp_path_factory, shape, dtype, order, seed, times):
+    voxels, path = noise((*shape, *times), dtype), tmp_path_factory.mktemp("nii") / "a.nii.gz"
+    nibabel.Nifti1Image(voxels, oblique(seed), nibabel.Nifti1Header(endianness=order), dtype=dtype).to_filename(path)
+    volume = data.read_volume(path)
+    np.testing.assert_array_equal(volume.voxels.numpy(), voxels, strict=True)
+    np.testing.assert_allclose(volume.affine, oblique(seed), atol=1e-4)
+
+
+@given(
+    shape=SHAPES,
+    dtype=TYPES,
+    suffix=st.sampled_from(["nrrd", "nhdr", "mha", "mhd"]),
+    is_compressed=st.booleans(),
+    channels=st.sampled_from([(), (3,)]),
+    seed=st.integers(0, 99),
+)
+@settings(max_examples=40)
+def test_what_itk_writes_lies_where_itk_says(tmp_path_factory, shape, dtype, suffix, is_compressed, channels, seed):
+    voxels, affine = noise((*shape, *channels), dtype), oblique(seed)
+    image = SimpleITK.GetImageFromArray(voxels.swapaxes(0, 2), isVector=bool(channels))
+    image.SetSpacing(spacing := np.linalg.norm(affine[:3, :3], axis=0))
+    image.SetDirection((affine[:3, :3] / spacing).ravel()), image.SetOrigin(affine[:3, 3])
+    SimpleITK.WriteImage(image, path := tmp_path_factory.mktemp("itk") / f"a.{suffix}", is_compressed)
+    volume = data.read_volume(path)
+    np.testing.assert_array_equal(volume.voxels.numpy(), voxels, strict=True)
+    in_lps = image.TransformIndexToPhysicalPoint([1, 2, 3])
+    np.testing.assert_allclose((volume.affine @ [1, 2, 3, 1])[:3] * [-1, -1, 1], in_lps, atol=1e-6)
+
+
+def test_big_endian_scans_in_other_spaces_and_units(tmp_path):
+    body = VOXELS.astype(">i2").tobytes("F")
+    nrrd = "NRRD0004\ntype: short\ndimension: 3\nspace: RAS\nsizes: 4 5 6\nendian: big\nencoding: raw\n"
+    nrrd += 'space directions: (1,0,0) (0,2,0) (0,0,3)\nspace units: "cm" "cm" "cm"\nspace origin: (1,2,3)\n\n'
+    mha = "NDims = 3\nDimSize = 4 5 6\nElementType = MET_SHORT\nElementByteOrderMSB = True\nOffset = -10 -20 30\n"
+    mha += "ElementSpacing = 10 20 30\nTransformMatrix = -1 0 0 0 -1 0 0 0 1\nElementDataFile = LOCAL\n"
+    for name, header in {"a.nrrd": nrrd, "a.mha": mha}.items():
+        (tmp_path / name).write_bytes(header.encode() + body)
+        volume = data.read_volume(tmp_path / name)
+        assert (volume.voxels.tolist(), (volume.affine @ np.ones(4)).tolist()) == (VOXELS.tolist(), [20, 40, 60, 1])
+        (tmp_path / name).write_bytes(header.encode() + body[:-9])
+        with pytest.raises(DataError, match=f"{name} cannot be read"):
+            data.read_volume(tmp_path / name)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("int16", 4), ("uint8", 4), ("uint8", 117)])
+def test_a_mask_that_was_saved_with_a_scale_has_whole_labels(tmp_path, dtype, most):
+    save(tmp_path / "images/a.nii")
+    (tmp_path / "masks").mkdir()
+    for labels, kind in [((VOXELS % (most + 1)).astype("f4"), torch.int64), (VOXELS / 119, torch.float32)]:
+        nibabel.Nifti1Image(labels, np.eye(4), dtype=dtype).to_filename(tmp_path / "masks/a.nii")
+        assert nibabel.load(tmp_path / "masks/a.nii").dataobj.slope != 1
+        torch.testing.assert_close(data.open(tmp_path)[0]["target"], torch.tensor(labels).to(kind), atol=0.01, rtol=0)
+
+
+def dicom_file(path, pixels, kind="MONOCHROME2", bits=16, **tags):
+    file = pydicom.Dataset()
+    file.set_pixel_data(pixels, kind, bits)
+    file.update({"SOPClassUID": pydicom.uid.SecondaryCaptureImageStorage, "SeriesInstanceUID": "1.2.3"} | tags)
+    file.save_as(path, enforce_file_format=True)
+    return path
+
+
+@given(
+    dtype=st.sampled_from(["u1", "i1", "u2", "i2"]),
+    spare_bits=st.integers(0, 1),
+    kind=st.sampled_from(["MONOCHROME1", "MONOCHROME2"]),
+    syntax=st.sampled_from(["ImplicitVRLittleEndian", "DeflatedExplicitVRLittleEndian", "RLELossless"]),
+)
+@settings(max_examples=24)
+def test_a_dicom_image_has_the_values_that_itk_reads(tmp_path_factory, dtype, spare_bits, kind, syntax):
+    bits = 8 if dtype[1] == "1" else 16 - 4 * spare_bits * (dtype == "u2")  # ITK cannot invert fewer signed bits.
+    file = pydicom.dcmread(
+        path := dicom_file(tmp_path_factory.mktemp("dcm") / "a.dcm", noise((4, 6), dtype), kind, bits)
+    )
+    truth = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path))
+    if syntax == "RLELossless":
+        file.compress(pydicom.uid.RLELossless)
+    file.file_meta.TransferSyntaxUID = getattr(pydicom.uid, syntax)
+    file.save_as(path, enforce_file_format=True)
+    np.testing.assert_array_equal(data.read_volume(path).voxels.numpy().T, truth)
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
+@pytest.mark.parametrize("name", ["rtdose.dcm", "rtdose_expb.dcm", "examples_palette.dcm"])
+def test_pydicoms_own_samples(name):
+    file = pydicom.dcmread(path := Path(pydicom.__file__).parent / "data/test_files" / name)
+    volume = data.read_volume(path)
+    if "dose" in name:
+        np.testing.assert_allclose(volume.voxels.numpy().T, file.pixel_array * float(file.DoseGridScaling), rtol=1e-6)
+        assert volume.spacing == (10, 10, 5)
+    else:
+        colours = pydicom.pixels.apply_color_lut(file.pixel_array, file)
+        np.testing.assert_array_equal(volume.voxels[:, :, 0].transpose(0, 1), colours)
+
+
+@pytest.mark.parametrize("offsets", [[0, 3, 6, 9], [7, 10, 13, 16], [0, -3, -6, -9]])
+def test_the_frames_of_doses_and_of_nuclear_medicine_lie_at_their_offsets(tmp_path, offsets):
+    place = {"ImagePositionPatient": [5, 6, 7], "ImageOrientationPatient": [1, 0, 0, 0, 1, 0]}
+    for name in ("dose", "beam"):
+        dicom_file(tmp_path / f"{name}.dcm", VOXELS, GridFrameOffsetVector=offsets, DoseGridScaling=0.5, **place)
+    (detector := pydicom.Dataset()).update(place)
+    tags = {"DetectorInformationSequence": [detector], "SliceVector": [1, 2, 3, 4]}
+    dicom_file(tmp_path / "spect.dcm", VOXELS, SpacingBetweenSlices=offsets[1] - offsets[0], **tags)
+    assert len(data.open(tmp_path)) == 3
+    for name, scale in (("dose", 0.5), ("spect", 1)):
+        volume = data.read_volume(tmp_path / f"{name}.dcm")
+        for frame, offset in enumerate(offsets):
+            index = np.linalg.solve(volume.affine, [-5, -6, 7 + offset - offsets[0], 1])
+            assert volume.voxels[:, :, round(index[2])].T.tolist() == (VOXELS[frame] * scale).tolist()

@@ -1,4 +1,6 @@
 import csv
+import gzip
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -44,6 +46,9 @@ def test_what_python_writes_comes_back(tmp_path_factory, rows, delimiter, encodi
         ("id;x;n;\r\n007;1.234,5;1;\r\n\r\n;;;\r\n010;-2;NA;", {}),
         ('sep=,\nid, x, n\n"007", "1,234.5", +1\n010, -2 , ?\n', {}),
         ("Sales\n\nid,x,n\n007,1234.5,1\n010,-2,\n", {"skip_rows": 2}),
+        ("Sales\n\nid;x;n\n007;1234,5;1\n010;-2;\n", {}),
+        ("Sales in May,,\n,,\nid,x,n\n007,1234.5,1\n010,-2,\n", {}),
+        ("Sales, by shop\nAs of 1 May\nid\tx\tn\n007\t1234.5\t1\n010\t-2\t\n", {}),
     ],
 )
 def test_a_table_however_it_was_saved(tmp_path, content, options):
@@ -63,7 +68,10 @@ def test_a_column_that_changes_late_has_one_type(tmp_path):
         ("1,2\n3,4\n", {}, "header=False"),
         ("a,a\n1,2\n", {}, "two columns named 'a'"),
         ("a,b\n1,2\n3\n", {}, "line 3, has 1 cell,"),
-        ("Sales\na;b\n1;2\n", {}, "skip_rows"),
+        ("Sales\n1;2\n3;4\n", {}, "skip_rows"),
+        ("a\tb\tc\n1.250\t0,5\t0.5\n", {}, "line 2, has '1.250'.*decimal="),
+        ("fine,good\nawful,bad\nnice,good\n", {}, "'good'.*header=False"),
+        ("a,b\n1,1\n2,3\n", {"target": "b", "classes": ["1", "2"]}, "not among `classes`: '3'"),
         ('a,b\n1,"2\n3,4\n', {}, "quotes"),
         (b"a,b\ncaf\xe9,1\n", {}, "`encoding`"),
         ("a,b\n1,1\n2,2\n3,oops\n", {"target": "b"}, "line 4 has 'oops'"),
@@ -74,7 +82,82 @@ def test_a_column_that_changes_late_has_one_type(tmp_path):
 )
 def test_an_unclear_table_is_refused_with_the_fix(tmp_path, content, options, message):
     with pytest.raises(DataError, match=message):
-        opened(tmp_path, content, **options)
+        list(opened(tmp_path, content, **options))
+
+
+@pytest.mark.parametrize("delimiter", "\t;|")
+def test_a_column_in_doubt_has_the_decimal_mark_of_the_others(tmp_path, delimiter):
+    for text in ("area price\n72,5 1.250\n", "area price\n72.5 1,250\n"):
+        assert list(opened(tmp_path, text.replace(" ", delimiter))) == [{"area": 72.5, "price": 1250}]
+
+
+@given(texts=st.lists(st.text('a" ,', max_size=5).map('"{}x'.format) | st.just("plain"), min_size=1, max_size=70))
+def test_tab_separated_text_keeps_its_quotes(tmp_path_factory, texts):
+    content = "text\tn\n" + "".join(f"{text}\t{n}\n" for n, text in enumerate([*texts, 'it ends"']))
+    assert [row["text"] for row in opened(tmp_path_factory.mktemp("tsv"), content)] == [*texts, 'it ends"']
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "targets"),
+    [
+        ("2 1", ["1", "2"], [1, 0]),
+        ("2 1", [2, 1], [0, 1]),
+        ("1 0", ["cat", "dog"], [1, 0]),
+        ("1.5 0.5", ["0.5", "1.5"], [1, 0]),
+        ("True False", ["True", "False"], [0, 1]),
+        ("010 007", None, [1, 0]),
+    ],
+)
+def test_classes_that_look_like_numbers(tmp_path, cells, classes, targets):
+    table = opened(tmp_path, "x,y\n" + "".join(f"3,{cell}\n" for cell in cells.split()), target="y", classes=classes)
+    assert [row["target"] for row in table] == next(iter(Loader(table, 2)))["target"].tolist() == targets
+    assert table.classes == list(map(str, classes or ["007", "010"]))
+
+
+@pytest.mark.parametrize("labels", [("cat", "dog"), ("0", "1"), ("007", "010")])
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_paths_and_labels_with_no_header(tmp_path, labels, name):
+    for label in labels:
+        Image.new("L", (2, 2)).save(tmp_path / f"{label}.png")
+    (tmp_path / name).write_text("".join(f"{label}.png,{label}\n" for label in labels))
+    table = data.open(tmp_path / name)
+    assert [(row["input"].shape, row["target"]) for row in table] == [((3, 2, 2), 0), ((3, 2, 2), 1)]
+    assert table.classes in (list(labels), None if labels[0] == "0" else list(labels))
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(
+    rows=st.lists(st.dictionaries(st.text(max_size=3), VALUES, max_size=3), min_size=1, max_size=5),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    end=st.sampled_from(["\n", "\r\n", "\n\n"]),
+    is_ascii=st.booleans(),
+    pack=st.sampled_from([bytes, gzip.compress]),
+)
+def test_json_lines_as_python_writes_them(tmp_path_factory, rows, encoding, end, is_ascii, pack):
+    path = tmp_path_factory.mktemp("jsonl") / ("a.jsonl" + ".gz" * (pack is not bytes))
+    path.write_bytes(pack(end.join(json.dumps(row, ensure_ascii=is_ascii) for row in rows).encode(encoding)))
+    assert list(data.open(path)) == rows
+
+
+def test_json_lines_have_classes_and_a_bad_line_is_named(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"x": [1, 2.5], "y": "no"}\n\n{"y": "maybe", "x": [3, 4]}\n')
+    table = data.open(path, target="y")
+    batch = next(iter(Loader(table, 2)))
+    assert (table.classes, batch["input"].tolist(), batch["target"].tolist()) == (
+        ["maybe", "no"],
+        [[1, 2.5], [3, 4]],
+        [1, 0],
+    )
+    for line, message in [('{"x": 1', "is not JSON"), ("[1]", "has to be an object"), ("[" * 10**5, "too deep")]:
+        path.write_text("{}\n\n" + line)
+        with pytest.raises(DataError, match=rf"a\.jsonl, line 3,.*{message}"):
+            data.open(path)
 
 
 def test_picked_columns_become_tensors_and_a_gap_is_named(tmp_path):

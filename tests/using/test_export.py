@@ -114,14 +114,15 @@ def test_the_commands_export_and_compare_a_keras_run(keras, tmp_path):
     assert (done.exit_code, "match for 9 samples" in done.stdout) == (0, True)
 
 
-def test_the_frozen_program_opens():
-    predictor = load(Path(__file__).parents[1] / "frozen/export-v1.pt2", trust_code=True)
+@pytest.mark.parametrize("name", ["export-v1.pt2", "export-v2.onnx"])
+def test_a_frozen_file_opens(name):
+    predictor = load(Path(__file__).parents[1] / "frozen" / name, trust_code=True)
     assert (predictor.example().shape, predictor(torch.tensor([[-1.0, 2.0]])).tolist()) == ((1, 2), [[0, 2]])
 
 
 def test_the_frozen_export_opens_and_a_newer_one_is_refused(tmp_path):
     predictor = load(frozen := Path(__file__).parents[1] / "frozen/export-v1.onnx")
     assert (predictor.example().shape, predictor(torch.tensor([[-1.0, 2.0]])).tolist()) == ((1, 2), [[0, 2]])
-    (newer := tmp_path / "newer.onnx").write_bytes(frozen.read_bytes().replace(b'"version": 1', b'"version": 2'))
+    (newer := tmp_path / "newer.onnx").write_bytes(frozen.read_bytes().replace(b'"version": 1', b'"version": 3'))
     with pytest.raises(WeightsError, match="newer outsize"):
         load(newer)

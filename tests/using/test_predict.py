@@ -1,11 +1,15 @@
 import csv
+import dataclasses
 import json
 import shutil
+import signal
+import subprocess
 from pathlib import Path
 
 import fresh_process
 import nibabel
 import numpy as np
+import onnxruntime
 import pandas
 import pyarrow.parquet
 import pytest
@@ -15,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
+from torch.utils.data import Subset
 from typer.testing import CliRunner
 
 import outsize
@@ -75,14 +80,120 @@ def test_a_run_gives_its_best_weights_preprocessing_and_classes_and_runs_code_on
         load(folder / "run", model=predictor.model)(images)
 
 
-@pytest.mark.slow
-def test_an_export_of_a_run_knows_that_it_lacks_the_transform(pets, tmp_path):
+def test_an_export_of_a_run_has_its_transform(pets, tmp_path):
     (folder, truth, images), path = pets, tmp_path / "model.onnx"
-    outsize.export(predictor := load(folder / "run", trust_code=True), None, path)
+    predictor = load(folder / "run", trust_code=True)
+    assert outsize.export(predictor, None, path).left_out is None
+    torch.testing.assert_close(
+        torch.tensor(onnxruntime.InferenceSession(path).run(None, {"input": images.numpy()})[0]), truth
+    )
+    for exported in (load(path), load(path, job=predictor.job)):
+        torch.testing.assert_close(exported(folder / "pets"), truth)
+    assert outsize.compare(predictor, path, folder / "pets").matches
+
+
+@pytest.mark.slow
+def test_an_export_that_lacks_the_transform_says_so_and_takes_no_files(pets, tmp_path):
+    (folder, truth, images), path = pets, tmp_path / "model.onnx"
+    job = dataclasses.replace(
+        load(folder / "run", trust_code=True).job,
+        transform=lambda each: each | {"input": 4 * each["input"].numpy() - 2},
+    )
+    with pytest.warns(UserWarning, match="lacks the job's transform"):
+        assert "left out" in str(outsize.export(load(folder / "run", job=job), None, path))
     with pytest.warns(UserWarning, match="transform, which is not here"):
         torch.testing.assert_close(predict(path, 4 * images - 2), truth)
-    torch.testing.assert_close(load(path, job=predictor.job)(folder / "pets"), truth)
-    assert outsize.compare(predictor, path, folder / "pets").matches
+    with pytest.raises(DataError, match="transform, which is not here"):
+        predict(path, folder / "pets")
+    torch.testing.assert_close(load(path, job=job)(folder / "pets"), truth)
+
+
+def test_a_table_is_read_as_in_training_and_keeps_its_rows_and_labels(tmp_path):
+    (tmp_path / "train.csv").write_text("1,500;2;007\n2,250;3;010\n")
+    (tmp_path / "new.csv").write_text("1,125;2\n;\n\n3,000;4\n")
+    data, model = outsize.data.open(tmp_path / "train.csv", target="2", header=False, decimal=","), nn.Linear(2, 2)
+    fit(Job(model, data, loss=F.cross_entropy, optimizer=torch.optim.Adam), steps=1, run_dir=tmp_path / "run")
+    frozen = shutil.copytree(tmp_path / "run", tmp_path / "frozen")
+    shutil.copy(Path(__file__).parents[1] / "frozen/card-v2.json", frozen / "run.json")
+    for run in (tmp_path / "run", frozen):
+        load(run, model=model)(tmp_path / "new.csv", out=tmp_path / "out.csv")
+        rows, truth = (
+            list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))[1:],
+            model(torch.tensor([[1.125, 2], [3, 4]])),
+        )
+        assert [row[:2] for row in rows] == [
+            [at, ["007", "010"][each]] for at, each in zip("03", truth.argmax(1), strict=True)
+        ]
+        np.testing.assert_allclose(np.array(rows)[:, 2:].astype(float), truth.detach(), atol=1e-6)
+
+
+def test_whatever_would_clash_is_found_before_any_work(tmp_path):
+    def model(batch):
+        raise AssertionError
+
+    for name in ("in/a.png", "in/b.png", "in/c.png", "two/a.jpg", "two/a.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (2, 2)).save(tmp_path / name)
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/a.png").symlink_to(tmp_path / "in/c.png")
+    (tmp_path / "list.csv").write_text("file,label\nin/c.png,cat\n")
+    np.save(tmp_path / "in/rows.npy", np.ones((2, 2)))
+    rows, before = np.load(tmp_path / "in/rows.npy", "r"), sorted(tmp_path.rglob("*"))
+    for inputs, out, message in [
+        (tmp_path / "in/*.png", "link/{name}.png", "is an input"),
+        (tmp_path / "in/*.png", "new/../in/{name}.png", "is an input"),
+        (tmp_path / "in/*.png", "out/{name}.png", "is an input"),
+        (tmp_path / "in/rows.npy", "new/../link/rows.npy", "is an input"),
+        (rows, "link/rows.npy", "is an input"),
+        (outsize.Loader(Subset(outsize.data.open(tmp_path / "in/rows.npy"), [0])), "in/rows.npy", "is an input"),
+        (outsize.data.open(tmp_path / "list.csv", target="label"), "in/c.png", "is an input"),
+        (tmp_path / "two", "new/{name}.png", r"a\.jpg and .*a\.png would both"),
+        (tmp_path / "in/*.png", "one.png", "Only one sample"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            predict(model, inputs, out=tmp_path / out)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_two_runs_share_no_partial_file_and_none_is_left_behind(tmp_path):
+    def meanwhile(batch):
+        predict(torch.neg, batch, out=tmp_path / "out.npy")
+        return batch
+
+    predict(meanwhile, torch.ones(5, 2), out=tmp_path / "out.npy", batch_size=2)
+    assert np.load(tmp_path / "out.npy").tolist() == [[1, 1]] * 5
+    code = "outsize.predict(lambda x: os.kill(os.getpid(), {}) or x, torch.ones(3, 2), out='out.npy')"
+    for number, left in ((signal.SIGTERM, 0), (signal.SIGKILL, 1)):
+        assert subprocess.run(fresh_process.command(code.format(int(number)), tmp_path), cwd=tmp_path).returncode
+        assert len(list(tmp_path.glob(".*.partial"))) == left
+    with pytest.raises(ZeroDivisionError):
+        predict(lambda x: 1 / 0, torch.ones(1, 2), out=tmp_path / "out.npy")
+    assert (list(tmp_path.glob(".*.partial")), np.load(tmp_path / "out.npy").sum()) == ([], 10)
+
+
+def test_a_model_gets_no_targets_and_may_take_and_give_text(tmp_path):
+    def with_loss(ids, labels=None):
+        return {"logits": 2 * ids} | ({} if labels is None else {"loss": labels.sum()})
+
+    samples = [{"ids": torch.tensor([n]), "labels": torch.tensor(1), "target": 0} for n in range(3)]
+    assert predict(with_loss, samples)["logits"].tolist() == [[0], [2], [4]]
+    assert predict(lambda texts: [each.upper() for each in texts], ["a", "bc", "d"]) == ["A", "BC", "D"]
+    predict(lambda texts: ["=" + each for each in texts], np.array(["a", "b"]), out=tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text().split() == ["index,output", "0,'=a", "1,'=b"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["BertForSequenceClassification", "GPT2LMHeadModel", "T5ForConditionalGeneration"])
+def test_a_model_of_hugging_face_with_labels_in_its_samples(kind):
+    transformers = pytest.importorskip("transformers")
+    kind = getattr(transformers, kind)
+    model = kind(kind.config_class(num_hidden_layers=1, vocab_size=9, decoder_start_token_id=0)).eval()
+    ids = torch.randint(9, (5, 4))
+    batch = {"input_ids": ids, "labels": ids[:, 0] % 2 if "Bert" in kind.__name__ else ids}
+    found = predict(model, [{name: each[at] for name, each in batch.items()} for at in range(5)])
+    torch.testing.assert_close(found["logits"], model(**batch).logits, atol=1e-4, rtol=1e-4)
+    assert "loss" not in found
 
 
 def test_a_tables_columns_are_taken_by_their_names(tmp_path):

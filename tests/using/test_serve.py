@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -22,7 +23,7 @@ from torch import nn
 from tritonclient import http as triton
 from tritonclient.utils import InferenceServerException
 
-from outsize import Exchange, fit
+from outsize import Exchange, fit, predict
 from outsize.cli.job_file import load_job
 from outsize.serving.inference import protocol
 from outsize.serving.learning.examples import Examples
@@ -50,7 +51,21 @@ job = outsize.Job(
     optimizer=lambda parameters: torch.optim.Adam(parameters, 0.02),
 )
 """
-INFER = "/v2/models/model/infer"
+TEXT_JOB = """
+import torch, outsize
+from torch import nn
+
+def collate(samples):
+    ids = [torch.tensor(list(text.encode())) for text, _ in samples]
+    return nn.utils.rnn.pad_sequence(ids, batch_first=True), torch.tensor([label for _, label in samples])
+
+texts = [("très bien", 1), ("bad", 0)]
+job = outsize.Job(
+    lambda: nn.EmbeddingBag(256, 2, padding_idx=0), texts, collate_fn=collate, batch_size=2,
+    loss=nn.functional.cross_entropy, optimizer=torch.optim.Adam,
+)
+"""
+INFER, DEEP = "/v2/models/model/infer", "[" * 1000 + "]" * 1000
 
 
 class Server:
@@ -74,7 +89,7 @@ class Server:
         return found
 
 
-def request(points, targets=None, **changes):
+def body_of(points, targets=None, **changes):
     inputs = [
         {"name": "input", "datatype": "FP32", "shape": list(np.shape(points)), "data": np.asarray(points).tolist()}
         | changes
@@ -93,9 +108,9 @@ def run(tmp_path_factory):
 
 
 @contextmanager
-def served(run, *options):
+def served(run, *options, **environment):
     command = [sys.executable, "-m", "outsize", "serve", run.weights_path.parent, "--trust-code", "--port=0", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
             yield Server(process)
         finally:
@@ -115,7 +130,7 @@ def test_tritonclient_works_unchanged(server):
         assert (client.is_model_ready("other"), client.get_server_metadata()["name"]) == (False, "outsize")
         assert client.get_model_metadata("model")["inputs"] == [{"name": "input", "datatype": "FP32", "shape": [-1, 4]}]
         assert client.get_model_config("model")["output"][0]["dims"] == [2]
-        truth = np.reshape(server.call(INFER, request(points))[1]["outputs"][0]["data"], (5, 2))
+        truth = np.reshape(server.call(INFER, body_of(points))[1]["outputs"][0]["data"], (5, 2))
         for is_binary, compression in [(True, None), (False, None), (True, "gzip"), (False, "deflate")]:
             given = triton.InferInput("input", [5, 4], "FP32").set_data_from_numpy(points, is_binary)
             options = {"outputs": [triton.InferRequestedOutput("output", is_binary)], "request_id": "é"}
@@ -133,6 +148,32 @@ def test_tritonclient_works_unchanged(server):
     ] == ["127.0.0.1"]
 
 
+def test_the_health_routes_answer_as_the_protocol_says(server):
+    assert [server.call(f"/v2/{route}") for route in ("health/live", "health/ready", "models/model/ready")] == [
+        (200, {"live": True}),
+        (200, {"ready": True}),
+        (200, {"name": "model", "ready": True}),
+    ]
+
+
+def test_a_text_model_takes_bytes(tmp_path):
+    (tmp_path / "job.py").write_text(TEXT_JOB, "utf-8")
+    run, texts = fit(load_job(tmp_path / "job.py"), steps=2, run_dir=tmp_path / "run"), ["é", "a longer one\n", "=1"]
+    truth = [run.model(torch.tensor([list(text.encode())]))[0].tolist() for text in texts]
+    np.testing.assert_allclose(predict(tmp_path / "run", texts, trust_code=True), truth, atol=1e-6)
+    with served(run) as server, triton.InferenceServerClient(server.address) as client:
+        assert client.get_model_metadata("model")["inputs"] == [{"name": "input", "datatype": "BYTES", "shape": [-1]}]
+        for is_binary in (True, False):
+            given = triton.InferInput("input", [3], "BYTES")
+            given.set_data_from_numpy(np.array([text.encode() for text in texts], object), is_binary)
+            np.testing.assert_allclose(client.infer("model", [given]).as_numpy("output"), truth, atol=1e-6)
+        entry = {"name": "input", "datatype": "BYTES", "shape": [1]}
+        assert server.call(INFER, {"inputs": [entry | {"data": [1]}]})[0] == 400
+        for data in (b"\x01\0\0\0\xff", b"\x09\0\0\0a", b"\0\0\0\0a", b""):
+            header = json.dumps({"inputs": [entry | {"parameters": {"binary_data_size": len(data)}}]}).encode()
+            assert server.call(INFER, header + data, Inference_Header_Content_Length=str(len(header)))[0] == 400
+
+
 def test_each_reply_is_of_the_version_that_it_names(server, run):
     exchange, model = (
         Exchange(run.weights_path.with_name("new")),
@@ -142,7 +183,7 @@ def test_each_reply_is_of_the_version_that_it_names(server, run):
 
     def ask():
         while len(truths) < 5:
-            replies.append(server.call(INFER, request(point)))
+            replies.append(server.call(INFER, body_of(point)))
 
     with ThreadPoolExecutor(6) as pool:
         asking = [pool.submit(ask) for _ in range(6)]
@@ -162,7 +203,7 @@ def test_each_reply_is_of_the_version_that_it_names(server, run):
     for bad in (model, nn.Linear(2, 2)):
         exchange.publish(bad)
         time.sleep(0.6)
-        assert server.call(INFER, request(point))[1]["outputs"][0]["data"] == pytest.approx(truths["4"], abs=1e-5)
+        assert server.call(INFER, body_of(point))[1]["outputs"][0]["data"] == pytest.approx(truths["4"], abs=1e-5)
     metrics = {
         s.name: s.value for each in text_string_to_metric_families(server.call("/metrics")[1]) for s in each.samples
     }
@@ -175,26 +216,27 @@ def test_each_reply_is_of_the_version_that_it_names(server, run):
 def test_bad_requests_are_told_what_was_expected(server, run):
     point = [[1.0, 2, 3, 4]]
     for body, headers, status, message in [
-        (request([[1.0, 2]]), {}, 400, "shape [-1, 4], and got 'FP32' and [1, 2]"),
-        (request(point, name="x\x1b"), {}, 400, "It has 'input' of FP32"),
-        (request(point, data=["1", 2, 3, 4]), {}, 400, "numbers of FP32"),
-        (request(point, shape=[10**18, 4]), {}, 400, "as many numbers"),
-        (request([[3000.0] * 4]), {}, 400, "ZeroDivisionError"),
+        (body_of([[1.0, 2]]), {}, 400, "shape [-1, 4], and got 'FP32' and [1, 2]"),
+        (body_of(point, name="x\x1b"), {}, 400, "It has 'input' of FP32"),
+        (body_of(point, data=["1", 2, 3, 4]), {}, 400, "values of FP32"),
+        (body_of(point, shape=[10**18, 4]), {}, 400, "as many values"),
+        *((json.dumps(body_of(point, **{key: "@"})).replace('"@"', DEEP), {}, 400, "[[[") for key in ("shape", "name")),
+        (body_of([[3000.0] * 4]), {}, 400, "ZeroDivisionError"),
         ("[" * 100_000, {}, 400, "nested over 1,024"),
         ("{", {}, 400, "not JSON"),
         ("", {"Content_Length": str(2**40)}, 413, "1,048,576 bytes"),
         (gzip.compress(b" " * 2**26), {"Content_Encoding": "gzip"}, 413, "1,048,576 bytes"),
-        (request(point), {"Host": "example.com"}, 403, "localhost"),
-        (request(point), {"Origin": "http://example.com"}, 403, "web page"),
+        (body_of(point), {"Host": "example.com"}, 403, "localhost"),
+        (body_of(point), {"Origin": "http://example.com"}, 403, "web page"),
     ]:
         found, reply = server.call(INFER, body, **headers)
         assert (found, message in reply["error"], "\x1b" in reply["error"]) == (status, True, False), reply
     with ThreadPoolExecutor(20) as pool:
         waiting = []
         for value in [1500.0, 3000.0, *[0.0] * 18]:  # The first holds the model up, and the second fails in a batch.
-            waiting.append(pool.submit(server.call, INFER, request([[value] * 4])))
+            waiting.append(pool.submit(server.call, INFER, body_of([[value] * 4])))
             server.until("/metrics", lambda text: f"outsize_waiting_requests {len(waiting)}.0" in text)
-        refused = server.call(INFER, request(point))[0]
+        refused = server.call(INFER, body_of(point))[0]
         run.weights_path.parent.with_name("job.py.go").touch()
     assert (refused, [each.result()[0] for each in waiting]) == (429, [200, 400, *[200] * 18])
 
@@ -219,29 +261,33 @@ def test_any_json_is_read_right_or_refused(changes):
             assert asked.arrays["input"].ravel().tolist() == np.ravel(entry["data"]).tolist()
 
 
-def test_it_learns_a_shift_refuses_wrong_labels_survives_a_kill_and_rolls_back(run, tmp_path):
+@pytest.mark.parametrize("store", ["s3", "folder"])
+def test_it_learns_a_shift_refuses_wrong_labels_survives_a_kill_and_rolls_back(run, tmp_path, store, request):
+    url, access = request.getfixturevalue("s3") if store == "s3" else (tmp_path, {})
+    environment = {"FSSPEC_S3": json.dumps(access)}
+
     def accuracy(points, targets):
         return np.mean(
-            np.reshape(server.call(INFER, request(points))[1]["outputs"][0]["data"], (-1, 2)).argmax(1) == targets
+            np.reshape(server.call(INFER, body_of(points))[1]["outputs"][0]["data"], (-1, 2)).argmax(1) == targets
         )
 
     def teach(points, targets, rounds):
-        assert server.call(f"{model}/examples", request(points, targets)) == (200, {"stored": len(points)})
+        assert server.call(f"{model}/examples", body_of(points, targets)) == (200, {"stored": len(points)})
         return server.until(f"{model}/learning", lambda found: len(found["rounds"]) == rounds)["rounds"][-1]["verdict"]
 
-    model, options = "/v2/models/model", ["--learn", tmp_path, "--learn-steps=100"]
+    model, options = "/v2/models/model", ["--learn", f"{url}/state", "--learn-steps=100"]
     old = np.random.randn(1000, 4) * [1, 1, 0, 0]
     shifted, labels = old + np.array([2, 0, 3, 0]), old[:, 0] > 0.5
-    with served(run, *options) as server:
+    with served(run, *options, **environment) as server:
         before = accuracy(shifted[600:], labels[600:])
         assert teach(shifted[:600], labels[:600], 1) == "live"
         assert before < 0.7 < 0.9 < min(accuracy(shifted[600:], labels[600:]), accuracy(old, labels))
         assert [teach(each[:600] + 0.01, ~labels[:600], 2 + at) for at, each in enumerate([old, shifted])] == [
             "set aside"
         ] * 2
-        assert server.call(f"{model}/examples", request(old[:1], [2]))[0] == 400
-        assert server.call(f"{model}/examples", request(old[:7], labels[:7]))[0] == 200
-    with served(run, *options) as server:
+        assert server.call(f"{model}/examples", body_of(old[:1], [2]))[0] == 400
+        assert server.call(f"{model}/examples", body_of(old[:7], labels[:7]))[0] == 200
+    with served(run, *options, **environment) as server:
         status = server.call(f"{model}/learning")[1]
         assert (status["examples"], status["waiting"], status["model_version"]) == (1807, 7, "2")
         assert server.call(f"{model}/rollback", "") == (200, {"model_version": "3"})

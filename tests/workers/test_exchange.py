@@ -38,14 +38,6 @@ def value_of(model):
     return model.weight.detach().unique().item()
 
 
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    if not shutil.which("minio"):
-        pytest.skip("it needs MinIO: micromamba install -c conda-forge minio-server")
-    with local_s3.bucket(tmp_path_factory.mktemp("s3")) as found:
-        yield found
-
-
 @pytest.fixture(params=["folder", "memory", "s3"])
 def make(request, tmp_path):
     url, options = {"folder": (tmp_path, {}), "memory": ("memory://", {})}.get(

@@ -53,7 +53,7 @@ def predict(
     """Run a model over any amount of data, inside a memory limit. The results are written as they come."""
     if (out is None) != benchmark:
         raise typer.BadParameter("Give either --out or --benchmark.")
-    from outsize.serving.predicting.outputs import checked_out
+    from outsize.serving.predicting.destinations import checked_out
     from outsize.serving.predicting.timing import timings
 
     with as_wrong_call():

@@ -5,11 +5,12 @@ import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from outsize.data.errors import DataError, import_extra, some
 from outsize.data.formats import folders, hdf5, rows, tar
+from outsize.data.formats.csv_layout import Dialect, Style
 from outsize.data.formats.files import Files, below, is_sample
+from outsize.data.formats.json_lines import JsonLines
 from outsize.data.formats.lists import open_list
 from outsize.data.formats.reader import Joined, Reader
 from outsize.data.formats.tfrecord import TFRecord
@@ -17,7 +18,7 @@ from outsize.data.packing.packed import MANIFEST, PROGRESS, Packed
 from outsize.data.picking import Picks
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store, is_hidden
-from outsize.files.urls import shown
+from outsize.files.urls import is_url, shown
 
 # Files with many samples in each. A folder is searched for them in this order.
 _CONTAINERS = {
@@ -26,11 +27,12 @@ _CONTAINERS = {
     "parquet": r".*\.(parquet|pq)",
     "hdf5": rf".*({'|'.join(map(re.escape, hdf5.SUFFIXES))})",
     "csv": r".*\.(csv|tsv)(\.gz)?",
+    "jsonl": r".*\.(jsonl|ndjson)(\.gz)?",
     "list": r".*\.(txt|lst|list)",
 }
 FORMATS = (*_CONTAINERS, "rows", "files")
 _MOST_IN_BRACES = 10**6
-_KNOWN = "images, NIfTI, DICOM, .npy, .npz, HDF5, CSV, Parquet, tar, TFRecord or a .txt list"
+_KNOWN = "images, NIfTI, NRRD, MetaImage, DICOM, .npy, .npz, HDF5, CSV, JSON Lines, Parquet, tar, TFRecord or a list"
 
 
 @dataclass
@@ -39,12 +41,14 @@ class Finder:
 
     Attributes:
         picks: Those that are left to do once a reader has been found.
+        style: Of a CSV file.
     """
 
     store: Store
     picks: Picks
     format: str | None
-    dialect: dict[str, Any]
+    dialect: Dialect
+    style: Style | None = None
 
     def find(self, path: str) -> Reader:
         store = self.store
@@ -108,7 +112,7 @@ class Finder:
         found = [kind for kind in _CONTAINERS if by_format[kind] and (kind != "list" or len(names) == 1)]
         if self.format:
             found = [self.format]
-        elif len(set(found) - {"csv"}) > 1:
+        elif len(set(found) - {"csv", "jsonl"}) > 1 or found == ["csv", "jsonl"]:
             raise DataError(
                 f"{shown(whole)} has files of several formats: {some(found)}. Open a pattern, or give `format`."
             )
@@ -124,10 +128,14 @@ class Finder:
         store, wanted = self.store, self.picks.fields
         if self.format in ("csv", "parquet"):
             return self._table(names)
+        if self.format == "jsonl":
+            lines = JsonLines(store, names, self.picks, self.dialect.encoding)
+            self.picks = lines.picks
+            return lines
         if self.format == "list":
             if len(names) > 1:
                 raise DataError(f"There are several lists: {some(names)}. Open one.")
-            return open_list(store, names[0], self.dialect["encoding"], self.picks.classes)
+            return open_list(store, names[0], self.dialect.encoding, self.picks.classes)
 
         def reader(name: str) -> Reader:
             if self.format == "rows":
@@ -145,8 +153,10 @@ class Finder:
         from outsize.data.formats import csv_file, parquet, tables
 
         if self.format == "csv":
-            files = csv_file.CsvFiles(self.store, names, csv_file.Dialect(**self.dialect))
-            schema, parts, notes = files.schema, files.parts, files.notes
+            files = csv_file.CsvFiles(self.store, names, self.dialect, self.picks)
+            schema, parts, notes, self.style = files.schema, files.parts, files.notes, files.style
+            if self.dialect.header is None and self.style.header is False and schema.names == ["0", "1"]:
+                self.picks = self.picks if self.picks.roles else self.picks._replace(input="0", target="1")
         else:
             (schema, parts), notes = parquet.parquet_parts(self.store, names), {}
         if not parts:
@@ -158,7 +168,7 @@ class Finder:
 
 
 def _format_of(name: str) -> str | None:
-    name = name.partition("?")[0]
+    name = name.partition("?")[0] if is_url(name) or re.search(r"\?[^/]*=", name) else name
     return next((kind for kind, pattern in _CONTAINERS.items() if re.fullmatch(pattern, name, re.I | re.S)), None)
 
 

@@ -5,11 +5,13 @@ import math
 import os
 import shutil
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from outsize.data.errors import DataError, check_choice, check_count
 from outsize.data.finding import FORMATS, Finder
-from outsize.data.formats import dicom, nifti
+from outsize.data.formats import dicom, images, itk, nifti, tiff
+from outsize.data.formats.csv_layout import Dialect, Style
 from outsize.data.formats.files import SERIES_SEPARATOR, read_file
 from outsize.data.formats.folders import samples_among
 from outsize.data.formats.volume import Volume
@@ -78,51 +80,60 @@ def open(
         cache: Keep this much of what is read on the local disk. By default a tenth of the free disk for a URL.
         retries: How often a read that fails is tried again.
         storage_options: For fsspec, such as credentials.
-        format: `"csv"`, `"parquet"`, `"hdf5"`, `"tar"`, `"tfrecord"`, `"list"`, `"rows"` (of `.npy` or `.npz` files)
-            or `"files"` (each is a sample). By default the names tell.
-        encoding: Of a CSV file or a list. By default UTF-8.
+        format: `"csv"`, `"jsonl"`, `"parquet"`, `"hdf5"`, `"tar"`, `"tfrecord"`, `"list"`, `"rows"` (of `.npy` or
+            `.npz` files) or `"files"` (each is a sample). By default the names tell.
+        encoding: Of a text file. By default UTF-8.
         delimiter: Of a CSV file. By default the one that splits its lines alike.
         decimal: The mark in a CSV file's numbers, if they do not tell.
         header: Whether a CSV file has one, if its first line has numbers.
-        skip_rows: The lines before that.
+        skip_rows: The lines before that, if they are more than a title.
 
     Raises:
         DataError: The data is missing, damaged or ambiguous.
     """
-    check_count("retries", retries, least=0)
-    check_choice("format", format, [None, *FORMATS])
-    check_choice("channels", channels, [1, 3, 4])
-    if pad is not None:
-        check_count("pad", pad := 1 if pad is True else pad, least=1)
-    if classes is not None and (isinstance(classes, str) or len(set(map(str, classes))) != len(classes)):
-        raise ValueError(f"`classes` is a list of names, each of them once, not {classes!r:.80}.")
-    picks = Picks(_fields("input", input), _fields("target", target), _fields("weight", weight))
-    picks = picks._replace(classes=None if classes is None else list(map(str, classes)))
-    shaping = Shaping(*_checked_geometry(size, random_crop, spacing), channels, channels_last, raw)
-    dialect = _checked_dialect(encoding, delimiter, decimal, header, skip_rows)
+    return open_like(Style(), **locals())
 
-    store, name = store_of(path, storage_options, retries)
-    store.cache = _cache(cache, is_remote=store.is_remote)
-    finder = Finder(store, picks, format, dialect)
-    if masks is not None and is_url(os.fspath(masks)) != store.is_remote:
+
+def open_like(style: Style, path: Path, **options: Any) -> Records:
+    """`open`, where the `style` of another CSV file settles what this one leaves in doubt."""
+    given = SimpleNamespace(**open.__kwdefaults__ | options)  # type: ignore[operator]
+    check_count("retries", given.retries, least=0)
+    check_choice("format", given.format, [None, *FORMATS])
+    check_choice("channels", given.channels, [1, 3, 4])
+    if (pad := given.pad) is not None:
+        check_count("pad", pad := 1 if pad is True else pad, least=1)
+    picks = Picks(*(_fields(role, getattr(given, role)) for role in ("input", "target", "weight")))  # type: ignore[arg-type]
+    picks = picks._replace(classes=_checked_classes(given.classes))
+    geometry = _checked_geometry(given.size, given.random_crop, given.spacing)
+    shaping = Shaping(*geometry, given.channels, given.channels_last, given.raw)
+    dialect = Dialect(given.encoding, given.delimiter, given.decimal, given.header, given.skip_rows, style)
+    _check_dialect(dialect)
+
+    store, name = store_of(path, given.storage_options, given.retries)
+    store.cache = _cache(given.cache, is_remote=store.is_remote)
+    finder = Finder(store, picks, given.format, dialect)
+    if given.masks is None:
+        reader = finder.find(name)
+    elif is_url(os.fspath(given.masks)) != store.is_remote:
         raise ValueError("The inputs and `masks` have to be on the same storage.")
-    reader = finder.find(name) if masks is None else finder.find_pairs(name, store_of(masks, storage_options)[1])
+    else:
+        reader = finder.find_pairs(name, store_of(given.masks, given.storage_options)[1])
     if not len(reader):
         raise DataError(f"{shown(name)} has no samples. Check the path.")
 
     names = reader.classes or picks.classes
     picker = Picker(finder.picks, names, unwraps=finder.format == "tfrecord") if finder.picks.roles else None
-    padding = Padding(pad, channels_last) if pad else None
+    padding = Padding(pad, given.channels_last) if pad else None
     if isinstance(reader, Packed):
-        return Records(store, reader, picker, shaping if size else None, padding or reader.padding, names)
-    return Records(store, reader, picker, shaping, padding, names)
+        return Records(store, reader, picker, shaping if given.size else None, padding or reader.padding, names)
+    return Records(store, reader, picker, shaping, padding, names, finder.style)
 
 
 def read_volume(path: Path) -> Volume:
     """Read a scan, with its axes as they are stored. It needs the `scans` extra.
 
     Args:
-        path: A NIfTI file, a DICOM file or a folder with one DICOM series. It may be a URL.
+        path: A NIfTI, NRRD, MetaImage or DICOM file, a TIFF stack, or a folder with one DICOM series. It may be a URL.
 
     Raises:
         DataError: The scan is missing or damaged, or its slices make no even grid.
@@ -130,6 +141,12 @@ def read_volume(path: Path) -> Volume:
     store, name = store_of(path)
     if name.lower().endswith((*nifti.SUFFIXES, ".img", ".img.gz")):
         return nifti.read_nifti(store, name)
+    if name.lower().endswith(itk.SUFFIXES):
+        return itk.read_scan(store, name)
+    if name.lower().endswith(tiff.SUFFIXES):
+        if not isinstance(stack := images.read_encoded(store, name).or_stack(), Volume):
+            raise DataError(f"{shown(name)} is one image, and no stack. Use `data.read_image`.")
+        return stack
     if not name.lower().endswith(dicom.SUFFIXES) and store.is_folder(name):
         found = [each for each in samples_among(store, name, store.walk(name)) if each.endswith(SERIES_SEPARATOR)]
         if len(found) != 1:
@@ -138,7 +155,7 @@ def read_volume(path: Path) -> Volume:
             )
         return read_file(store, name, found[0])
     if not dicom.is_dicom(store, name):
-        raise DataError(f"{shown(name)} is neither NIfTI nor DICOM. Convert it to one of them.")
+        raise DataError(f"{shown(name)} is none of NIfTI, NRRD, MetaImage, TIFF and DICOM. Convert it to one.")
     return dicom.read_series(store, [name])
 
 
@@ -168,9 +185,16 @@ def _checked_geometry(size: Any, crop: Any, spacing: Any) -> tuple[Any, Any, Any
     return size, crop, spacing
 
 
-def _checked_dialect(encoding: Any, delimiter: Any, decimal: Any, header: Any, skip_rows: Any) -> dict[str, Any]:
-    check_choice("decimal", decimal, [None, ".", ","])
-    check_count("skip_rows", skip_rows, least=0)
+def _checked_classes(classes: Any) -> list[str] | None:
+    if classes is not None and (isinstance(classes, str) or len(set(map(str, classes))) != len(classes)):
+        raise ValueError(f"`classes` is a list of names, each of them once, not {classes!r:.80}.")
+    return None if classes is None else list(map(str, classes))
+
+
+def _check_dialect(dialect: Dialect) -> None:
+    encoding, delimiter, header = dialect.encoding, dialect.delimiter, dialect.header
+    check_choice("decimal", dialect.decimal, [None, ".", ","])
+    check_count("skip_rows", dialect.skip_rows, least=0)
     if header is not None and not isinstance(header, bool):
         raise ValueError(f"`header` is True or False, not {header!r:.60}. `skip_rows` skips the lines before it.")
     if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1):
@@ -179,7 +203,6 @@ def _checked_dialect(encoding: Any, delimiter: Any, decimal: Any, header: Any, s
         codecs.lookup(encoding or "utf-8")
     except LookupError:
         raise ValueError(f'`encoding` is a name such as "utf-8" or "cp1252", not {encoding!r:.60}.') from None
-    return {"encoding": encoding, "delimiter": delimiter, "decimal": decimal, "header": header, "skip_rows": skip_rows}
 
 
 def _cache(size: int | str | None, *, is_remote: bool) -> Cache | None:

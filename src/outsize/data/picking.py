@@ -1,5 +1,6 @@
 """Picking a record's input, target and weight from a file's own fields."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -30,9 +31,21 @@ class Picks(NamedTuple):
             dict.fromkeys(f for each in self.roles.values() for f in ([each] if isinstance(each, str) else each))
         )
 
+    def with_input_among(self, fields: list[str]) -> "Picks":
+        """If only the target was named, the input is all the other fields, less a data frame's index."""
+        if not self.target or self.input:
+            return self
+        rest = [f for f in fields if f not in self.fields and not f.startswith(("Unnamed: ", "__index_level"))]
+        return self._replace(input=rest[0] if len(rest) == 1 else rest)
+
     @property
     def joined(self) -> list[str]:
         return [field for each in self.roles.values() if isinstance(each, list) for field in each]
+
+
+def are_numbers(classes: list[str] | None) -> bool:
+    """Whether all are whole numbers. A stored 2 is then the class of that name, and otherwise the third."""
+    return bool(classes) and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", name) for name in classes or ())
 
 
 class Picker:
@@ -45,6 +58,7 @@ class Picker:
     def __init__(self, picks: Picks, classes: list[str] | None, *, unwraps: bool) -> None:
         self.roles, self._fields, self._unwraps = picks.roles, picks.fields, unwraps
         self._classes = {name: at for at, name in enumerate(classes or ())}
+        self._are_numbers_names = are_numbers(picks.classes)
 
     def pick(self, record: Mapping[str, Any], where: str) -> dict[str, Any]:
         if missing := [field for field in self._fields if field not in record]:
@@ -64,7 +78,9 @@ class Picker:
         if isinstance(value, dict) and isinstance(value.get("bytes"), bytes):  # An image in a Hugging Face table.
             value = value["bytes"]
         if isinstance(value, bytes) and looks_like_an_image(value):
-            return Encoded(what, value)
+            return Encoded(what, value).or_stack()
+        if role == "target" and self._are_numbers_names and isinstance(value, int | np.integer):
+            value = str(value)
         if isinstance(value, str | bytes) and role == "target" and self._classes:
             name = value.decode(errors="replace") if isinstance(value, bytes) else value
             if name not in self._classes:

@@ -1,6 +1,7 @@
 """`Records`: what `data.open` gives."""
 
 import copy
+import dataclasses
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from outsize.data.arrays import as_tensor, read_in
 from outsize.data.classes import Renumbering
+from outsize.data.formats.csv_layout import Style
 from outsize.data.formats.files import Files
 from outsize.data.formats.reader import Reader
 from outsize.data.order import Indices
@@ -36,9 +38,10 @@ class Records:
         shaping: Shaping | None,
         padding: Padding | None,
         classes: list[str] | None,
+        style: Style | None = None,
     ) -> None:
         self.store, self.reader, self.padding, self.classes = store, reader, padding, classes
-        self.picker, self.shaping = picker, shaping
+        self.picker, self.shaping, self.style = picker, shaping, style
         self._renumberings: list[Renumbering] = []
         self._crops_in_the_middle = False
 
@@ -137,6 +140,14 @@ class Records:
         """A label such as 2 is the class of that number, unless all are names of classes, as folders may have."""
         may_be_names = any(name.lstrip("-").isdigit() and name != str(at) for at, name in enumerate(classes))
         return self.reader.stored_numbers() if may_be_names or isinstance(self.reader, Files) else None
+
+    def with_origins(self, *, may_crop: bool) -> "Records":
+        """A view for predicting, whose images and scans each come with their `origin`."""
+        view = copy.copy(self.cropped_in_the_middle())
+        if shaping := self.shaping:
+            crop = shaping.random_crop if may_crop else None
+            view.shaping = dataclasses.replace(shaping, random_crop=crop, notes_origins=True)
+        return view
 
     def cropped_in_the_middle(self) -> "Records":
         """A view whose `random_crop` is not random."""

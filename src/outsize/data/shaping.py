@@ -7,18 +7,32 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from outsize.data.arrays import Unread, as_tensor, is_numeric
 from outsize.data.errors import DataError
-from outsize.data.formats.images import Encoded, Picture
-from outsize.data.formats.jpeg import Box
+from outsize.data.formats.images import Encoded
+from outsize.data.formats.pixels import WHITE, Box
 from outsize.data.formats.volume import Volume
 
 _WIDEST_CROP = 4 / 3
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
-_WHITE = {torch.uint8: 255, torch.uint16: 65535}
+# Resampling in float32 leaves whole labels this far off.
+_ROUNDING = 1e-4
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The grid that an input has in its file.
+
+    Attributes:
+        affine: Of a scan.
+    """
+
+    shape: tuple[int, ...]
+    affine: NDArray[np.float64] | None = None
 
 
 @dataclass(eq=False)
@@ -27,6 +41,7 @@ class Shaping:
 
     Attributes:
         most_bytes: The largest that a sample has been on the way.
+        notes_origins: A sample also gets its `Origin`.
     """
 
     size: int | tuple[int, ...] | None = None
@@ -36,6 +51,7 @@ class Shaping:
     channels_last: bool = False
     raw: bool = False
     most_bytes: int = 0
+    notes_origins: bool = False
 
     def shape(self, record: dict[str, Any], where: str, seed: int | None) -> dict[str, Any]:
         """With no seed, a random crop is the largest one in the middle."""
@@ -61,20 +77,22 @@ class Shaping:
         return {key: _plain(value) for key, value in record.items() if key not in shaped} | shaped
 
     def _image(self, encoded: Encoded, target: Any, where: str, seed: int | None) -> dict[str, Any]:
-        picture, size = Picture(encoded), self._size(2, where)
+        picture, size = encoded.picture(), self._size(2, where)
         box = _crop(picture.size, size, self.random_crop, seed) if self.random_crop and size else None
         has_mask = isinstance(target, Encoded) or (_is_array(target) and target.shape[-2:] == picture.size)
-        self.most_bytes = max(self.most_bytes, 4 * math.prod(picture.size))
         # A reduced image's pixels would not line up with its mask's.
         pixels = picture.pixels(self.channels, box, None if has_mask else size)
+        self.most_bytes = max(self.most_bytes, pixels.nbytes, 4 * min(math.prod(picture.size), 64 * pixels[0].numel()))
         stored, pixels = pixels.dtype, _resized(pixels, size)
         if not self.raw and pixels.dtype != torch.float32:
             pixels = pixels.to(
                 torch.float32, memory_format=torch.preserve_format if self.channels_last else torch.contiguous_format
             )
-        shaped = {"input": pixels if self.raw or stored not in _WHITE else pixels / _WHITE[stored]}
+        shaped: dict[str, Any] = {"input": pixels if self.raw or stored not in WHITE else pixels / WHITE[stored]}
+        if self.notes_origins and not box:
+            shaped["origin"] = Origin(picture.size)
         if isinstance(target, Encoded):
-            if (mask := Picture(target)).size != picture.size:
+            if (mask := target.picture()).size != picture.size:
                 raise DataError(
                     f"{where}: the image is {list(picture.size)} and its mask is {list(mask.size)}. Resize one."
                 )
@@ -88,7 +106,7 @@ class Shaping:
         self.most_bytes = max(self.most_bytes, 8 * volume.voxels.numel())
         if _is_array(mask) and len(mask.shape) >= 3:
             mask = Volume(as_tensor(mask), volume.affine)
-        volume = volume.in_ras()
+        origin, volume = Origin(tuple(volume.voxels.shape[:3]), volume.affine), volume.in_ras()
         own, size = volume.voxels.shape[:3], self._size(3, where)
         if self.spacing:
             size = tuple(
@@ -97,14 +115,17 @@ class Shaping:
         voxels = volume.voxels[None] if volume.voxels.dim() == 3 else volume.voxels.movedim(3, 0)
         steps = np.divide(own, size or own)
         regrid = np.vstack([np.column_stack([np.diag(steps), (steps - 1) / 2]), [0, 0, 0, 1]])
-        shaped = {"input": _resized(voxels if self.raw else voxels.float(), size)}
+        shaped: dict[str, Any] = {"input": _resized(voxels if self.raw else voxels.float(), size)}
         shaped["affine"] = torch.from_numpy(volume.affine @ regrid)
+        shaped |= {"origin": origin} if self.notes_origins else {}
         if isinstance(mask, Volume):
             if fault := volume.disagreement(mask := mask.in_ras()):
                 raise DataError(
                     f"{where}: the scan and its mask disagree, since {fault}. Resample the mask to the scan."
                 )
-            shaped["target"] = self._labels(mask.voxels if mask.voxels.dim() == 3 else mask.voxels.movedim(3, 0), size)
+            shaped["target"] = self._labels(
+                mask.voxels if mask.voxels.dim() == 3 else mask.voxels.movedim(3, 0), size, mask.scale
+            )
         return shaped
 
     def _array(self, array: Tensor, target: Any, where: str) -> dict[str, Any]:
@@ -119,14 +140,18 @@ class Shaping:
             return resize(grid.movedim(-1, 0), size).movedim(0, -1) if is_last else resize(grid, size)
 
         own = array.shape[:-1] if has_channels and self.channels_last else array.shape[has_channels:]
-        shaped = {"input": around(_resized, array) if has_channels else _resized(array[None], size)[0]}
+        shaped: dict[str, Any] = {"input": around(_resized, array) if has_channels else _resized(array[None], size)[0]}
+        shaped |= {"origin": Origin(tuple(own))} if self.notes_origins else {}
         if _is_array(target) and own in (target.shape, target.shape[:-1] if self.channels_last else target.shape[1:]):
             shaped["target"] = around(_nearest, as_tensor(target))
         return shaped
 
-    def _labels(self, mask: Tensor, size: tuple[int, ...] | None) -> Tensor:
-        """Class numbers, unless some are not whole."""
-        is_soft = mask.is_floating_point() and not torch.equal(mask, mask.round())
+    def _labels(self, mask: Tensor, size: tuple[int, ...] | None, scale: float = 0) -> Tensor:
+        """Class numbers, unless some are further from whole than storing them in steps of `scale` explains."""
+        is_soft = False
+        if mask.is_floating_point():
+            is_soft = not (mask - (whole := mask.round())).abs().max() <= min(scale / 2, 0.45) + _ROUNDING
+            mask = mask if is_soft else whole
         mask = _nearest(mask, size)
         return mask if self.raw else mask.float() if is_soft else mask.long()
 
@@ -142,7 +167,7 @@ def _is_array(value: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Encoded):
-        return Picture(value).pixels()
+        return value.picture().pixels()
     return value if isinstance(value, Unread) else as_tensor(value)
 
 

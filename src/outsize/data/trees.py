@@ -32,6 +32,35 @@ def leaves(sample: Any) -> Iterator[Any]:
         yield sample
 
 
+def input_of(sample: Any) -> Any:
+    """A dict with no `input` is all input."""
+    if isinstance(sample, Mapping):
+        return sample.get("input", sample)
+    return sample[0] if isinstance(sample, list | tuple) and not isinstance(sample[0], int | float) else sample
+
+
+def target_of(sample: Any) -> Any:
+    if isinstance(sample, Mapping):
+        return sample.get("target")
+    return sample[1] if input_of(sample) is not sample and len(sample) > 1 else None
+
+
+def with_input(sample: Any, input: Any) -> Any:
+    if input_of(sample) is sample:
+        return input
+    return {**sample, "input": input} if isinstance(sample, Mapping) else _with_item(sample, 0, input)
+
+
+def with_target(sample: Any, target: Any) -> Any:
+    """For a sample that has one."""
+    return {**sample, "target": target} if isinstance(sample, Mapping) else _with_item(sample, 1, target)
+
+
+def _with_item(sample: Any, at: int, item: Any) -> Any:
+    items = [*sample[:at], item, *sample[at + 1 :]]
+    return type(sample)(*items) if hasattr(sample, "_fields") else type(sample)(items)
+
+
 def has_rows(leaf: Any) -> bool:
     """Whether it is a tensor or an array with a first dimension. Workers do not import torch to tell."""
     return hasattr(leaf, "__dlpack__") and getattr(leaf, "ndim", 0) > 0

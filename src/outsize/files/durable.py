@@ -2,20 +2,23 @@
 
 import json
 import os
+import secrets
 import shutil
+import socket
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
+
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     partial = _partial(path)
     try:
-        partial.unlink(missing_ok=True)  # A kill may have left a link to a checkpoint's file there.
-        with partial.open("wb") as file:
+        with partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -28,12 +31,20 @@ def link_or_copy(source: Path, path: Path) -> None:
     if path.exists() and path.samefile(source):
         return
     try:
-        _partial(path).unlink(missing_ok=True)
-        _partial(path).hardlink_to(source)
-        _partial(path).replace(path)
+        (partial := _partial(path)).hardlink_to(source)
+        partial.replace(path)
     except OSError:
         with source.open("rb") as original, whole_file(path) as file:
             shutil.copyfileobj(original, file)
+
+
+def remove_abandoned(folder: Path, *, of_any_writer: bool = False) -> None:
+    """The partial files that killed processes of this machine have left. All, for one who has the folder alone."""
+    for path in folder.glob(".*.partial"):
+        host, _, process = path.suffixes[-2][1:].partition("-") if path.suffixes[1:] else ("", "", "")
+        if of_any_writer or (host == _host() and process.isdecimal() and not psutil.pid_exists(int(process))):
+            with suppress(OSError):
+                path.unlink()
 
 
 def sync_folder(folder: Path) -> None:
@@ -63,4 +74,9 @@ def _checksum(content: Any) -> str:
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+    """Each writer has its own, and its name tells the process."""
+    return path.with_name(f".{path.name:.50}.{secrets.token_hex(4)}.{_host()}-{os.getpid()}.partial")
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"

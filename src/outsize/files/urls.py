@@ -19,11 +19,11 @@ def shown(name: str) -> str:
 
 
 def file_system(url: str, options: Mapping[str, Any], refusal: type[Exception] = ValueError) -> tuple[Any, str]:
-    """fsspec's file system for the URL, and the path within it."""
+    """fsspec's file system for the URL, and the path within it. It keeps no listing, since others write there too."""
     import fsspec
 
     try:
-        return fsspec.url_to_fs(url, **options)
+        return fsspec.url_to_fs(url, **{"use_listings_cache": False, **options})
     except ValueError as error:
         raise refusal(f"{shown(url)} is not a URL that fsspec knows: {error}.") from None
     except ImportError as error:

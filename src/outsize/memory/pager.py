@@ -57,9 +57,11 @@ class Pager:
 
     Attributes:
         is_calm: Nothing has had to be evicted, so every storage is where a kernel expects it.
+        fixed_bytes: What could not be evicted, when the room was last asked for.
     """
 
     def __init__(self, tier: Tier, dropper: Dropper) -> None:
+        self.fixed_bytes = 0
         self.tier, self.ledger, self.courier = tier, Ledger(tier), Courier(tier)
         self.peak_bytes, self.is_calm = 0, True
         self.guests: list[Guest] = []
@@ -225,7 +227,9 @@ class Pager:
 
     def room_bytes(self) -> int:
         self.tier.release_unused()
-        return self.free_bytes() + self._evictable_bytes(set())
+        evictable = self._evictable_bytes(set())
+        self.fixed_bytes = self.used_bytes() - evictable - sum(tenant.cached_bytes for tenant in self._tenants)
+        return self.free_bytes() + evictable
 
     def is_free(self, nbytes: int, *, or_evictable: int = 0, roughly: bool = False) -> bool:
         """Whether that much is free, once the allocator has given back what it does not need.

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from outsize.memory import machine, private
+from outsize.memory import machine, private, threads
 from outsize.memory.engine import CPU, engine
+from outsize.memory.errors import NoRoom
 from outsize.memory.geometry import bytes_of, new_storage
 from outsize.memory.pager import Pager
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK, parse_limit
@@ -35,6 +36,23 @@ def require_room(nbytes: int, purpose: str, advice: str) -> None:
         with engine().exclusively():
             if not pager.can_fit(nbytes):
                 raise pager.no_room(nbytes).explain(purpose, advice)
+
+
+def make_room_outside(nbytes: int, purpose: str, advice: str) -> None:
+    """For memory that another library is about to take. Raise `BudgetError` if that much cannot be had.
+
+    A loader's threads must not wait for the engine, and have their own share. They refuse only what can never fit.
+    """
+    if nbytes < _WORTH_RELEASING or not (pager := _bounded_host()):
+        return
+    if threads.is_member():
+        with engine().exclusively():
+            try:
+                pager.make_room(nbytes)
+            except NoRoom as no_room:
+                raise no_room.explain(purpose, advice) from None
+    elif (needed := pager.fixed_bytes + nbytes) > pager.tier.limit_bytes:
+        raise NoRoom(nbytes, pager.tier.limit_bytes, needed, "limit").explain(purpose, advice)
 
 
 def unwatched_if_it_fits(nbytes: int) -> AbstractContextManager[None]:

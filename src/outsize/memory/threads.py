@@ -27,6 +27,10 @@ def as_member() -> Iterator[None]:
             del _members[ident]
 
 
+def is_member() -> bool:
+    return threading.get_ident() in _members
+
+
 def by_ident() -> dict[int, threading.Thread]:
     """The running threads. `threading.enumerate` takes a lock, which a paused thread may hold."""
     return vars(threading)["_active"].copy()

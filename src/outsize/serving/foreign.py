@@ -13,7 +13,7 @@ from outsize.data.errors import import_extra
 from outsize.serving import trees
 from outsize.weights.errors import WeightsError
 
-CARD_KEY, CARD_VERSION = "outsize.card", 1
+CARD_KEY, CARD_VERSION = "outsize.card", 2
 _ONNX_TYPES = {"float": "float32", "double": "float64"}
 
 
@@ -53,7 +53,7 @@ class OnnxModel:
         shapes = dict(zip(self.shapes, self.card.get("shapes") or self.shapes.values(), strict=True))
         if any(None in shape[1:] for shape in shapes.values()):
             return None
-        found = {name: torch.from_numpy(np.zeros([1, *shape[1:]], self.dtypes[name])) for name, shape in shapes.items()}
+        found = {name: _zeros([1, *shape[1:]], self.dtypes[name]) for name, shape in shapes.items()}
         return found if len(found) > 1 else next(iter(found.values()))
 
     def __call__(self, *inputs: Any, **by_name: Tensor) -> Any:
@@ -61,12 +61,24 @@ class OnnxModel:
         if len(tensors) != len(self.shapes):
             raise ValueError(f"The ONNX model takes {list(self.shapes)}, and got {len(tensors)} tensors.")
         given = by_name if by_name.keys() == self.shapes.keys() else dict(zip(self.shapes, tensors, strict=True))
-        arrays = {name: np.ascontiguousarray(each.detach().cpu().numpy()) for name, each in given.items()}
+        arrays = {name: _as_array(each) for name, each in given.items()}
         try:
-            found = trees.as_tensors(self._session.run(None, arrays))
+            found = trees.as_tensors(list(map(_from_runtime, self._session.run(None, arrays))))
         except Exception as error:
             raise ValueError(f"ONNX Runtime refuses the input: {' '.join(str(error).split()):.400}") from None
         return found[0] if len(found) == 1 else dict(zip(self.outputs, found, strict=True))
+
+
+def _zeros(shape: list[int], dtype: str) -> Any:
+    return trees.Texts.of(np.full(shape, "text")) if dtype == "string" else torch.from_numpy(np.zeros(shape, dtype))
+
+
+def _as_array(input: Any) -> Any:
+    return np.asarray(input) if isinstance(input, trees.Texts) else np.ascontiguousarray(input.detach().cpu().numpy())
+
+
+def _from_runtime(output: Any) -> Any:
+    return output.view(trees.Texts) if getattr(output, "dtype", None) == np.dtype(object) else output
 
 
 class ExportedProgram(nn.Module):

@@ -71,7 +71,8 @@ def load(
             raise _needs_code(path, card)
         if job is not None:
             own = Card.of(job)
-            card = dataclasses.replace(own, classes=card.classes or own.classes, opening=card.opening or own.opening)
+            stored = {name: value for name in ("classes", "opening", "table") if (value := getattr(card, name))}
+            card = dataclasses.replace(own, **stored)
         if model is None and job is not None:
             with seeded(job.seed):
                 model = prepared_model(job, scope, named)[0]
@@ -117,9 +118,10 @@ def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust
     if path.suffix == ".pt2" and not trust_code:
         raise WeightsError(f"Reading {path} unpickles parts of it, which can run code. If you trust it, say {_TRUST}.")
     model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
-    if model.card.get("version", CARD_VERSION) != CARD_VERSION:
+    if model.card.get("version", 1) not in (1, CARD_VERSION):
         raise WeightsError(f"{path} was exported by a newer outsize. Upgrade, or export it again.")
-    card = Card(**{name: model.card[name] for name in ("classes", "opening", "has_transform") if name in model.card})
+    names = ("classes", "opening", "has_transform", "table")
+    card = Card(**{name: model.card[name] for name in names if name in model.card})
     return Predictor(model, card, job, device=device if path.suffix == ".pt2" else None)
 
 

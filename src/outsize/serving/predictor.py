@@ -1,26 +1,32 @@
 """`Predictor`: any model behind one face."""
 
-import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from outsize.data.collating import Mismatch
+from outsize.data.errors import DataError
 from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
+from outsize.serving.calling import call
 from outsize.serving.foreign import ExportedProgram, OnnxModel
-from outsize.serving.preprocessing import Preprocessing
+from outsize.serving.geometry.grid_map import GridMap
+from outsize.serving.geometry.restoring import Layout
+from outsize.serving.preprocessing import Prepared, Preprocessing
 from outsize.training.card import Card
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 
 _CPU = torch.device("cpu")
+# A model that was trained on patches may take only sizes that it can halve several times.
+_MULTIPLES = (32, 64)
 
 
 class Predictor:
@@ -43,12 +49,16 @@ class Predictor:
     ) -> None:
         self.model, self.card, self.job, self.device, self.version = model, card or Card(), job, device, version
         self.classes = self.card.classes
-        self.preprocessing = Preprocessing(job) if job and self.card.has_transform else None
         self.has_channels_last = bool(self.card.opening.get("channels_last", is_keras(model)))
+        self.preprocessing = None
+        if job and self.card.has_transform:
+            self.preprocessing = Preprocessing(job, device, has_channels_last=self.has_channels_last)
+            _ = self.preprocessing.settings  # Now, so that its trials do not count as a batch's memory.
         self._spatial = slice(1, -1) if self.has_channels_last else slice(2, None)
+        self._multiple: int | None = self.card.opening.get("pad")
         dtypes = {each.dtype for each in model.parameters()} if isinstance(model, nn.Module) else set()
         is_onnx_single = isinstance(model, OnnxModel) and set(model.dtypes.values()) == {"float32"}
-        self._is_single = is_onnx_single or (torch.float32 in dtypes and torch.float64 not in dtypes)
+        self.is_single = is_onnx_single or (torch.float32 in dtypes and torch.float64 not in dtypes)
 
     def __repr__(self) -> str:
         return f"<Predictor: {type(self.model).__name__}, version {self.version}>"
@@ -77,52 +87,108 @@ class Predictor:
         with nullcontext() if is_fixed else evaluating(self.model), torch.no_grad():
             yield
 
-    def warn_if_unprepared(self) -> None:
-        """Warn if the model was trained with a transform that this predictor lacks."""
-        if self.card.has_transform and not self.preprocessing:
-            advice = "Give the `job` (--job), or apply it to the inputs yourself."
-            warnings.warn(f"The model was trained with a transform, which is not here. {advice}", stacklevel=3)
+    def check_prepared(self, *, are_raw: bool = False) -> None:
+        """If this predictor lacks a transform of the training, refuse raw inputs, and warn of any others."""
+        if not self.card.has_transform or self.preprocessing:
+            return
+        fault = "The model was trained with a transform, which is not here. Give the `job` (--job)"
+        if are_raw:
+            raise DataError(f"{fault}. If the files need none, open them yourself with `data.open`.")
+        warnings.warn(f"{fault}, or apply it to the inputs yourself.", stacklevel=3)
 
     def prepared(self, inputs: Any) -> Any:
         """A batch as the model itself gets it: transformed, padded and on its device."""
-        return self._padded(self._transformed(inputs))
+        return self._padded(self._transformed(inputs).input, self._multiple)
 
     def forward(self, inputs: Any) -> Any:
-        """Run one batch from the host to the host, and cut any padding off again. Call it inside `evaluating`."""
-        outputs, spatial = call(self.model, padded := self._padded(own := self._transformed(inputs))), self._spatial
+        """Run one batch from the host to the host, onto the grid that it came on. Call it inside `evaluating`."""
+        parts = []
+        for outputs, layout, count in self.run(inputs):
+            if not any(map(layout.is_grid, trees.tensors_of(outputs))) or (count == 1 and not _has_one_row(outputs)):
+                parts.append(outputs)
+            else:
+                parts += layout.restored(outputs, [None] * count)
+        return trees.joined(parts)
+
+    def run(self, inputs: Any, affines: list[Any] | None = None) -> list[tuple[Any, Layout, int]]:
+        """The model's own outputs, how they lie, and their number of samples. In parts, if they cannot go as one."""
+        count, preprocessing = trees.row_count(inputs), self.preprocessing
+        affines = affines or [None] * count
+        if count == 1 or not (preprocessing and preprocessing.mixes_samples):
+            with suppress(Mismatch) if count > 1 else nullcontext():
+                prepared = self._transformed(inputs, affines)
+                outputs, layout = self._outputs(inputs, prepared, affines)
+                has_grids = any(map(layout.is_grid, trees.tensors_of(outputs)))
+                if not (preprocessing and has_grids and preprocessing.leave_out_crops()):
+                    return [(outputs, layout, count)]
+                whole = self._transformed(inputs, affines)
+                if whole.input.shape == prepared.input.shape and torch.equal(whole.input, prepared.input):
+                    return [(outputs, layout, count)]
+                return [(*self._outputs(inputs, whole, affines), count)]
+        return [part for at in range(count) for part in self.run(trees.rows(inputs, slice(at, at + 1)), [affines[at]])]
+
+    def _outputs(self, inputs: Any, prepared: Prepared, affines: list[Any]) -> tuple[Any, Layout]:
+        own, spatial = prepared.input, self._spatial
+        outputs, padded = self._called(own)
+        is_image = isinstance(own, Tensor) and own.dim() in (4, 5)
+        seen, unpadded = (tuple(each.shape[spatial]) if is_image else () for each in (padded, own))
 
         def finished(output: Tensor) -> Tensor:
-            if padded is not own and output.shape[spatial] == padded.shape[spatial]:
+            if not is_image and padded is not own and output.shape[spatial] == padded.shape[spatial]:
                 output = output[(slice(None),) * spatial.start + tuple(map(slice, own.shape[spatial]))]
             return output.to(_CPU)
 
-        return trees.map_tensors(finished, outputs)
+        def locate(at: int) -> GridMap | None:
+            padding = GridMap.padding(seen, unpadded)
+            if not self.preprocessing or self.preprocessing.is_idle:
+                return padding
+            place = self.preprocessing.locate(trees.rows(inputs, at), prepared, at, affines[at], self.device)
+            return padding.then(place) if place and place.shape == unpadded else None
 
-    def _transformed(self, inputs: Any) -> Any:
-        inputs = self.preprocessing(inputs, self.device) if self.preprocessing else moved(inputs, self.device)
-        is_double = isinstance(inputs, Tensor) and inputs.dtype == torch.float64  # As NumPy makes them.
-        return inputs.float() if is_double and self._is_single else inputs
+        outputs = trees.map_tensors(finished, trees.with_texts(outputs))
+        return outputs, Layout(seen, self.has_channels_last or _are_tokens(own), locate)
 
-    def _padded(self, inputs: Any) -> Any:
-        multiple = self.card.opening.get("pad") if isinstance(inputs, Tensor) else None
-        if not multiple or not any(size % multiple for size in inputs.shape[self._spatial]):
-            return inputs
-        ends = [each for size in reversed(inputs.shape[self._spatial]) for each in (0, -size % multiple)]
-        return F.pad(inputs, [0, 0] * self.has_channels_last + ends)
+    def _called(self, inputs: Any) -> tuple[Any, Any]:
+        """The outputs, and the padded inputs."""
+        try:
+            return call(self.model, padded := self._padded(inputs, self._multiple)), padded
+        except (RuntimeError, ValueError) as error:
+            is_augmented = self.job and self.job.augment is not None
+            if not is_augmented and (not self.preprocessing or self.preprocessing.keeps_crops):
+                raise
+            error.add_note("The model gets a whole input, also if it was trained on patches.")
+            for multiple in _MULTIPLES:
+                with suppress(RuntimeError, ValueError):
+                    return call(self.model, padded := self._padded(inputs, multiple)), padded
+            raise
+
+    def _transformed(self, inputs: Any, affines: list[Any] | None = None) -> Prepared:
+        if self.preprocessing and not self.preprocessing.is_idle:
+            found = self.preprocessing(inputs, self.device, affines)
+        else:
+            found = Prepared(moved(inputs, self.device), None, [])
+        is_double = isinstance(found.input, Tensor) and found.input.dtype == torch.float64  # As NumPy makes them.
+        return found._replace(input=found.input.float()) if is_double and self.is_single else found
+
+    def _padded(self, inputs: Any, multiple: int | None) -> Any:
+        return padded(inputs, multiple, has_channels_last=self.has_channels_last) if multiple else inputs
 
 
-def call(model: Any, inputs: Any) -> Any:
-    """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
-    if is_keras(model):
-        return model(inputs, training=model.training)
-    if isinstance(inputs, Tensor) or _takes_one_argument(model):
-        return model(inputs)
-    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+def padded(inputs: Any, multiple: int, *, has_channels_last: bool) -> Any:
+    if not isinstance(inputs, Tensor):
+        return inputs
+    sizes = inputs.shape[1:-1] if has_channels_last else inputs.shape[2:]
+    ends = [each for size in reversed(sizes) for each in (0, -size % multiple)]
+    return F.pad(inputs, [0, 0] * has_channels_last + ends) if any(ends) else inputs
 
 
-def _takes_one_argument(model: Any) -> bool:
-    parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    return len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+def _are_tokens(inputs: Any) -> bool:
+    """Their scores have the classes last."""
+    return any(each.dtype in (torch.int64, torch.int32) for each in trees.tensors_of(inputs)[:1])
+
+
+def _has_one_row(outputs: Any) -> bool:
+    return all(each.shape[:1] == (1,) for each in trees.tensors_of(outputs))
 
 
 def module_of(predictor: Predictor, purpose: str) -> nn.Module:

@@ -1,37 +1,44 @@
-"""Taking an input through a job's own transforms, as its validation would."""
+"""Taking inputs through what prepares a job's samples: its transforms, without their random parts."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+import os
+import warnings
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.data.arrays import read_in
-from outsize.data.loading.loader import loader_with
+from outsize.data.buffers import Buffers
+from outsize.data.collating import Collation
+from outsize.data.derandomizing.library_steps import allowing_missing_keys
+from outsize.data.formats.files import is_sample
+from outsize.data.loading.generators import Generators, generator_of
 from outsize.data.loading.settings import Settings
+from outsize.data.loading.steps import Failure, Keys, Step
+from outsize.data.moving import moved
 from outsize.data.sources import samples_of
-from outsize.data.trees import copied
+from outsize.data.trees import copied, input_of, target_of, with_input, with_target
 from outsize.serving import trees
+from outsize.serving.geometry.grid_map import GridMap
+from outsize.serving.geometry.locating import Locator, on_its_file
+from outsize.training.evaluation_data import PLAIN_LOADING, first_sample, unaugmented, without_randomness
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 
-_PLAIN_LOADING: dict[str, Any] = {
-    "share": None,
-    "lengths": None,
-    "echo": 1,
-    "feeders": (),
-    "drop_last": False,
-    "num_workers": 0,
-    "keep": False,
-}
 
+class Prepared(NamedTuple):
+    """A batch as the model takes it.
 
-def input_of(sample: Any) -> Any:
-    """A dict with no `input` is all input."""
-    if isinstance(sample, Mapping):
-        return sample.get("input", sample)
-    return sample[0] if isinstance(sample, list | tuple) and not isinstance(sample[0], int | float) else sample
+    Attributes:
+        target: What has become of the masks that went along.
+        samples: Before they were collated.
+    """
+
+    input: Any
+    target: Any
+    samples: list[Any]
 
 
 class Preprocessing:
@@ -39,55 +46,141 @@ class Preprocessing:
 
     Attributes:
         template: That sample, before any transform.
+        takes_paths: Its input names a file, which the transform loads.
+        keeps_crops: An input gets the size that it had in training, as a classifier may need.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.settings = job.loading[1] or job.loading[0]
-        bare = {"transform": None, "batch_transform": None, "device": None, "shuffle": False, "is_evaluating": True}
-        with loader_with(self.settings, **_PLAIN_LOADING, **bare, batch_size=1, collate_fn=list) as loader:
-            (sample,) = read_in(next(iter(loader)))
-        self.template = trees.rows(sample, 0) if self.settings.are_batches else sample
+    def __init__(self, job: Job, device: torch.device | None = None, *, has_channels_last: bool = False) -> None:
+        self._given, self._has_channels_last = dataclasses.replace(unaugmented(job), device=device), has_channels_last
+        sample = first_sample(self._given)
+        self.template = trees.rows(sample, 0) if self._given.are_batches else sample
+        own = input_of(self.template)
+        self.takes_paths = isinstance(own, str | os.PathLike) and is_sample(os.fspath(own))
+        has_masks = self.locator.has_mask if self.locator else isinstance(target_of(self.template), str | os.PathLike)
+        self.keeps_crops = not (has_masks and (self.locator or self.takes_paths))
 
     def example(self) -> Any:
-        return trees.map_tensors(lambda each: each[None], input_of(self.template))
+        return trees.as_batch(input_of(self.template))
 
     def target(self) -> Tensor | None:
-        template = self.template
-        has_target = "target" in template if isinstance(template, Mapping) else input_of(template) is not template
-        found = trees.map_tensors(torch.clone, template[self._key(1)]) if has_target else None
+        found = trees.as_tensors(copied(target_of(self.template)))
         return found if isinstance(found, Tensor) else None
 
-    def sample(self, input: Any, target: Tensor | None = None) -> Any:
-        """With the types that the job's data has. A mask that is not given is empty."""
-        own = input_of(self.template)
-        if own is self.template:
-            return _like(own, input)
-        sample = dict(self.template) if isinstance(self.template, Mapping) else list(self.template)
-        sample[self._key(0)], mask = _like(own, input), self.target()
-        if target is None and mask is not None and mask.dim() > 1 and isinstance(input, Tensor):
-            sizes = dict(zip(own.shape, input.shape, strict=False))
-            target = mask.new_zeros([sizes.get(size, size) for size in mask.shape])
+    def sample(self, input: Any, target: Tensor | None = None, affine: Any = None) -> Any:
+        """With the types that the job's data has."""
+        sample = with_input(self.template, _like(input_of(self.template), input))
         if target is not None:
-            sample[self._key(1)] = _like(self.template[self._key(1)], target)
-        return copied(sample if isinstance(sample, dict) else tuple(sample))
+            sample = with_target(sample, _like(target_of(self.template), target))
+        if isinstance(sample, dict) and affine is not None and "affine" in sample:
+            sample = sample | {"affine": affine}
+        if isinstance(sample, dict) and self.takes_paths and isinstance(sample.get("target"), str | os.PathLike):
+            sample = {key: value for key, value in sample.items() if key != "target"}
+        return copied(sample)
 
     def settings_for(self, samples: list[Any], like: Settings, **changes: Any) -> Settings:
         if like.are_batches:  # Its transform takes batches.
             samples = [trees.rows(each, None) for each in samples]
         source = dataclasses.replace(samples_of(samples), are_batches=like.are_batches)
-        return dataclasses.replace(like, samples=source, **_PLAIN_LOADING | changes)
+        plain: dict[str, Any] = PLAIN_LOADING | {"is_evaluating": like.is_evaluating}
+        return dataclasses.replace(like, samples=source, **plain | changes)
 
-    def __call__(self, inputs: Any, device: torch.device | None) -> Any:
-        samples = [self.sample(trees.rows(inputs, at)) for at in range(trees.row_count(inputs))]
-        settings = self.settings_for(samples, self.settings, batch_size=len(samples), shuffle=False, device=device)
-        with loader_with(settings) as loader, evaluating(settings.batch_transform):
-            return input_of(next(iter(loader)))
+    @functools.cached_property
+    def settings(self) -> Settings:
+        """With the transforms as they are applied."""
+        settings, notes = without_randomness(self._given, keeps_crops=self.keeps_crops)
+        for note in notes:
+            warnings.warn(note, stacklevel=1)
+        if self.takes_paths:
+            return dataclasses.replace(settings, transform=allowing_missing_keys(settings.transform))
+        return settings
 
-    def _key(self, place: int) -> Any:
-        return ("input", "target")[place] if isinstance(self.template, Mapping) else place
+    @functools.cached_property
+    def _steps(self) -> dict[str, Step]:
+        functions = {name: getattr(self.settings, name) for name in ("transform", "collate_fn")}
+        return {name: Step(name, each, is_foreign=True) for name, each in functions.items() if each is not None}
+
+    @functools.cached_property
+    def locator(self) -> Locator | None:
+        """`None` unless an input is one array."""
+        if not isinstance(input := trees.as_tensors(input_of(self.template)), Tensor):
+            return None
+        return Locator(input, self.target(), has_channels_last=self._has_channels_last)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._steps and self.settings.batch_transform is None
+
+    @property
+    def mixes_samples(self) -> bool:
+        """Whether it may, as a random `batch_transform` such as mixup does."""
+        return hasattr(self.settings.batch_transform, "fixed_seed")
+
+    def leave_out_crops(self) -> bool:
+        """For a model that gives a value for each point. Whether that is new."""
+        if not self.keeps_crops:
+            return False
+        self.keeps_crops = False
+        for name in ("settings", "_steps"):
+            vars(self).pop(name, None)
+        return True
+
+    def __call__(self, inputs: Any, device: torch.device | None, affines: list[Any] | None = None) -> Prepared:
+        rows = [trees.rows(inputs, at) for at in range(trees.row_count(inputs))]
+        masks = [self.locator.mask_for(each) if self.locator else None for each in rows]
+        return self._prepared(list(map(self.sample, rows, masks, affines or [None] * len(rows))), device)
+
+    def locate(
+        self, input: Any, prepared: Prepared, at: int, affine: Any, device: torch.device | None
+    ) -> GridMap | None:
+        """Where a batch's sample lies on the `input` that it was made of, or on the file that this names."""
+        tracked = input_of(prepared.samples[at])
+        if self.takes_paths:
+            return on_its_file(tracked)
+        if not self.locator:
+            return None
+
+        def prepare(probe: Tensor, mask: Tensor | None) -> tuple[Any, Any]:
+            found = self._prepared([self.sample(probe, mask, affine)], device)
+            return found.input[0], found.target[0] if isinstance(found.target, Tensor) else None
+
+        mask = prepared.target[at] if isinstance(prepared.target, Tensor) and prepared.target.dim() else None
+        return self.locator.locate(
+            input, prepared.input[at], self.locator.by_affine(input, tracked, affine), mask, prepare
+        )
+
+    def _prepared(self, samples: list[Any], device: torch.device | None) -> Prepared:
+        are_batches = self._given.are_batches
+        samples = self._run("transform", [trees.rows(each, None) for each in samples] if are_batches else samples)
+        if "collate_fn" in self._steps:
+            (batch,) = self._run("collate_fn", [samples])
+        else:
+            collation = Collation(samples, Buffers(pinned=False), are_batches=are_batches)
+            for copy in collation.copies:
+                copy()
+            batch = collation.batch
+        batch = moved(batch, device)
+        if (transform := self.settings.batch_transform) is not None:
+            generators = Generators.of_data(transform, generator_of(device))
+            with evaluating(transform), generators.seeded(getattr(transform, "fixed_seed", "predicting")):
+                batch = transform(batch)
+        input = input_of(batch)
+        return Prepared(input.as_subclass(Tensor) if isinstance(input, Tensor) else input, target_of(batch), samples)
+
+    def _run(self, name: str, values: list[Any]) -> list[Any]:
+        if name not in self._steps:
+            return values
+        zeros = [0] * len(values)  # No result follows from a sample's place.
+        results, _ = self._steps[name].run(values, Keys("predicting", zeros, zeros), owns_generators=True)
+        for failure in (each for each in results if type(each) is Failure):
+            failure.error.add_note(f"This happened in the job's `{name}`, which prepares the inputs.")
+            raise failure.error
+        return results
 
 
 def _like(own: Any, value: Any) -> Any:
+    if isinstance(value, str | bytes):
+        text = value.decode() if isinstance(value, bytes) and not isinstance(own, bytes) else value
+        return text.encode() if isinstance(own, bytes) and isinstance(text, str) else text
     if isinstance(own, Tensor) or not isinstance(value, Tensor):
         return value
-    return value.item() if isinstance(own, int | float) else value.numpy()[()]
+    return value.item() if isinstance(own, int | float) else np.asarray(value)[()]

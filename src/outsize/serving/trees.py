@@ -1,5 +1,6 @@
 """A model's inputs and outputs: a tensor, or lists and dicts of them, each with a row for each sample."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,53 @@ from torch import Tensor
 from outsize.data.arrays import as_tensor
 
 
+class Texts(np.ndarray[Any, Any]):
+    """An array of strings or of bytes. It stands where a tensor would, and has the few methods that this takes."""
+
+    @staticmethod
+    def of(texts: Any) -> "Texts":
+        return np.array(texts, object).view(Texts)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return self.size
+
+    def clone(self) -> "Texts":
+        return self.copy()
+
+    def to(self, *_: Any) -> "Texts":
+        return self
+
+
+def with_texts(outputs: Any) -> Any:
+    """A list of strings is an output, with one for each sample."""
+    if isinstance(outputs, Mapping):
+        return {key: with_texts(each) for key, each in outputs.items()}
+    is_text = isinstance(outputs, list) and outputs and all(isinstance(each, str | bytes) for each in outputs)
+    return Texts.of(outputs) if is_text else outputs
+
+
+def with_lists(tree: Any) -> Any:
+    """With text as a list, as a loader collates it."""
+    if not any(isinstance(each, Texts) for each in tensors_of(tree)):
+        return tree
+    return map_tensors(lambda each: each.tolist() if isinstance(each, Texts) else each, tree)
+
+
+def as_batch(input: Any) -> Any:
+    """Of one sample's input. Text counts if there is nothing else, since beside numbers it is usually a name."""
+    if tensors_of(batch := map_tensors(lambda each: each[None].clone(), input)):
+        return batch
+    if isinstance(input, Mapping):
+        return {key: as_batch(each) for key, each in input.items()}
+    if isinstance(input, tuple):
+        return tuple(map(as_batch, input))
+    text = os.fspath(input) if isinstance(input, os.PathLike) else input
+    return Texts.of([text]) if isinstance(text, str | bytes) else input
+
+
 def map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
     """Arrays and numbers count as tensors. A library's own kind of dict becomes a plain one."""
     if isinstance(tree, Mapping):
@@ -18,7 +66,7 @@ def map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
         items = [map_tensors(convert, each) for each in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items) if isinstance(tree, tuple) else items
     leaf = torch.as_tensor(tree) if isinstance(tree, int | float | np.number | np.bool_) else as_tensor(tree)
-    return convert(leaf) if isinstance(leaf, Tensor) else leaf
+    return convert(leaf) if isinstance(leaf, Tensor | Texts) else leaf  # type: ignore[arg-type]
 
 
 def as_tensors(tree: Any) -> Any:
@@ -34,7 +82,7 @@ def named(tree: Any, name: str) -> dict[str, Tensor]:
         elif isinstance(node, list | tuple):
             parts = [walk(each, f"{path or name}_{at}") for at, each in enumerate(node)]
         else:
-            return {path or name: node} if isinstance(node, Tensor) else {}
+            return {path or name: node} if isinstance(node, Tensor | Texts) else {}  # type: ignore[dict-item]
         return {key: tensor for part in parts for key, tensor in part.items()}
 
     return walk(tree, "")
@@ -64,7 +112,11 @@ def sample_shapes(tree: Any) -> list[tuple[torch.Size, torch.dtype]]:
 def joined(trees: Sequence[Any]) -> Any:
     if len(trees) == 1:
         return trees[0]
-    return rebuilt(trees[0], [torch.cat(column) for column in zip(*map(tensors_of, trees), strict=True)])
+    return rebuilt(trees[0], list(map(_joined, zip(*map(tensors_of, trees), strict=True))))
+
+
+def _joined(column: tuple[Any, ...]) -> Any:
+    return np.concatenate(column).view(Texts) if isinstance(column[0], Texts) else torch.cat(column)
 
 
 def with_rows(outputs: Any, count: int, ranks: list[int]) -> list[Any]:

@@ -109,7 +109,7 @@ def _with_rows(assignment: Assignment, spools: list[Spool], member: Member) -> J
     for spool in spools:
         records, hand = spool.open(member.group, options)
         options |= {"classes": records.classes} if records.classes else {}
-        settings = dataclasses.replace(job, data=records, validation=None, metrics=None).loading[0]
+        settings = dataclasses.replace(job, data=records, augment=None, validation=None, metrics=None).loading[0]
         loaders.append(loader_with(settings, hand=hand, shuffle=settings.shuffle and not loaders))
     defaults = {name: getattr(Job, name) for name in FOR_THE_LOADER if name != "seed"}
     return dataclasses.replace(

@@ -8,10 +8,11 @@ from typing import Any
 from outsize.data.records import Records
 from outsize.data.wrappers import classes_of, records_of
 from outsize.files.durable import whole_file
+from outsize.training.evaluation_data import unaugmented
 from outsize.training.job import Job
 from outsize.weights.errors import WeightsError
 
-FORMAT_VERSION, FILE, _LARGEST = 1, "run.json", 2**26
+FORMAT_VERSION, FILE, _LARGEST = 2, "run.json", 2**26
 _SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw")
 
 
@@ -23,25 +24,29 @@ class Card:
         job_file: Where the job was made.
         opening: The options of `data.open` that shape an input.
         has_transform: The job has code of its own that prepares an input.
+        table: The `delimiter`, `decimal` and `header` of the CSV file that it was trained on.
     """
 
     job_file: str | None = None
     classes: list[str] | None = None
     opening: dict[str, Any] = field(default_factory=dict)
     has_transform: bool = False
+    table: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
     def of(job: Job) -> "Card":
         if job.data is None:
             return Card(job.file)
-        settings = job.loading[1] or job.loading[0]
+        settings = unaugmented(job)
         is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
         records = records_of(settings.samples.source)
         has_transform = settings.transform is not None or settings.collate_fn is not None or not is_idle
         opening = _opening(records) if records else {}
         opening |= {"pad": padding.multiple} if (padding := settings.samples.padding) else {}
         opening |= {"channels_last": True} if padding and padding.channels_last else {}
-        return Card(job.file, classes_of(job.loading[0].samples.source), opening, has_transform)
+        trained_on = job.loading[0].samples.source
+        style = own.style if (own := records_of(trained_on)) else None
+        return Card(job.file, classes_of(trained_on), opening, has_transform, style._asdict() if style else {})
 
     def write(self, run_dir: Path) -> None:
         with whole_file(run_dir / FILE) as file:
@@ -53,7 +58,7 @@ class Card:
         try:
             with (path := run_dir / FILE).open("rb") as file:
                 content = json.loads(file.read(_LARGEST))
-            if (version := content.pop("outsize.run")) == FORMAT_VERSION:
+            if (version := content.pop("outsize.run")) in (1, FORMAT_VERSION):
                 return Card(**content)
         except (FileNotFoundError, NotADirectoryError):
             return Card()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import samples_of
 from outsize.data.wrappers import classes_within, cropped_in_the_middle, numbered_as
+from outsize.nn.augment import Augment
 
 _FOR_VALIDATION: dict[str, Any] = {"drop_last": False, "echo": 1, "feeders": (), "is_evaluating": True}
 
@@ -24,6 +26,26 @@ def training_settings(data: Any, options: dict[str, Any], defaults: dict[str, An
     if not settings.samples.stream and not len(settings.samples):
         raise ValueError("`data` has no samples. Check the path or the filter that made it.")
     return settings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Augmented:
+    transform: Callable[[Any], Any]
+    augment: Callable[[Any], Any]
+
+    def __call__(self, sample: Any) -> Any:
+        return self.augment(self.transform(sample))
+
+
+def with_augment(settings: Settings, augment: Callable[[Any], Any] | None) -> Settings:
+    if augment is None:
+        return settings
+    if settings.feeders:
+        raise TypeError("The Loader's feeders do not know the job's `augment`. Give `fit` the `feeders` instead.")
+    name = "batch_transform" if isinstance(augment, Augment) else "transform"
+    own = getattr(settings, name)
+    changes: dict[str, Any] = {name: augment if own is None else _Augmented(own, augment)}
+    return dataclasses.replace(settings, **changes)
 
 
 def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Settings | None]:

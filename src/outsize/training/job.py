@@ -17,7 +17,7 @@ from outsize.data.loading.reachable import is_users_file
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import Source, is_columns
 from outsize.nn.keras_models import is_keras
-from outsize.training.feeding import training_settings, with_validation
+from outsize.training.feeding import training_settings, with_augment, with_validation
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import kind_of, outcome_of
 from outsize.training.metrics import Metrics, named_metrics
@@ -47,8 +47,10 @@ class Job:
             `metrics`, it returns a dict that also has `"output"` and `"target"`.
         batch_size: The samples in one step.
         collate_fn: Makes a batch of a list of samples. By default they are stacked, as in a `DataLoader`.
-        transform: Makes a sample of a sample, in the loader's workers. It also runs on those for validation.
-        batch_transform: Makes a batch of a batch, on the device. A module is in `eval()` mode for validation.
+        transform: Prepares a sample, in the loader's workers. It goes with the model into validation, `predict`,
+            `serve` and `export`, where whatever is random in it is left out.
+        batch_transform: Likewise for a batch, on the device. A module is in `eval()` mode outside of training.
+        augment: Changes a prepared sample at random, in training alone. An `Augment` takes each batch, on the device.
         validation: Data to take the loss on after each epoch, or the share of `data` to hold out for that.
         metrics: For the validation, as a list or by name: functions of the output and the target that return a mean or
             `(mean, count)`, and objects of TorchMetrics, Keras or MONAI.
@@ -68,6 +70,7 @@ class Job:
     collate_fn: Callable[[list[Any]], Any] | None = None
     transform: Callable[[Any], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
+    augment: Callable[[Any], Any] | None = None
     validation: Source | Loader | float | None = None
     metrics: Metrics | None = None
     clip_norm: float | None = None
@@ -90,6 +93,8 @@ class Job:
             raise ValueError("`metrics` are taken on the `validation`. Give that data, or a share such as 0.1.")
         if self.clip_norm is not None and not (isinstance(self.clip_norm, int | float) and self.clip_norm > 0):
             raise ValueError(f"`clip_norm` is a number above 0, not {self.clip_norm!r:.60}.")
+        if self.augment is not None and not callable(self.augment):
+            raise TypeError(f"`augment` has to be a function of a sample, not {kind_of(self.augment)}.")
         check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
         check_count("seed", self.seed, least=0)
@@ -111,9 +116,10 @@ class Job:
             raise TypeError("The job has no `data`. Give it some, or give it and a DataFrame to `outsize.spark.fit`.")
         options = {name: getattr(self, name) for name in FOR_THE_LOADER} | {"shuffle": bool(self.shuffle)}
         defaults = {name: getattr(Job, name) for name in FOR_THE_LOADER}
-        return with_validation(
+        training, validation = with_validation(
             training_settings(self._as_source(self.data), options, defaults), self._as_source(self.validation)
         )
+        return with_augment(training, self.augment), validation
 
     def _as_source(self, data: Any) -> Any:
         """A `step` or a `collate_fn` may take a bare array for a sample, so a tuple of like arrays is samples."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from outsize.files.durable import remove_abandoned
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import RunFolderError
 
@@ -34,4 +35,5 @@ def claimed(run_dir: Path, wait_seconds: float = 0) -> Iterator[None]:
             "Give another `run_dir` (`--run-dir`), or delete that file. `load_weights` starts a new run from it."
         )
     with lock:
+        remove_abandoned(run_dir, of_any_writer=True)
         yield

@@ -12,6 +12,7 @@ from outsize.data.loading.loader import Loader, loader_with
 from outsize.memory.budget import Budget
 from outsize.training.attributes.tracking import Attributes
 from outsize.training.durations import Duration
+from outsize.training.evaluation_data import for_validation
 from outsize.training.history import Watched
 from outsize.training.job import Job
 from outsize.training.journal import Journal, tensorboard_writer
@@ -93,7 +94,8 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
         model, gpu = prepared_model(job, scope, device)
         learner = Learner(job, model.train(), gpu, team=team)
         display = Display(stopping, watched.name, scope.report, team, is_quiet=bool(course.keeper))
-        own = [team.loading(settings, learner) for settings in job.loading if settings]
+        validation, notes = for_validation(job, gpu)
+        own = [team.loading(settings, learner) for settings in (job.loading[0], validation) if settings]
         batches, *held_out = [stack.enter_context(loader_with(each, device=gpu or each.device)) for each in own]
         keeper = course.keeper(learner, batches) if course.keeper else Keeper(display.say)
         if folder or course.publish_to:
@@ -107,7 +109,7 @@ def train(job: Job, course: Course, scope: Budget, device: torch.device | None, 
                 keeper.admit(batches, watched, allow_changes=course.allow_changes)
         team.begin(learner)
         chooser = job.loading[0].samples.chooser
-        for note in [*team.notes, *(chooser.notes_for(model) if chooser else ())]:
+        for note in [*notes, *team.notes, *(chooser.notes_for(model) if chooser else ())]:
             display.say(note)
         if course.publish_to:
             keeper = Publisher(keeper, course.publish_to, learner, watched, Cadence(course.publish_every), folder)

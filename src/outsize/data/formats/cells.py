@@ -1,35 +1,16 @@
 """What a CSV column holds. It is one of numbers only if every cell in the whole file is one, or is missing."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from outsize.data.formats.numerals import GAPS, KINDS
+
 _MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "None", "?", r"\N"])
-_WHOLE = "(0|[1-9][0-9]*)"  # 007 is a name.
-_GAPS = " '\u2019\u00a0\u202f"
 _LOOKS_NUMERIC = r"^[-+\x{2212}($€£ ]*[0-9][0-9.,' \x{a0}\x{202f}eE+-]*[%)$€£ ]*$"
-
-
-def _number(point: str, groups: str) -> str:
-    point, whole = re.escape(point), f"({_WHOLE}|[1-9][0-9]{{0,2}}([{groups}{_GAPS}][0-9]{{3}})+)"
-    return f"^[+-]?(({whole}({point}[0-9]*)?|{point}[0-9]+)([eE][+-]?[0-9]+)?|(?i:inf|infinity))$"
-
-
-# In the order of preference. With 19 digits, a whole number may not fit in 64 bits.
-_KINDS = {
-    "whole": "^[+-]?(0|[1-9][0-9]{0,17})$",
-    "truth": "^(?i:true|false)$",
-    "long": f"^[+-]?{_WHOLE}$",
-    ".": _number(".", ","),
-    ",": _number(",", "."),
-}
-
-
-def is_number(cell: str) -> bool:
-    return any(re.match(_KINDS[kind], cell.strip()) for kind in ".,")
 
 
 @dataclass
@@ -46,10 +27,10 @@ class Cells:
     present: int = 0
     numeric_looking: int = 0
 
-    def note(self, column: Any, lines: list[int]) -> None:
+    def note(self, column: Any, lines: Sequence[int]) -> None:
         cells = _trimmed(column)
         self.present += len(cells) - cells.null_count
-        for kind, pattern in _KINDS.items():
+        for kind, pattern in KINDS.items():
             if kind not in self.misfits and (at := _first(pc.invert(pc.match_substring_regex(cells, pattern)))) >= 0:
                 self.misfits[kind] = lines[at], cells[at].as_py()
             if kind == "whole" and kind not in self.misfits:
@@ -61,14 +42,14 @@ class Cells:
         if not self.first_mark and (at := _first(pc.match_substring_regex(cells, "[.,]"))) >= 0:
             self.first_mark = lines[at], cells[at].as_py()
 
-    def kind(self, delimiter: str, decimal: str | None) -> str | None:
-        """A key of `_KINDS`, or `"text"`. `None` if a mark may stand for decimals as well as for thousands."""
+    def kinds(self, decimal: str | None) -> list[str]:
+        """A key of `KINDS`, or `"text"`. Both marks, if one may stand for decimals as well as for thousands."""
         fitting = [
-            kind for kind in _KINDS if kind not in self.misfits and not (decimal and kind in ".," and kind != decimal)
+            kind for kind in KINDS if kind not in self.misfits and not (decimal and kind in ".," and kind != decimal)
         ]
-        if fitting == [".", ","] and self.first_mark and (delimiter == ";" or "," in self.first_mark[1]):
-            return None
-        return fitting[0] if fitting and fitting[0] != "long" else "text"
+        if fitting == [".", ","] and self.first_mark:
+            return fitting
+        return fitting[:1] if fitting and fitting[0] != "long" else ["text"]
 
     def why_not_numbers(self) -> str:
         line, cell = max((self.misfits[kind] for kind in ".," if kind in self.misfits), default=(0, ""))
@@ -81,7 +62,7 @@ def typed(column: Any, kind: str) -> Any:
     cells = _trimmed(column)
     if kind == "truth":
         return pc.equal(pc.utf8_lower(cells), "true")
-    cells = pc.replace_substring_regex(cells, rf"^\+|[{_GAPS}{'.' if kind == ',' else ','}]", "")
+    cells = pc.replace_substring_regex(cells, rf"^\+|[{GAPS}{'.' if kind == ',' else ','}]", "")
     return cells.cast(pa.int64()) if kind == "whole" else pc.replace_substring(cells, ",", ".").cast(pa.float64())
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outsize.data.errors import DataError
-from outsize.data.formats import dicom, images, nifti, npy
+from outsize.data.formats import dicom, images, itk, nifti, npy
 from outsize.data.formats.reader import Reader
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
 from outsize.files.urls import is_url, shown
 
-SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
+SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *itk.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
 # Between the files of a DICOM series, in the name of their sample.
 SERIES_SEPARATOR = "\1"
 
@@ -38,9 +38,11 @@ def read_file(store: Store, root: str, name: str) -> Any:
     if SERIES_SEPARATOR in name or lower.endswith(dicom.SUFFIXES):
         return dicom.read_series(store, _paths(root, name))
     if lower.endswith(images.SUFFIXES):
-        return images.Encoded(path, store.read(path))
+        return images.read_encoded(store, path).or_stack()
     if lower.endswith(nifti.SUFFIXES):
         return nifti.read_nifti(store, path)
+    if lower.endswith(itk.SUFFIXES):
+        return itk.read_scan(store, path)
     return npy.read_npy(store, path) if lower.endswith(".npy") else npy.decode_npz(path, store.read(path))
 
 

@@ -19,7 +19,12 @@ from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
 from outsize.files.urls import shown
 
-_SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing"})
+# As in train, val2017, test_set, seg_train and imagesTr.
+_SPLIT = re.compile(
+    r"([a-z0-9]+[-_ ])?(train(ing|val)?|val(id(ation)?)?|test(ing)?|dev|eval|unlabell?ed)"
+    r"([-_ ]?(\d{4}|set|data|images?|imgs?))?|(images|labels)T[rs]|annotations",
+    re.IGNORECASE,
+)
 _INPUT_FOLDERS = ("images", "imagestr", "image", "imgs", "img", "scans", "volumes")
 _MASK_FOLDERS = ("masks", "labelstr", "labels", "mask", "label", "segmentations", "annotations")
 _NOT_DICOM = re.compile(r".*\.[a-z][a-z0-9]{0,9}|(.*/)?(dicomdir|readme|license)", re.IGNORECASE | re.DOTALL)
@@ -61,13 +66,23 @@ def by_class(store: Store, root: str, samples: Iterable[str], classes: list[str]
         raise DataError(
             f"{shown(below(root, stray))} lies beside the folders of the classes. Move it into one, or away."
         )
-    if classes is None and _SPLITS.issuperset(map(str.lower, folders)):
-        raise DataError(f"The folders of {shown(root)} are splits and not classes: {some(folders)}. Open one of them.")
+    if classes is None and _are_splits(list(folders)):
+        raise DataError(
+            f"The folders of {shown(root)} are splits and not classes: {some(folders)}. "
+            "Open one of them, or name them as `classes`."
+        )
     classes = classes or sorted(folders)
     if unknown := folders.keys() - set(classes):
         raise DataError(f"{shown(root)} has folders that are not among `classes`: {some(sorted(unknown))}.")
     places = {name: at for at, name in enumerate(classes)}
     return Files(store, root, names, np.array([places[name] for name in folders], np.int32)[numbers], classes)
+
+
+def _are_splits(folders: list[str]) -> bool:
+    """And not such classes as `bullet_train` and `steam_train`."""
+    found = list(map(_SPLIT.fullmatch, folders))
+    kinds = {each[2].lower() for each in found if each and each[2]}
+    return all(found) and (len(kinds) > 1 or not any(each and each[1] for each in found))
 
 
 def with_masks_inside(store: Store, root: str) -> Files | None:
@@ -87,8 +102,18 @@ def with_masks_inside(store: Store, root: str) -> Files | None:
     )
     if not inputs or not masks:
         return None
+    if others := _boxes_in(store, below(root, masks[:-1])):
+        raise DataError(
+            f"{shown(below(root, masks))} has {some(others, 2)}, as COCO and YOLO have for boxes, and no masks. "
+            f"Open {inputs} alone, or read them with a dataset of your own."
+        )
     found = [samples_among(store, root, store.walk(below(root, folder[:-1]), folder)) for folder in (inputs, masks)]
     return paired(store, root, found[0], found[1], _label_names(description))
+
+
+def _boxes_in(store: Store, folder: str) -> list[str]:
+    first = list(itertools.islice(store.walk(folder), 100))
+    return first if all(name.lower().endswith((".json", ".txt", ".xml", ".cache")) for name in first) else []
 
 
 def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str], classes: list[str] | None) -> Files:

@@ -1,32 +1,63 @@
 """HDF5: arrays whose rows are the samples, or one group for each sample."""
 
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
 
-from outsize.data.errors import import_extra
+import numpy as np
+
+from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.npy import Header
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.formats.rows import Column, RawColumn, Rows, chosen
 from outsize.data.storage.names import Names
+from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store, Stored
 from outsize.files.urls import shown
 
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat")
 # Two or three groups are likelier to be splits of the data than samples.
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test"})
+_BYTES_AT_ONCE = 2**24
 
 
 def open_hdf5(store: Store, name: str, wanted: Collection[str]) -> Reader:
     h5py = import_extra("h5py", "hdf5")
     with parsing(name, "HDF5"):
+        if (start := store.read(name, 0, 16, once=True)).startswith(b"MATLAB 5"):
+            raise DataError(f"{shown(name)} is in an older format of MATLAB. Save it with -v7.3, or as an .npz.")
         file = h5py.File(store.open(name) if store.is_remote else name, "r")
+        if start.startswith(b"MATLAB") or any("MATLAB_class" in file[key].attrs for key in itertools.islice(file, 4)):
+            return _of_matlab(name, file, wanted)
         are_groups = len(file) > 0 and all(file.get(key, getclass=True) is h5py.Group for key in file)
         if are_groups and not any(field in file for field in wanted) and _SPLITS.isdisjoint(map(str.lower, file)):
             return _Groups(name, file, wanted)
         arrays = {field: array for field, array in _arrays(file).items() if array.shape}
         columns = {field: _column(store, name, arrays[field]) for field in chosen(name, arrays, wanted)}
     return Rows(name, columns, is_portable=not store.is_remote)
+
+
+def _of_matlab(name: str, file: Any, wanted: Collection[str]) -> Reader:
+    """MATLAB stores each array transposed, so they are turned back, onto the disk. Cells and text are left out."""
+    arrays = {
+        field: array
+        for field, array in _arrays(file).items()
+        if not field.startswith("#") and array.dtype.kind in "iuf" and array.ndim
+        if array.attrs.get("MATLAB_class") not in (b"char", "char") and "MATLAB_empty" not in array.attrs
+    }
+    picked = {field: arrays[field] for field in chosen(name, arrays, wanted)}
+    counts = {array.shape[-1] for array in picked.values()}
+    columns = {}
+    for field, array in picked.items():
+        is_row = array.ndim == 2 and array.shape[1] == 1 and array.shape[0] in counts  # With a label for each sample.
+        shape, scratch = array.shape if is_row else array.shape[::-1], Scratch()
+        check_size(name, row_bytes := math.prod(shape[1:]) * array.dtype.itemsize)
+        for first in range(0, shape[0], step := max(1, _BYTES_AT_ONCE // max(1, row_bytes))):
+            rows = array[first : first + step] if is_row else array[..., first : first + step].T
+            scratch.append(np.ascontiguousarray(rows).tobytes())
+        columns[field] = RawColumn(name, scratch, Header(shape, False, array.dtype, 0))
+    return Rows(name, columns, is_portable=False)
 
 
 def _arrays(group: Any) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from typing import Any
 import simplejpeg
 from numpy.typing import NDArray
 
+from outsize.data.formats.pixels import Box
+
 _COLOR_SPACES = {"L": "GRAY", "RGB": "RGB", "RGBA": "RGBA"}
 _SEQUENTIAL, _PROGRESSIVE, _END = (0xC0, 0xC1), 0xC2, b"\xff\xd9"
 # Colour is interpolated from the next row of blocks.
 _ROWS_OF_CONTEXT = 32
-
-Box = tuple[int, int, int, int]  # Top, left, height and width.
 
 
 def decode(data: bytes, size: tuple[int, int], mode: str, box: Box, scale: int) -> NDArray[Any] | None:

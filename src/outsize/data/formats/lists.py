@@ -8,16 +8,16 @@ import numpy as np
 
 from outsize.data.errors import DataError, some
 from outsize.data.formats.files import SUFFIXES, Files, is_sample
-from outsize.data.formats.text import classes_of, lines_of, open_text
+from outsize.data.formats.text import MOST_CLASSES, classes_of, lines_of, open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
 from outsize.files.urls import shown
 
 # Paths and labels may both have spaces, so a path ends with the last suffix that something follows.
 _LINE = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[\"']?[\s,;|]+(.+)", re.IGNORECASE)
-_WHOLE, _NUMBER = re.compile(r"[+-]?[0-9]{1,18}"), re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_WHOLE = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")  # 007 is a name.
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _LONGEST_ENTRY = 2**16
-_MOST_CLASSES = 10**6
 
 
 def open_list(store: Store, name: str, encoding: str | None, classes: list[str] | None) -> Files:
@@ -65,10 +65,11 @@ def _unquoted(text: str) -> str:
 
 def _values(name: str, labels: list[str], classes: list[str] | None) -> tuple[np.ndarray, list[str] | None]:
     """What each distinct label stands for."""
-    if not (classes and set(classes) >= set(labels)):
+    are_codes = all(map(str.isdecimal, labels)) and not all(map(_WHOLE.fullmatch, labels))
+    if not are_codes and not (classes and set(classes) >= set(labels)):
         if all(map(_WHOLE.fullmatch, labels)):
             values = np.array(list(map(int, labels)))
-            are_classes = values.min() >= 0 and values.max() < _MOST_CLASSES
+            are_classes = values.min() >= 0 and values.max() < MOST_CLASSES
             return values, classes or ([str(n) for n in range(values.max() + 1)] if are_classes else None)
         rows = [
             re.split(r"[\s;]+|,\s+" if re.fullmatch(r"-?\d+,\d+", label) else r"[\s,;]+", label) for label in labels

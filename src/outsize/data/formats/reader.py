@@ -2,6 +2,8 @@
 
 import bisect
 import itertools
+import logging
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from typing import Any
 
 from outsize.data.errors import DataError
 from outsize.files.urls import shown
+from outsize.memory import room
 from outsize.memory.errors import SpillError
 from outsize.memory.sizes import GIB, format_size
 
@@ -30,6 +33,14 @@ class Reader(ABC):
     def stored_numbers(self) -> list[int] | None:
         """The distinct targets, if the file has them as whole numbers and they are cheap to list."""
         return None
+
+    def row_of(self, index: int) -> int:
+        """A sample's place in the files, where rows that are empty count too."""
+        return index
+
+    def named_files(self) -> Iterable[str]:
+        """Those that its `files` name, which takes a pass over them."""
+        return ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -80,6 +91,38 @@ def parsing(name: str, kind: str) -> Iterator[None]:
         raise DataError(
             f"{shown(name)} cannot be read as {kind}: {shown(cause):.200}. Replace or remove it."
         ) from error
+
+
+class _Logged(threading.local):
+    """A logging filter that keeps this thread's errors, while there is a list for them."""
+
+    errors: list[str] | None = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if self.errors is not None and record.levelno >= logging.ERROR:
+            self.errors.append(record.getMessage().rpartition("> ")[2])
+        return self.errors is None
+
+
+_LOGGED = _Logged()
+
+
+@contextmanager
+def logged_errors_raised(library: str) -> Iterator[None]:
+    """What the library logs as an error is raised when the block ends. Its warnings are dropped."""
+    logging.getLogger(library).addFilter(_LOGGED)
+    _LOGGED.errors = errors = list[str]()
+    try:
+        yield
+    finally:
+        _LOGGED.errors = None
+    if errors:
+        raise ValueError(errors[0])
+
+
+def make_room_for(name: str, nbytes: int) -> None:
+    """For what a library is about to take to read a file. It is not a tensor, and cannot be spilled."""
+    room.make_room_outside(nbytes, f"Reading {shown(name)}", ", or save it in parts or as a tiled TIFF")
 
 
 def check_size(name: str, nbytes: int) -> None:

@@ -6,7 +6,7 @@ import itertools
 import pickle
 import posixpath
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,17 +15,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from outsize.data.errors import DataError, some
-from outsize.data.formats.files import is_sample, read_file
+from outsize.data.formats.files import below, is_sample, read_file
 from outsize.data.formats.reader import Reader
 from outsize.data.formats.rows import chosen
-from outsize.data.formats.text import classes_of
+from outsize.data.formats.text import MOST_CLASSES, classes_of
 from outsize.data.order import Indices
-from outsize.data.picking import Picks
+from outsize.data.picking import Picks, are_numbers
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
 from outsize.files.urls import shown
 
-_MOST_CLASSES = 10**6
 _PLACE = np.dtype([("start", "i8"), ("size", "i8")])
 
 
@@ -34,12 +33,17 @@ class Part(NamedTuple):
 
     Attributes:
         load: Takes the names of columns, and gives Arrow batches.
+        row_of: Takes a row's place in the part to its place in the file, if that has empty rows between.
     """
 
     name: str
     first_row: int
     rows: int
     load: Callable[[list[str]], Iterable[Any]]
+    row_of: Callable[[int], int] | None = None
+
+    def row(self, at: int) -> int:
+        return self.row_of(at) if self.row_of else self.first_row + at
 
 
 class Table(Reader):
@@ -58,14 +62,10 @@ class Table(Reader):
         self._rows, self._objects, self._layout = Scratch(), Scratch(), _PLACE
         name = parts[0].name
         chosen(name, schema.names, picks.fields)
-        if picks.target and not picks.input:
-            rest = [
-                c for c in schema.names if c not in picks.fields and not c.startswith(("Unnamed: ", "__index_level"))
-            ]
-            picks = picks._replace(input=rest[0] if len(rest) == 1 else rest)
+        picks = picks.with_input_among(schema.names)
         self.picks, self._columns = picks, chosen(name, schema.names, picks.fields)
         for column in picks.fields:
-            is_label = column == picks.target and picks.classes
+            is_label = column == picks.target and (picks.classes or self._has_codes(column))
             if not is_label and (column in notes or (column in picks.joined and _is_text(schema.field(column).type))):
                 raise DataError(
                     f"The column {column!r:.60} of {shown(name)} is text and not numbers: "
@@ -82,15 +82,35 @@ class Table(Reader):
     def read(self, index: int) -> dict[str, Any]:
         start, size = self._stored([index])[0].item()
         record = pickle.loads(self._objects.read(start, size))  # Our own, from a file that has no name.
-        for column in (self.picks.input, self.picks.target):
-            if isinstance(column, str) and isinstance(value := record[column], str) and is_sample(value):
+        for column in self._columns_of_paths:
+            if isinstance(value := record[column], str) and is_sample(value):
                 root = posixpath.dirname(self._parts[self._part_of(index)].name)
                 record[column] = read_file(self._store, root, value.replace("\\", "/"))
         return record
 
     def locate(self, index: int) -> str:
         part = self._parts[at := self._part_of(index)]
-        return f"{shown(part.name)}, row {part.first_row + index - self._starts[at]}"
+        return f"{shown(part.name)}, row {part.row(index - self._starts[at])}"
+
+    def row_of(self, index: int) -> int:
+        part = self._parts[at := self._part_of(index)]
+        return self._first_rows[part.name] + part.row(index - self._starts[at])
+
+    @functools.cached_property
+    def _first_rows(self) -> dict[str, int]:
+        """Of each file, among those of all."""
+        counts = {part.name: part.row(part.rows - 1) + 1 for part in self._parts}
+        return dict(zip(counts, [0, *itertools.accumulate(counts.values())], strict=False))
+
+    @property
+    def _columns_of_paths(self) -> list[str]:
+        columns = (self.picks.input, self.picks.target)
+        return [each for each in columns if isinstance(each, str) and _is_text(self._schema.field(each).type)]
+
+    def named_files(self) -> Iterator[str]:
+        for part, column in itertools.product(self._parts, self._columns_of_paths):
+            names = (name for batch in part.load([column]) for name in batch[column].to_pylist() if name)
+            yield from (below(posixpath.dirname(part.name), n.replace("\\", "/")) for n in filter(is_sample, names))
 
     def files(self) -> list[str]:
         return list(dict.fromkeys(part.name for part in self._parts))
@@ -99,6 +119,12 @@ class Table(Reader):
         if self.classes or not isinstance(self._target, str):
             return None
         return list(self._values(self._target)) if pa.types.is_integer(self._schema.field(self._target).type) else None
+
+    def _has_codes(self, column: str) -> bool:
+        """Whether it is text only because of leading zeros, as in 007, or of its length."""
+        batches = (batch for part in self._parts for batch in part.load([column]))
+        is_text = _is_text(self._schema.field(column).type)
+        return is_text and all(cell.isdecimal() for each in batches for cell in each[column].to_pylist() if cell)
 
     def _values(self, column: str) -> set[Any]:
         batches = (batch for part in self._parts for batch in part.load([column]))
@@ -136,8 +162,8 @@ class Table(Reader):
             found.update(filter(None, batch[column].unique().to_pylist()))
             if any(map(is_sample, itertools.islice(found, 1))):
                 return None
-            if len(found) > _MOST_CLASSES:
-                raise DataError(f"The column {column!r:.60} has over {_MOST_CLASSES:,} values: too many for classes.")
+            if len(found) > MOST_CLASSES:
+                break
         return classes_of(found, f"The column {column!r:.60} of {shown(self._parts[0].name)}")
 
 
@@ -159,7 +185,7 @@ class Numbers(Table):
         def is_plain(column: str) -> bool:
             kind = table._schema.field(column).type
             if column == table.picks.target and table.classes:
-                return _is_text(kind)
+                return _is_text(kind) or (pa.types.is_integer(kind) and are_numbers(table.classes))
             return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
         return bool(table.picks.fields) and all(map(is_plain, table.picks.fields))
@@ -184,14 +210,14 @@ class Numbers(Table):
 
     @functools.cached_property
     def _unknown_classes(self) -> list[str]:
-        return sorted(self._values(str(self._target)).difference(self.classes or ()))
+        return sorted(set(map(str, self._values(str(self._target)))).difference(self.classes or ()))
 
     def _turned(self, batch: Any) -> NDArray[Any]:
         rows, numbers = np.zeros(len(batch), self._layout), {column: at for at, column in enumerate(self._columns, 1)}
         for role, columns in self.roles.items():
             for at, name in enumerate(_listed(columns)):
                 column = batch[name]
-                if _is_text(column.type):
+                if name == self._target and self.classes:
                     column = pc.index_in(column.cast(pa.string()), pa.array(self.classes, pa.string()))
                 rows["gap"][column.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)] = numbers[name]
                 values = column.fill_null(pa.scalar(0).cast(column.type)) if column.null_count else column

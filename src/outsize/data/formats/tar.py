@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from outsize.data.errors import DataError
-from outsize.data.formats import images, nifti, npy
+from outsize.data.formats import images, itk, nifti, npy
 from outsize.data.formats.reader import Reader, check_size, parsing, read_bounded
 from outsize.data.storage.scratch import Blob, Scratch
 from outsize.data.storage.store import Store, Stored, is_hidden
@@ -92,7 +92,9 @@ def _decoded(name: str, data: bytes) -> Any:
     if lower.endswith(".gz"):
         return _decoded(name[:-3], bytes(read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name)))
     if lower.endswith(images.SUFFIXES):
-        return images.Encoded(name, data)
+        return images.Encoded(name, data).or_stack()
+    if lower.endswith((".nrrd", ".mha")):
+        return itk.decode_scan(name, data)
     if lower.endswith((".npy", ".npz")):
         return (npy.decode_npy if lower.endswith(".npy") else npy.decode_npz)(name, data)
     if lower.endswith((".cls", ".cls2", ".class", ".index", ".inx")):

@@ -4,7 +4,7 @@ import codecs
 import gzip
 import io
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -12,7 +12,7 @@ from outsize.data.errors import DataError
 from outsize.data.storage.store import Store
 from outsize.files.urls import shown
 
-LONGEST_LINE = 2**24
+LONGEST_LINE, MOST_CLASSES = 2**24, 10**6
 
 
 @contextmanager
@@ -43,8 +43,10 @@ def lines_of(file: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def classes_of(labels: Iterable[str], where: str) -> list[str]:
+def classes_of(labels: Collection[str], where: str) -> list[str]:
     """Sorted. "cat" and "Cat " may be a slip or two classes, so they are refused."""
+    if len(labels) > MOST_CLASSES:
+        raise DataError(f"{where} has over {MOST_CLASSES:,} values: too many for classes.")
     seen: dict[str, str] = {}
     for label in (classes := sorted(labels)):
         plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")

@@ -10,6 +10,15 @@ from torch import Tensor
 
 # Two grids agree if no corner is further from its partner than this share of a voxel.
 _TOLERANCE = 0.05
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+# In each unit, by the names that the formats have for it.
+MILLIMETRES = {
+    **dict.fromkeys(["m", "meter"], 1e3),
+    **dict.fromkeys(["um", "\u00b5m", "\u03bcm", r"\u00B5m", "micron", "microns"], 1e-3),
+    "cm": 10.0,
+    "nm": 1e-6,
+    "inch": 25.4,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,10 +28,12 @@ class Volume:
     Attributes:
         voxels: Three spatial dimensions, and a fourth for time or channels if there is one. Any rescaling is applied.
         affine: 4 x 4. Takes an index to millimetres towards the right, the front and the top (RAS).
+        scale: The step between two values that the file can hold, if it stores them as scaled whole numbers.
     """
 
     voxels: Tensor
     affine: NDArray[np.float64]
+    scale: float = 0.0
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -43,7 +54,7 @@ class Volume:
         for axis in flipped:
             affine[:, 3] += affine[:, axis] * (array.shape[axis] - 1)
             affine[:, axis] *= -1
-        return Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine)
+        return Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine, self.scale)
 
     def disagreement(self, other: "Volume") -> str | None:
         """How its grid differs from the other's, in words. `None` if they agree to a twentieth of a voxel."""

@@ -29,6 +29,15 @@ def global_generator(name: str) -> Any:
     return (random.random if name == "random" else np.random.rand).__self__  # type: ignore[attr-defined]
 
 
+def generator_of(device: Any) -> dict[str, Any]:
+    """That of a GPU, by a name. Nothing for any other device."""
+    torch = sys.modules.get("torch")
+    if not (torch and device and device.type == "cuda" and torch.backends.cuda.is_built()):
+        return {}
+    torch.cuda.init()
+    return {"gpu": torch.cuda.default_generators[torch.empty(0, device=device).device.index]}
+
+
 def global_generators() -> dict[str, Any]:
     return {name: global_generator(name) for name in ("random", "numpy", "torch") if name in sys.modules}
 
@@ -138,7 +147,7 @@ def _adapt(value: Any) -> _Generator | None:
         )
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Generator):
         return _Generator(lambda: _Arrays(value.get_state()), lambda s: value.set_state(s.value), value.manual_seed)
-    if type(value).__name__ == "SeedGenerator" and type(value).__module__.startswith("keras"):
+    if type(value).__name__ == "SeedGenerator" and str(type(value).__module__).startswith("keras"):
         state = value.state
         return _Generator(lambda: state.numpy().tolist(), state.assign, lambda seed: state.assign([seed % 2**30, 0]))
     return None

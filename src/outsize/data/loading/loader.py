@@ -19,7 +19,7 @@ from outsize.data.loading.epoch import Epoch
 from outsize.data.loading.feeders import bodies, contract
 from outsize.data.loading.feeders.fed import Fed
 from outsize.data.loading.feeders.line import checked_urls
-from outsize.data.loading.generators import Generators
+from outsize.data.loading.generators import Generators, generator_of
 from outsize.data.loading.hooks import EpochHooks
 from outsize.data.loading.recipe import Made
 from outsize.data.loading.report import LoaderReport
@@ -266,16 +266,12 @@ class Loader:
         transform, device = self._settings.batch_transform, self._settings.device
         if transform is None:
             return lambda made: moved(made.content.pop(), device)
-        on_gpu = {}
-        if device and device.type == "cuda" and torch.backends.cuda.is_built():
-            torch.cuda.init()
-            on_gpu["gpu"] = torch.cuda.default_generators[torch.empty(0, device=device).device.index]
-        generators, hand = Generators.of_data(transform, on_gpu), self._settings.hand
+        generators, hand = Generators.of_data(transform, generator_of(device)), self._settings.hand
         key += f",rank {hand.rank}" if hand and not hand.takes_turns else ""
 
         def finish(made: Made) -> Any:
             started = time.perf_counter()
-            with generators.seeded(f"{key},batch,{self._batch}"):
+            with generators.seeded(getattr(transform, "fixed_seed", f"{key},batch,{self._batch}")):
                 batch = transform(moved(made.content.pop(), device))
             made.own_seconds = time.perf_counter() - started
             return batch

@@ -146,8 +146,8 @@ def is_users_file(file: str) -> bool:
 
 def is_closed_book(value: Any) -> bool:
     """What is not looked into. All of these are safe to share among threads."""
-    is_hdf5 = type(value).__module__.startswith("h5py")
-    is_ours = type(value).__module__.startswith("outsize.") and type(value).__name__ == "Records"
+    is_hdf5 = str(type(value).__module__).startswith("h5py")
+    is_ours = str(type(value).__module__).startswith("outsize.") and type(value).__name__ == "Records"
     return (
         is_plain(value) or is_array(value) or is_hdf5 or is_ours or isinstance(value, types.ModuleType | logging.Logger)
     )

@@ -90,7 +90,7 @@ class Step:
             generators.restore(before)
 
     def _run_one(self, generators: Generators, value: Any, key: str) -> Any:
-        generators.seed(key)
+        generators.seed(getattr(self.function, "fixed_seed", key))
         if self.draws or self._watched >= _WATCHED:
             return self._attempt(value)
         is_first, modules = not self._watched, len(sys.modules)

@@ -25,7 +25,7 @@ from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
 from outsize.data.storage.store import Store, is_hidden
 from outsize.data.wrappers import classes_of, records_of
-from outsize.files.durable import whole_file
+from outsize.files.durable import remove_abandoned, whole_file
 from outsize.files.urls import is_url
 from outsize.memory.sizes import MIB, parse_limit
 
@@ -148,6 +148,7 @@ def _claimed(folder: Path) -> Iterator[None]:
 def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, Any] | None:
     """The manifest of the pack that is there, if it is this one. With `overwrite`, it is removed."""
     name = next((folder / name for name in (MANIFEST, PROGRESS) if (folder / name).exists()), None)
+    remove_abandoned(folder, of_any_writer=bool(name))
     if name and overwrite:
         name.replace(folder / PROGRESS)  # From here on, nobody takes it for whole.
         empty = {"outsize.pack": VERSION, "shards": [], "fingerprint": {}}
@@ -155,8 +156,6 @@ def _earlier(folder: Path, marks: dict[str, Any], overwrite: bool) -> dict[str, 
         for each in folder.glob("shard-*"):
             if OWN_FILES.fullmatch(each.name):
                 each.unlink()
-        for each in folder.glob(".shard-*.partial"):
-            each.unlink()
     if not name or overwrite:
         return None
     manifest = read_manifest(Store(), str(name))

@@ -140,7 +140,9 @@ class RemoteStore(Store):
 
     def _entries(self, folder: str) -> list[str]:
         listed = self._system.ls(self._as_folder(folder), detail=True)
-        names = {each["name"].rstrip("/"): each["type"] == "directory" for each in listed if "?" not in each["name"]}
+        # A web server's page also links to itself, sorted in other ways. In a bucket, a "?" is part of a key.
+        listed = [each for each in listed if not (is_url(each["name"]) and "?" in each["name"])]
+        names = {each["name"].rstrip("/"): each["type"] == "directory" for each in listed}
         return [name.rpartition("/")[2] + "/" * is_folder for name, is_folder in names.items() if name != folder]
 
     def _as_folder(self, name: str) -> str:
@@ -149,7 +151,7 @@ class RemoteStore(Store):
     def _read(self, name: str, start: int, size: int | None) -> bytes:
         if size is None or size == 0:
             return self._system.cat_file(name) if size is None else b""
-        data = self._system.cat_file(name, start, start + size)
+        data = self._system.cat_file(name, start=start, end=start + size)
         return data if len(data) <= size else data[start : start + size]  # Some servers ignore a range.
 
 

@@ -19,6 +19,7 @@ from outsize.serving.comparing.sides import Dump, Side, read_arrays, side_of
 from outsize.serving.loading import Model, load, predictor_for
 from outsize.serving.predicting.inputs import Inputs, Rebatcher
 from outsize.serving.predictor import Predictor
+from outsize.training.card import Card
 
 _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12
 
@@ -121,13 +122,13 @@ def compare(
             inputs = read_arrays(Path(inputs))["input"]
         if inputs is None and (inputs := next((each.inputs for each in dumps), None)) is None:
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
-        openings = [each.card.opening for each in opened.values() if isinstance(each, Predictor)]
-        source = Inputs(inputs, next(filter(None, openings), {}))
+        cards = [each.card for each in opened.values() if isinstance(each, Predictor)]
+        source = Inputs(inputs, next((each for each in cards if each.opening), Card()))
         return _compare(sides, Rebatcher(source.chunks()), tolerance, is_one_batch=bool(dumps))
 
 
 def _share_preprocessing(predictors: list[Predictor]) -> None:
-    """An export of a run lacks the transforms that the run has."""
+    """An export of a run may lack the transforms that the run has."""
     for lacking in (each for each in predictors if each.card.has_transform and not each.preprocessing):
         lacking.preprocessing = next(filter(None, (each.preprocessing for each in predictors)), None)
 

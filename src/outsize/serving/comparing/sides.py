@@ -16,8 +16,9 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras, seeds_of, weights_of
 from outsize.serving import trees
+from outsize.serving.calling import call
 from outsize.serving.foreign import ExportedProgram, OnnxModel
-from outsize.serving.predictor import Predictor, call
+from outsize.serving.predictor import Predictor
 from outsize.training.layers import Layers
 from outsize.training.seeding import seeded
 

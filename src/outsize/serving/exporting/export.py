@@ -1,13 +1,16 @@
 """`export`."""
 
 import dataclasses
+import functools
 import os
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
+from torch import nn
 
 from outsize.data.errors import import_extra
 from outsize.memory import room
@@ -20,6 +23,7 @@ from outsize.parallel.talking import launching
 from outsize.serving import trees
 from outsize.serving.errors import ExportError
 from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
+from outsize.serving.exporting.preparation import with_preparation
 from outsize.serving.foreign import CARD_VERSION
 from outsize.serving.loading import Model, load
 from outsize.serving.predictor import Predictor, module_of
@@ -43,8 +47,9 @@ def export(
 
     Args:
         model: A torch module or a Keras model on any device, a predictor, or a path that `load` takes. A job's
-            transforms are not exported.
-        example: A small batch of inputs: a tensor, or a tuple or a dict of them. `None` takes one from the job.
+            transforms become part of the export, if torch can trace them.
+        example: A small batch of inputs, as `predict` takes them: a tensor, or a tuple or a dict of them.
+            `None` takes one from the job.
         path: Ends in `.onnx`, or in `.pt2` for `torch.export`.
         dynamic: The dimensions of the input that may vary. By default the batch's, and each that the model lets vary.
         tolerance: The largest difference, as a share of the largest output. By default 1e-4 for float32.
@@ -62,15 +67,50 @@ def export(
     if isinstance(model, str | os.PathLike):
         model = load(model, trust_code=trust_code, memory=memory)
     predictor = model if isinstance(model, Predictor) else Predictor(model)
-    module, example = module_of(predictor, "Exporting"), _checked_example(predictor, example, dynamic)
-    card = {
-        "version": CARD_VERSION,
-        "classes": predictor.classes,
-        "has_transform": predictor.card.has_transform,
-        "inputs": list(trees.named(example, "input")),
-        "shapes": [list(each.shape) for each in trees.tensors_of(example)],
-        "opening": {"channels_last": predictor.has_channels_last} | predictor.card.opening,
-    }
+    module, cause = module_of(predictor, "Exporting"), "the job is not here" * predictor.card.has_transform
+    write = functools.partial(_write, path=path, dynamic=dynamic, tolerance=tolerance, memory=memory)
+    if predictor.preprocessing:
+        try:
+            with predictor.evaluating():
+                whole, raw = with_preparation(predictor, example)
+            opening = {name: each for name, each in predictor.card.opening.items() if name != "pad" or whole is module}
+            return write(
+                whole, raw, _card(predictor) | {"has_transform": False, "opening": _opening(predictor, opening)}
+            )
+        except ExportError as error:
+            cause = str(error).rstrip(".")
+    if example is None and (example := predictor.example()) is not None:
+        with predictor.evaluating():
+            example = predictor.prepared(example)
+    result = write(module, example, _card(predictor))
+    if cause:
+        result = dataclasses.replace(result, left_out=cause)
+        warnings.warn(f"{path.name} lacks the job's transform: {cause}. `load` it with the `job`.", stacklevel=2)
+    return result
+
+
+def _card(predictor: Predictor) -> dict[str, Any]:
+    card = predictor.card
+    about = {"version": CARD_VERSION, "classes": predictor.classes, "has_transform": card.has_transform}
+    return about | {"opening": _opening(predictor, card.opening), "table": card.table}
+
+
+def _opening(predictor: Predictor, opening: dict[str, Any]) -> dict[str, Any]:
+    return {"channels_last": predictor.has_channels_last} | opening
+
+
+def _write(
+    module: nn.Module,
+    example: Any,
+    card: dict[str, Any],
+    *,
+    path: Path,
+    dynamic: Sequence[int] | None,
+    tolerance: float | None,
+    memory: int | str | Budget,
+) -> Export:
+    inputs = trees.named(example := _checked_example(example, dynamic), "input")
+    card = card | {"inputs": list(inputs), "shapes": [list(each.shape) for each in inputs.values()]}
     path.parent.mkdir(parents=True, exist_ok=True)
     held = psutil.Process().memory_info().rss
     terms = own_terms(_terms_for_the_host(memory), None, 1, held)
@@ -100,10 +140,7 @@ def _terms_for_the_host(memory: int | str | Budget) -> Terms:
     return Terms((memory == "auto" and room.enclosing_limit()) or memory, device="cpu", spill_dir=spill_dir)
 
 
-def _checked_example(predictor: Predictor, example: Any, dynamic: Sequence[int] | None) -> Any:
-    if example is None and (example := predictor.example()) is not None:
-        with predictor.evaluating():
-            example = predictor.prepared(example)
+def _checked_example(example: Any, dynamic: Sequence[int] | None) -> Any:
     tensors = trees.tensors_of(example := trees.map_tensors(lambda each: each.detach().cpu().clone(), example))
     if not tensors or not tensors[0].dim() or not tensors[0].numel():
         raise ValueError("`example` is a small batch of inputs: a tensor or an array, or a tuple or a dict of them.")

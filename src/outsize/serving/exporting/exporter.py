@@ -21,11 +21,11 @@ from outsize.memory.errors import BudgetError
 from outsize.memory.notebooks import ShownAsPrinted
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
+from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
 from outsize.serving.exporting import fitting, shapes
 from outsize.serving.foreign import CARD_KEY, ExportedProgram, OnnxModel
-from outsize.serving.predictor import call
 
 ONNX_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 _LARGEST_PROTOBUF = 1900 * 2**20
@@ -40,12 +40,14 @@ class Export(ShownAsPrinted):
         dynamic: The dimensions of the input that may have any size.
         checked: The shapes of the input at which it was compared with its source.
         difference: The largest found, as a share of the largest output.
+        left_out: Why the job's transform is not part of it, if it is not.
     """
 
     path: Path
     dynamic: list[int]
     checked: list[list[int]]
     difference: float
+    left_out: str | None = None
 
     def __str__(self) -> str:
         rows = {
@@ -54,6 +56,7 @@ class Export(ShownAsPrinted):
             "checked at": ", ".join(map(str, self.checked)),
             "difference": f"{self.difference:.1e} of the largest output, at most",
         }
+        rows |= {"left out": f"the job's transform: {self.left_out}"} if self.left_out else {}
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
 
 
@@ -124,7 +127,7 @@ class Exporter:
         if not self._is_onnx:
             return [self._write_program]
         # The older exporter keeps the length of a recurrent layer free, and takes what the newer cannot trace.
-        is_older_first = is_keras(self.model) or any(isinstance(each, nn.RNNBase) for each in self.model.modules())
+        is_older_first = any(is_keras(each) or isinstance(each, nn.RNNBase) for each in self.model.modules())
         ways: list[Callable[[list[int]], None]] = [self._write_onnx, self._write_traced_onnx]
         return ways[::-1] if is_older_first else ways
 

@@ -8,8 +8,8 @@ from outsize.memory.budget import Budget
 from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size
 from outsize.serving import trees
+from outsize.serving.calling import call
 from outsize.serving.exporting import shapes
-from outsize.serving.predictor import call
 
 # ONNX Runtime's arena grows by doubling, and it keeps copies of activations in layouts of its own.
 _RUNTIME_OVER_TORCH = 4

@@ -39,6 +39,10 @@ class Task:
         return len(next(iter(self.arrays.values())))
 
     @property
+    def sample_bytes(self) -> int:
+        return sum(each.nbytes for each in self.arrays.values()) // len(self)
+
+    @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [each.shape[1:] for each in self.arrays.values()]
 
@@ -98,7 +102,7 @@ class Batcher:
             self._changed.wait_for(lambda: len(self._tasks) >= self._wanted, _LONGEST_WAIT_SECONDS)
             waiting, self._tasks, self._wanted = self._tasks, deque(), 2**30
             first, taken, samples = waiting[0], list[Task](), 0
-            most, shapes = self._sizer.size_for(self.signature.inputs_from(first.arrays)), first.shapes
+            most, shapes = self._sizer.size_for_bytes(first.sample_bytes), first.shapes
             for task in waiting:
                 if task is first or (task.shapes == shapes and samples + len(task) <= most):
                     taken.append(task)

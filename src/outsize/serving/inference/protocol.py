@@ -1,6 +1,7 @@
 """The bodies of the Open Inference Protocol: JSON, with tensors in it or after it."""
 
 import math
+import reprlib
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ import orjson
 from numpy.typing import NDArray
 
 HEADER_LENGTH = "inference-header-content-length"
-LARGEST_JSON = 16 * 2**20
+LARGEST_JSON, MOST_TEXTS = 16 * 2**20, 2**16
 DTYPES = {
     "BOOL": "bool",
     **{f"{kind}{bits}": f"{kind.lower()}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)},
     **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BYTES": "object",
 }
 DATATYPES = {np.dtype(name): datatype for datatype, name in DTYPES.items()}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "O": {str}}
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -100,17 +103,31 @@ def reply(
         array = (
             _top_classes(arrays[name], count, classes) if (count := parameters.get("classification")) else arrays[name]
         )
-        entry = {"name": name, "datatype": DATATYPES.get(array.dtype, "BYTES"), "shape": array.shape}
+        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if parameters["binary_data"]:
-            texts = [each.encode(errors="replace") for each in array.flat] if count else []
-            blobs.append(b"".join(struct.pack("<I", len(each)) + each for each in texts) if count else array.tobytes())
+            blobs.append(b"".join(map(_with_length, array.flat)) if array.dtype == object else array.tobytes())
             entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
         else:
-            entries.append(entry | {"data": array.ravel().tolist()})  # What is not finite becomes null.
+            data = array.ravel().tolist()  # What is not finite becomes null.
+            entries.append(entry | {"data": list(map(_as_text, data)) if array.dtype == object else data})
     text = orjson.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries})
     if not blobs:
         return text, {"content-type": "application/json"}
     return b"".join([text, *blobs]), {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(text))}
+
+
+def _with_length(text: str | bytes) -> bytes:
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+    return struct.pack("<I", len(data)) + data
+
+
+def _as_text(text: str | bytes) -> str:
+    return text.decode(errors="replace") if isinstance(text, bytes) else text
+
+
+def _shown(value: Any) -> str:
+    """A part of a request, however long or deep."""
+    return f"{reprlib.repr(value):.100}"
 
 
 def _by_name(entries: Any, what: str, specs: list[Spec]) -> dict[str, dict[str, Any]]:
@@ -118,7 +135,7 @@ def _by_name(entries: Any, what: str, specs: list[Spec]) -> dict[str, dict[str, 
         raise Refusal(f"`{what}` is a list of objects. The model has {', '.join(map(str, specs))}.")
     names = [spec.name for spec in specs]
     if wrong := [each.get("name") for each in entries if each.get("name") not in names]:
-        raise Refusal(f"The model has no {what[:-1]} {wrong[0]!r:.80}. It has {', '.join(map(str, specs))}.")
+        raise Refusal(f"The model has no {what[:-1]} {_shown(wrong[0])}. It has {', '.join(map(str, specs))}.")
     if len(found := {each["name"]: each for each in entries}) < len(entries):
         raise Refusal(f"`{what}` has a name twice.")
     return found
@@ -137,23 +154,40 @@ def _array(entry: dict[str, Any], spec: Spec, rest: memoryview) -> tuple[NDArray
     )
     fits = is_shape and all(wanted in (-1, size) for size, wanted in zip(shape, spec.shape, strict=True))  # type: ignore[arg-type]
     if not fits or not shape or entry.get("datatype") != spec.datatype:
-        raise Refusal(f"Expected {spec}, and got {entry.get('datatype')!r:.20} and {shape!r:.100}.")
+        raise Refusal(f"Expected {spec}, and got {_shown(entry.get('datatype'))} and {_shown(shape)}.")
     count = math.prod(shape)
     if (size := _parameters(entry).get("binary_data_size")) is None:
         return _from_json(entry.get("data"), spec, dtype, count).reshape(shape), rest
+    if spec.datatype == "BYTES" and type(size) is int and 0 <= size <= len(rest):
+        return _from_binary_texts(rest[:size], spec, count).reshape(shape), rest[size:]
+    if spec.datatype == "BYTES":
+        raise Refusal(f"The binary_data_size of {spec.name!r} is {_shown(size)}, and {len(rest)} bytes follow.")
     if type(size) is not int or size != count * dtype.itemsize or size > len(rest):
-        raise Refusal(f"{spec.name!r} takes {count * dtype.itemsize:.0f} bytes, and has {size!r:.20} of {len(rest)}.")
+        raise Refusal(f"{spec.name!r} takes {count * dtype.itemsize:.0f} bytes, and has {_shown(size)} of {len(rest)}.")
     array = np.frombuffer(rest[:size], np.uint8 if dtype.kind == "b" else dtype).astype(dtype)
     return array.reshape(shape), rest[size:]
 
 
+def _from_binary_texts(data: memoryview, spec: Spec, count: int) -> NDArray[Any]:
+    """Each has its length before it, in four bytes."""
+    if count > MOST_TEXTS:
+        raise Refusal(f"{spec.name!r} has over {MOST_TEXTS:,} texts. Send fewer at once.", 413)
+    texts, at = list[bytes](), 0
+    while len(texts) < count and at + 4 <= len(data):
+        start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
+        texts.append(bytes(data[start:at]))
+    if len(texts) < count or at != len(data):
+        raise Refusal(f"The bytes of {spec.name!r} have to be {count:,} texts, each after its length in four bytes.")
+    return np.array(texts, object)
+
+
 def _from_json(data: Any, spec: Spec, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    refusal = Refusal(f"The `data` of {spec.name!r} has to be as many numbers of {spec.datatype} as its shape says.")
+    refusal = Refusal(f"The `data` of {spec.name!r} has to be as many values of {spec.datatype} as its shape says.")
     flat = data
     for _ in spec.shape[1:]:  # By hand, since NumPy would make room for the longest text in every place.
         if isinstance(flat, list) and all(isinstance(each, list) for each in flat):
             flat = [inner for each in flat for inner in each]
-    kinds: set[type] = {bool} if dtype.kind == "b" else {int, float} if dtype.kind == "f" else {int}
+    kinds: set[type] = _JSON_TYPES.get(dtype.kind, {int})
     if not isinstance(flat, list) or len(flat) != count or not set(map(type, flat)) <= kinds:
         raise refusal
     try:
@@ -165,7 +199,7 @@ def _from_json(data: Any, spec: Spec, dtype: np.dtype[Any], count: int) -> NDArr
 
 def _top_classes(scores: NDArray[Any], count: int, classes: list[str] | None) -> NDArray[Any]:
     """As Triton gives them: the score, the index and the name."""
-    if scores.ndim != 2:
+    if scores.ndim != 2 or scores.dtype == object:
         raise Refusal("`classification` is for an output with one score for each class.")
     names = [f":{each}" for each in classes] if classes and len(classes) == scores.shape[1] else [""] * scores.shape[1]
     order = np.argsort(-scores.astype(float), axis=1, kind="stable")[:, :count]

@@ -52,7 +52,7 @@ class Routes:
         posts = {f"{model}/infer": self._infer for model in models} | {"/v2/repository/index": self._index}
         gets: dict[str, Handler] = {"/v2": self._about, "/metrics": self._prometheus}
         for model in models:
-            gets |= {model: self._metadata, f"{model}/ready": _fine, f"{model}/config": self._config}
+            gets |= {model: self._metadata, f"{model}/ready": self._ready, f"{model}/config": self._config}
         if self.teacher:
             posts |= {f"{models[0]}/examples": self._examples, f"{models[0]}/rollback": self._roll_back}
             gets |= {f"{models[0]}/learning": self._learning}
@@ -61,7 +61,7 @@ class Routes:
             for path, each in posts.items()
         ]
         routes += [Route(path, self._guarded(each)) for path, each in gets.items()]
-        routes += [Route(f"/v2/health/{kind}", _fine) for kind in ("live", "ready")]  # Probes carry no token.
+        routes += [Route(f"/v2/health/{kind}", _health) for kind in ("live", "ready")]  # Probes carry no token.
         return routes
 
     def app(self) -> ASGIApp:
@@ -182,6 +182,9 @@ class Routes:
     async def _index(self, request: Request) -> Response:
         return JSONResponse([{"name": self.name, "version": self.batcher.predictor.version, "state": "READY"}])
 
+    async def _ready(self, request: Request) -> Response:
+        return JSONResponse({"name": self.name, "ready": True})
+
     async def _metadata(self, request: Request) -> Response:
         signature, predictor = self.batcher.signature, self.batcher.predictor
         specs: dict[str, Any] = {
@@ -199,7 +202,7 @@ class Routes:
             kind: [
                 {
                     "name": each.name,
-                    "data_type": f"TYPE_{each.datatype}",
+                    "data_type": f"TYPE_{each.datatype}".replace("BYTES", "STRING"),
                     "format": "FORMAT_NONE",
                     "dims": each.shape[1:],
                 }
@@ -219,8 +222,8 @@ def _wake(tasks: list[Task]) -> None:
             task.waiter.set_result(None)
 
 
-async def _fine(request: Request) -> Response:
-    return Response()
+async def _health(request: Request) -> Response:
+    return JSONResponse({request.url.path.rpartition("/")[2]: True})
 
 
 async def _http_error(request: Request, error: Any) -> Response:

@@ -43,7 +43,12 @@ class Options:
 def serve(predictor: Predictor, example: Any, options: Options, listener: socket.socket, scope: Budget) -> None:
     """In the main thread, inside the budget. After Ctrl-C or SIGTERM, the requests under way are still answered."""
     metrics, sizer = Metrics(), Sizer(scope, options.max_batch)
-    predictor.warn_if_unprepared()
+    predictor.check_prepared()
+    if predictor.preprocessing and predictor.preprocessing.takes_paths:
+        raise ValueError(
+            "The job's transform loads its input from a path, and a request must not name files of this machine. "
+            "Let `data.open` read the job's files."
+        )
     max_body = _reserve_for_bodies(options.max_body)
     with predictor.evaluating():
         batcher = Batcher(predictor, Signature.of(predictor, example, sizer), sizer, metrics)

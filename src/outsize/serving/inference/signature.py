@@ -29,13 +29,17 @@ class Signature:
         outputs = trees.named(
             trees.with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output"
         )
-        if first.nbytes <= _LARGEST_PROBE:
+        is_text = isinstance(first, trees.Texts)
+        if is_text:
+            free = []
+        elif first.nbytes <= _LARGEST_PROBE:
             free = shapes.free_dims(predictor.forward, probe, predictor.model)
         else:  # Trying would take long. A size that the model refuses is a 400 all the same.
             free = list(range(1, first.dim() - 1) if predictor.has_channels_last else range(2, first.dim()))
         larger = outputs
-        if free and first.nbytes <= _LARGEST_PROBE:
-            doubled = shapes.resized(probe, {dim: 2 * first.shape[dim] for dim in free})
+        if is_text or (free and first.nbytes <= _LARGEST_PROBE):
+            sizes = {dim: 2 * first.shape[dim] for dim in free}
+            doubled = trees.map_tensors(_twice, probe) if is_text else shapes.resized(probe, sizes)
             larger = trees.named(trees.with_rows(predictor.forward(doubled), trees.row_count(probe), [])[0], "output")
         inputs = trees.named(example, "input")
 
@@ -55,7 +59,24 @@ class Signature:
         )
 
     def inputs_from(self, arrays: Arrays) -> Any:
-        return trees.as_tensors(trees.rebuilt(self.example, [arrays[each.name] for each in self.inputs]))
+        pairs = zip(self.inputs, trees.tensors_of(self.example), strict=True)
+        return trees.as_tensors(trees.rebuilt(self.example, [_like(own, arrays[spec.name]) for spec, own in pairs]))
+
+
+def _like(own: Any, array: Any) -> Any:
+    """A text comes as a string in JSON, and as bytes otherwise."""
+    if not isinstance(own, trees.Texts):
+        return array
+    kind = type(own.flat[0])
+    texts = [
+        each if isinstance(each, kind) else each.encode() if kind is bytes else each.decode() for each in array.flat
+    ]
+    return trees.Texts.of(texts).reshape(array.shape)
+
+
+def _twice(input: Any) -> Any:
+    is_string = isinstance(input, trees.Texts) and isinstance(input.flat[0], str)
+    return input + " " + input if is_string else input
 
 
 def spec_of(name: str, tensor: Tensor, free: list[int]) -> Spec:

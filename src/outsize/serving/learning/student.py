@@ -16,6 +16,7 @@ from outsize.data.trees import rows_of
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.preprocessing import Preprocessing
+from outsize.training.evaluation_data import for_validation
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
@@ -48,6 +49,9 @@ class Student:
     def __init__(self, job: Job, model: Any, gpu: torch.device | None) -> None:
         self._job, self.model, self._gpu = job, model, gpu
         self.preprocessing = Preprocessing(job)
+        validation, _ = for_validation(job, gpu)
+        assert validation
+        self._validation = validation
 
     def train(self, groups: list[list[Any]], steps: int, rate: float | None, seed: int) -> None:
         """Each step has a batch of each group of samples, and one of the job's own data. The rate falls to 0."""
@@ -69,7 +73,7 @@ class Student:
 
     def score(self, samples: list[Any] | None) -> Score | None:
         """On those, or else on the job's validation."""
-        settings = self.preprocessing.settings
+        settings = self._validation
         if samples is not None:
             if not samples:
                 return None

@@ -68,6 +68,10 @@ class Teacher:
         self._student = Student(job, copy.deepcopy(module_of(predictor, "Learning")), predictor.device)
         if (target := self._student.preprocessing.target()) is None:
             raise ValueError("Learning needs samples that are (input, target), or dicts with those keys.")
+        if any(spec.datatype == "BYTES" for spec in self._signature.inputs):
+            raise ValueError(
+                "Learning stores examples as numbers, and this model takes text. Serve it without --learn."
+            )
         is_grid = target.dim() > 1 and -1 in self._signature.inputs[0].shape[1:]
         self.specs = [*self._signature.inputs, spec_of(TARGET, target[None], list(range(target.dim() + 1)) * is_grid)]
         self.weights = Exchange(lessons.state, keep=_VERSIONS_KEPT, lease=_LEASE_SECONDS)

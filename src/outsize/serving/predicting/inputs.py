@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,42 +13,67 @@ from torch.utils.data import DataLoader
 
 from outsize.data.arrays import as_tensor, read_in
 from outsize.data.errors import DataError
+from outsize.data.formats.csv_layout import Style
+from outsize.data.formats.files import Files, read_file
+from outsize.data.formats.images import Encoded
 from outsize.data.formats.volume import Volume
 from outsize.data.loading.loader import Loader, loader_with, settings_of
-from outsize.data.opening import open as open_data
+from outsize.data.opening import open_like
 from outsize.data.records import Records
-from outsize.data.shaping import Shaping
+from outsize.data.shaping import Origin, Shaping
 from outsize.data.sources import samples_of
-from outsize.data.trees import size_of
+from outsize.data.trees import input_of, size_of
 from outsize.serving import trees
-from outsize.serving.preprocessing import input_of
+from outsize.serving.geometry.grid_map import GridMap
+from outsize.training.card import Card
 
 _CHUNK_BYTES, _MOST_IN_A_CHUNK = 2**22, 256
 
 
-@dataclass
-class Chunk:
-    """Samples of one shape, stacked.
+class Place(NamedTuple):
+    """Where a sample lies.
 
     Attributes:
-        affines: For each sample that is a scan.
+        affine: Its own, if it is a scan.
+        origin: The grid of its file, if its output is to lie on that.
+        on_origin: Where it lies on that grid.
     """
 
+    affine: Any = None
+    origin: Origin | None = None
+    on_origin: GridMap | None = None
+
+    @property
+    def output_affine(self) -> Any:
+        return self.origin.affine if self.origin else self.affine
+
+
+@dataclass
+class Chunk:
+    """Samples of one shape, stacked."""
+
     inputs: Any
-    affines: list[Any]
+    places: list[Place]
 
     def __len__(self) -> int:
-        return len(self.affines)
+        return len(self.places)
 
     def __getitem__(self, span: slice) -> "Chunk":
-        return Chunk(trees.rows(self.inputs, span), self.affines[span])
+        return Chunk(trees.rows(self.inputs, span), self.places[span])
+
+    @staticmethod
+    def of_batch(batch: Any) -> "Chunk":
+        chunk, affines = Chunk.of(input_of(batch)), batch.get("affine") if isinstance(batch, Mapping) else None
+        return chunk if affines is None else Chunk(chunk.inputs, list(map(Place, affines)))
 
     @staticmethod
     def of(inputs: Any) -> "Chunk":
+        if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OUS" and isinstance(inputs.flat[0], str | bytes):
+            inputs = trees.Texts.of(inputs)
         tensors = trees.tensors_of(inputs := trees.as_tensors(inputs))
         if not tensors or any(not each.dim() or len(each) != len(tensors[0]) for each in tensors):
             raise TypeError("`inputs` are tensors or arrays of numbers, each with one row for each sample.")
-        return Chunk(inputs, [None] * len(tensors[0]))
+        return Chunk(inputs, [Place()] * len(tensors[0]))
 
 
 class Inputs:
@@ -56,17 +81,40 @@ class Inputs:
 
     Attributes:
         records: If they come from files.
+        are_raw: They are files that the caller cannot have prepared.
     """
 
-    def __init__(self, given: Any, opening: Mapping[str, Any]) -> None:
-        if isinstance(given, str | os.PathLike):
-            given = open_data(given, **opening)
-        self._given, self._opening = [given] if isinstance(given, Volume) else given, opening
+    def __init__(self, given: Any, card: Card, *, as_paths: bool = False) -> None:
+        self.is_path = isinstance(given, str | os.PathLike)
+        if self.is_path:
+            given = open_like(Style(**card.table), given, **card.opening)
+        self.given: Any = [given] if isinstance(given, Volume) else given
         self.records = given if isinstance(given, Records) else None
+        self.are_raw = self.is_path and not all(name.endswith((".npy", ".npz")) for name in given.reader.files())
+        self._opening, self._has_channels_last = card.opening, card.opening.get("channels_last", False)
+        self._files = given.reader if as_paths and self.records and isinstance(given.reader, Files) else None
+
+    def count(self) -> int | None:
+        """Of the samples, or more. `None` for a stream."""
+        parts = self.given.values() if isinstance(self.given, Mapping) else self.given
+        if type(self.given) in (tuple, dict) and all(isinstance(each, Tensor | np.ndarray) for each in parts):
+            return len(next(iter(parts)))
+        is_sized = hasattr(self.given, "__len__") and not isinstance(self.given, Loader | DataLoader)
+        return len(self.given) if is_sized else None
+
+    def keep_origins(self, *, may_crop: bool) -> None:
+        """So that each output can be put on the grid of its file."""
+        if self.records:
+            self.given = self.records = self.records.with_origins(may_crop=may_crop)
 
     def chunks(self) -> Generator[Chunk, None, None]:
-        given: Any = self._given
-        if hasattr(given, "to_numpy"):
+        given: Any = self.given
+        if self._files:
+            yield from (self._by_path(self._files.input_path(index)) for index in range(len(self._files)))
+            return
+        if hasattr(given, "to_numpy") and isinstance(np.ravel(given[:1])[0], str) and given.ndim == 1:
+            given = given.to_numpy(object)
+        elif hasattr(given, "to_numpy"):
             columns = self._opening.get("input") if hasattr(given, "columns") else None
             given = (given[[columns] if isinstance(columns, str) else columns] if columns else given).to_numpy(
                 np.float32
@@ -75,7 +123,7 @@ class Inputs:
         if all(isinstance(each, Tensor | np.ndarray) for each in parts):
             yield from _of_arrays(given)
         elif isinstance(given, Loader | DataLoader):
-            yield from (Chunk.of(input_of(batch)) for batch in given)
+            yield from (Chunk.of_batch(batch) for batch in given)
         elif isinstance(given, Iterator):
             yield from map(self._one, given)
         else:
@@ -99,18 +147,43 @@ class Inputs:
             for batch in loader:
                 yield from [Chunk.of(input_of(batch))] if are_stacked else map(self._one, batch)
 
+    def _by_path(self, path: str) -> Chunk:
+        """For a job whose transform loads the file."""
+        assert self.records
+        found, origin = read_file(self.records.store, "", path), None
+        if isinstance(found, Volume):
+            origin = Origin(tuple(found.voxels.shape[:3]), found.affine)
+        elif isinstance(found, Encoded):
+            origin = Origin(found.picture().size)
+        return Chunk(trees.Texts.of([path]), [Place(None, origin)])
+
     def _one(self, sample: Any) -> Chunk:
         if isinstance(sample, Volume):
             options = {name: self._opening[name] for name in ("size", "spacing", "raw") if self._opening.get(name)}
             options = {name: tuple(each) if isinstance(each, list) else each for name, each in options.items()}
-            shaping = Shaping(**options, channels_last=self._opening.get("channels_last", False))
+            shaping = Shaping(**options, channels_last=self._has_channels_last, notes_origins=True)
             sample = shaping.shape({"input": sample}, "the volume", None)
         input = input_of(sample := read_in(sample))
         if isinstance(input, list) and isinstance(input[0], int | float):
             input = torch.tensor(input)
-        if not trees.tensors_of(inputs := trees.map_tensors(lambda each: each[None].clone(), input)):
-            raise DataError(f"A sample has no input of numbers: {sample!r:.100}. Say which field is the `input`.")
-        return Chunk(inputs, [sample.get("affine") if isinstance(sample, Mapping) else None])
+        if not trees.tensors_of(inputs := trees.as_batch(input)):
+            raise DataError(
+                f"A sample has no input of numbers or text: {sample!r:.100}. Say which field is the `input`."
+            )
+        if not isinstance(sample, Mapping):
+            return Chunk(inputs, [Place()])
+        if not isinstance(origin := sample.get("origin"), Origin):
+            return Chunk(inputs, [Place(sample.get("affine"))])
+        count = len(origin.shape)
+        shape = input.shape[:count] if self._is_channels_last(input, count) else input.shape[-count:]
+        if origin.affine is None:
+            return Chunk(inputs, [Place(None, origin, GridMap.stretching(shape, origin.shape))])
+        on_origin = GridMap.between(sample["affine"], shape, origin.affine, origin.shape)
+        return Chunk(inputs, [Place(sample["affine"], origin, on_origin)])
+
+    def _is_channels_last(self, input: Tensor, spatial: int) -> bool:
+        shaping = self.records.shaping if self.records else None
+        return input.dim() > spatial and bool(shaping.channels_last if shaping else self._has_channels_last)
 
 
 def _of_arrays(given: Any) -> Iterator[Chunk]:
@@ -140,7 +213,7 @@ class Rebatcher:
                 break
             parts.append(chunk[:size])
             self._held, size = chunk[size:] or None, size - len(parts[-1])
-        affines = list(itertools.chain.from_iterable(each.affines for each in parts))
+        places = list(itertools.chain.from_iterable(each.places for each in parts))
         inputs = trees.joined([each.inputs for each in parts])
         # A model may work in place, and one part is a view of the caller's data.
-        return Chunk(trees.map_tensors(torch.clone, inputs) if len(parts) == 1 else inputs, affines)
+        return Chunk(trees.map_tensors(lambda each: each.clone(), inputs) if len(parts) == 1 else inputs, places)

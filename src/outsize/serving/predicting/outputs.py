@@ -2,8 +2,6 @@
 
 import csv
 import io
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,14 +12,15 @@ import numpy as np
 from torch import Tensor
 
 from outsize.data.errors import DataError, import_extra
-from outsize.data.formats.files import Files, without_suffix
+from outsize.data.formats.files import Files
 from outsize.data.records import Records
+from outsize.data.storage.store import Store
 from outsize.files.durable import whole_file
 from outsize.serving import trees
 from outsize.serving.predicting import grids
+from outsize.serving.predicting.destinations import NAME, is_for_each, name_of, path_for
+from outsize.serving.predicting.inputs import Place
 
-NAME = "{name}"
-_GRIDS, _TABLES = (".nii", ".nii.gz", ".png"), (".csv", ".parquet")
 _NPY_HEADER_BYTES, _MOST_COLUMNS = 512, 16_384
 
 
@@ -34,14 +33,9 @@ class About:
     has_channels_last: bool
     are_labels: bool
 
-    def file_of(self, index: int) -> str | None:
+    def file_of(self, index: int) -> tuple[Store, str] | None:
         if self.records and isinstance(reader := self.records.reader, Files):
-            return reader.input_name(index)
-        return None
-
-    def local_path_of(self, index: int) -> Path | None:
-        if self.records and isinstance(reader := self.records.reader, Files) and not self.records.store.is_remote:
-            return Path(reader.input_path(index))
+            return self.records.store, reader.input_path(index)
         return None
 
 
@@ -51,13 +45,13 @@ class Collected:
     def __init__(self) -> None:
         self._batches: list[Any] = []
 
-    def add(self, start: int, outputs: Any, affines: list[Any]) -> None:
+    def add(self, start: int, outputs: Any, places: list[Place]) -> None:
         self._batches.append(outputs)
 
     def result(self) -> Any:
         first, *others = map(trees.sample_shapes, self._batches)
         if all(each == first for each in others):
-            return trees.joined(self._batches)
+            return trees.with_lists(trees.joined(self._batches))
         return [trees.rows(batch, at) for batch in self._batches for at in range(trees.row_count(batch))]
 
 
@@ -66,8 +60,9 @@ class _Array:
         self._file, self._rows = file, 0
         self._first: Any = None
 
-    def add(self, start: int, outputs: Any, affines: list[Any]) -> None:
-        batch = _only_tensor(outputs)
+    def add(self, start: int, outputs: Any, places: list[Place]) -> None:
+        if not isinstance(batch := _only_tensor(outputs), Tensor):
+            raise DataError("The model gives text, which an .npy would pickle. Write a .csv or a .parquet.")
         if self._first is None:
             self._first = grids.as_array(batch[:0])
             self._file.seek(_NPY_HEADER_BYTES)
@@ -94,8 +89,8 @@ class _Table:
         self._names: list[str] | None = None
         self._parquet: Any = None
 
-    def add(self, start: int, outputs: Any, affines: list[Any]) -> None:
-        columns = self._columns(range(start, start + len(affines)), outputs)
+    def add(self, start: int, outputs: Any, places: list[Place]) -> None:
+        columns = self._columns(range(start, start + len(places)), outputs)
         if self._names not in (None, list(columns)):
             raise DataError(f"The output of sample {start} has another shape. Use {NAME}.npy, for a file each.")
         if self._is_csv:
@@ -109,17 +104,22 @@ class _Table:
             self._parquet.close()
 
     def _columns(self, indices: range, outputs: Any) -> dict[str, Any]:
-        about, columns = self._about, dict[str, Any](index=np.array(indices))
-        if about.file_of(indices[0]):
-            columns["file"] = list(map(about.file_of, indices))
+        about, records = self._about, self._about.records
+        columns = dict[str, Any](index=np.array(list(map(records.reader.row_of, indices)) if records else indices))
+        if name_of(records, indices[0]):
+            columns["file"] = [name_of(records, index) for index in indices]
         for name, tensor in trees.named(outputs, "label" if about.are_labels else "output").items():
-            if tensor[0].numel() > _MOST_COLUMNS:
+            if tensor[:1].numel() > _MOST_COLUMNS:
                 raise DataError(
                     f"A table takes {_MOST_COLUMNS:,} numbers for a sample, not {tensor[0].numel():,}. Use .npy."
                 )
             values = grids.as_array(tensor).reshape(len(indices), -1)
             classes = about.classes if "label" not in columns else None
-            if classes and about.are_labels and tensor.dim() == 1 and values.max() < len(classes):
+            if values.dtype == object:
+                columns |= {
+                    name + f"_{at}" * (values.shape[1] > 1): list(map(str, each)) for at, each in enumerate(values.T)
+                }
+            elif classes and about.are_labels and tensor.dim() == 1 and values.max() < len(classes):
                 columns["label"] = [classes[each] for each in values[:, 0]]
             elif classes and not about.are_labels and tensor.shape[1:] == (len(classes),):
                 columns["label"] = [classes[each] for each in values.argmax(1)]
@@ -144,55 +144,31 @@ class _Table:
 
 class _FileEach:
     def __init__(self, pattern: Path, about: About) -> None:
-        self._pattern, self._about, self._written = pattern, about, set[Path]()
+        self._pattern, self._about = pattern, about
 
-    def add(self, start: int, outputs: Any, affines: list[Any]) -> None:
-        for index, (output, affine) in enumerate(zip(_only_tensor(outputs), affines, strict=True), start):
-            path, source = self._path(index), self._about.local_path_of(index)
-            if path in self._written:
-                cause = "Two inputs would be written to" if NAME in str(self._pattern) else "Only one sample fits in"
-                raise DataError(f"{cause} {path}. Put {NAME} in `out`, and give each input a name of its own.")
-            if source and path.exists() and path.samefile(source):
-                raise DataError(f"{path} is an input, and would be overwritten. Choose another folder.")
-            path.parent.mkdir(parents=True, exist_ok=True)
+    def add(self, start: int, outputs: Any, places: list[Place]) -> None:
+        for index, (output, place) in enumerate(zip(_only_tensor(outputs), places, strict=True), start):
+            (path := path_for(self._pattern, self._about.records, index)).parent.mkdir(parents=True, exist_ok=True)
             with whole_file(path) as file:
-                self._write(file, path.name.lower(), output, affine, source)
-            self._written.add(path)
+                if (name := path.name.lower()).endswith(".npy"):
+                    (array := _Array(file)).add(0, trees.rows(output, None), [])
+                    array.finish(is_one_sample=True)
+                else:
+                    grid = self._channels_first(name, output, place)
+                    grids.write(file, name, grid, place.output_affine, self._about.file_of(index))
 
-    def _write(self, file: IO[bytes], name: str, output: Tensor, affine: Any, source: Path | None) -> None:
-        if name.endswith(".npy"):
-            (array := _Array(file)).add(0, output[None], [])
-            return array.finish(is_one_sample=True)
-        has_channels = not self._about.are_labels and output.dim() > (2 if name.endswith(".png") else 3)
-        grid = output[None] if not has_channels else output.movedim(-1, 0) if self._about.has_channels_last else output
-        if name.endswith(".png"):
-            return grids.write_png(file, grid)
-        original = source if source and source.name.lower().endswith((".nii", ".nii.gz")) else None
-        return grids.write_nifti(file, grid, affine, original, is_compressed=name.endswith(".gz"))
-
-    def _path(self, index: int) -> Path:
-        name = self._about.file_of(index) or f"{index:06}"
-        parts = [part for part in re.split(r"[/\\]", without_suffix(name)) if part not in ("", ".", "..")]
-        return Path(str(self._pattern).replace(NAME, "/".join(parts)))
-
-
-def checked_out(out: str | os.PathLike[str]) -> Path:
-    name = (path := Path(out).expanduser()).name.lower()
-    if not name.endswith((".npy", *_GRIDS, *_TABLES)) or (NAME in str(path) and name.endswith(_TABLES)):
-        raise ValueError(
-            f"`out` is one .npy, .csv or .parquet file, or a pattern for a file each, such as masks/{NAME}.nii.gz, "
-            f"{NAME}.png or {NAME}.npy. {str(out)!r:.80} is neither."
-        )
-    return path
+    def _channels_first(self, name: str, output: Tensor, place: Place) -> Tensor:
+        is_scan = name.endswith(grids.SCAN_SUFFIXES) or (place.output_affine is not None and not name.endswith(".png"))
+        if self._about.are_labels or output.dim() <= 2 + is_scan:
+            return output[None]
+        return output.movedim(-1, 0) if self._about.has_channels_last else output
 
 
 @contextmanager
 def writer_for(path: Path, about: About) -> Iterator[_Array | _Table | _FileEach]:
-    if NAME in str(path) or path.name.lower().endswith(_GRIDS):
+    if is_for_each(path):
         yield _FileEach(path, about)
         return
-    if about.records and path.exists() and str(path.absolute()) in about.records.reader.files():
-        raise DataError(f"{path} is an input, and would be overwritten. Choose another name.")
     path.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(path) as file:
         suffix = path.suffix.lower()

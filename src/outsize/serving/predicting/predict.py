@@ -1,24 +1,29 @@
 """`predict`."""
 
+import itertools
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.parallel.spread import USUAL_TIMEOUT, Spread
 from outsize.serving import trees
 from outsize.serving.loading import Model, predictor_for
-from outsize.serving.predicting.inputs import Inputs, Rebatcher
-from outsize.serving.predicting.outputs import About, Collected, checked_out, writer_for
+from outsize.serving.predicting.destinations import checked_out, clear_the_way, is_for_each
+from outsize.serving.predicting.grids import SCAN_SUFFIXES
+from outsize.serving.predicting.inputs import Inputs, Place, Rebatcher
+from outsize.serving.predicting.outputs import About, Collected, writer_for
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
 from outsize.serving.predictor import Predictor
 from outsize.training.durations import Duration
+from outsize.training.signals import handling_signals
 
 
 def predict(
@@ -47,7 +52,7 @@ def predict(
             takes, any source or generator of samples, or a loader. Targets are ignored.
         memory: A limit, in any form that `budget` takes, or a `budget(...)` itself.
         out: Write the outputs as they come: to one `.npy`, `.csv` or `.parquet` file, or with `{name}` in it to a
-            `.nii.gz`, `.nii`, `.png` or `.npy` file each.
+            `.nii.gz`, `.nii`, `.nrrd`, `.mha`, `.tif`, `.png` or `.npy` file each, on its input's own grid.
         labels: Give the highest channel's number in place of the scores.
         batch_size: The samples that go through at once. By default it follows from the limit.
         device: Where to run, as for `fit`.
@@ -66,45 +71,67 @@ def predict(
             raise ValueError("With `stages`, the output is returned as it is. Leave out `out` and `labels`.")
         return predict_in_stages(model, inputs, memory, batch_size, device, spread)
     path, named = None if out is None else checked_out(out), None if device is None else checked_device(device)
-    with as_budget(memory, named) as scope:
+    with as_budget(memory, named) as scope, handling_signals(_stop) if path else nullcontext():
         predictor = predictor_for(model, named, scope, trust_code=trust_code)
-        predictor.warn_if_unprepared()
-        source, count = Inputs(inputs, predictor.card.opening), 0
-        about = About(source.records, predictor.classes, predictor.has_channels_last, labels)
-        with (
-            writer_for(path, about) if path else nullcontext(Collected()) as sink,
-            predictor.evaluating(),
-            closing(source.chunks()) as chunks,
-        ):
-            first = (rebatcher := Rebatcher(chunks)).peek()
-            is_of_tokens = bool(first and trees.tensors_of(first.inputs)[0].dtype in (torch.int64, torch.int32))
-            axis, first = -1 if predictor.has_channels_last or is_of_tokens else 1, None
-            for outputs, affines in _batches(predictor, rebatcher, Sizer(scope, batch_size)):
-                sink.add(count, _labels(outputs, axis) if labels else outputs, affines)
-                count += len(affines)
-                del outputs
-            if not count:
-                raise ValueError("`inputs` has no sample. A generator can be used only once.")
-            return sink.result() if isinstance(sink, Collected) else count
+        takes_paths = bool(predictor.preprocessing and predictor.preprocessing.takes_paths)
+        source, count, job = Inputs(inputs, predictor.card, as_paths=takes_paths), 0, predictor.job
+        predictor.check_prepared(are_raw=source.are_raw)
+        if path:
+            clear_the_way(
+                path, source.records, source.count(), [source.given, job and job.data, job and job.validation]
+            )
+        as_masks = labels or bool(path and path.name.lower().endswith(SCAN_SUFFIXES))
+        with predictor.evaluating():
+            if source.is_path or (path and is_for_each(path)):
+                source.keep_origins(may_crop=not _needs_all_of_an_image(predictor, source, as_masks))
+            about = About(source.records, predictor.classes, predictor.has_channels_last, labels)
+            with (
+                writer_for(path, about) if path else nullcontext(Collected()) as sink,
+                closing(source.chunks()) as chunks,
+            ):
+                for outputs, places in _batches(
+                    predictor, Rebatcher(chunks), Sizer(scope, batch_size), labels, as_masks
+                ):
+                    sink.add(count, outputs, places)
+                    count += len(places)
+                    del outputs
+                if not count:
+                    raise ValueError("`inputs` has no sample. A generator can be used only once.")
+                return sink.result() if isinstance(sink, Collected) else count
 
 
-def _batches(predictor: Predictor, rebatcher: Rebatcher, sizer: Sizer) -> Iterator[tuple[Any, list[Any]]]:
+def _stop(number: int, frame: object) -> None:
+    """So that a file that is half written is removed."""
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _needs_all_of_an_image(predictor: Predictor, source: Inputs, as_masks: bool) -> bool:
+    """Whether the model gives a value for each point. Otherwise it gets the middle of what it saw random crops of."""
+    if not (source.records and source.records.is_random):
+        return False
+    ((outputs, layout, _),) = predictor.run(trees.as_batch(source.records.cropped_in_the_middle()[0]["input"]))
+    return any(layout.is_grid(each) or (as_masks and each.dim() > 3) for each in trees.tensors_of(outputs))
+
+
+def _batches(
+    predictor: Predictor, rebatcher: Rebatcher, sizer: Sizer, labels: bool, as_masks: bool
+) -> Iterator[tuple[Any, list[Place]]]:
     ranks: list[int] = []
     while first := rebatcher.peek():
         batch = rebatcher.take(sizer.size_for(first.inputs))
-        outputs = [trees.with_rows(sizer.run(predictor.forward, batch.inputs), len(batch), ranks)]
-        ranks = [each.dim() for each in trees.tensors_of(outputs[0][0])]
-        if len(outputs[0]) == 1:
-            yield outputs.pop().pop(), batch.affines
-        else:
-            yield from ((each, [affine]) for each, affine in zip(outputs.pop(), batch.affines, strict=True))
-
-
-def _labels(outputs: Any, axis: int) -> Tensor:
-    scores = trees.tensors_of(outputs)[0]
-    if scores.dim() < 2 or scores.shape[axis] < 2:
-        raise ValueError(
-            "`labels` needs a channel for each class. For a single one, apply your threshold to the scores."
-        )
-    is_grid = scores.dim() > 2 and scores.shape[axis] <= 256
-    return scores.argmax(axis).to(torch.uint8 if is_grid else torch.int64)
+        places, run = iter(batch.places), partial(predictor.run, affines=[each.affine for each in batch.places])
+        parts = sizer.run(run, batch.inputs)
+        while parts:
+            outputs, layout, count = parts.pop(0)
+            own, outputs = list(itertools.islice(places, count)), trees.with_rows(outputs, count, ranks)
+            ranks = [each.dim() for each in trees.tensors_of(outputs[0])]
+            if labels:
+                outputs = [trees.tensors_of(each)[0] for each in outputs]
+            if len(outputs) == 1:  # Otherwise a detector has given an item for each sample.
+                outputs = layout.restored(
+                    outputs.pop(), [each.on_origin for each in own], labels=labels, as_masks=as_masks
+                )
+            if len(outputs) == 1:
+                yield outputs.pop(), own
+            else:
+                yield from ((outputs.pop(0), [place]) for place in own)

@@ -41,9 +41,12 @@ class Sizer:
         self.ratio: float | None = None
 
     def size_for(self, inputs: Any) -> int:
+        return self.size_for_bytes(_nbytes(inputs) // trees.row_count(inputs))
+
+    def size_for_bytes(self, sample_bytes: int) -> int:
         if self._stated:
             return self._stated
-        nbytes = max(1, _nbytes(inputs) // trees.row_count(inputs))
+        nbytes = max(1, sample_bytes)
         if self.ratio is None:
             return 2 if nbytes < MIB else 1  # Two if that is cheap, since many a model squeezes a batch of one.
         most_bytes = min(self._room_bytes // _LIVE_TENSORS, _USEFUL_BYTES.get(self._scope.device.type, GIB))

@@ -36,7 +36,7 @@ class Timing:
 
 
 def timings(predictor: Predictor, inputs: Any, terms: Terms, batch_size: int | None) -> list[Timing]:
-    with closing(Inputs(inputs, predictor.card.opening).chunks()) as chunks:
+    with closing(Inputs(inputs, predictor.card).chunks()) as chunks:
         one = next(chunks)[:1].inputs
     gpus = [torch.device("cuda", at) for at in range(torch.cuda.device_count())]
     found = []

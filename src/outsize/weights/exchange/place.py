@@ -85,7 +85,7 @@ class Bucket:
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._shown = shown(url)
-        self._system, root = file_system(url, {"use_listings_cache": False, **options})
+        self._system, root = file_system(url, options)
         self._root = root.rstrip("/")
         self._has_folders = not hasattr(self._system, "split_path")  # On an object store, that would make a bucket.
 

@@ -1,0 +1,138 @@
+"""Telling from a CSV file's first lines how its cells are separated and quoted, and where its header is."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from outsize.data.errors import DataError, some
+from outsize.data.formats.files import is_sample
+from outsize.data.formats.numerals import is_number
+from outsize.files.urls import shown
+
+LINES_TO_SNIFF = 50
+_DELIMITERS = ",;\t|"
+_WELL_QUOTED = re.compile(r' *"([^"]|"")*+"')
+
+
+class Style(NamedTuple):
+    """How a file was found to be written. `None` where it did not tell."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the caller says of a file.
+
+    Attributes:
+        like: The style of another file with these columns. It settles only what this one leaves in doubt.
+    """
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int = 0
+    like: Style = Style()  # noqa: RUF009
+
+
+def reader(lines: Iterable[str], delimiter: str, *, has_quoting: bool = True, strict: bool = False) -> Any:
+    quoting: Any = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+
+
+def is_blank(row: list[str]) -> bool:
+    return not any(map(str.strip, row))
+
+
+def delimiter_of(name: str, lines: list[str], dialect: Dialect) -> str:
+    """The one that splits every line alike, or every line after a title."""
+    widths, usual = {}, dialect.like.delimiter
+    for delimiter in _DELIMITERS:
+        rows = [row for row in reader(lines, delimiter, has_quoting=_is_quoted(lines, delimiter)) if not is_blank(row)]
+        widths[delimiter] = list(map(len, rows[: -1 if len(lines) >= LINES_TO_SNIFF and len(rows) > 1 else None]))
+    splitting = [each for each, own in widths.items() if own and own[0] > 1]
+    fitting = [each for each in splitting if len(set(widths[each])) == 1]
+    if not fitting:
+        runs = {each: _last_run(own) for each, own in widths.items() if own and own[-1] > 1}
+        titled = [each for each, run in runs.items() if run == max(runs.values()) > 1 and _has_header(lines, each, run)]
+        fitting = titled or splitting[:1] or [each for each in ";\t" if each in "".join(lines[1:2])][:1]
+    if usual in fitting or not fitting:
+        return usual or ("\t" if re.search(r"\.tsv(\.gz)?$", name, re.IGNORECASE) else ",")
+    if len(fitting) > 1 and dialect.decimal in fitting:
+        fitting.remove(dialect.decimal)
+    if len(fitting) > 1:
+        raise DataError(f"The cells of {shown(name)} may be separated by any of {some(fitting)}. Give `delimiter`.")
+    return fitting[0]
+
+
+def _is_quoted(lines: list[str], delimiter: str) -> bool:
+    return delimiter != "\t" or not are_quotes_text(lines)
+
+
+def _last_run(widths: list[int]) -> int:
+    return len(list(next(itertools.groupby(reversed(widths)))[1]))
+
+
+def _has_header(lines: list[str], delimiter: str, run: int) -> bool:
+    rows = [row for row in reader(lines, delimiter) if not is_blank(row)]
+    return not any(map(is_number, rows[max(0, len(rows) - run - (len(lines) >= LINES_TO_SNIFF))]))
+
+
+def are_quotes_text(lines: Iterable[str]) -> bool:
+    """Whether tab-separated lines are one row each, though a cell begins with a quote that does not end it."""
+    width, has_stray = 0, False
+    for line in filter(str.strip, lines):
+        cells = line.rstrip("\r\n").split("\t")
+        if len(cells) != width and width > 1:
+            return False
+        width = len(cells)  # A title may have come first.
+        has_stray = has_stray or ('"' in line and any(map(_has_stray_quote, cells)))
+    return has_stray
+
+
+def _has_stray_quote(cell: str) -> bool:
+    return cell.lstrip(" ").startswith('"') and not _WELL_QUOTED.fullmatch(cell)
+
+
+def title_rows(rows: list[list[str]], wanted: Sequence[str]) -> int:
+    """How many of these rows, none of them blank, come before the header."""
+    filled = [sum(map(bool, map(str.strip, row))) for row in rows]
+    for at, row in enumerate(rows):
+        if len(wanted) > 1 and {cell.strip() for cell in row} >= set(wanted):
+            return at
+    width = max(filled, default=0)
+    for at, row in enumerate(rows):
+        if filled[at] > max(1, width // 2) or not row[0].strip():
+            is_header = filled[at] >= width - (not row[0].strip()) and not any(map(_is_value, row))
+            return at if is_header else 0
+    return 0
+
+
+def has_header(name: str, rows: list[list[str]], wanted: Sequence[str], usual: bool | None) -> bool:
+    """Whether the first of these rows is one."""
+    first, *others = [[cell.strip() for cell in row] for row in rows]
+    if usual is not False and wanted and set(first) >= set(wanted) and (usual or not any(map(is_number, first))):
+        return True
+    if any(map(is_sample, first)):
+        return False
+    numbers = list(filter(is_number, first))
+    repeated = [cell for at, cell in enumerate(first) if cell and any(row[at : at + 1] == [cell] for row in others)]
+    if usual is False and (numbers or repeated or not any(is_number(cell) for row in others for cell in row)):
+        return False
+    if numbers or (repeated and first not in others):
+        found = f"numbers ({some(numbers, 3)})" if numbers else f"cells that come again below ({some(repeated, 3)})"
+        raise DataError(
+            f"The first line of {shown(name)} has {found}, so it may be a header or data. "
+            'Give header=True, or header=False to name the columns "0", "1" and so on.'
+        )
+    return True
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or is_sample(cell.strip())
