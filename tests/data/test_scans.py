@@ -237,3 +237,12 @@ def test_the_frames_of_doses_and_of_nuclear_medicine_lie_at_their_offsets(tmp_pa
         for frame, offset in enumerate(offsets):
             index = np.linalg.solve(volume.affine, [-5, -6, 7 + offset - offsets[0], 1])
             assert volume.voxels[:, :, round(index[2])].T.tolist() == (VOXELS[frame] * scale).tolist()
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.nrrd"])
+def test_compressed_voxels_that_are_damaged_are_refused(tmp_path, name):
+    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(noise((12, 12, 20), "i2")), tmp_path / name, True)
+    whole = (tmp_path / name).read_bytes()
+    (tmp_path / name).write_bytes(whole[:-2000] + bytes(200) + whole[-1800:])
+    with pytest.raises(DataError, match=f"{name} cannot be read"):
+        data.read_volume(tmp_path / name)

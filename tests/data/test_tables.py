@@ -3,6 +3,7 @@ import gzip
 import json
 
 import numpy as np
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -47,6 +48,7 @@ def test_what_python_writes_comes_back(tmp_path_factory, rows, delimiter, encodi
         ('sep=,\nid, x, n\n"007", "1,234.5", +1\n010, -2 , ?\n', {}),
         ("Sales\n\nid,x,n\n007,1234.5,1\n010,-2,\n", {"skip_rows": 2}),
         ("Sales\n\nid;x;n\n007;1234,5;1\n010;-2;\n", {}),
+        (",Sales,\nid,x,n\n007,1234.5,1\n010,-2,\n", {}),
         ("Sales in May,,\n,,\nid,x,n\n007,1234.5,1\n010,-2,\n", {}),
         ("Sales, by shop\nAs of 1 May\nid\tx\tn\n007\t1234.5\t1\n010\t-2\t\n", {}),
     ],
@@ -70,6 +72,9 @@ def test_a_column_that_changes_late_has_one_type(tmp_path):
         ("a,b\n1,2\n3\n", {}, "line 3, has 1 cell,"),
         ("Sales\n1;2\n3;4\n", {}, "skip_rows"),
         ("a\tb\tc\n1.250\t0,5\t0.5\n", {}, "line 2, has '1.250'.*decimal="),
+        ("Sales,,\nregion,2020,2021\nnorth,1,2\n", {}, "title or a header"),
+        ("text,\nfoo,bar\nbaz,qux\n", {}, "title or a header"),
+        ('weight,tags\n1.250,"3,7"\n', {}, "decimal="),
         ("fine,good\nawful,bad\nnice,good\n", {}, "'good'.*header=False"),
         ("a,b\n1,1\n2,3\n", {"target": "b", "classes": ["1", "2"]}, "not among `classes`: '3'"),
         ('a,b\n1,"2\n3,4\n', {}, "quotes"),
@@ -83,6 +88,25 @@ def test_a_column_that_changes_late_has_one_type(tmp_path):
 def test_an_unclear_table_is_refused_with_the_fix(tmp_path, content, options, message):
     with pytest.raises(DataError, match=message):
         list(opened(tmp_path, content, **options))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_one_column_stays_one(tmp_path, name):
+    texts = ["Drama", "two\nlines", "Action|Comedy", "Horror|War", "Drama|Crime"]
+    pandas.DataFrame({"genres": texts}).to_csv(tmp_path / name, index=False, sep="\t" if "tsv" in name else ",")
+    assert [row["genres"] for row in data.open(tmp_path / name)] == texts
+
+
+def test_a_list_in_quotes_is_no_decimal_comma(tmp_path):
+    assert opened(tmp_path, 'weight,tags\n1.250,"3,7"\n', input="weight")[0]["input"].tolist() == [1.25]
+
+
+def test_a_field_of_json_lines_has_one_type(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"x": [2, 2], "y": 4, "z": true}\n{"x": [1.5, 2], "y": 2.5, "z": false}')
+    assert {each.dtype for batch in Loader(data.open(path, input="x", target="y")) for each in batch.values()} == {
+        torch.float32
+    }
+    assert [row["target"] for row in data.open(path, input="x", target="z", classes=["true", "false"])] == [0, 1]
 
 
 @pytest.mark.parametrize("delimiter", "\t;|")

@@ -109,6 +109,28 @@ def test_pages_make_a_stack_however_they_were_written(tmp_path):
     np.testing.assert_array_equal(data.read_image(tmp_path / "channels.tif"), stack)
 
 
+def test_a_stack_and_its_mask_line_up(tmp_path):
+    stack, about = noise((5, 5, 5), "u1"), {"axes": "ZYX", "spacing": 3, "unit": "um"}
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+    for name in "ab":
+        tifffile.imwrite(tmp_path / f"images/{name}.tif", stack, imagej=True, metadata=about)
+    tifffile.imwrite(tmp_path / "images/c.tif", stack[0])
+    np.save(tmp_path / "masks/a.npy", stack > 200)
+    tifffile.imwrite(tmp_path / "masks/b.tif", stack > 200)
+    tifffile.imwrite(tmp_path / "masks/c.tif", stack[0] > 200)
+    for sample in data.open(tmp_path, raw=True):
+        assert torch.equal(sample["input"][0] > 200, sample["target"].bool())
+
+
+def test_a_page_that_was_taken_out_of_a_stack(tmp_path):
+    tifffile.imwrite(tmp_path / "stack.tif", stack := noise((5, 60, 70), "u1"), imagej=True, metadata={"axes": "ZYX"})
+    for compression in (None, "tiff_lzw"):
+        with Image.open(tmp_path / "stack.tif") as image:
+            image.save(tmp_path / "page.tif", compression=compression)
+        np.testing.assert_array_equal(data.read_image(tmp_path / "page.tif"), stack[:1])
+
+
 def test_a_pyramid_is_read_at_the_level_that_suffices(tmp_path):
     with tifffile.TiffWriter(tmp_path / "a.tif") as writer:
         for side, options in {128: {"subifds": 2}, 64: {"subfiletype": 1}, 32: {"subfiletype": 1}}.items():

@@ -109,6 +109,8 @@ class Finder:
             if len(files):
                 return files
         by_format = {kind: [n for n in names if _format_of(n) == kind] for kind in _CONTAINERS}
+        if len(by_format["hdf5"]) < sum(map(len, by_format.values())) - len(by_format["list"]):
+            by_format["hdf5"] = [n for n in by_format["hdf5"] if not n.lower().endswith(".mat")]  # Often an old copy.
         found = [kind for kind in _CONTAINERS if by_format[kind] and (kind != "list" or len(names) == 1)]
         if self.format:
             found = [self.format]

@@ -72,6 +72,13 @@ class Picker:
             picked[role] = np.concatenate([part.ravel() for part in parts], dtype=np.float32)
         return picked
 
+    def _name_of(self, number: Any) -> Any:
+        """The name of the class that it spells, or else itself."""
+        if self._are_numbers_names and number % 1 == 0:
+            return str(int(number))
+        is_whole = not isinstance(number, bool | np.bool_) and isinstance(number, int | np.integer)
+        return next((n for n in (str(number), str(number).lower()) if n in self._classes and not is_whole), number)
+
     def _one(self, role: str, value: Any, what: str) -> Any:
         if self._unwraps and len(value) == 1 and (role != "input" or isinstance(value, list)):
             value = value[0]
@@ -79,8 +86,8 @@ class Picker:
             value = value["bytes"]
         if isinstance(value, bytes) and looks_like_an_image(value):
             return Encoded(what, value).or_stack()
-        if role == "target" and self._are_numbers_names and isinstance(value, int | np.integer):
-            value = str(value)
+        if role == "target" and isinstance(value, int | float | np.number | np.bool_):
+            value = self._name_of(value)
         if isinstance(value, str | bytes) and role == "target" and self._classes:
             name = value.decode(errors="replace") if isinstance(value, bytes) else value
             if name not in self._classes:

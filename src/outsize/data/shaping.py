@@ -15,6 +15,7 @@ from outsize.data.arrays import Unread, as_tensor, is_numeric
 from outsize.data.errors import DataError
 from outsize.data.formats.images import Encoded
 from outsize.data.formats.pixels import WHITE, Box
+from outsize.data.formats.tiff import Stack
 from outsize.data.formats.volume import Volume
 
 _WIDEST_CROP = 4 / 3
@@ -57,6 +58,8 @@ class Shaping:
         """With no seed, a random crop is the largest one in the middle."""
         given, target = record.get("input"), record.get("target")
         shaped: dict[str, Any] = {}
+        if {type(each) is Encoded for each in (given, target) if isinstance(each, Encoded | Volume)} == {True, False}:
+            raise DataError(f"{where}: one is a flat image and the other a scan or a stack. Save both alike.")
         if isinstance(given, Encoded):
             shaped = self._image(given, target, where, seed)
         elif self.random_crop:
@@ -105,7 +108,12 @@ class Shaping:
     def _scan(self, volume: Volume, mask: Any, where: str) -> dict[str, Any]:
         self.most_bytes = max(self.most_bytes, 8 * volume.voxels.numel())
         if _is_array(mask) and len(mask.shape) >= 3:
-            mask = Volume(as_tensor(mask), volume.affine)
+            is_by_pages = isinstance(volume, Stack) and mask.shape == volume.voxels.shape[2::-1]
+            mask = Volume(as_tensor(mask).permute(2, 1, 0) if is_by_pages else as_tensor(mask), volume.affine)
+        elif (
+            isinstance(volume, Stack) and isinstance(mask, Stack) and not (volume.is_calibrated and mask.is_calibrated)
+        ):
+            mask = Volume(mask.voxels, volume.affine)
         origin, volume = Origin(tuple(volume.voxels.shape[:3]), volume.affine), volume.in_ras()
         own, size = volume.voxels.shape[:3], self._size(3, where)
         if self.spacing:
@@ -175,11 +183,11 @@ def _resized(grid: Tensor, size: tuple[int, ...] | None) -> Tensor:
     """Channels first. The type stays."""
     if size is None or grid.shape[1:] == size:
         return grid
-    is_native = grid.is_floating_point() or (grid.dtype == torch.uint8 and len(size) == 2)
+    is_native = grid.dtype in (torch.float32, torch.float64) or (grid.dtype == torch.uint8 and len(size) == 2)
     # Moving the axes back and forth keeps a channels-last layout plain to torch.
     batch = (grid if is_native else grid.float()).movedim(0, -1)[None].movedim(-1, 1)
     resized = interpolate(batch, size, mode=_LINEAR[len(size)], antialias=len(size) == 2)[0]
-    return resized if is_native else resized.round().to(grid.dtype)
+    return resized if is_native else (resized if grid.is_floating_point() else resized.round()).to(grid.dtype)
 
 
 def _nearest(grid: Tensor, size: tuple[int, ...] | None) -> Tensor:

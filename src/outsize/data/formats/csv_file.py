@@ -46,7 +46,9 @@ class CsvFiles:
             with parsing(name, "CSV"):
                 self._read(name)
         found = {column: cells.kinds(dialect.decimal) for column, cells in zip(self._columns, self._cells, strict=True)}
-        marks = {mark for (mark, *doubt) in found.values() if mark in ".," and not doubt}
+        # Between commas, a quoted "3,7" may as well be a list.
+        telling = [column for column in found if self.style.delimiter != "," or column in (picks.fields or found)]
+        marks = {mark for mark, *doubt in map(found.__getitem__, telling) if mark in ".," and not doubt}
         self._kinds, self.notes = dict[str, str](), dict[str, str]()
         for (column, kinds), cells in zip(found.items(), self._cells, strict=True):
             kind = kinds[0] if len(kinds) == 1 else self._decimal_mark(names[0], column, cells, marks)
@@ -64,7 +66,7 @@ class CsvFiles:
         """For a column that does not tell: that of the other columns, or of a file like this one."""
         assert cells.first_mark
         (line, cell), like = cells.first_mark, self._dialect.like
-        if len(marks) == 1:
+        if len(marks) == 1 and self.style.delimiter not in marks:
             return next(iter(marks))
         if not marks and like.decimal and like.delimiter == self.style.delimiter:
             return like.decimal
@@ -94,7 +96,8 @@ class CsvFiles:
         if not (start := list(itertools.islice(rows, LINES_TO_SNIFF))):
             return
         cells, header = [row for _, _, row in start], dialect.header
-        titles = 0 if header is False or dialect.skip_rows else csv_layout.title_rows(cells, self._wanted)
+        is_told = bool(header or dialect.skip_rows)
+        titles = 0 if header is False else csv_layout.title_rows(name, cells, self._wanted, is_told=is_told)
         if header is None:
             header = csv_layout.has_header(name, cells[titles:], self._wanted, dialect.like.header)
         self.style = self.style._replace(header=header)
@@ -114,7 +117,9 @@ class CsvFiles:
         start = list(itertools.islice(lines, LINES_TO_SNIFF))
         hint = re.fullmatch(r'"?sep=(.)"?[\r\n]*', start[0]) if start else None  # Excel's.
         start, skipped = start[bool(hint) :], dialect.skip_rows + bool(hint)
-        delimiter = dialect.delimiter or (hint[1] if hint else csv_layout.delimiter_of(name, start, dialect))
+        delimiter = dialect.delimiter or (
+            hint[1] if hint else csv_layout.delimiter_of(name, start, dialect, self._wanted)
+        )
         self.style = self.style._replace(delimiter=delimiter)
         has_quoting = delimiter != "\t" or not csv_layout.are_quotes_text(self._lines(name))
         reader = csv_layout.reader(itertools.chain(start, lines), delimiter, has_quoting=has_quoting, strict=True)

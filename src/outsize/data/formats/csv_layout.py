@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ def is_blank(row: list[str]) -> bool:
     return not any(map(str.strip, row))
 
 
-def delimiter_of(name: str, lines: list[str], dialect: Dialect) -> str:
+def delimiter_of(name: str, lines: list[str], dialect: Dialect, wanted: Sequence[str]) -> str:
     """The one that splits every line alike, or every line after a title."""
     widths, usual = {}, dialect.like.delimiter
     for delimiter in _DELIMITERS:
@@ -60,7 +61,11 @@ def delimiter_of(name: str, lines: list[str], dialect: Dialect) -> str:
     fitting = [each for each in splitting if len(set(widths[each])) == 1]
     if not fitting:
         runs = {each: _last_run(own) for each, own in widths.items() if own and own[-1] > 1}
-        titled = [each for each, run in runs.items() if run == max(runs.values()) > 1 and _has_header(lines, each, run)]
+        titled = [
+            each
+            for each, run in runs.items()
+            if run == max(runs.values()) > 1 and _ends_in_a_table(lines, each, run, wanted)
+        ]
         fitting = titled or splitting[:1] or [each for each in ";\t" if each in "".join(lines[1:2])][:1]
     if usual in fitting or not fitting:
         return usual or ("\t" if re.search(r"\.tsv(\.gz)?$", name, re.IGNORECASE) else ",")
@@ -79,9 +84,18 @@ def _last_run(widths: list[int]) -> int:
     return len(list(next(itertools.groupby(reversed(widths)))[1]))
 
 
-def _has_header(lines: list[str], delimiter: str, run: int) -> bool:
+def _ends_in_a_table(lines: list[str], delimiter: str, run: int, wanted: Sequence[str]) -> bool:
     rows = [row for row in reader(lines, delimiter) if not is_blank(row)]
-    return not any(map(is_number, rows[max(0, len(rows) - run - (len(lines) >= LINES_TO_SNIFF))]))
+    rows = rows[max(0, len(rows) - run - (len(lines) >= LINES_TO_SNIFF)) :]
+    return _names(rows[0], wanted) or _is_header_over_values(rows)
+
+
+def _names(row: list[str], wanted: Sequence[str]) -> bool:
+    return bool(wanted) and {cell.strip() for cell in row} >= set(wanted)
+
+
+def _is_header_over_values(rows: list[list[str]]) -> bool:
+    return not any(map(_is_value, rows[0])) and any(_is_value(cell) for row in rows[1:] for cell in row)
 
 
 def are_quotes_text(lines: Iterable[str]) -> bool:
@@ -89,35 +103,43 @@ def are_quotes_text(lines: Iterable[str]) -> bool:
     width, has_stray = 0, False
     for line in filter(str.strip, lines):
         cells = line.rstrip("\r\n").split("\t")
-        if len(cells) != width and width > 1:
+        if (len(cells) != width and width > 1) or (not width and all(map(_WELL_QUOTED.fullmatch, cells))):
             return False
         width = len(cells)  # A title may have come first.
         has_stray = has_stray or ('"' in line and any(map(_has_stray_quote, cells)))
-    return has_stray
+    return has_stray and width > 1
 
 
 def _has_stray_quote(cell: str) -> bool:
     return cell.lstrip(" ").startswith('"') and not _WELL_QUOTED.fullmatch(cell)
 
 
-def title_rows(rows: list[list[str]], wanted: Sequence[str]) -> int:
-    """How many of these rows, none of them blank, come before the header."""
+def title_rows(name: str, rows: list[list[str]], wanted: Sequence[str], *, is_told: bool) -> int:
+    """How many of these rows, none of them blank, come before the header. A title leaves half of the cells empty.
+
+    Args:
+        is_told: The caller has said that there is a header, or where.
+    """
     filled = [sum(map(bool, map(str.strip, row))) for row in rows]
-    for at, row in enumerate(rows):
-        if len(wanted) > 1 and {cell.strip() for cell in row} >= set(wanted):
-            return at
-    width = max(filled, default=0)
-    for at, row in enumerate(rows):
-        if filled[at] > max(1, width // 2) or not row[0].strip():
-            is_header = filled[at] >= width - (not row[0].strip()) and not any(map(_is_value, row))
-            return at if is_header else 0
-    return 0
+    width = max(statistics.multimode(filled[len(filled) // 2 :]))
+    count = next((at for at, own in enumerate(filled) if 2 * own > width), 0)
+    is_of_pandas = filled[0] == len(rows[0]) - 1 and not rows[0][0].strip()  # Its index has no name.
+    if not count or is_of_pandas or _names(rows[0], wanted) or any(map(_is_value, rows[0][:1])):
+        return 0
+    if _names(rows[count], wanted) or (not is_told and _is_header_over_values(rows[count:])):
+        return count
+    if is_told:
+        return 0
+    raise DataError(
+        f"The first line of {shown(name)}, {some([cell for cell in rows[0] if cell.strip()], 3)}, may be a title or a "
+        "header. Give `skip_rows` for the lines before the header, or header=True if it is that."
+    )
 
 
 def has_header(name: str, rows: list[list[str]], wanted: Sequence[str], usual: bool | None) -> bool:
     """Whether the first of these rows is one."""
     first, *others = [[cell.strip() for cell in row] for row in rows]
-    if usual is not False and wanted and set(first) >= set(wanted) and (usual or not any(map(is_number, first))):
+    if usual is not False and _names(first, wanted) and (usual or not any(map(is_number, first))):
         return True
     if any(map(is_sample, first)):
         return False

@@ -47,10 +47,10 @@ def _of_matlab(name: str, file: Any, wanted: Collection[str]) -> Reader:
         if array.attrs.get("MATLAB_class") not in (b"char", "char") and "MATLAB_empty" not in array.attrs
     }
     picked = {field: arrays[field] for field in chosen(name, arrays, wanted)}
-    counts = {array.shape[-1] for array in picked.values()}
+    counts = {array.shape[-1] for array in picked.values()} - {1}
     columns = {}
     for field, array in picked.items():
-        is_row = array.ndim == 2 and array.shape[1] == 1 and array.shape[0] in counts  # With a label for each sample.
+        is_row = array.ndim == 2 and array.shape[1] == 1 and counts <= {array.shape[0]}  # With a value for each sample.
         shape, scratch = array.shape if is_row else array.shape[::-1], Scratch()
         check_size(name, row_bytes := math.prod(shape[1:]) * array.dtype.itemsize)
         for first in range(0, shape[0], step := max(1, _BYTES_AT_ONCE // max(1, row_bytes))):

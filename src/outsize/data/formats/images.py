@@ -111,7 +111,7 @@ class Picture:
         with parsing(self._name, "an image"):
             pixels = self._turn.upright(self._as_stored(box or (0, 0, *self.size)))
         colours = pixels[: 3 if len(pixels) > 2 else 1]
-        if not (colours == colours[0]).all():
+        if len(colours) > 1 and not (colours == colours[0]).all():
             raise DataError(f"{shown(self._name)} is a mask in colours. Save it with a palette, or as class numbers.")
         return pixels[0]
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,7 @@ from outsize.memory.tiers import disk
 
 SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.*?)\s*$", re.MULTILINE | re.IGNORECASE)
+_COMPRESSED = re.compile(rb"^(CompressedData\s*=\s*True|encoding:\s*gz)", re.MULTILINE | re.IGNORECASE)
 _HEADER_BYTES = 2**20
 
 
@@ -53,9 +55,29 @@ def data_files(store: Store, name: str) -> list[str]:
     return [posixpath.join(posixpath.dirname(name), own)] if own else []
 
 
+def _header(start: bytes) -> bytes:
+    """With the line that ends it."""
+    end = re.search(rb"\n\r?\n" if start.startswith(b"NRRD") else rb"(?i)ElementDataFile[^\n]*\n", start)
+    return start[: end.end()] if end else start
+
+
+def _verify(path: str) -> None:
+    """ITK does not look at the checksum of compressed voxels, and would go on with garbage."""
+    with Path(path).open("rb") as file:
+        header = _header(file.read(_HEADER_BYTES))
+    if not _COMPRESSED.search(header) or re.search(rb"(?im)^(line ?skip|HeaderSize)", header):
+        return
+    own, stream = _data_file_in(path, header), zlib.decompressobj(wbits=47)
+    with (Path(path).parent / own if own else Path(path)).open("rb") as file:
+        file.seek(0 if own else len(header))
+        while not stream.eof and (data := file.read(2**12)):
+            stream.decompress(data)
+    if not stream.eof:
+        raise ValueError("it is damaged or cut short")
+
+
 def _data_file_in(name: str, start: bytes) -> str | None:
-    header = re.split(rb"\r?\n\r?\n", start, maxsplit=1)[0] if start.startswith(b"NRRD") else start
-    if not (found := _DATA_FILE.search(header)) or found[1].upper() == b"LOCAL":
+    if not (found := _DATA_FILE.search(_header(start))) or found[1].upper() == b"LOCAL":
         return None
     if re.match(rb"LIST\b|.*%\d*d", found[1]):
         raise DataError(f"{shown(name)} has its voxels in a list of files. Save it as one .nrrd or .mha.")
@@ -80,9 +102,11 @@ def _read(name: str, path: str) -> Volume:
             one = itk.GetArrayFromImage(itk.Image([1, 1], reader.GetPixelID(), reader.GetNumberOfComponents()))
             check_size(name, nbytes := math.prod(reader.GetSize()) * one.nbytes)
             make_room_for(name, 2 * nbytes)
+            _verify(path)
             image = reader.Execute()
         except RuntimeError as error:  # It begins with the place in ITK's source.
-            raise ValueError(str(error).strip().splitlines()[-1].rpartition("): ")[2]) from None
+            cause = str(error).strip().splitlines()[-1].rpartition("): ")[2]
+            raise ValueError("it is damaged or cut short" if cause.startswith("Reason") else cause) from None
         count, spatial = image.GetDimension(), min(3, image.GetDimension())
         array = itk.GetArrayFromImage(image).reshape(*image.GetSize()[::-1], -1)
         voxels = array.transpose(*reversed(range(count)), count).reshape(*(*image.GetSize(), 1)[:3], -1)
@@ -99,5 +123,5 @@ def _read(name: str, path: str) -> Volume:
 def _millimetres(path: str) -> float:
     """In the header's unit, which ITK passes over."""
     with Path(path).open("rb") as file:
-        found = re.search(rb'^space ?units: *"([^"]*)"', file.read(_HEADER_BYTES), re.MULTILINE)
+        found = re.search(rb'^(?:space ?)?units: *"([^"]*)"', file.read(_HEADER_BYTES), re.MULTILINE)
     return MILLIMETRES.get(found[1].decode(errors="replace"), 1) if found else 1

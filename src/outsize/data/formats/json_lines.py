@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import math
 import posixpath
 from array import array
 from collections.abc import Iterator
@@ -17,12 +18,14 @@ from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
 from outsize.files.urls import shown
 
+_MOST_FIELDS = 10**5
+
 
 class JsonLines(Reader):
     """Each line that is not blank is an object, and a sample.
 
     Attributes:
-        picks: With the input filled in from the first line, if only the target was named.
+        picks: With the input filled in, if only the target was named.
     """
 
     is_portable = False
@@ -31,9 +34,12 @@ class JsonLines(Reader):
         self._store, self._names, self._scratch = store, names, Scratch()
         self._starts, self._rows, self._firsts, self._first_rows = array("q"), array("q"), list[int](), [0]
         labels: set[str] | None = set() if isinstance(picks.target, str) and not picks.classes else None
+        fields: dict[str, bool] = {}  # Whether each has a fraction anywhere.
         for name in names:
             self._firsts.append(len(self))
             for record in self._keep(name, encoding):
+                if picks.fields and len(fields) < _MOST_FIELDS:
+                    fields |= {field: fields.get(field) or _has_fraction(value) for field, value in record.items()}
                 if labels is not None:
                     label = record.get(str(picks.target))
                     if label is not None and (not isinstance(label, str) or is_sample(label)):
@@ -41,11 +47,10 @@ class JsonLines(Reader):
                     elif label and len(labels) <= MOST_CLASSES:
                         labels.add(label)
         self._starts.append(self._scratch.size)
-        self.picks, self.classes = picks, picks.classes
         if len(self):
-            fields = list(self._record(0))
             chosen(names[0], fields, picks.fields)
-            self.picks = picks.with_input_among(fields)
+        self.picks, self.classes = picks.with_input_among(list(fields)), picks.classes
+        self._floats = [field for field in self.picks.fields if fields.get(field)]
         if labels:
             self.classes = classes_of(labels, f"The field {picks.target!r:.60} of {shown(names[0])}")
 
@@ -54,6 +59,7 @@ class JsonLines(Reader):
 
     def read(self, index: int) -> dict[str, Any]:
         record = self._record(index)
+        record |= {field: _as_floats(record[field]) for field in self._floats if field in record}
         for field, name in self._named_files(record):
             record[field] = read_file(self._store, posixpath.dirname(self._names[self._file_of(index)]), name)
         return record
@@ -91,6 +97,20 @@ class JsonLines(Reader):
                     self._starts.append(self._scratch.append(line.encode()))
                     self._rows.append(row)
         self._first_rows.append(self._first_rows[-1] + row + 1)
+
+
+def _has_fraction(value: Any) -> bool:
+    if isinstance(value, list):
+        kinds = set(map(type, value))
+        return float in kinds or (list in kinds and any(map(_has_fraction, value)))
+    return isinstance(value, float)
+
+
+def _as_floats(value: Any) -> Any:
+    """JavaScript writes 2.0 as 2, and a field has one type on all lines. NaN is a value that is missing."""
+    if isinstance(value, list):
+        return list(map(_as_floats, value))
+    return (None if math.isnan(value) else float(value)) if isinstance(value, int | float) else value
 
 
 def _parsed(line: str, where: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outsize.data.arrays import as_tensor, torch_dtype
 from outsize.data.errors import DataError
-from outsize.data.formats.pixels import ORIENTATION_TAG, Box, Orientation, with_channels
+from outsize.data.formats.pixels import ORIENTATION_TAG, WHITE, Box, Orientation, with_channels
 from outsize.data.formats.reader import check_size, logged_errors_raised, make_room_for, parsing
 from outsize.data.formats.volume import MILLIMETRES, Volume
 from outsize.files.urls import shown
@@ -27,7 +27,7 @@ Opener = Callable[[], IO[bytes]]
 _DEPTH_AXES = "ZIQT"
 _BY_SEGMENTS_FROM, _PIECE_BYTES = 16 * MIB, 2 * MIB
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
-_JPEG = (6, 7, 33007, 34892)
+_JPEG, _PREMULTIPLIED = (6, 7, 33007, 34892), 1
 
 
 class TiffPicture:
@@ -72,13 +72,12 @@ class TiffPicture:
         """As a mask: a palette's indices, and not its colours. Bands that are no colours stay, channels first."""
         with _series(self._name, self._opener) as series:
             page, pixels = series.keyframe, self._read(series, box or (0, 0, *self.size), self.size)
-            is_inverted = page.photometric == _WHITE_IS_ZERO and page.bitspersample == 1
             if not _has_colours(page, len(pixels)):
                 return pixels
         colours = pixels[: 3 if len(pixels) > 2 else 1]
-        if not (colours == colours[0]).all():
+        if len(colours) > 1 and not (colours == colours[0]).all():
             raise DataError(f"{shown(self._name)} is a mask in colours. Save it with a palette, or as class numbers.")
-        return 1 - pixels[0] if is_inverted else pixels[0]
+        return pixels[0]
 
     def _scaled(self, box: Box, size: tuple[int, int]) -> Box:
         top, left, height, width = (edge * size[at % 2] // self.size[at % 2] for at, edge in enumerate(box))
@@ -91,15 +90,23 @@ class TiffPicture:
         return self._turn.upright(_whole(self._name, level, "YX")[top : top + height, left : left + width])
 
 
-def read_stack(name: str, opener: Opener) -> Volume | None:
-    """With the axes x, y and z. `None` if the file is a flat image."""
+class Stack(Volume):
+    """The pages of a TIFF, with the axes x, y and z."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        return self.spacing != (1, 1, 1)
+
+
+def read_stack(name: str, opener: Opener) -> Stack | None:
+    """`None` if the file is a flat image."""
     with _series(name, opener) as series:
         if not (depth := _depth_axis(series)):
             return None
         voxels = _whole(name, series, "XY" + depth)
         voxels = voxels.astype(np.uint8) if voxels.dtype == bool else voxels
         affine = np.diag([*_spacing(series.parent, series.keyframe), 1])
-        return Volume(as_tensor(voxels[..., 0] if voxels.shape[3] == 1 else voxels), affine)
+        return Stack(as_tensor(voxels[..., 0] if voxels.shape[3] == 1 else voxels), affine)
 
 
 @contextmanager
@@ -113,12 +120,23 @@ def _series(name: str, opener: Opener) -> Iterator[Any]:
         if len(file.series) > 1 and file.is_shaped:  # Pages that were appended one by one each claim to be alone.
             stored.seek(0)
             file = tifffile.TiffFile(stored, is_shaped=False)
-        first, *others = file.series or [None]
+        elif _has_stale_description(file):
+            stored.seek(0)
+            file = tifffile.TiffFile(stored, is_imagej=False, is_ome=False)
+        first, *others = [each for each in file.series if not each.keyframe.is_mask] or [None]
         if first is None:
             raise ValueError("it has no image")
-        if any(each.size >= first.size for each in others):
+        if any(2 * each.keyframe.size > first.keyframe.size and not each.keyframe.is_reduced for each in others):
             raise DataError(f"{shown(name)} has {1 + len(others)} separate images. Save each in a file of its own.")
         yield first
+
+
+def _has_stale_description(file: Any) -> bool:
+    """A page that was taken out of a stack may still tell of it. ImageJ also stores a large stack as one page."""
+    if not (file.is_ome or file.is_imagej) or len(file.pages) > 1:
+        return False
+    claimed = (file.imagej_metadata or {}).get("images", 1) * file.pages.first.nbytes
+    return file.is_ome or not file.pages.first.is_final or claimed > file.filehandle.size
 
 
 def _depth_axis(series: Any) -> str:
@@ -204,15 +222,24 @@ def _as_seen(page: Any, pixels: Tensor) -> tuple[Tensor, bool]:
     if kind == _PALETTE:
         colours = page.colormap >> 8 if page.colormap.max() > 255 else page.colormap
         return as_tensor(colours.astype(np.uint8))[:, pixels[0].int()], True
-    mode = {_CMYK: "CMYK", _LAB: "LAB", _YCBCR: None if page.compression in _JPEG else "YCbCr"}.get(kind)
+    white = WHITE.get(pixels.dtype, 1)
+    if kind == _CMYK:
+        colours = (white - pixels[:3].float()) * (white - pixels[3:4].float()) / white
+        return torch.cat([_like(pixels, colours), pixels[4:]]), True
+    if _PREMULTIPLIED in page.extrasamples:
+        colours = (pixels[:-1].float() * white / pixels[-1:].float()).nan_to_num(0, 0, 0)
+        return torch.cat([_like(pixels, colours.clamp(max=white) if white > 1 else colours), pixels[-1:]]), True
+    mode = {_LAB: "LAB", _YCBCR: None if page.compression in _JPEG else "YCbCr"}.get(kind)
     if mode and bits == 8:
-        image = Image.frombytes(
-            mode, (pixels.shape[2], pixels.shape[1]), pixels[: 3 + (kind == _CMYK)].permute(1, 2, 0).numpy().tobytes()
-        )
+        image = Image.frombytes(mode, (pixels.shape[2], pixels.shape[1]), pixels[:3].permute(1, 2, 0).numpy().tobytes())
         return as_tensor(np.array(image.convert("RGB"))).permute(2, 0, 1), True
     if kind == _WHITE_IS_ZERO and page.dtype.kind in "bu":
         pixels = torch.cat([(2**bits - 1 - pixels[:1].long()).to(pixels.dtype), pixels[1:]])
     return (pixels * (255 // (2**bits - 1)) if bits < 8 else pixels), not mode
+
+
+def _like(pixels: Tensor, values: Tensor) -> Tensor:
+    return (values if pixels.is_floating_point() else values.round()).to(pixels.dtype)
 
 
 def _is_enough(box: Box, least: tuple[int, ...]) -> bool:
@@ -224,8 +251,8 @@ def _spacing(file: Any, page: Any) -> list[float]:
     spacing = [1.0] * 3
     if file.is_ome and (pixels := ElementTree.fromstring(file.ome_metadata).find(".//{*}Pixels")) is not None:
         sizes = [(pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit", "um")) for axis in "XYZ"]
-        known = [float(size) * MILLIMETRES.get(unit, 1) for size, unit in sizes if size]
-        spacing = [*known, *known[-1:] * 2][:3] or spacing
+        is_stated = any(size for size, _ in sizes)
+        spacing = [float(size or 1) * MILLIMETRES.get(unit, 1) for size, unit in sizes] if is_stated else spacing
     elif about := file.imagej_metadata:
         units = [about.get(key, about.get("unit")) for key in ("unit", "yunit", "zunit")]
         sizes_in_units = [*(1 / (each or 1) for each in page.resolution), about.get("spacing", 1)]
