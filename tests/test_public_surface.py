@@ -28,7 +28,7 @@ RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, Alone, Scalin
 INTERNAL = """
     is_idle_in_evaluation build_model build_optimizer file evaluating example forward prepared
     check_prepared cache_counts can_be_sent can_take shaped is_random most_decoded_bytes read_stable take
-    cropped_in_the_middle numbered_as run with_origins
+    cropped_in_the_middle numbered_as run with_origins opening only
     disagreement bound_on of rows
 """.split()
 CONSTRUCTED = ("Augment", "Exchange", "Job", "Loader", "KernelKMeans", "KernelRegressor", "Nystroem")

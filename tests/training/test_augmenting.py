@@ -82,6 +82,12 @@ WAYS = {
     "NumPy's noise": lambda: ({"transform": of_input(noisy, flipped)}, torch.clone),
     "scaling and a flip": lambda: ({"transform": of_input(scaled, flipped)}, scaled),
     "scaling and torch's noise": lambda: ({"transform": of_input(flipped, jittered, scaled)}, scaled),
+    "a swap of channels": lambda: ({"transform": of_input(lambda x: x.flip(0), flipped)}, lambda x: x.flip(-3)),
+    "one class alone": lambda: ({"transform": lambda each: of_input(flipped)(each) if each[1] else each}, torch.clone),
+    "each of a batch": lambda: (
+        {"batch_transform": of_input(scaled, lambda x: torch.stack(list(map(flipped, x))))},
+        scaled,
+    ),
     "a batch": lambda: ({"batch_transform": of_input(scaled, jittered, flipped)}, scaled),
     "Augment in a function": lambda: ({"batch_transform": of_input(Augment(rotate=40), scaled)}, scaled),
     "MONAI": lambda: ({"transform": of_input(of_monai())}, scaled),
@@ -122,14 +128,34 @@ def test_no_prediction_is_mixed_with_another(tmp_path):
     torch.testing.assert_close(load(tmp_path, job=job)(IMAGES), run.model(scaled(IMAGES)))
 
 
+@pytest.mark.filterwarnings("ignore:The `transform` both")
+@pytest.mark.parametrize("step", [lambda x: x.clamp(-1, 2), lambda x: F.interpolate(x[None], 12)[0]])
+def test_what_does_not_show_on_the_jobs_samples_still_prepares(step, tmp_path):
+    fit(job := job_with(transform=of_input(step, noisy)), steps=1, run_dir=tmp_path)
+    seen, predictor, image = [], load(tmp_path, job=job), 50 * IMAGES[0].repeat(1, 2, 2)
+    predictor.model = lambda batch: seen.append(batch[0]) or torch.zeros(1, 2)
+    predictor(image[None])
+    torch.testing.assert_close(seen[0], step(image), atol=0.6, rtol=0)
+
+
+def test_samples_that_the_transform_loads_are_not_flipped():
+    names = [(str(at), label) for at, label in enumerate(LABELS.tolist())]
+    run = fit(job_with(data=names, validation=names, transform=of_input(lambda n: IMAGES[int(n)], flipped)), steps=1)
+    assert run.validation_losses[1] == pytest.approx(F.cross_entropy(run.model(IMAGES), LABELS).item(), abs=1e-6)
+
+
 def test_a_classifier_gets_the_size_that_it_was_trained_on(tmp_path):
     run = fit(job := job_with(batch_transform=Augment(crop=8)), steps=1, run_dir=tmp_path)
     torch.testing.assert_close(load(tmp_path, job=job)(IMAGES), run.model(IMAGES[..., 2:10, 2:10]))
 
 
 def test_noise_that_is_the_task_is_validated_with_and_predicted_without(tmp_path):
-    options = {"data": list(IMAGES), "validation": list(IMAGES), "loss": F.mse_loss, "model": nn.PReLU(init=1)}
-    run = fit(job := job_with(transform=lambda x: (x + torch.randn_like(x), x), **options), steps=1, run_dir=tmp_path)
+    options = {"loss": F.mse_loss, "model": nn.PReLU(init=1)}
+    run = fit(
+        job := job_with(transform=lambda each: (each[0] + torch.randn(3, 12, 12), each[0]), **options),
+        steps=1,
+        run_dir=tmp_path,
+    )
     assert run.validation_losses[1] > 0.5
     torch.testing.assert_close(load(tmp_path, job=job)(IMAGES), IMAGES)
 

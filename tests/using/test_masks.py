@@ -1,5 +1,8 @@
 """A predicted mask lies on its input, voxel for voxel, as another library reads both."""
 
+import contextlib
+import shutil
+
 import nibabel
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
+from torch.utils.data import Subset
 
 import outsize
 from outsize import Augment, Job, fit, load, predict
@@ -127,6 +131,7 @@ def monai_steps(name):
             T.CropForegroundd(KEYS, "input"),
         ],
         "oblique": [T.Orientationd(KEYS, "LPI"), T.Rotated(KEYS, (0.3, 0, 0.2), False, mode=("bilinear", "nearest"))],
+        "guarded patches": [T.RandSpatialCropd(KEYS, 6), T.ResizeWithPadOrCropd(KEYS, 6)],
         "patches": [
             T.Flipd(KEYS, 0),
             T.RandSpatialCropd(KEYS, 6),
@@ -136,7 +141,7 @@ def monai_steps(name):
     }[name]
 
 
-@pytest.mark.parametrize("name", ["resizing", "turning", "foreground", "oblique", "patches"])
+@pytest.mark.parametrize("name", ["resizing", "turning", "foreground", "oblique", "patches", "guarded patches"])
 @pytest.mark.parametrize("loader", ["outsize", "outsize with its affine", "monai"])
 @pytest.mark.filterwarnings("ignore:`data_array` is not of type")
 def test_monais_transforms_are_undone(tmp_path, name, loader):
@@ -156,7 +161,7 @@ def test_monais_transforms_are_undone(tmp_path, name, loader):
         start = T.LoadImaged(KEYS, ensure_channel_first=True)
     predictor = trained(tmp_path, data, transform=T.Compose([start, *monai_steps(name)]))
     predictor(tmp_path / "images", out=tmp_path / "out/{name}.nii.gz", labels=True)
-    assert_on_scans(tmp_path, shapes, is_exact=name in ("turning", "patches"))
+    assert_on_scans(tmp_path, shapes, is_exact=name == "turning" or "patches" in name)
 
 
 def both(move):
@@ -175,6 +180,16 @@ def at_random(draw, change):
 def patch(sample):
     top, left = np.random.randint(0, 8, 2)
     return both(lambda grid: grid[..., top : top + 9, left : left + 9])(sample)
+
+
+def rescaled(sample):
+    """Right only if it is given the whole image, whose mean is not that of a patch."""
+    return sample | {"input": sample["input"] * (sample["input"].shape[-1] > 9) / sample["input"].max()}
+
+
+def turned(sample):
+    turns = np.random.randint(4)
+    return both(lambda grid: grid.rot90(turns, (-2, -1)))(sample)
 
 
 def with_albumentations():
@@ -205,6 +220,8 @@ MOVING = {
         "transform": lambda each: at_random(np.random.rand, both(lambda grid: grid.flip(-1)))(resized(each))
     },
     "a random patch": lambda: {"transform": patch},
+    "scaling and a random patch": lambda: {"transform": lambda each: turned(patch(rescaled(each)))},
+    "a little padding": lambda: {"transform": both(lambda grid: F.pad(grid, (1, 0, 1, 1)))},
     "a patch on the device": lambda: {"batch_transform": Augment(crop=9, rotate=30)},
     "a flip on the device": lambda: {"batch_transform": both(lambda grid: grid.flip(-1))},
     "augment": lambda: {"transform": both(lambda grid: grid.flip(-2)), "augment": patch, "validation": 0.4},
@@ -213,6 +230,7 @@ MOVING = {
 
 
 @pytest.mark.parametrize("name", MOVING)
+@pytest.mark.filterwarnings("ignore:The `transform` both")
 def test_a_transform_is_undone_or_left_out(tmp_path, name):
     save_images(tmp_path, shapes := [(19, 25), (19, 25), (27, 18)])
     trained(tmp_path, outsize.data.open(tmp_path), **MOVING[name]())(
@@ -230,7 +248,7 @@ def test_a_transform_is_undone_or_left_out(tmp_path, name):
     [
         (both(lambda grid: grid[..., 3:, :]), "cuts off a part"),
         (both(lambda grid: grid.roll(7, -1)), "cannot be undone|cuts off"),
-        (lambda sample: patch(sample | {"input": 2 * sample["input"] - 0.5}), "cuts off a part.*`augment`"),
+        (lambda sample: resized(patch(rescaled(sample))), "cuts off a part.*`augment`"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:The `transform` both")
@@ -241,6 +259,36 @@ def test_what_cannot_be_undone_is_an_error_at_the_first_file(tmp_path, transform
             tmp_path / "images", out=tmp_path / "out/{name}.png", labels=True
         )
     assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(("size", "before", "after"), [(62, 1, 1), (63, 1, 0), (126, 2, 0), (252, 1, 3), (250, -2, -2)])
+def test_a_small_pad_or_crop_is_not_taken_for_a_resize(tmp_path, size, before, after):
+    mask = torch.rand(size, size) > 0.5
+    predictor = trained(
+        tmp_path,
+        [{"input": mask[None].float(), "target": mask}],
+        transform=both(lambda g: F.pad(g, (before, after) * 2)),
+    )
+    with pytest.raises(DataError, match="cuts off") if before < 0 else contextlib.nullcontext():
+        assert torch.equal(predictor(mask[None, None].float(), labels=True)[0].bool(), mask)
+
+
+def test_a_pack_a_subset_and_a_list_of_files_keep_the_geometry(tmp_path):
+    save_scans(tmp_path, shapes := [(13, 19, 15), (20, 14, 17)])
+    data = outsize.data.open(tmp_path, spacing=0.8)
+    predictor, seen = trained(tmp_path, outsize.data.pack(data, tmp_path / "pack")), []
+    predictor.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1:]))
+    for inputs in (
+        sorted(tmp_path.glob("images/*")),
+        Subset(outsize.data.open(tmp_path / "images", spacing=0.8), [0, 1]),
+    ):
+        predictor(inputs, out=tmp_path / "out/{name}.nii.gz", labels=True)
+        assert_on_scans(tmp_path, shapes)
+        shutil.rmtree(tmp_path / "out")
+    assert seen == [each["input"].shape for each in data] * 2
+    halved = outsize.data.pack(data, tmp_path / "halved", transform=lambda each: each | {"input": each["input"] / 2})
+    with pytest.raises(DataError, match="Pack these files alike"):
+        trained(tmp_path / "out", halved)(tmp_path / "images")
 
 
 def test_a_random_crop_a_stride_and_a_model_that_halves(tmp_path):

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from outsize.data.padding import Padding
 from outsize.data.picking import Picker
 from outsize.data.shaping import Shaping
 from outsize.data.storage.store import Store
+
+_SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw")
 
 
 class Records:
@@ -140,6 +142,21 @@ class Records:
         """A label such as 2 is the class of that number, unless all are names of classes, as folders may have."""
         may_be_names = any(name.lstrip("-").isdigit() and name != str(at) for at, name in enumerate(classes))
         return self.reader.stored_numbers() if may_be_names or isinstance(self.reader, Files) else None
+
+    @property
+    def opening(self) -> dict[str, Any]:
+        """The options of `open` that shape an input. A pack has those that its samples were read with."""
+        options = {name: getattr(self.shaping, name) for name in _SHAPING} if self.shaping else {}
+        roles = self.picker.roles if self.picker else getattr(self.reader, "roles", {})  # A table may pick itself.
+        own = options | ({"input": roles["input"]} if "input" in roles else {})
+        return own or getattr(self.reader, "opening", {})
+
+    def only(self, indices: Iterable[int]) -> "Records":
+        """A view of some of its files."""
+        assert isinstance(self.reader, Files)
+        view = copy.copy(self)
+        view.reader, view._renumberings = self.reader.inputs_at(map(self._checked, indices)), []
+        return view
 
     def with_origins(self, *, may_crop: bool) -> "Records":
         """A view for predicting, whose images and scans each come with their `origin`."""

@@ -120,7 +120,7 @@ def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust
     model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
     if model.card.get("version", 1) not in (1, CARD_VERSION):
         raise WeightsError(f"{path} was exported by a newer outsize. Upgrade, or export it again.")
-    names = ("classes", "opening", "has_transform", "table")
+    names = ("classes", "opening", "has_transform", "table", "has_pack_transform")
     card = Card(**{name: model.card[name] for name in names if name in model.card})
     return Predictor(model, card, job, device=device if path.suffix == ".pt2" else None)
 

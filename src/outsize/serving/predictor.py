@@ -89,6 +89,8 @@ class Predictor:
 
     def check_prepared(self, *, are_raw: bool = False) -> None:
         """If this predictor lacks a transform of the training, refuse raw inputs, and warn of any others."""
+        if are_raw and self.card.has_pack_transform:
+            raise DataError("The model was trained on a pack that was made with a transform. Pack these files alike.")
         if not self.card.has_transform or self.preprocessing:
             return
         fault = "The model was trained with a transform, which is not here. Give the `job` (--job)"
@@ -114,17 +116,18 @@ class Predictor:
         """The model's own outputs, how they lie, and their number of samples. In parts, if they cannot go as one."""
         count, preprocessing = trees.row_count(inputs), self.preprocessing
         affines = affines or [None] * count
-        if count == 1 or not (preprocessing and preprocessing.mixes_samples):
-            with suppress(Mismatch) if count > 1 else nullcontext():
-                prepared = self._transformed(inputs, affines)
-                outputs, layout = self._outputs(inputs, prepared, affines)
-                has_grids = any(map(layout.is_grid, trees.tensors_of(outputs)))
-                if not (preprocessing and has_grids and preprocessing.leave_out_crops()):
-                    return [(outputs, layout, count)]
+        with suppress(Mismatch) if count > 1 else nullcontext():
+            prepared = self._transformed(inputs, affines)
+            outputs, layout = self._outputs(inputs, prepared, affines)
+            if (
+                preprocessing
+                and any(map(layout.is_grid, trees.tensors_of(outputs)))
+                and preprocessing.leave_out_crops()
+            ):
                 whole = self._transformed(inputs, affines)
-                if whole.input.shape == prepared.input.shape and torch.equal(whole.input, prepared.input):
-                    return [(outputs, layout, count)]
-                return [(*self._outputs(inputs, whole, affines), count)]
+                if whole.input.shape != prepared.input.shape or not torch.equal(whole.input, prepared.input):
+                    outputs, layout = self._outputs(inputs, whole, affines)
+            return [(outputs, layout, count)]
         return [part for at in range(count) for part in self.run(trees.rows(inputs, slice(at, at + 1)), [affines[at]])]
 
     def _outputs(self, inputs: Any, prepared: Prepared, affines: list[Any]) -> tuple[Any, Layout]:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from outsize.data.buffers import Buffers
-from outsize.data.collating import Collation
+from outsize.data.collating import Collation, Mismatch
+from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
 from outsize.data.derandomizing.library_steps import allowing_missing_keys
 from outsize.data.formats.files import is_sample
 from outsize.data.loading.generators import Generators, generator_of
@@ -34,11 +35,13 @@ class Prepared(NamedTuple):
     Attributes:
         target: What has become of the masks that went along.
         samples: Before they were collated.
+        maps: Where each lies on its input, if that is known already.
     """
 
     input: Any
     target: Any
     samples: list[Any]
+    maps: list[GridMap] | None = None
 
 
 class Preprocessing:
@@ -110,43 +113,64 @@ class Preprocessing:
     def is_idle(self) -> bool:
         return not self._steps and self.settings.batch_transform is None
 
-    @property
-    def mixes_samples(self) -> bool:
-        """Whether it may, as a random `batch_transform` such as mixup does."""
-        return hasattr(self.settings.batch_transform, "fixed_seed")
+    @functools.cached_property
+    def _patch_shape(self) -> Any:
+        """Of a prepared input, if a crop that was meant for training's patches may be left in the transforms."""
+        own = self.settings
+        is_fixed = isinstance(own.transform, FixedDraw) or isinstance(own.batch_transform, EachAlone)
+        if self.keeps_crops or not self.locator or not is_fixed:
+            return None
+        example = trees.rows(self.example(), 0)
+        found = self._prepared([self.sample(example, self.locator.mask_for(example))], own.device)
+        return getattr(found.input, "shape", None)
 
     def leave_out_crops(self) -> bool:
         """For a model that gives a value for each point. Whether that is new."""
         if not self.keeps_crops:
             return False
         self.keeps_crops = False
-        for name in ("settings", "_steps"):
+        for name in ("settings", "_steps", "_patch_shape"):
             vars(self).pop(name, None)
         return True
 
     def __call__(self, inputs: Any, device: torch.device | None, affines: list[Any] | None = None) -> Prepared:
         rows = [trees.rows(inputs, at) for at in range(trees.row_count(inputs))]
         masks = [self.locator.mask_for(each) if self.locator else None for each in rows]
-        return self._prepared(list(map(self.sample, rows, masks, affines or [None] * len(rows))), device)
+        affines = affines or [None] * len(rows)
+        found = self._prepared(list(map(self.sample, rows, masks, affines)), device)
+        if not self._patch_shape or not self.locator or found.input.shape[1:] != self._patch_shape[1:]:
+            return found
+        prepares = [functools.partial(self._one, affine=each, device=device) for each in affines]
+        wholes = list(map(self.locator.stitched, rows, found.input, prepares))
+        if not any(wholes):
+            return found
+        if not all(wholes):
+            raise Mismatch((), 0, "is cut in one and not in the other")
+        return Prepared(
+            torch.stack([each[0] for each in wholes if each]), None, [], [each[1] for each in wholes if each]
+        )
 
     def locate(
         self, input: Any, prepared: Prepared, at: int, affine: Any, device: torch.device | None
     ) -> GridMap | None:
         """Where a batch's sample lies on the `input` that it was made of, or on the file that this names."""
+        if prepared.maps:
+            return prepared.maps[at]
         tracked = input_of(prepared.samples[at])
         if self.takes_paths:
             return on_its_file(tracked)
         if not self.locator:
             return None
-
-        def prepare(probe: Tensor, mask: Tensor | None) -> tuple[Any, Any]:
-            found = self._prepared([self.sample(probe, mask, affine)], device)
-            return found.input[0], found.target[0] if isinstance(found.target, Tensor) else None
-
         mask = prepared.target[at] if isinstance(prepared.target, Tensor) and prepared.target.dim() else None
-        return self.locator.locate(
-            input, prepared.input[at], self.locator.by_affine(input, tracked, affine), mask, prepare
+        of_monai, prepare = (
+            self.locator.by_affine(input, tracked, affine),
+            functools.partial(self._one, affine=affine, device=device),
         )
+        return self.locator.locate(input, prepared.input[at], of_monai, mask, prepare)
+
+    def _one(self, input: Tensor, mask: Tensor | None, affine: Any, device: torch.device | None) -> tuple[Any, Any]:
+        found = self._prepared([self.sample(input, mask, affine)], device)
+        return found.input[0], found.target[0] if isinstance(found.target, Tensor) else None
 
     def _prepared(self, samples: list[Any], device: torch.device | None) -> Prepared:
         are_batches = self._given.are_batches
@@ -161,7 +185,7 @@ class Preprocessing:
         batch = moved(batch, device)
         if (transform := self.settings.batch_transform) is not None:
             generators = Generators.of_data(transform, generator_of(device))
-            with evaluating(transform), generators.seeded(getattr(transform, "fixed_seed", "predicting")):
+            with evaluating(transform), generators.seeded("predicting"):
                 batch = transform(batch)
         input = input_of(batch)
         return Prepared(input.as_subclass(Tensor) if isinstance(input, Tensor) else input, target_of(batch), samples)

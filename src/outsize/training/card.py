@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from outsize.data.records import Records
 from outsize.data.wrappers import classes_of, records_of
 from outsize.files.durable import whole_file
 from outsize.training.evaluation_data import unaugmented
@@ -13,7 +12,6 @@ from outsize.training.job import Job
 from outsize.weights.errors import WeightsError
 
 FORMAT_VERSION, FILE, _LARGEST = 2, "run.json", 2**26
-_SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw")
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class Card:
         opening: The options of `data.open` that shape an input.
         has_transform: The job has code of its own that prepares an input.
         table: The `delimiter`, `decimal` and `header` of the CSV file that it was trained on.
+        has_pack_transform: Its data is a pack that was made with a transform, which is not stored.
     """
 
     job_file: str | None = None
@@ -32,6 +31,7 @@ class Card:
     opening: dict[str, Any] = field(default_factory=dict)
     has_transform: bool = False
     table: dict[str, Any] = field(default_factory=dict)
+    has_pack_transform: bool = False
 
     @staticmethod
     def of(job: Job) -> "Card":
@@ -41,12 +41,14 @@ class Card:
         is_idle = getattr(settings.batch_transform, "is_idle_in_evaluation", settings.batch_transform is None)
         records = records_of(settings.samples.source)
         has_transform = settings.transform is not None or settings.collate_fn is not None or not is_idle
-        opening = _opening(records) if records else {}
+        opening = dict(records.opening) if records else {}
         opening |= {"pad": padding.multiple} if (padding := settings.samples.padding) else {}
         opening |= {"channels_last": True} if padding and padding.channels_last else {}
         trained_on = job.loading[0].samples.source
         style = own.style if (own := records_of(trained_on)) else None
-        return Card(job.file, classes_of(trained_on), opening, has_transform, style._asdict() if style else {})
+        was_transformed = bool(own and getattr(own.reader, "has_transform", False))
+        table = style._asdict() if style else {}
+        return Card(job.file, classes_of(trained_on), opening, has_transform, table, was_transformed)
 
     def write(self, run_dir: Path) -> None:
         with whole_file(run_dir / FILE) as file:
@@ -65,9 +67,3 @@ class Card:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise WeightsError(f"{path} is damaged. Delete it, and give the `job`.") from None
         raise WeightsError(f"{path} is of version {version!r:.20}. Upgrade outsize to read it.")
-
-
-def _opening(records: Records) -> dict[str, Any]:
-    options = {name: getattr(records.shaping, name) for name in _SHAPING} if records.shaping else {}
-    roles = records.picker.roles if records.picker else getattr(records.reader, "roles", {})  # A table may pick itself.
-    return options | ({"input": roles["input"]} if "input" in roles else {})

@@ -1,15 +1,19 @@
 """A job's data as it is outside of training: prepared, and not augmented."""
 
 import dataclasses
+import itertools
+from collections.abc import Generator
+from contextlib import closing
 from typing import Any
 
 import torch
 
 from outsize.data.arrays import read_in
-from outsize.data.derandomizing.trials import derandomized, makes_the_task
+from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
+from outsize.data.derandomizing.trials import derandomized, makes_the_task, sample_to_try
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import input_of
+from outsize.data.trees import input_of, size_of
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 
@@ -24,6 +28,7 @@ PLAIN_LOADING: dict[str, Any] = {
     "shuffle": False,
     "is_evaluating": True,
 }
+_MOST_TRIED, _BYTES_TO_TRY = 32, 2**25
 _INEXACT = (
     "The `{}` both prepares and draws random numbers, and the two could not be told apart. Outside of training it is "
     "held to its mildest draw. Move what is random to `augment`."
@@ -35,15 +40,25 @@ def unaugmented(job: Job) -> Settings:
     return job.loading[1] or (job if job.augment is None else dataclasses.replace(job, augment=None)).loading[0]
 
 
-def first_batch(settings: Settings, **changes: Any) -> Any:
-    """Before the `batch_transform`. `None` if this process has no samples."""
-    with loader_with(settings, **PLAIN_LOADING | {"batch_transform": None} | changes) as loader:
-        return next(iter(loader), None)
-
-
 def first_sample(settings: Settings, transform: Any = None) -> Any:
-    found = first_batch(settings, transform=transform, batch_size=1, collate_fn=list, device=None)
-    return found and read_in(found[0])
+    with closing(_samples(settings, transform)) as samples:
+        return next(samples, None)
+
+
+def _samples(settings: Settings, transform: Any = None) -> Generator[Any, None, None]:
+    with closing(_batches(settings, transform=transform, collate_fn=list, device=None)) as batches:
+        yield from (read_in(each[0]) for each in batches)
+
+
+def _batches(settings: Settings, **changes: Any) -> Generator[Any, None, None]:
+    """The first few, of one sample each and before the `batch_transform`."""
+    plain = PLAIN_LOADING | {"batch_transform": None, "batch_size": 1}
+    with loader_with(settings, **plain | changes) as loader:
+        nbytes = 0
+        for batch in itertools.islice(loader, _MOST_TRIED):
+            yield batch
+            if (nbytes := nbytes + size_of(batch)) > _BYTES_TO_TRY:
+                return
 
 
 def without_randomness(
@@ -54,15 +69,16 @@ def without_randomness(
     for name in ("transform", "batch_transform"):
         if (transform := getattr(settings, name)) is None:
             continue
-        size = settings.batch_size and min(settings.batch_size, 2)
-        sample = first_sample(settings) if name == "transform" else first_batch(settings, batch_size=size)
-        with evaluating(settings.batch_transform), torch.no_grad():
+        samples = _samples(settings) if name == "transform" else _batches(settings)
+        with evaluating(settings.batch_transform), torch.no_grad(), closing(samples):
+            sample = sample_to_try(transform, samples)
             if sample is None or (keeps_the_task and makes_the_task(transform, sample)):
                 continue
-            found = derandomized(transform, sample, keeps_crops=keeps_crops)
-        changes: dict[str, Any] = {name: found.transform}
+            found, is_exact = derandomized(transform, sample, keeps_crops=keeps_crops)
+        is_of_batches = name == "batch_transform" and isinstance(found, FixedDraw)
+        changes: dict[str, Any] = {name: EachAlone(found) if is_of_batches else found}  # type: ignore[arg-type]
         settings = dataclasses.replace(settings, **changes)
-        notes += [] if found.is_exact else [_INEXACT.format(name)]
+        notes += [] if is_exact else [_INEXACT.format(name)]
     return settings, notes
 
 

@@ -1,6 +1,6 @@
 """A random function that always gets the same random numbers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from outsize.data.loading.generators import Generators, generator_of
+from outsize.data.trees import has_rows, leaves, rows_of
 
 # A loop that draws until it is content would never end.
 _MOST_CENTRED = 1000
@@ -29,6 +32,40 @@ class FixedDraw:
     def __call__(self, sample: Any) -> Any:
         with _Centred() if self.is_centred else nullcontext():
             return self.function(sample)
+
+
+@dataclass(frozen=True)
+class EachAlone:
+    """A `batch_transform` that is held to one draw for each sample, so that none is mixed with another."""
+
+    fixed: FixedDraw
+
+    def __call__(self, batch: Any) -> Any:
+        device = next((each.device for each in leaves(batch) if isinstance(each, Tensor)), None)
+        generators, count, results = Generators.of_data(self.fixed, generator_of(device)), rows_of(batch), []
+        for at in range(count):
+            with generators.seeded(self.fixed.fixed_seed):
+                results.append(self.fixed(_row(batch, at, count)))
+        return _joined(results)
+
+
+def _row(batch: Any, at: int, count: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _row(each, at, count) for key, each in batch.items()}
+    if isinstance(batch, list | tuple) and any(has_rows(each) and len(each) == count for each in leaves(batch)):
+        return [_row(each, at, count) for each in batch]
+    return batch[at : at + 1] if (has_rows(batch) or isinstance(batch, list)) and len(batch) == count else batch
+
+
+def _joined(results: list[Any]) -> Any:
+    """What has no rows, such as mixup's share, is the same for all."""
+    if isinstance(first := results[0], Mapping):
+        return {key: _joined([each[key] for each in results]) for key in first}
+    if isinstance(first, list | tuple) and any(map(has_rows, leaves(first))):
+        return [_joined(list(column)) for column in zip(*results, strict=True)]
+    if isinstance(first, list):
+        return [item for each in results for item in each]
+    return torch.cat(list(map(torch.as_tensor, results))) if has_rows(first) else first
 
 
 class _Centred(TorchFunctionMode):

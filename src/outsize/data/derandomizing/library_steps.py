@@ -1,6 +1,7 @@
 """A copy of a transform without the random steps of MONAI, torchvision, Albumentations, TorchIO, Kornia and Keras."""
 
 import functools
+import re
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,11 @@ from outsize.nn.augment import Augment
 _LIBRARIES = ("monai", "torchvision", "albumentations", "torchio", "kornia", "keras")
 # Besides those whose names begin with "Rand", and those with a probability below 1.
 _RANDOM = frozenset(
-    "AugMix AutoAugment ColorJitter CutMix ElasticTransform GaussianNoise GaussNoise MixUp OneOf OneOrOther "
-    "ScaleJitter SomeOf TrivialAugmentWide".split()
+    "AugMix AutoAugment ColorJitter CropNonEmptyMaskIfExists CutMix D4 ElasticTransform GaussianNoise MixUp OneOf "
+    "OneOrOther ScaleJitter SomeOf SquareSymmetry TrivialAugmentWide".split()
 )
+# The options from which Albumentations draws. CLAHE has one too, and is used to prepare.
+_RANGE = re.compile(r"(?!clip_)\w*(limit|range)|scale|rotate|shear|translate_\w+")
 # A longer container holds data.
 _MOST_STEPS = 128
 
@@ -30,10 +33,16 @@ class Unchanged(nn.Module):
 def without_random_steps(transform: Any, *, keeps_crops: bool) -> Any:
     """The transform itself if it has none. It is never changed, since training goes on with it."""
 
+    has_left_out_a_crop = False
+
     def substitute(step: Any) -> Any:
+        nonlocal has_left_out_a_crop
+        if has_left_out_a_crop and _library_of(step) in _LIBRARIES and "Crop" in type(step).__name__:
+            return Unchanged()  # It makes sure of a patch's size.
         is_crop = step.crop is not None if isinstance(step, Augment) else _sets_the_size(step)
         if keeps_crops and is_crop:
             return _copy_with(step, {"training": False}) if isinstance(step, Augment) else step
+        has_left_out_a_crop |= is_crop
         if _library_of(step) == "keras" and not _is_random(step):  # A model of such layers.
             has_random = isinstance(step, nn.Module) and any(map(_is_random, step.modules()))
             return functools.partial(_not_training, step) if has_random else step
@@ -121,7 +130,15 @@ def _is_random(step: Any) -> bool:
     if (library := _library_of(step)) not in _LIBRARIES:
         return False
     name, chance = type(step).__name__, vars(step).get("probability" if library == "torchio" else "p", 1)
+    if library == "albumentations" and any(_is_range(v) for k, v in vars(step).items() if _RANGE.fullmatch(k)):
+        return True
     return name.startswith("Rand") or name in _RANDOM or (isinstance(chance, int | float) and chance < 1)
+
+
+def _is_range(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_is_range, value.values()))
+    return isinstance(value, tuple) and len(value) == 2 and value[0] != value[1]
 
 
 def _sets_the_size(step: Any) -> bool:

@@ -1,6 +1,10 @@
 """Finding by trial the least random form of a function that cannot be taken apart."""
 
-from collections.abc import Callable, Mapping
+import math
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ from torch.nn.functional import interpolate
 from outsize.data.derandomizing.fixed_draw import FixedDraw
 from outsize.data.derandomizing.library_steps import without_random_steps
 from outsize.data.loading.generators import Generators, generator_of
+from outsize.data.loading.reachable import is_users_file
 from outsize.data.trees import copied, input_of, leaves, target_of, with_input
 
 Transform = Callable[[Any], Any]
@@ -35,22 +40,38 @@ class _Draw(NamedTuple):
 
     Attributes:
         likeness: Its correlation with the input, which is 1 if it is only scaled.
+        calls: Those that the user's code has made for it. A branch that is not taken makes none.
     """
 
     transform: FixedDraw
     shape: tuple[int, ...]
     likeness: float
     moments: tuple[float, float]
+    calls: int
+
+    def is_like(self, other: "_Draw") -> bool:
+        return self[1:4] == other[1:4]
 
 
-def derandomized(transform: Transform | None, sample: Any, *, keeps_crops: bool) -> Derandomized:
+def sample_to_try(transform: Transform, samples: Iterable[Any]) -> Any:
+    """The first on which it draws, and that is not blank. It may draw only for long clips, or for one class."""
+    found = None
+    for sample in samples:
+        if not draws(transform, sample):
+            found = sample if found is None else found
+        elif (values := _values(sample)) is None or values.min() < values.max():
+            return sample
+        else:
+            found = sample
+    return found
+
+
+def derandomized(transform: Transform, sample: Any, *, keeps_crops: bool) -> Derandomized:
     """Without libraries' random steps. What still draws is left out if it only augments, and else held to one draw.
 
     Args:
         keeps_crops: The result has the size that it has in training.
     """
-    if transform is None:
-        return Derandomized(None)
     found = _by_trial(without_random_steps(transform, keeps_crops=keeps_crops), sample, keeps_crops=keeps_crops)
     if keeps_crops and not found.is_exact:  # A crop has to lie somewhere, so only the rest counts.
         return found._replace(is_exact=derandomized(transform, sample, keeps_crops=False).is_exact)
@@ -64,24 +85,19 @@ def _by_trial(transform: Transform, sample: Any, *, keeps_crops: bool) -> Derand
         given = torch.zeros(0)
     seeds = [f"fixed,{n}" for n in range(_SEEDS if given.numel() < _LARGE else _SEEDS_IF_LARGE)]
     plain = [FixedDraw(transform, seed) for seed in seeds]
-    found, generators = list[_Draw](), _generators(plain[0], sample)
-    for fixed in plain:
-        if (values := _values(_result(fixed, sample, generators))) is None:  # Such as text.
-            return Derandomized(fixed, is_exact=False)
-        found.append(_described(fixed, values, given))
-    if len({each[1:] for each in found}) == 1:
-        return Derandomized(plain[0])
-    for fixed in (FixedDraw(transform, seed, is_centred=True) for seed in seeds):
-        try:
-            found.append(_described(fixed, _values(_result(fixed, sample, generators)), given))
-        except Exception:  # It cannot do with numbers that are all alike.
-            break
-    best = _most_neutral(found, len(plain))
-    if best[1:] == _described(best.transform, given, given)[1:]:
+    generators = _generators(plain[0], sample)
+    found = [_tried(each, sample, given, generators) for each in plain]
+    if all(each.is_like(found[0]) for each in found):
+        return Derandomized(min(found, key=lambda each: each.calls).transform)
+    with suppress(Exception):  # It cannot do with numbers that are all alike.
+        found += [_tried(FixedDraw(transform, seed, is_centred=True), sample, given, generators) for seed in seeds]
+    best = _most_neutral(found, len(plain), tuple(given.shape))
+    is_cropped = given.numel() > math.prod(best.shape) and len({each.moments for each in found}) > 2
+    if sum(map(best.is_like, found)) > 2 and not is_cropped:
         return Derandomized(best.transform)
-    if _only_augments(best, plain, sample, generators, keeps_crops=keeps_crops):
+    if _only_augments(best, found[: len(plain)], sample, generators, keeps_crops=keeps_crops):
         return Derandomized(None)
-    return Derandomized(best.transform, sum(each[1:] == best[1:] for each in found) > 2 and best.likeness != 0)
+    return Derandomized(best.transform, is_exact=False)
 
 
 def draws(transform: Transform, sample: Any) -> bool:
@@ -100,14 +116,23 @@ def makes_the_task(transform: Transform, sample: Any) -> bool:
     if (given := _values(sample)) is None or not draws(transform, sample):
         return False
     results = [_result(FixedDraw(transform, f"task,{n}"), sample) for n in range(8)]
-    targets = [_tensor(target_of(each)) for each in (sample, *results)]
-    if len(list(leaves(results[0]))) > len(list(leaves(sample))) and (
-        targets[0] is None or _values(results[0]) is None
+    before, after = (_arrays(each) for each in (sample, results[0]))
+    views = [sum(each.shape == own[0].shape for each in own) if own else 0 for own in (before, after)]
+    if views[1] > views[0] or (len(after) > len(before) and target_of(sample) is None):
+        return True
+    if (
+        (target := _tensor(target_of(sample))) is not None
+        and target.shape == given.shape
+        and torch.equal(target, given)
     ):
         return True
-    if targets[0] is not None and targets[0].shape == given.shape and given.is_floating_point():
-        return torch.equal(targets[0], given) or any(torch.equal(given, t) for t in targets[1:] if t is not None)
-    return len({each.item() for each in targets[1:] if each is not None and each.numel() == 1}) > 1
+    labels = [target_of(each) for each in results]
+    return len({int(each) for each in labels if _is_whole_number(each)}) > 1
+
+
+def _is_whole_number(value: Any) -> bool:
+    is_scalar = isinstance(value, int | np.integer) or (isinstance(value, Tensor) and value.numel() == 1)
+    return is_scalar and not torch.as_tensor(value).is_floating_point()
 
 
 def _generators(transform: Transform, sample: Any) -> Generators:
@@ -128,18 +153,37 @@ def _tensor(value: Any) -> Tensor | None:
     return torch.from_numpy(array.astype(float)) if array is not None and array.dtype.kind in "biuf" else None
 
 
+def _arrays(sample: Any) -> list[Tensor]:
+    return [each for each in map(_tensor, leaves(sample)) if each is not None and each.numel() > 1]
+
+
 def _values(sample: Any) -> Any:
-    """Those of its input, if that is one array."""
-    return _tensor(input_of(sample))
+    """Those of its input, or of the largest array in that. `None` if it has none, as a path."""
+    return max(_arrays(input_of(sample)), key=Tensor.numel, default=None)
 
 
-def _described(fixed: FixedDraw, values: Tensor, given: Tensor) -> _Draw:
+def _tried(fixed: FixedDraw, sample: Any, given: Tensor, generators: Generators) -> _Draw:
+    calls, profiler = [0], sys.getprofile()
+
+    def count(frame: Any, event: str, _: Any) -> None:
+        caller = frame if event == "c_call" else frame.f_back if event == "call" else None
+        calls[0] += caller is not None and is_users_file(caller.f_code.co_filename)
+
+    if profiler is None:  # Another one could not be put back.
+        sys.setprofile(count)
+    try:
+        result = _result(fixed, sample, generators)
+    finally:
+        if profiler is None:
+            sys.setprofile(None)
+    if (values := _values(result)) is None:  # Such as text.
+        return _Draw(fixed, (), 0, (zlib.crc32(repr(input_of(result)).encode()), 0), calls[0])
     pair = (values, given) if values.shape == given.shape else (_thumbnail(values), _thumbnail(given))
     likeness = 0.0
-    if pair[0].shape == pair[1].shape and pair[0].numel() > 1:
+    if pair[0].shape == pair[1].shape:
         likeness = float(torch.corrcoef(torch.stack([each.flatten() for each in pair]))[0, 1].nan_to_num())
-    moments = values.mean().nan_to_num(), values.std(correction=0).nan_to_num()
-    return _Draw(fixed, tuple(values.shape), round(likeness, 6), (float(moments[0]), float(moments[1])))
+    moments = float(values.mean().nan_to_num()), float(values.std().nan_to_num())
+    return _Draw(fixed, tuple(values.shape), round(likeness, 6), moments, calls[0])
 
 
 def _thumbnail(values: Tensor) -> Tensor:
@@ -154,43 +198,61 @@ def _thumbnail(values: Tensor) -> Tensor:
     )
 
 
-def _most_neutral(found: list[_Draw], plain: int) -> _Draw:
-    """The most like the input. Among equals a centred one, and then the most usual in brightness and contrast."""
+def _most_neutral(found: list[_Draw], plain: int, shape: tuple[int, ...]) -> _Draw:
+    """The most like the input, and of the least work. Then a centred one, and the most usual in brightness."""
     usual = np.median([each.moments for each in found[:plain]], 0)
 
-    def rank(each: _Draw) -> tuple[float, bool, float]:
-        return -round(each.likeness, 4), not each.transform.is_centred, float(np.abs(each.moments - usual).sum())
+    def rank(each: _Draw) -> tuple[float, ...]:
+        order = 1 if each.shape == shape else -1  # A crop may look like the whole by chance.
+        gap = float(np.abs(each.moments - usual).sum())
+        return *(-round(each.likeness, 4), each.calls)[::order], not each.transform.is_centred, gap
 
     return min(found, key=rank)
 
 
-def _only_augments(
-    best: _Draw, plain: list[FixedDraw], sample: Any, generators: Generators, *, keeps_crops: bool
-) -> bool:
-    """Whether the sample could be one of its own results: it changes no value on average, and resizes nothing."""
-    own, result = input_of(sample), _result(best.transform, sample, generators)
-    if not isinstance(own, Tensor | np.ndarray) or not _is_like(result, sample):
+def _only_augments(best: _Draw, plain: list[_Draw], sample: Any, generators: Generators, *, keeps_crops: bool) -> bool:
+    """Whether any sample could be one of its own results: it changes no value on average, and resizes nothing."""
+    own, given = input_of(sample), _values(sample)
+    if not isinstance(own, Tensor | np.ndarray) or not _is_like(_result(best.transform, sample, generators), sample):
         return False
-    given, is_cropped = _values(sample), best.shape != tuple(own.shape)
-    if keeps_crops if is_cropped else best.likeness < _LEAST_LIKENESS:
+    is_cropped = best.shape != tuple(own.shape)
+    is_blurred = given.std() > 1.001 * np.quantile([each.moments[1] for each in plain], 0.9)
+    if keeps_crops if is_cropped else best.likeness < _LEAST_LIKENESS or is_blurred:
         return False
+
+    def results(values: Tensor, draws: list[_Draw]) -> Iterator[Tensor]:
+        probe = values.to(torch.as_tensor(own))
+        probed = with_input(sample, probe if isinstance(own, Tensor) else probe.numpy())
+        return (_values(_result(each.transform, probed, generators)) for each in draws)
+
+    # Values beyond the sample's show a window that it lies inside, and unlike channels show a swap.
+    low, high, is_float = given.min(), given.max(), torch.as_tensor(own).is_floating_point()
+    levels = [low - 9 * (high - low), given.median(), high + 9 * (high - low)] if is_float else [low, high]
+    channels = next((dim for dim, size in enumerate(own.shape) if 1 < size <= 4 and own.ndim > 2), None)
+    probes = [level.expand(own.shape) for level in levels]
+    if channels is not None:
+        colours = torch.linspace(low, high, own.shape[channels], dtype=torch.float64).to(torch.as_tensor(own).dtype)
+        probes.append(colours.double().expand(given.movedim(channels, -1).shape).movedim(-1, channels))
 
     def middles(values: Tensor) -> Tensor:
-        """The median of each result, for a sample with those values."""
-        probe = torch.as_tensor(own).new_empty(own.shape).copy_(values)
-        probe = with_input(sample, probe if isinstance(own, Tensor) else probe.numpy())
-        return torch.stack([_values(_result(each, probe, generators)).median() for each in plain])
+        rows = (values[None] if channels is None else values.movedim(channels, 0)).flatten(1)
+        return rows.contiguous().median(1).values  # Torch reads past the end of one that is expanded.
 
-    low, high = given.min(), given.max()
-    tolerance, spreads = 1e-6 * (high - low), []
-    for level in (low, given.median(), high):
-        seen = middles(level.expand(own.shape))
-        if not seen.quantile(0.1) - tolerance <= level <= seen.quantile(0.9) + tolerance:
+    tolerance, spreads = 1e-5 * (high - low), []
+    for probe in probes:
+        seen, level = torch.stack(list(map(middles, results(probe, plain)))), middles(probe)
+        if not ((seen.quantile(0.1, 0) - tolerance <= level) & (level <= seen.quantile(0.9, 0) + tolerance)).all():
             return False
-        spreads.append(seen.std())
-    ramp = sum(torch.meshgrid([torch.arange(size) for size in own.shape], indexing="ij"), torch.zeros(()))
+        spreads.append(seen.std(0).max())
+    if not is_cropped:  # The sample may already have the size that all are brought to.
+        larger = given.repeat([1 if dim == channels or size == 1 else 2 for dim, size in enumerate(own.shape)])
+        with suppress(Exception):  # Its mask has the old size.
+            return next(results(larger, [best])).shape == larger.shape
+        return True
     # A crop sees another part of a ramp each time, and a resize all of it.
-    return not is_cropped or bool(middles(low + (high - low) * ramp / ramp.max()).std() > 2 * max(spreads) + tolerance)
+    ramp = sum(torch.meshgrid([torch.arange(size) for size in own.shape], indexing="ij"), torch.zeros(()))
+    seen = torch.stack([each.median() for each in results(low + (high - low) * ramp / ramp.max(), plain)])
+    return bool(seen.std() > 2 * min(spreads) + tolerance)
 
 
 def _is_like(result: Any, sample: Any) -> bool:

@@ -15,6 +15,7 @@ from outsize.files.urls import shown
 
 LINES_TO_SNIFF = 50
 _DELIMITERS = ",;\t|"
+_CODE_OR_DATE = re.compile(r"[0-9][-0-9/.:T ]*")
 _WELL_QUOTED = re.compile(r' *"([^"]|"")*+"')
 
 
@@ -123,6 +124,8 @@ def title_rows(name: str, rows: list[list[str]], wanted: Sequence[str], *, is_to
     filled = [sum(map(bool, map(str.strip, row))) for row in rows]
     width = max(statistics.multimode(filled[len(filled) // 2 :]))
     count = next((at for at, own in enumerate(filled) if 2 * own > width), 0)
+    if not count and rows[1:] and filled[0] < filled[1] == width and _is_header_over_values(rows[1:]):
+        count = 1
     is_of_pandas = filled[0] == len(rows[0]) - 1 and not rows[0][0].strip()  # Its index has no name.
     if not count or is_of_pandas or _names(rows[0], wanted) or any(map(_is_value, rows[0][:1])):
         return 0
@@ -143,7 +146,7 @@ def has_header(name: str, rows: list[list[str]], wanted: Sequence[str], usual: b
         return True
     if any(map(is_sample, first)):
         return False
-    numbers = list(filter(is_number, first))
+    numbers = [cell for cell in first if is_number(cell) or _CODE_OR_DATE.fullmatch(cell)]
     repeated = [cell for at, cell in enumerate(first) if cell and any(row[at : at + 1] == [cell] for row in others)]
     if usual is False and (numbers or repeated or not any(is_number(cell) for row in others for cell in row)):
         return False

@@ -1,7 +1,7 @@
 """Data with a file for each sample, and perhaps another for its mask."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -95,6 +95,9 @@ class Files(Reader):
             target = self._targets[index]
             record.setdefault("target", int(target) if isinstance(target, np.integer) else target)
         return record
+
+    def inputs_at(self, indices: Iterable[int]) -> "Files":
+        return Files(self._store, self._root, Names(map(self._inputs.__getitem__, indices)))
 
     def input_name(self, index: int) -> str:
         """Below the root. For a DICOM series, that of its first file."""

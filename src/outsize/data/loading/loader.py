@@ -271,7 +271,7 @@ class Loader:
 
         def finish(made: Made) -> Any:
             started = time.perf_counter()
-            with generators.seeded(getattr(transform, "fixed_seed", f"{key},batch,{self._batch}")):
+            with generators.seeded(f"{key},batch,{self._batch}"):
                 batch = transform(moved(made.content.pop(), device))
             made.own_seconds = time.perf_counter() - started
             return batch

@@ -90,6 +90,8 @@ def pack(
         "shards": [],
         "classes": classes_of(source),
         "padding": samples_of(source).padding,
+        "opening": json.loads(json.dumps(records.opening if records else {}, default=float)),
+        "has_transform": transform is not None or bool(records and getattr(records.reader, "has_transform", False)),
         "compression": compression,
         "fingerprint": marks,
         "skipped": 0,

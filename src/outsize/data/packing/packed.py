@@ -44,6 +44,7 @@ class Packed(Reader):
         self._starts = [0, *itertools.accumulate(manifest["shards"])]
         self._indexes: dict[int, Any] = {}
         self.classes, self.padding = manifest["classes"], manifest["padding"] and Padding(*manifest["padding"])
+        self.opening, self.has_transform = manifest.get("opening", {}), manifest.get("has_transform", False)
 
     def __len__(self) -> int:
         return self._starts[-1]

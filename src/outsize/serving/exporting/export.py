@@ -78,7 +78,7 @@ def export(
                 whole, raw, _card(predictor) | {"has_transform": False, "opening": _opening(predictor, opening)}
             )
         except ExportError as error:
-            cause = str(error).rstrip(".")
+            cause = f"{str(error).partition('. No file')[0].rstrip('.'):.160}"
     if example is None and (example := predictor.example()) is not None:
         with predictor.evaluating():
             example = predictor.prepared(example)
@@ -92,7 +92,11 @@ def export(
 def _card(predictor: Predictor) -> dict[str, Any]:
     card = predictor.card
     about = {"version": CARD_VERSION, "classes": predictor.classes, "has_transform": card.has_transform}
-    return about | {"opening": _opening(predictor, card.opening), "table": card.table}
+    return about | {
+        "opening": _opening(predictor, card.opening),
+        "table": card.table,
+        "has_pack_transform": card.has_pack_transform,
+    }
 
 
 def _opening(predictor: Predictor, opening: dict[str, Any]) -> dict[str, Any]:

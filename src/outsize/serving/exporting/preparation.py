@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outsize.data.loading.generators import Generators
 from outsize.data.trees import input_of, target_of, with_input, with_target
 from outsize.serving import trees
 from outsize.serving.calling import call
@@ -31,9 +32,12 @@ class _Prepared(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         if self.transform is not None:
-            inputs = torch.vmap(self._transformed)(inputs)
+            with Generators.of_data(self.transform).seeded(getattr(self.transform, "fixed_seed", "")):
+                inputs = torch.vmap(self._transformed, randomness="same")(inputs)
         if self.batch_transform is not None:
-            inputs = input_of(self.batch_transform(self._sample(inputs, [len(inputs)])))
+            fixed = getattr(self.batch_transform, "fixed", self.batch_transform)
+            with Generators.of_data(fixed).seeded(getattr(fixed, "fixed_seed", "")):
+                inputs = input_of(fixed(self._sample(inputs, [inputs.shape[0]])))
         inputs = inputs.float() if self._is_single and inputs.dtype == torch.float64 else inputs
         if not self._multiple:
             return call(self.model, inputs)

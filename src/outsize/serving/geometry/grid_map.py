@@ -33,9 +33,24 @@ class GridMap:
         return GridMap(matrix, tuple(shape), tuple(original))
 
     @staticmethod
-    def padding(shape: Sequence[int], original: Sequence[int]) -> "GridMap":
-        """Both begin at one corner."""
-        return GridMap(np.eye(len(shape) + 1), tuple(shape), tuple(original))
+    def padding(shape: Sequence[int], original: Sequence[int], start: Any = 0) -> "GridMap":
+        """It begins at that index of the original, and may end before or after that does."""
+        matrix = np.eye(len(shape) + 1)
+        matrix[:-1, -1] = start
+        return GridMap(matrix, tuple(shape), tuple(original))
+
+    def turning(self, original: Shape) -> "GridMap":
+        """All of that grid, with only this one's turns and flips. It must not be oblique."""
+        matrix = np.eye(len(original) + 1)
+        matrix[:-1, :-1] = signs = np.sign(self.matrix[:-1, :-1].round(6))
+        matrix[:-1, -1] = (signs.sum(1) < 0) * (np.array(original) - 1)
+        return GridMap(matrix, tuple(original[axis] for axis in self.axes or ()), original)
+
+    def extent(self) -> list[slice]:
+        """The part of the original that it covers, if it is not oblique."""
+        corners = np.array([[*[-0.5] * len(self.shape), 1], [*np.subtract(self.shape, 0.5), 1]])
+        ends = (np.sort(self.matrix[:-1] @ corners.T) + 0.5).round().clip(0, np.array(self.original)[:, None])
+        return [slice(*each) for each in ends.astype(int).tolist()]
 
     @staticmethod
     def between(affine: Any, shape: Sequence[int], original_affine: Any, original: Sequence[int]) -> "GridMap":

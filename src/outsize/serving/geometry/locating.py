@@ -1,5 +1,6 @@
 """Where a prepared input lies on the one that was given."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from outsize.data.errors import DataError
 from outsize.serving.geometry import probing
 from outsize.serving.geometry.grid_map import GridMap, Shape
+from outsize.serving.geometry.resampling import restored
 
 # Takes one input and its mask to what the job's transforms make of them.
 Prepare = Callable[[Tensor, Tensor | None], tuple[Any, Any]]
@@ -30,8 +32,9 @@ class Locator:
         self.has_moved, self._has_channels_last = False, has_channels_last
         self._mask: Tensor | None = None
         self._spatial = slice(None) if input.dim() == 2 else slice(-1) if has_channels_last else slice(1, None)
+        is_its_own_target = target is not None and target.is_floating_point() and _is_same(input, target)
         for spatial in (self._spatial, slice(1, None), slice(-1), slice(None)):
-            if target is not None and _place_in(target.shape, input.shape[spatial]) and not _is_same(input, target):
+            if target is not None and _place_in(target.shape, input.shape[spatial]) and not is_its_own_target:
                 self._mask, self._spatial, self._of_mask = (
                     target,
                     spatial,
@@ -79,20 +82,49 @@ class Locator:
         unmoved, given = GridMap.padding(shape, original), self.mask_for(input)
         if shape == original and (original in self._unmoved if given is None else _is_same(given, mask)):
             return unmoved
-        guesses = [*of_monai, *self._guesses(tuple(shape), original)]
-        found = self._probed(input, shape, prepare, guesses)
-        if found is None and not self.has_mask:
+        found = self._probed(input, shape, prepare, of_monai)
+        is_cut = found and found not in of_monai and self._cuts_off(input, found)
+        if not self.has_mask and (is_cut or not found):
             found = unmoved if shape == original else None
-        elif found is None:
+        elif not found:
             raise DataError(f"The job's transform moves the input's points in a way that cannot be undone. {_REMEDY}")
-        elif found not in of_monai and not found.covers_the_original() and not self._is_blank_outside(input, found):
+        elif is_cut:
             raise DataError(f"The job's transform cuts off a part of the input. {_REMEDY}")
         if found and found.is_identity:
             self._unmoved.add(original)
         self._last, self.has_moved = found, self.has_moved or not (found and found.is_identity)
         return found
 
-    def _probed(self, input: Tensor, shape: torch.Size, prepare: Prepare, guesses: list[GridMap]) -> GridMap | None:
+    def stitched(self, input: Tensor, patch: Tensor, prepare: Prepare) -> tuple[Tensor, GridMap] | None:
+        """The whole input as prepared by a transform that also cuts a patch. `None` if that has cut off nothing.
+
+        The input is rolled, to bring each part under the patch in turn. That leaves its mean and its extremes as they
+        are, so the transform scales each part as it would in training.
+        """
+        found = self._probed(input, self._grid(patch).shape[1:], prepare, [])
+        if not found or not self._cuts_off(input, found):
+            return None
+        refusal = DataError(f"The job's transform cuts off a part of the input. {_REMEDY}")
+        if not found.is_exact or not (axes := found.axes):
+            raise refusal
+        extent, mask, self.has_moved = found.extent(), self.mask_for(input), True
+        corner, sizes = np.array([each.start for each in extent]), [each.stop - each.start for each in extent]
+        on_part = found.then(GridMap.padding(found.original, sizes, -corner))
+        whole, moved_mask = patch.new_empty(len(self._grid(patch)), *found.original), prepare(input, mask)[1]
+        starts = [[*range(0, size - own, own), size - own] for size, own in zip(found.original, sizes, strict=True)]
+        for start in itertools.product(*starts):
+            part, other = prepare(input.roll((corner - start).tolist(), list(range(input.dim()))[self._spatial]), mask)
+            if part.shape != patch.shape or (mask is not None and not _is_same(moved_mask, other)):
+                raise refusal  # Where it cuts follows from the input.
+            place = [slice(at, at + own) for at, own in zip(start, sizes, strict=True)]
+            whole[(slice(None), *place)] = restored(self._grid(part), on_part)
+        flipped = [1 + own for own, axis in enumerate(axes) if found.matrix[axis, own] < 0]
+        whole = whole.permute(0, *(1 + axis for axis in axes)).flip(flipped)
+        return whole.movedim(0, -1) if self._has_channels_last else whole, found.turning(found.original)
+
+    def _probed(self, input: Tensor, shape: torch.Size, prepare: Prepare, of_monai: list[GridMap]) -> GridMap | None:
+        original = tuple(input.shape[self._spatial])
+        guesses = list(self._guesses(tuple(shape), original))
         levels = [input.min().item(), input.max().item()]
         levels[1] += levels[0] == levels[1]
 
@@ -105,7 +137,7 @@ class Locator:
 
         for move in [by_mask] * self.has_mask + [by_input]:
             try:
-                found = probing.find_map(lambda each: _plain(move(each)), guesses[0].original, guesses)  # noqa: B023
+                found = probing.find_map(lambda each: _plain(move(each)), original, of_monai, guesses)  # noqa: B023
             except MemoryError:
                 raise
             except Exception:  # The transform cannot do with a pattern there.
@@ -115,27 +147,24 @@ class Locator:
         return None
 
     def _guesses(self, shape: Shape, original: Shape) -> Iterator[GridMap]:
-        yield GridMap.padding(shape, original)
+        gap = np.subtract(original, shape)
+        yield from (GridMap.padding(shape, original, start) for start in (0, gap // 2, -(-gap // 2), gap))
         yield GridMap.stretching(shape, original)
-        if self._last and (axes := self._last.axes):
+        if self._last and self._last.axes:
             yield GridMap(self._last.matrix, shape, original)
-            turned = [original[axis] for axis in axes]  # With the last one's turns and flips, and resized.
-            matrix = np.eye(len(shape) + 1)
-            matrix[:-1, :-1] = signs = np.sign(self._last.matrix[:-1, :-1])
-            matrix[:-1, -1] = (signs.sum(1) < 0) * (np.array(original) - 1)
-            yield GridMap.stretching(shape, turned).then(GridMap(matrix, tuple(turned), original))
+            turned = self._last.turning(original)
+            yield GridMap.stretching(shape, turned.shape).then(turned)
 
-    def _is_blank_outside(self, input: Tensor, found: GridMap) -> bool:
-        """Whether all that was cut off is of one value, as the air around a head is."""
-        if not found.axes:
-            return False
-        ends = np.sort(
-            found.matrix[:-1] @ np.array([[*[-0.5] * len(found.shape), 1], [*np.subtract(found.shape, 0.5), 1]]).T
-        )
-        first, outside = self._spatial.start or 0, []
-        for dim, (low, high) in enumerate((ends + 0.5).round().clip(0).astype(int).tolist(), first):
-            outside += [part for part in input.tensor_split([low, high], dim)[::2] if part.numel()]
-        return len({float(extreme) for part in outside for extreme in part.aminmax()}) <= 1
+    def _cuts_off(self, input: Tensor, found: GridMap) -> bool:
+        """Whether a part is missing that is not all of one value, as the air around a head is."""
+        if found.covers_the_original() or not found.axes:
+            return not found.covers_the_original()
+        outside = [
+            part
+            for dim, inside in enumerate(found.extent(), self._spatial.start or 0)
+            for part in input.tensor_split([inside.start, inside.stop], dim)[::2]
+        ]
+        return len({float(extreme) for part in outside if part.numel() for extreme in part.aminmax()}) > 1
 
     def _grid(self, prepared: Tensor) -> Tensor:
         return prepared.movedim(-1, 0) if self._has_channels_last else prepared

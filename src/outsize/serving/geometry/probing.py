@@ -5,6 +5,7 @@ the difference between the results for the pattern and for its complement. A gue
 one, each bit of each index is a pattern, as in a scanner with structured light.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -17,21 +18,26 @@ from outsize.serving.geometry.grid_map import GridMap, Shape
 
 # Takes a pattern to what the transform makes of it, channels first.
 Move = Callable[[Tensor], Tensor]
-_BLOCKS, _MOST_POINTS, _LEAST_SURE = 8, 2**14, 0.05
+_MOST_POINTS, _LEAST_SURE = 2**14, 16
 
 
-def blocks(shape: Shape) -> Tensor:
-    """A pattern that no flip, turn or shift leaves as it is."""
-    counts = [min(size, _BLOCKS) for size in shape]
-    pattern = torch.from_numpy(np.random.default_rng(0).permutation(np.prod(counts)).reshape(counts) % 2 == 0)
-    for dim, (size, count) in enumerate(zip(shape, counts, strict=True)):
-        pattern = pattern.index_select(dim, torch.arange(size) * count // size)
+def blocks(shape: Shape, step: float = 1) -> Tensor:
+    """A pattern that no flip, turn or shift leaves as it is. A block is about four points of a grid with that step."""
+    sides = [min(4 * math.ceil(step), max(1, size // 8)) for size in shape]
+    counts = [-(-size // side) for size, side in zip(shape, sides, strict=True)]
+    pattern = torch.from_numpy(np.random.default_rng(0).integers(0, 2, counts, bool))
+    for dim, (size, side) in enumerate(zip(shape, sides, strict=True)):
+        pattern = pattern.index_select(dim, torch.arange(size) // side)
     return pattern
 
 
-def find_map(move: Move, original: Shape, guesses: Iterable[GridMap]) -> GridMap | None:
-    """`None` if the transform is not affine, or turns a pattern into something else."""
-    pattern = blocks(original)
+def find_map(move: Move, original: Shape, claims: list[GridMap], guesses: list[GridMap]) -> GridMap | None:
+    """`None` if the transform is not affine, or turns a pattern into something else.
+
+    Args:
+        claims: What the transform itself says. That takes less proof than `guesses`.
+    """
+    pattern = blocks(original, max(np.divide(sorted(original), sorted(guesses[0].shape))))
     difference = move(pattern) - move(~pattern)
     channel = int(difference.flatten(1).abs().sum(1).argmax())
     seen = difference[channel].nan_to_num()
@@ -39,8 +45,9 @@ def find_map(move: Move, original: Shape, guesses: Iterable[GridMap]) -> GridMap
         return None
     points = _points(seen.shape)
     signs = _signs(seen, points)
-    for guess in guesses:
-        if guess.shape == seen.shape and _explains(guess, pattern, points, signs):
+    for guess in (*claims, *guesses):
+        least = _LEAST_SURE if guess.is_exact or guess in claims else _LEAST_SURE**2
+        if guess.shape == seen.shape and _explains(guess, pattern, points, signs, least):
             return guess
     is_seen = seen.abs() > 1e-3 * seen.abs().max()
     spans = [is_seen.movedim(dim, 0).flatten(1).any(1).nonzero()[[0, -1], 0].tolist() for dim in range(seen.dim())]
@@ -53,9 +60,10 @@ def find_map(move: Move, original: Shape, guesses: Iterable[GridMap]) -> GridMap
     ]
     for is_inverted in (False, True):
         indices = np.stack([_decoded(each, len(middle), is_inverted) for each in bits], 1)
-        if (fitted := _fitted(middle, indices, tuple(seen.shape), original)) and _explains(
-            fitted, pattern, points, signs
-        ):
+        if not (fitted := _fitted(middle, indices, tuple(seen.shape), original)):
+            continue
+        is_near = np.abs(_places(fitted, middle) - indices) <= _steps(fitted) + 0.5
+        if is_near.all(1).mean() > 0.9 and _explains(fitted, pattern, points, signs, 0):
             return fitted
     return None
 
@@ -75,20 +83,25 @@ def _signs(difference: Tensor, points: NDArray[np.int64]) -> NDArray[Any]:
     return np.sign(_at(difference, points))
 
 
-def _explains(guess: GridMap, pattern: Tensor, points: NDArray[np.int64], signs: NDArray[Any]) -> bool:
+def _places(where: GridMap, points: NDArray[np.int64]) -> NDArray[np.float64]:
+    return points @ where.matrix[:-1, :-1].T + where.matrix[:-1, -1]
+
+
+def _steps(where: GridMap) -> NDArray[np.float64]:
+    return np.abs(where.matrix[:-1, :-1]).sum(1).clip(1)
+
+
+def _explains(where: GridMap, pattern: Tensor, points: NDArray[np.int64], signs: NDArray[Any], least: int) -> bool:
     """Whether it agrees, or disagrees, at all points that rounding cannot have taken over the edge of a block."""
-    places = points @ guess.matrix[:-1, :-1].T + guess.matrix[:-1, -1]
-    margin = 0 if guess.is_exact else np.abs(guess.matrix[:-1, :-1]).sum(1).clip(1) / 2 + 1e-3
-    is_inside = ((places > -0.5) & (places < np.array(guess.original) - 0.5)).all(1)
-    corners = np.indices([2] * pattern.dim()).reshape(pattern.dim(), -1).T * 2 - 1
-    around = [
-        _at(pattern, (places + margin * c).round().clip(0, np.array(guess.original) - 1).astype(int)) for c in corners
-    ]
-    is_sure = is_inside & (np.min(around, 0) == np.max(around, 0)) & ((signs != 0) | guess.is_exact)
-    if not is_sure.sum() > _LEAST_SURE * is_inside.sum() or len(set(around[0][is_sure])) < 2:
+    places, last = _places(where, points), np.array(where.original) - 1
+    margin = 0 if where.is_exact else _steps(where) / 2 + 1e-3
+    neighbours = np.indices([3] * pattern.dim()).reshape(pattern.dim(), -1).T - 1
+    around = [_at(pattern, (places + margin * each).round().clip(0, last).astype(int)) for each in neighbours]
+    is_sure = ((places > -0.5) & (places < last + 0.5)).all(1) & (np.min(around, 0) == np.max(around, 0))
+    if is_sure.sum() < least:
         return False
-    agreement = np.mean(signs[is_sure] * (2 * around[0][is_sure].astype(int) - 1))
-    return bool(abs(agreement) >= (1 if guess.is_exact else 0.97))
+    agreement = signs[is_sure] * (2 * around[0][is_sure].astype(int) - 1)
+    return bool(abs(agreement.sum()) >= (1 if where.is_exact else 0.99) * len(agreement))
 
 
 def _gray_planes(shape: Shape, dim: int) -> Iterable[Tensor]:

@@ -58,8 +58,8 @@ class Layout:
     def _on_the_origin(self, at: int, origin: GridMap | None, as_masks: bool) -> GridMap | None:
         if (place := self.locate(at)) is None and as_masks:
             raise DataError(
-                "Where the output lies on the input cannot be told from the job's transform. Let `data.open` read and "
-                "resize the files, or MONAI's `LoadImaged` and its invertible transforms."
+                "The job's transform cuts off a part of the input, or moves it in a way that cannot be told. Let "
+                "`data.open` read and resize the files, or MONAI's `LoadImaged` and its invertible transforms."
             )
         return place.then(origin) if place and origin and place.original == origin.shape else place
 

@@ -4,24 +4,27 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from outsize.data.arrays import as_tensor, read_in
 from outsize.data.errors import DataError
 from outsize.data.formats.csv_layout import Style
-from outsize.data.formats.files import Files, read_file
+from outsize.data.formats.files import Files, is_sample, read_file
 from outsize.data.formats.images import Encoded
 from outsize.data.formats.volume import Volume
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.opening import open_like
+from outsize.data.packing.packed import MANIFEST
 from outsize.data.records import Records
 from outsize.data.shaping import Origin, Shaping
 from outsize.data.sources import samples_of
+from outsize.data.storage.names import Names
 from outsize.data.trees import input_of, size_of
 from outsize.serving import trees
 from outsize.serving.geometry.grid_map import GridMap
@@ -87,10 +90,16 @@ class Inputs:
     def __init__(self, given: Any, card: Card, *, as_paths: bool = False) -> None:
         self.is_path = isinstance(given, str | os.PathLike)
         if self.is_path:
-            given = open_like(Style(**card.table), given, **card.opening)
+            given = _opened(given, card)
+        elif _are_files(given):
+            given, self.is_path = _opened_files(given, card), True
+        elif type(given) is Subset and isinstance(getattr(given.dataset, "reader", None), Files):
+            given = given.dataset.only(given.indices)  # type: ignore[attr-defined]
         self.given: Any = [given] if isinstance(given, Volume) else given
         self.records = given if isinstance(given, Records) else None
-        self.are_raw = self.is_path and not all(name.endswith((".npy", ".npz")) for name in given.reader.files())
+        self.are_raw = self.is_path and not all(
+            name.endswith((".npy", ".npz", MANIFEST)) for name in given.reader.files()
+        )
         self._opening, self._has_channels_last = card.opening, card.opening.get("channels_last", False)
         self._files = given.reader if as_paths and self.records and isinstance(given.reader, Files) else None
 
@@ -184,6 +193,23 @@ class Inputs:
     def _is_channels_last(self, input: Tensor, spatial: int) -> bool:
         shaping = self.records.shaping if self.records else None
         return input.dim() > spatial and bool(shaping.channels_last if shaping else self._has_channels_last)
+
+
+def _opened(path: Any, card: Card) -> Records:
+    is_pack = Path(path, MANIFEST).is_file()  # Its samples are shaped already.
+    return open_like(Style(**card.table), path, **{} if is_pack else card.opening)
+
+
+def _are_files(given: Any) -> bool:
+    are_names = type(given) in (list, tuple) and given and all(isinstance(each, str | os.PathLike) for each in given)
+    return bool(are_names) and all(is_sample(os.fspath(each)) and Path(each).is_file() for each in given)
+
+
+def _opened_files(paths: Any, card: Card) -> Records:
+    names = [Path(each).absolute() for each in paths]
+    records, root = _opened(names[0], card), os.path.commonpath([each.parent for each in names])
+    records.reader = Files(records.store, root, Names(each.relative_to(root).as_posix() for each in names))
+    return records
 
 
 def _of_arrays(given: Any) -> Iterator[Chunk]:
