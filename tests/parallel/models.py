@@ -184,7 +184,8 @@ def keras_for_its_own_fit(kind):
         job = masked_keras_job()
         return job.model(), *(np.tile(each, (2, 1)) for each in job.data)
     layers, (inputs, labels, _) = keras.layers, keras_data()
-    stack = [layers.Input((6, 3)), layers.Flatten(), layers.BatchNormalization(), layers.Dense(3, "sigmoid")]
+    stack = [layers.Input((6, 3)), layers.Flatten(), layers.Dense(4), layers.BatchNormalization()]
+    stack.append(layers.Dense(3, "sigmoid"))
     model = (OwnStep if kind == "own step" else keras.Sequential)(stack)
     loss = dice if kind == "dice" else keras.losses.MeanSquaredError(reduction="sum")
     model.compile(keras.optimizers.SGD(0.1), loss, metrics=["mae", dice] if kind == "dice" else ["mae"])

@@ -144,7 +144,6 @@ np.savez("weights.npz", *keras.saving.load_model("last.keras").get_weights())
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
-@pytest.mark.slow
 def test_keras_own_fit_on_two_processes_is_that_on_one(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(KERAS_SCRIPT)
     command = [sys.executable, "-m", "outsize", "run", "--processes=2", "script.py"]

@@ -66,6 +66,7 @@ class Counts(TorchFunctionMode):
                     name := f"{'div' if func in _DIVISIONS else func.__name__} in {frame.f_code.co_qualname}"
                 ] += 1
                 self._found[f"{name} #{self._times[name]}"] = count
+            is_differentiated = is_differentiated and not _is_in_kerass_batch_norm(frame)
             if is_differentiated and result.numel() == 1:
                 self._scalars.append(((frame.f_code, frame.f_lasti), result.detach()))
             elif is_differentiated and result.numel():
@@ -94,6 +95,13 @@ class Counts(TorchFunctionMode):
         wanted = list(found) if names is None else [name for name in names if name in found]
         with torch.no_grad():
             return {name: float(found[name]() if callable(found[name]) else found[name]) for name in wanted}
+
+
+def _is_in_kerass_batch_norm(frame: FrameType) -> bool:
+    """A trial holds its statistics constant, so what is differentiated there is not what is in a step."""
+    name = frame.f_code.co_qualname
+    is_named_so = name in ("moments", "batch_normalization") or name.startswith("BatchNormalization.")
+    return is_named_so and frame.f_globals.get("__name__", "").startswith("keras.")
 
 
 def is_a_divisor(func: Any, position: int) -> bool:
