@@ -1,5 +1,6 @@
 import copy
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -126,3 +127,25 @@ def test_kernel_methods_give_on_the_device_what_they_give_on_the_cpu(gpu):
         return [features, *(each.predict(points) for each in fits)]
 
     torch.testing.assert_close(results(gpu), results("cpu"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The `transform` both")
+def test_a_mask_from_the_device_lies_on_its_input(gpu, tmp_path):
+    def patch(sample):
+        at = random.randrange(4)
+        return 2 * sample[0][..., at : at + 8], sample[1][..., at : at + 8]
+
+    images, masks = torch.rand(4, 1, 10, 12), torch.randint(2, (4, 10, 12))
+    job = outsize.Job(
+        lambda: nn.Conv2d(1, 2, 1),
+        (images, masks),
+        transform=patch,
+        batch_transform=lambda batch: [each.flip(-2) for each in batch],
+        augment=outsize.Augment(rotate=20),
+        validation=0.5,
+        loss=nn.CrossEntropyLoss(),
+        optimizer=torch.optim.AdamW,
+    )
+    run = outsize.fit(job, steps=1, run_dir=tmp_path, device=gpu, memory="+300MiB")
+    found = outsize.load(tmp_path, job=job, device=gpu, memory="+300MiB")(images, memory="+300MiB")
+    torch.testing.assert_close(found, run.model(2 * images.to(gpu)).detach().cpu(), atol=1e-3, rtol=0)

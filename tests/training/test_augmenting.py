@@ -52,6 +52,11 @@ def noisy(image):
     return image + torch.from_numpy(np.random.normal(0, 0.1, image.shape)).float()
 
 
+def shifted(image):
+    top, left = np.random.randint(9, size=2)
+    return F.pad(image, [4] * 4)[:, top : top + 12, left : left + 12]
+
+
 def of_monai():
     from monai.transforms import Compose, Lambda, RandAdjustContrast, RandRotate, ToTensor
 
@@ -83,6 +88,7 @@ WAYS = {
     "scaling and a flip": lambda: ({"transform": of_input(scaled, flipped)}, scaled),
     "scaling and torch's noise": lambda: ({"transform": of_input(flipped, jittered, scaled)}, scaled),
     "a swap of channels": lambda: ({"transform": of_input(lambda x: x.flip(0), flipped)}, lambda x: x.flip(-3)),
+    "a shift in padding": lambda: ({"transform": of_input(shifted, flipped, scaled)}, scaled),
     "one class alone": lambda: ({"transform": lambda each: of_input(flipped)(each) if each[1] else each}, torch.clone),
     "each of a batch": lambda: (
         {"batch_transform": of_input(scaled, lambda x: torch.stack(list(map(flipped, x))))},

@@ -20,6 +20,7 @@ from outsize.data.trees import copied, input_of, leaves, target_of, with_input
 
 Transform = Callable[[Any], Any]
 _SEEDS, _SEEDS_IF_LARGE, _LARGE = 32, 12, 2**21
+_SEEDS_IF_SMALL, _SMALL = 1000, 2**14
 _THUMBNAIL_SIDE, _LEAST_LIKENESS = 32, 0.5
 
 
@@ -97,7 +98,18 @@ def _by_trial(transform: Transform, sample: Any, *, keeps_crops: bool) -> Derand
         return Derandomized(best.transform)
     if _only_augments(best, found[: len(plain)], sample, generators, keeps_crops=keeps_crops):
         return Derandomized(None)
-    return Derandomized(best.transform, is_exact=False)
+    if not 0 < given.numel() <= _SMALL or is_cropped:
+        return Derandomized(best.transform, is_exact=False)
+    # A small sample can be tried until a draw that is one of a few hundred, such as no shift at all, has come up.
+    found, is_discrete = [best], False
+    for count in range(_SEEDS_IF_SMALL):
+        draw = _tried(FixedDraw(transform, f"more,{count}", best.transform.is_centred), sample, given, generators)
+        is_discrete = is_discrete or any(map(draw.is_like, found))
+        found.append(draw)
+        if any(each.likeness == 1 for each in found) if is_discrete else count > _SEEDS_IF_SMALL // 10:
+            break
+    best = _most_neutral(found, len(found), tuple(given.shape))
+    return Derandomized(best.transform, is_exact=is_discrete and best.likeness == 1)
 
 
 def draws(transform: Transform, sample: Any) -> bool:

@@ -110,16 +110,19 @@ class Locator:
         extent, mask, self.has_moved = found.extent(), self.mask_for(input), True
         corner, sizes = np.array([each.start for each in extent]), [each.stop - each.start for each in extent]
         on_part = found.then(GridMap.padding(found.original, sizes, -corner))
-        whole, moved_mask = patch.new_empty(len(self._grid(patch)), *found.original), prepare(input, mask)[1]
+        whole, moved_mask = (
+            torch.empty(len(self._grid(patch)), *found.original, dtype=patch.dtype),
+            prepare(input, mask)[1],
+        )
         starts = [[*range(0, size - own, own), size - own] for size, own in zip(found.original, sizes, strict=True)]
         for start in itertools.product(*starts):
             part, other = prepare(input.roll((corner - start).tolist(), list(range(input.dim()))[self._spatial]), mask)
             if part.shape != patch.shape or (mask is not None and not _is_same(moved_mask, other)):
                 raise refusal  # Where it cuts follows from the input.
             place = [slice(at, at + own) for at, own in zip(start, sizes, strict=True)]
-            whole[(slice(None), *place)] = restored(self._grid(part), on_part)
+            whole[(slice(None), *place)] = restored(self._grid(part).cpu(), on_part)
         flipped = [1 + own for own, axis in enumerate(axes) if found.matrix[axis, own] < 0]
-        whole = whole.permute(0, *(1 + axis for axis in axes)).flip(flipped)
+        whole = whole.permute(0, *(1 + axis for axis in axes)).flip(flipped).to(patch.device)
         return whole.movedim(0, -1) if self._has_channels_last else whole, found.turning(found.original)
 
     def _probed(self, input: Tensor, shape: torch.Size, prepare: Prepare, of_monai: list[GridMap]) -> GridMap | None:
