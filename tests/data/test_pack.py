@@ -12,6 +12,7 @@ from PIL import Image
 
 from outsize import data
 from outsize.data import DataError
+from outsize.data.packing.fingerprint import fingerprint
 
 SAMPLE = {
     "image": (torch.arange(1024) % 256 / 255).view(1, 32, 32),
@@ -126,3 +127,10 @@ def test_the_command_packs_a_path_and_counts_what_it_skips(tmp_path):
     done = subprocess.run([*call, "--skip-bad"], cwd=tmp_path, capture_output=True, text=True)
     assert json.loads(done.stdout).items() >= {"samples": 1, "skipped": 1}.items()
     assert data.open(tmp_path / "pack")[0]["input"].shape == (3, 2, 2)
+
+
+def test_a_source_has_the_fingerprint_that_packs_of_version_1_have_stored(tmp_path):
+    (tmp_path / "a").mkdir()
+    Image.new("RGB", (4, 4)).save(tmp_path / "a/1.png")
+    source = data.open(tmp_path, size=3, target="target")
+    assert fingerprint(source, is_portable=True) == "05af7460c235c4a8dfbef0c180619f53"

@@ -16,6 +16,9 @@ from outsize.data.records import Records
 from outsize.data.storage.store import Store
 
 _BYTES_AT_ONCE = 2**24
+# A pack stores its source's fingerprint, so what goes into that is part of the format.
+_SHAPING = ("size", "random_crop", "spacing", "channels", "channels_last", "raw")
+_PICKING = ("roles", "_fields", "_unwraps", "_classes")
 
 
 def fingerprint(thing: Any, *, is_portable: bool = False) -> str:
@@ -44,8 +47,9 @@ def _portable_traits(value: Any) -> Iterator[Any]:
 
 
 def _traits_of_records(records: Records, trait_of_file: Callable[[str], str]) -> Iterator[Any]:
-    options = records.shaping and vars(records.shaping) | {"most_bytes": 0}
-    yield len(records), records.classes, records.padding, options, records.picker and vars(records.picker)
+    options = records.shaping and {name: getattr(records.shaping, name) for name in _SHAPING} | {"most_bytes": 0}
+    picks = records.picker and {name: getattr(records.picker, name) for name in _PICKING}
+    yield len(records), records.classes, records.padding, options, picks
     yield from map(trait_of_file, records.reader.files())
     yield from _traits(np.asarray(getattr(records.reader, "labels", ())))
 
