@@ -15,12 +15,12 @@ test: .venv/has-test
 	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory tests/tiling/test_windows.py -k 'not whatever_people_bring and not test_the_limit.py'
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory -k '(not tiling or test_windows.py) and not whatever_people_bring and not test_the_limit.py'
 	$(PYTEST) tests/gpu --stand-in
 
 test-slow: .venv/has-test-slow
 	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
-	OUTSIZE_PORTABLE=1 $(PYTEST) -m 'slow or not slow' tests/memory
+	OUTSIZE_PORTABLE=1 $(PYTEST) -m 'slow or not slow' tests/memory --ignore tests/memory/tiling
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from torch import nn
 
 import outsize
 from outsize.training import resuming
-from outsize.training.journal import read_log
+from outsize.training.run_log import read_log
 
 
 def small_cnn() -> outsize.Job:

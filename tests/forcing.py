@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import outsize
-from outsize.memory import private
-from outsize.memory.bounds import Tiling
-from outsize.memory.engine import Engine, engine
-from outsize.memory.geometry import Geometry
-from outsize.memory.pager import Pager
-from outsize.memory.policy import Throughput
+from outsize.memory.dispatch.engine import Engine, engine
+from outsize.memory.dispatch.limits import Tiling
+from outsize.memory.offload.pager import Pager
+from outsize.memory.ops.geometry import Geometry
+from outsize.memory.policy.eviction import Throughput
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling import slabs
+from outsize.runtime import private
 
 ROOMY = "+8GiB"
 _MOST_SLABS = 12
@@ -51,14 +51,16 @@ def spill_if_possible(tensor):
 
 def is_spilled(tensor):
     block = engine().pagers.find(tensor)
-    return bool(block and block.parked)
+    return bool(block and block.offloaded)
 
 
 @contextmanager
 def slow_disk():
     """Make the policy believe that computing anything again is cheaper than writing it."""
     with (
-        mock.patch.object(Pager, "calm_down", lambda self: setattr(self, "is_calm", False)),  # Or no recipe is kept.
+        mock.patch.object(
+            Pager, "calm_down", lambda self: setattr(self, "is_all_resident", False)
+        ),  # Or no recipe is kept.
         mock.patch.object(Throughput, "seconds_for", return_value=1e9),
     ):
         yield

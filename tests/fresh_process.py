@@ -7,7 +7,7 @@ import textwrap
 
 _PRELUDE = """
 import json, os, signal, sys, threading, time
-from outsize.memory.startup import import_torch_for_good; import_torch_for_good()
+from outsize.runtime.startup import import_torch_for_good; import_torch_for_good()
 import numpy as np, torch, torch.nn.functional as F
 from torch import nn
 import outsize

@@ -14,16 +14,16 @@ from outsize.cli.app import app
 from outsize.data.loading.report import LoaderReport
 from outsize.memory.budget import Budget
 from outsize.memory.report import Report
-from outsize.parallel.replicas.own_loop import Alone
+from outsize.parallel.data_parallel.custom_loop import SingleRank
 from outsize.parallel.scaling import Scaling
 from outsize.serving.feeder import feeder_app
 from outsize.serving.inference.routes import Routes
 from outsize.training.doctor.findings import CODES, Finding, Findings
-from outsize.training.team import Rank
+from outsize.training.strategy import Rank
 
 FROZEN = Path(__file__).parent / "frozen/surface.txt"
 # Users get these from public calls, and never name them.
-RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, Alone, Scaling]
+RETURNED = [Budget, Report, LoaderReport, Finding, Findings, Rank, SingleRank, Scaling]
 # Members that only the library itself uses.
 INTERNAL = """
     is_idle_in_evaluation build_model build_optimizer file evaluating example forward prepared

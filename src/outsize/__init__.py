@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from outsize.memory.errors import BudgetError
     from outsize.nn.augment import Augment
     from outsize.nn.ragged import ragged
+    from outsize.parallel.data_parallel.custom_loop import replicas
+    from outsize.parallel.data_parallel.diloco import diloco
     from outsize.parallel.errors import RankError
-    from outsize.parallel.replicas.diloco import diloco
-    from outsize.parallel.replicas.own_loop import replicas
-    from outsize.parallel.splitting.units import branches
+    from outsize.parallel.pipeline.units import branches
     from outsize.serving.comparing.compare import Comparison, compare
     from outsize.serving.errors import ExportError
     from outsize.serving.exporting.export import export
@@ -94,10 +94,10 @@ _HOMES = {
     "Version": "outsize.weights.exchange.versions",
     "WeightsError": "outsize.weights.errors",
     "average": "outsize.workflows.average",
-    "branches": "outsize.parallel.splitting.units",
+    "branches": "outsize.parallel.pipeline.units",
     "budget": "outsize.memory.budget",
     "compare": "outsize.serving.comparing.compare",
-    "diloco": "outsize.parallel.replicas.diloco",
+    "diloco": "outsize.parallel.data_parallel.diloco",
     "doctor": "outsize.workflows.doctor",
     "export": "outsize.serving.exporting.export",
     "fit": "outsize.workflows.fit",
@@ -108,7 +108,7 @@ _HOMES = {
     "population": "outsize.workflows.population.population",
     "predict": "outsize.serving.predicting.predict",
     "ragged": "outsize.nn.ragged",
-    "replicas": "outsize.parallel.replicas.own_loop",
+    "replicas": "outsize.parallel.data_parallel.custom_loop",
 }
 
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import outsize
 from outsize import Loader
 from outsize.data import DataError, WorkerError
-from outsize.data.loading import crew
-from outsize.data.loading.tuning import Tuner, Workers
+from outsize.data.loading import worker_pool
+from outsize.data.loading.autotune import Autotuner, WorkerCounts
 
 X, Y = torch.arange(40.0).view(10, 4), torch.arange(10)
 
@@ -128,7 +128,7 @@ class Clocks:
     """What the loader would measure if each sample took 10 ms of a core, with two cores and no other program."""
 
     def __init__(self, monkeypatch, *, holds_the_gil):
-        observe = Tuner.observe
+        observe = Autotuner.observe
 
         def as_if(tuner, samples, seconds, waited, cpu_seconds, depth):
             threads, processes = tuner.workers
@@ -137,9 +137,9 @@ class Clocks:
             observe(tuner, samples, samples / 100 / at_once, samples / 100 / at_once, samples / 100, depth)
 
         self.batches = 0
-        monkeypatch.setattr(Tuner, "observe", as_if)
-        monkeypatch.setattr(Tuner, "begin", lambda tuner, *_: setattr(tuner, "workers", Workers(2)))
-        monkeypatch.setattr(crew, "usable_cores", lambda: 2)
+        monkeypatch.setattr(Autotuner, "observe", as_if)
+        monkeypatch.setattr(Autotuner, "begin", lambda tuner, *_: setattr(tuner, "workers", WorkerCounts(2)))
+        monkeypatch.setattr(worker_pool, "usable_cores", lambda: 2)
 
 
 @pytest.mark.parametrize("holds_the_gil", [True, False])

@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "parallel"))
 import models
 
 import outsize
-from outsize.parallel import sharing
-from outsize.parallel.talking.group import Group
+from outsize.parallel import resources
+from outsize.parallel.comm.communicator import Communicator
 
 
 def use_the_stand_in():
@@ -29,7 +29,7 @@ def use_the_stand_in():
         )
 
     gpu = stand_in.install()
-    Group.use_gpu, sharing.own_gpu = use_gpu, lambda first, seat: gpu
+    Communicator.use_gpu, resources.own_gpu = use_gpu, lambda first, seat: gpu
     return gpu
 
 

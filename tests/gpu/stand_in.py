@@ -22,9 +22,9 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from outsize.memory.calls import Call, describe
-from outsize.memory.private import address_of
+from outsize.memory.ops.calls import Call, describe
 from outsize.memory.tiers import cuda
+from outsize.runtime.private import address_of
 
 NAME = "standin"
 MIB = 2**20

@@ -14,10 +14,10 @@ from forcing import evict_all, is_spilled, slow_disk, spill, tiling_everything
 from torch import nn
 
 import outsize
-from outsize.memory import machine, private
-from outsize.memory.engine import engine
-from outsize.memory.tiers import cuda
-from outsize.memory.tiers.shelves import FileShelf, PinnedShelf
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.tiers import cuda, machine
+from outsize.memory.tiers.arenas import FileArena, PinnedArena
+from outsize.runtime import private
 
 MIB = 2**20
 MARGIN = 64 * MIB
@@ -35,7 +35,7 @@ def room(gpu, nbytes):
 
 
 def place_of(tensor):
-    return type(engine().pagers.find(tensor).parked.shelf)
+    return type(engine().pagers.find(tensor).offloaded.shelf)
 
 
 @pytest.fixture(params=["pinned", "disk"])
@@ -46,7 +46,7 @@ def below(request, gpu, monkeypatch):
         while tier.leave():
             pass
         monkeypatch.setattr(tier, "_take_slot", tier._files.take)
-    return {"pinned": PinnedShelf, "disk": FileShelf}[request.param]
+    return {"pinned": PinnedArena, "disk": FileArena}[request.param]
 
 
 def step(build, x, gpu):
@@ -102,7 +102,7 @@ def test_the_process_keeps_its_own_limit_by_going_on_to_disk(gpu):
     torch.ones(8, device=gpu).mul(2).mean().item()  # The kernels' code takes host memory too.
     with outsize.budget(room(gpu, 64 * MIB), device=gpu, host_limit="+700MiB") as budget:
         kept = [torch.full([8 * MIB], float(n), device=gpu) for n in range(40)]
-        assert {place_of(tensor) for tensor in kept if is_spilled(tensor)} == {PinnedShelf, FileShelf}
+        assert {place_of(tensor) for tensor in kept if is_spilled(tensor)} == {PinnedArena, FileArena}
         pinned = engine().tier(gpu).guest_bytes()
         host = engine().pagers[torch.device("cpu")]
         with engine().exclusively():
@@ -166,7 +166,7 @@ def test_what_the_host_cannot_take_at_the_end_is_an_error_and_not_garbage(gpu, b
     monkeypatch.setattr(machine, "available_bytes", lambda: 0)
     with budget:
         large = torch.ones(20 * MIB, device=gpu)
-    if below is FileShelf:
+    if below is FileArena:
         with pytest.raises(RuntimeError, match=r"spilled to disk.*inside `with outsize.budget"):
             large[:4].sum()
     with budget:

@@ -11,7 +11,7 @@ import torch
 from forcing import ROOMY, in_large_storage, tiling_everything
 
 import outsize
-from outsize.memory.engine import engine
+from outsize.memory.dispatch.engine import engine
 from outsize.memory.tiers.staging import StagedFromFile
 from outsize.memory.tiers.swapping import StagedFromSlot
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import outsize
-from outsize.memory.machine import container_headrooms
 from outsize.memory.sizes import GIB, MIB, parse_limit
+from outsize.memory.tiers.machine import container_headrooms
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from outsize.memory.policy import Eviction, Link, Policy, Remake, Throughput
+from outsize.memory.policy.eviction import Eviction, Link, Policy, RecomputeCost, Throughput
 
 GB = 10**9
 
@@ -78,7 +78,7 @@ def test_with_skip_connections_it_stays_near_the_oracle():
 @pytest.mark.parametrize(("speed", "expected"), [(0.2, Eviction.DROP), (7, Eviction.SPILL)])
 def test_the_disks_speed_decides_between_spilling_and_recomputing(speed, expected):
     trace = chain(10)
-    evictions = replay(trace, unit_sizes(trace), 4 * GB, disk(speed), lambda key: Remake(0.5, GB))
+    evictions = replay(trace, unit_sizes(trace), 4 * GB, disk(speed), lambda key: RecomputeCost(0.5, GB))
     assert {how for _, how in evictions} == {expected}
 
 
@@ -87,7 +87,7 @@ def test_a_cheap_result_goes_before_a_slightly_older_costly_one():
     for key in ("convolution", "relu", "newest"):
         policy.begin(hash(key))
         policy.use(key, GB)
-    choice = policy.choose(set(), lambda key: Remake(0.01, 0) if key == "relu" else None, never)
+    choice = policy.choose(set(), lambda key: RecomputeCost(0.01, 0) if key == "relu" else None, never)
     assert choice == ("relu", Eviction.DROP)
 
 
@@ -102,7 +102,7 @@ def test_before_the_disk_is_measured_it_spills_the_oldest():
     policy = Policy(Link())
     for key in "abc":
         policy.use(key, GB)
-    assert policy.choose(set(), lambda key: Remake(0.0, 0), never) == ("a", Eviction.SPILL)
+    assert policy.choose(set(), lambda key: RecomputeCost(0.0, 0), never) == ("a", Eviction.SPILL)
     assert policy.choose(set("abc"), lambda key: None, never) is None
 
 
@@ -111,7 +111,7 @@ def test_random_traces_never_lose_what_is_in_use(seed):
     draw = random.Random(seed)
     sizes = {key: draw.randint(1, 9) * GB for key in range(40)}
     trace = [draw.sample(range(40), 3) for _ in range(300)]
-    assert replay(trace, sizes, 27 * GB, disk(1), lambda key: Remake(key / 10, GB) if key % 2 else None)
+    assert replay(trace, sizes, 27 * GB, disk(1), lambda key: RecomputeCost(key / 10, GB) if key % 2 else None)
 
 
 def test_the_work_of_a_choice_does_not_grow_with_the_model():

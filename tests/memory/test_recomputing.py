@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import outsize
-from outsize.memory import private
+from outsize.runtime import private
 
 SHAPE = (4, 8, 48, 48)
 LAYERS = [

@@ -24,11 +24,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import outsize
-from outsize.memory import private
-from outsize.memory.engine import engine
-from outsize.memory.policy import Link
-from outsize.memory.runs import PAGE
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.ops.runs import PAGE
+from outsize.memory.policy.eviction import Link
 from outsize.memory.tiers.spill_file import SpillFile
+from outsize.runtime import private
 
 
 @pytest.fixture
@@ -202,7 +202,7 @@ def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
 def test_the_disk_is_given_back(tmp_path):
     with outsize.budget(ROOMY, spill_dir=tmp_path):
         tensor = spill(torch.ones(2**20))
-        descriptor = engine().pagers.find(tensor).parked.file.descriptor
+        descriptor = engine().pagers.find(tensor).offloaded.file.descriptor
         assert os.fstat(descriptor).st_size >= tensor.nbytes - 2 * PAGE
         del tensor
         gc.collect()

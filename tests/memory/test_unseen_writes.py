@@ -19,10 +19,11 @@ import writing_threads
 from forcing import ROOMY, evict_all, is_spilled, mapped_only, slow_disk, spill, tiling_everything, tracks_writes
 
 import outsize
-from outsize.memory import private, safepoint, thread_states
-from outsize.memory.engine import engine
-from outsize.memory.interception import Interception
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.dispatch.mode import DispatchMode
+from outsize.memory.threads import safepoint, states
 from outsize.memory.tiers.spill_file import SpillFile
+from outsize.runtime import private
 
 MIB = 2**20
 
@@ -46,7 +47,7 @@ def test_no_write_of_any_thread_is_lost(seed):
 def test_a_thread_that_starts_inside_is_bounded_and_may_outlive_the_budget(older):
     with ThreadPoolExecutor(1) as younger:
         with outsize.budget("+100MiB") as budget:
-            assert not older.submit(private.is_active, Interception).result()
+            assert not older.submit(private.is_active, DispatchMode).result()
             kept = younger.submit(lambda: [torch.ones(4 * MIB) for _ in range(12)]).result()
         assert budget.report().peak_bytes <= budget.limit_bytes
         assert younger.submit(lambda: sum(each.mean() for each in kept)).result() == 12
@@ -63,11 +64,11 @@ def test_the_system_is_asked_about_a_thread_that_threading_did_not_start():
     with gate:
         ident = _thread.start_new_thread(work, ())
         started.get()
-        assert 0 < thread_states.cpu_seconds(ident) < time.thread_time()
+        assert 0 < states.cpu_seconds(ident) < time.thread_time()
     started.get()
     while ident in sys._current_frames():
         time.sleep(0.01)
-    assert thread_states.cpu_seconds(ident) is None
+    assert states.cpu_seconds(ident) is None
 
 
 def test_a_thread_may_write_beside_a_part_that_is_being_tiled(older):

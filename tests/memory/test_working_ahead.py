@@ -8,7 +8,7 @@ import torch
 from forcing import ROOMY, evict_all, is_spilled, spill
 
 import outsize
-from outsize.memory.engine import CPU, engine
+from outsize.memory.dispatch.engine import CPU, engine
 from outsize.memory.timeline import timeline
 
 MIB = 2**20
@@ -24,7 +24,7 @@ def copied(request):
         else:  # Its result has another version counter than the kernel's.
             activation = spill(torch.ones(4, 512, 2, requires_grad=True) @ torch.ones(2, 512))
         activation.detach().roll(1)
-        assert engine().pagers[CPU].courier.is_copied(engine().pagers.find(activation))
+        assert engine().pagers[CPU].transfers.is_copied(engine().pagers.find(activation))
         yield activation
 
 
@@ -97,7 +97,7 @@ def test_a_storage_that_backward_changes_on_disk_is_not_read_ahead_meanwhile():
         pager = engine().pagers[CPU]
         pager._recent_needs.extend([0] * 100)
         spill(activation).detach()[0].add_(1)
-        reading.append(engine().pagers.find(activation) in pager.courier._incoming)
+        reading.append(engine().pagers.find(activation) in pager.transfers._incoming)
 
     with outsize.budget(ROOMY, exact=True):
         evict_all()
@@ -112,7 +112,7 @@ def test_a_storage_that_backward_changes_on_disk_is_not_read_ahead_meanwhile():
 def test_with_room_to_spare_operations_take_the_shortcut_and_their_results_can_still_be_evicted(monkeypatch):
     with outsize.budget(ROOMY):
         pager, x = engine().pagers[CPU], torch.ones(MIB)
-        monkeypatch.setattr(pager, "is_calm", True)  # Earlier tests may have left tensors on disk.
+        monkeypatch.setattr(pager, "is_all_resident", True)  # Earlier tests may have left tensors on disk.
         kept, clock = [x + 1], pager._policy.clock
         kept += [x + 1 for _ in range(20)]
         assert pager._policy.clock == clock

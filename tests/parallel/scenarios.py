@@ -22,10 +22,10 @@ from torch.utils.checkpoint import checkpoint
 
 import outsize
 from outsize import Job, Loader
-from outsize.parallel.replicas.keras_steps import SharedSteps
-from outsize.parallel.talking.joining import joined
-from outsize.parallel.talking.seat import Seat
-from outsize.parallel.together import weights_and_buffers
+from outsize.parallel.comm.rank_info import RankInfo
+from outsize.parallel.comm.rendezvous import joined
+from outsize.parallel.data_parallel.keras_steps import SharedSteps
+from outsize.parallel.strategy import weights_and_buffers
 
 FOLDER = Path()
 WAYS = {
@@ -390,7 +390,7 @@ def keras_own_fit(kind, count=3):
     with among(count), ExitStack() as stack:
         model, inputs, targets = models.keras_for_its_own_fit(kind)
         if count > 1:
-            group = stack.enter_context(joined(Seat.from_environment(), 60))
+            group = stack.enter_context(joined(RankInfo.from_environment(), 60))
             stack.enter_context((steps := SharedSteps(group, model, outsize.budget())).installed())
         history = model.fit(
             inputs, targets, 6, 2, 0, shuffle=False, validation_data=(inputs[:11], targets[:11])

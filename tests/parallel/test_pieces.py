@@ -15,23 +15,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import outsize
-from outsize.data.loading.dealing import Hand
 from outsize.data.loading.loader import loader_with, settings_of
+from outsize.data.loading.sharding import DataShard
 from outsize.data.trees import rows_of
-from outsize.parallel import counting
-from outsize.parallel.portions import first_rows, portion_of
-from outsize.parallel.replicas.keras_fit import _whole_or_not_at_all
-from outsize.parallel.scaling import Network, Scaling, Step
-from outsize.parallel.separability import tried
-from outsize.parallel.splitting.balancing import Cost, balanced
-from outsize.parallel.splitting.units import TRUNK
+from outsize.parallel.data_parallel.keras_fit import _whole_or_not_at_all
+from outsize.parallel.pipeline.balancing import Cost, balanced
+from outsize.parallel.pipeline.units import TRUNK
+from outsize.parallel.scaling import Network, Scaling, StepCost
+from outsize.parallel.separability import counting
+from outsize.parallel.separability.verdict import tried
+from outsize.parallel.slicing import first_rows, portion_of
 
 
 @given(samples=st.integers(1, 40), batch_size=st.integers(1, 9), size=st.integers(1, 5), is_stream=st.booleans())
 def test_the_parts_make_up_each_batch_with_its_random_numbers(samples, batch_size, size, is_stream):
     source = (lambda: range(samples)) if is_stream else range(samples)
     whole = outsize.Loader(source, batch_size, shuffle=True, transform=lambda n: n + torch.rand(()), num_workers=0)
-    parts = [loader_with(settings_of(whole), hand=Hand(rank, size)) for rank in range(size)]
+    parts = [loader_with(settings_of(whole), hand=DataShard(rank, size)) for rank in range(size)]
     for batch, *portions in zip(whole, *parts, strict=True):
         assert torch.cat([each.batch[: each.samples] for each in portions]).equal(batch)
         assert all(len(each.batch) for each in portions)
@@ -114,9 +114,9 @@ def test_a_term_that_is_faint_or_switched_off_is_not_taken_on_trust(weight):
 
 def test_a_batch_that_cannot_be_cut_is_refused():
     with pytest.raises(ValueError, match="an array of 3"):
-        portion_of([torch.ones(2), torch.ones(3)], Hand(0, 2))
+        portion_of([torch.ones(2), torch.ones(3)], DataShard(0, 2))
     with pytest.raises(ValueError, match="an array of 2"):  # Two images, and not three samples.
-        portion_of([[torch.ones(3, 4, 4), torch.ones(3, 5, 5)], [0, 1]], Hand(0, 2))
+        portion_of([[torch.ones(3, 4, 4), torch.ones(3, 5, 5)], [0, 1]], DataShard(0, 2))
 
 
 @given(sizes=st.lists(st.integers(1, 1000), min_size=4, max_size=9), count=st.integers(2, 4))
@@ -149,7 +149,9 @@ def test_networks_are_read_or_refused():
 
 
 def test_the_advice_follows_from_computing_and_sending():
-    step = Step(1024, 8.0, {1: 8 / 1024, 1024: 8.0}, 125_000_000, calls=0, buckets=1, overlaps=False, is_on_gpu=False)
+    step = StepCost(
+        1024, 8.0, {1: 8 / 1024, 1024: 8.0}, 125_000_000, calls=0, buckets=1, overlaps=False, is_on_gpu=False
+    )
     quick, slow = Scaling.of(step, 4, "1Gbit"), Scaling.of(step, 4, "100Mbit")
     assert quick.speedup == pytest.approx(8 / (2 + 1.5))
     assert (quick.best_workers, max(quick.speedups), slow.best_workers) == (8, 1024, 1)

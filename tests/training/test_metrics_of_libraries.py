@@ -14,7 +14,7 @@ from torchmetrics import classification, segmentation
 
 from outsize import Job, fit
 from outsize.training.losses import Outcome
-from outsize.training.metrics import Tally, can_be_merged
+from outsize.training.metrics import MetricTotals, can_be_merged
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:monai", "ignore:__array__ implementation")
 
@@ -152,7 +152,9 @@ def test_tallies_of_several_processes_merge_to_that_of_one():
     def tally(rows):
         metrics = {"dice": monai.DiceMetric(), "auc": monai.ROCAUCMetric(), "f1": classification.MultilabelF1Score(3)}
         assert can_be_merged(metrics)
-        (own := Tally(metrics, Passing(), None)).add(Outcome(None, output=output[rows], target=OVERLAPPING[rows]), 1)
+        (own := MetricTotals(metrics, Passing(), None)).add(
+            Outcome(None, output=output[rows], target=OVERLAPPING[rows]), 1
+        )
         return own
 
     first, *others = map(tally, [slice(2), slice(2, 4), slice(4, 7)])

@@ -32,7 +32,7 @@ from outsize.cli.options import (
     steps_or_time,
 )
 from outsize.cli.running import budget_for, plain_failures
-from outsize.memory.startup import import_torch_for_good
+from outsize.runtime.startup import import_torch_for_good
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -139,14 +139,14 @@ def train(
     import_torch_for_good()
     import outsize
     from outsize.cli.results import run_as_json
-    from outsize.memory.budget import Terms, checked_device
-    from outsize.parallel.spread import Spread
+    from outsize.memory.budget import BudgetOptions, checked_device
+    from outsize.parallel.options import ParallelOptions
 
     parallel = outsize.branches(*branches) if branches else outsize.diloco(diloco) if diloco else None
     with as_wrong_call():
-        spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
-        seat, exchange = spread.seat(), outsize.Exchange(publish_to) if publish_to else None
-        is_spread, is_on_gpu = seat or spread.count > 1, device and checked_device(device).type != "cpu"
+        spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
+        rank_info, exchange = spread.rank_info(), outsize.Exchange(publish_to) if publish_to else None
+        is_spread, is_on_gpu = rank_info or spread.count > 1, device and checked_device(device).type != "cpu"
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         if is_spread:  # Each process makes a budget of its share, and for its own GPU.
             scope = budget_for(host_limit if is_on_gpu else memory, "cpu", host_limit, spill_dir, exact=False)
@@ -160,7 +160,7 @@ def train(
                 )
             run = outsize.fit(
                 job,
-                memory=Terms(memory, exact, device, host_limit, spill_dir) if is_spread else scope,
+                memory=BudgetOptions(memory, exact, device, host_limit, spill_dir) if is_spread else scope,
                 steps=steps,
                 epochs=epochs,
                 max_time=max_time,
@@ -177,7 +177,7 @@ def train(
                 publish_every=publishing,
                 **vars(spread),
             )
-    if not (seat and seat.rank):
+    if not (rank_info and rank_info.rank):
         print(run_as_json(run) if as_json else run)
     raise typer.Exit(int(run.stop_reason == "non-finite" or (run.weights_path is None and run.step > 0)))
 
@@ -329,16 +329,16 @@ def run(
     """Run any script, unedited, inside a memory limit. The report goes to stderr."""
     if not is_module and not Path(script).exists():
         raise typer.BadParameter(f"{script} does not exist. For a module, put -m before it.", param_hint="SCRIPT")
-    from outsize.memory.budget import Terms
-    from outsize.parallel.member import Means
-    from outsize.parallel.spread import Spread
+    from outsize.memory.budget import BudgetOptions
+    from outsize.parallel.options import ParallelOptions
+    from outsize.parallel.rank_context import Resources
     from outsize.workflows.script import run_as_main, run_in_processes, usual_device
 
     if processes > 1:
         with as_wrong_call():
-            (spread := Spread(processes, timeout=timeout)).seat()
-            terms = Terms(memory, exact, device, host_limit, spill_dir)
-            means = Means.of(terms, device or usual_device(), None, take_turns=False, timeout=spread.seconds)
+            (spread := ParallelOptions(processes, timeout=timeout)).rank_info()
+            terms = BudgetOptions(memory, exact, device, host_limit, spill_dir)
+            means = Resources.of(terms, device or usual_device(), None, take_turns=False, timeout=spread.seconds)
         with plain_failures():
             exit_code, report = run_in_processes(script, arguments or [], means, processes, is_module=is_module)
         if report:

@@ -9,19 +9,19 @@ import typer
 
 from outsize.cli.job_file import load_job
 from outsize.cli.options import as_wrong_call
-from outsize.data.loading.feeders import bodies, contract
+from outsize.data.loading.feeders import protocol
 from outsize.data.loading.settings import Settings
 
 
 def feed_from(file: Path, host: str, port: int) -> None:
     """Until Ctrl-C or SIGTERM."""
     try:
-        bodies.library()
+        protocol.library()
         from outsize.serving import listening  # It names the extra, so it comes first.
+        from outsize.serving.batch_server import BatchServer
 
         # isort: split
         from outsize.serving.feeder import feeder_app
-        from outsize.serving.kitchen import Kitchen
     except ImportError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -32,10 +32,10 @@ def feed_from(file: Path, host: str, port: int) -> None:
         return settings
 
     with as_wrong_call():
-        socket = listening.listener(host, port, token := contract.token())
-    kitchen = Kitchen(load)
+        socket = listening.listener(host, port, token := protocol.token())
+    batch_server = BatchServer(load)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), listening.serving(feeder_app(kitchen, token), socket):
+    with suppress(KeyboardInterrupt), listening.serving(feeder_app(batch_server, token), socket):
         print(listening.url_of(socket), flush=True)
-        print(f"Feeding {kitchen.batches:,} batches an epoch. Ctrl-C stops.", file=sys.stderr)
-        kitchen.run()
+        print(f"Feeding {batch_server.batches:,} batches an epoch. Ctrl-C stops.", file=sys.stderr)
+        batch_server.run()

@@ -3,8 +3,8 @@
 import dataclasses
 import json
 
-from outsize.training.journal import without_nan
 from outsize.training.run import Run
+from outsize.training.run_log import without_nan
 from outsize.weights.averaging.files import Average
 
 

@@ -10,8 +10,8 @@ import typer
 
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
-from outsize.memory.startup import import_torch_for_good
 from outsize.parallel.errors import RankError
+from outsize.runtime.startup import import_torch_for_good
 from outsize.serving.errors import ExportError
 from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
 

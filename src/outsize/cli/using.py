@@ -115,7 +115,7 @@ def compare(
 ) -> None:
     """Tell where two models part, and why. It exits with 1 if they differ, or are both dead."""
     import outsize
-    from outsize.training.journal import without_nan
+    from outsize.training.run_log import without_nan
 
     with plain_failures(), redirect_stdout(sys.stderr), budget_for(memory) as scope:
         sides = [each if each.suffix == ".npz" else _loaded(each, job, trust_code, None, scope) for each in (a, b)]
@@ -159,16 +159,18 @@ def serve(
     if not re.fullmatch(r"[\w.-]{1,100}", name, re.ASCII):
         raise typer.BadParameter("It takes letters, digits, '.', '_' and '-'.", param_hint="--name")
     try:
-        from outsize.data.loading.feeders.contract import token
+        from outsize.data.loading.feeders.protocol import token
         from outsize.serving import listening
         from outsize.serving.inference import server
-        from outsize.serving.learning.teacher import Lessons
+        from outsize.serving.learning.online_trainer import LearningOptions
     except ImportError:
         raise typer.BadParameter('Serving needs: pip install "outsize[serve]"') from None
     with as_wrong_call():
         body_bytes = None if max_body is None else parse_limit(max_body).resolve(0, 0)
-        lessons = Lessons(learn, learn_every, learn_steps, learn_rate, learn_tolerance) if learn else None
-        options = server.Options(name, token(), follow, lessons, body_bytes, max_queue, max_batch)
+        learning_options = (
+            LearningOptions(learn, learn_every, learn_steps, learn_rate, learn_tolerance) if learn else None
+        )
+        options = server.Options(name, token(), follow, learning_options, body_bytes, max_queue, max_batch)
         listener = listening.listener(host, port, options.token)
     with listener, plain_failures(), budget_for(memory, device, host_limit, spill_dir) as scope:
         with redirect_stdout(sys.stderr):

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outsize.memory import private, room
-from outsize.memory.interception import Interception
+from outsize.memory import room
+from outsize.memory.dispatch.mode import DispatchMode
+from outsize.runtime import private
 
 _SPARE_BUFFERS = 4
 _ALIGNMENT = 64
@@ -30,7 +31,7 @@ class Buffers:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, NDArray[np.uint8] | None]:
         """A tensor, and its bytes unless the engine manages them."""
-        if private.is_active(Interception):
+        if private.is_active(DispatchMode):
             return torch.empty(shape, dtype=dtype, device="cpu"), None
         nbytes = math.prod(shape) * dtype.itemsize
         if self.pinned:

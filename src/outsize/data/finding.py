@@ -18,7 +18,7 @@ from outsize.data.packing.packed import MANIFEST, PROGRESS, Packed
 from outsize.data.picking import Picks
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store, is_hidden
-from outsize.files.urls import is_url, shown
+from outsize.runtime.urls import is_url, shown
 
 # Files with many samples in each. A folder is searched for them in this order.
 _CONTAINERS = {

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
+from outsize.runtime import private
 
 
 def moved(batch: Any, device: torch.device | None) -> Any:

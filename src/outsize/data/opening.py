@@ -22,9 +22,9 @@ from outsize.data.records import Records
 from outsize.data.shaping import Shaping
 from outsize.data.storage.cache import Cache
 from outsize.data.storage.store import store_of
-from outsize.files.urls import is_url, shown
 from outsize.memory.sizes import parse_limit
 from outsize.memory.tiers import disk
+from outsize.runtime.urls import is_url, shown
 
 Path = str | os.PathLike[str]
 _USUAL_CROP = (0.08, 1.0)

@@ -1,12 +1,13 @@
 """The order of samples: a pure function of the seed, the epoch and the position, which costs no memory."""
 
 import functools
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+
+from outsize.runtime.rng import seed_of
 
 Indices = NDArray[np.int64]
 
@@ -15,10 +16,6 @@ _SAMPLES_AT_ONCE = 2**15
 # Samples are sorted by length among this many batches, and echoed among this many.
 _BATCHES_TO_SORT, BATCHES_TO_ECHO = 64, 8
 _EPOCH_OF_THE_SPLIT = -1
-
-
-def seed_of(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(",".join(map(str, parts)).encode(), digest_size=8).digest(), "little")
 
 
 def shuffled(positions: Indices, length: int, seed: int, epoch: int) -> Indices:

@@ -14,13 +14,18 @@ from outsize.nn.extents import IGNORED
 
 
 class Padded(NamedTuple):
+    """The shape, the filling and the type that one part of a sample is padded to."""
+
     shape: tuple[int, ...]
     fill: float
     dtype: torch.dtype | None
 
 
 class Padding(NamedTuple):
-    """Each spatial dimension grows at its end, to the batch's longest and on to a multiple."""
+    """How samples are padded.
+
+    Each spatial dimension grows at its end, to the batch's longest and on to a multiple.
+    """
 
     multiple: int
     channels_last: bool

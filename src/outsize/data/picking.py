@@ -14,7 +14,10 @@ Fields = str | list[str] | None
 
 
 class Picks(NamedTuple):
-    """Each role has one field, or several to join into a vector."""
+    """The fields that are a sample's input, target and weight.
+
+    Each role has one field, or several to join into a vector.
+    """
 
     input: Fields = None
     target: Fields = None

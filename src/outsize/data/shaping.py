@@ -38,7 +38,7 @@ class Origin:
 
 @dataclass(eq=False)
 class Shaping:
-    """The options are those of `data.open`.
+    """Decodes and resizes a sample, by the options of `data.open`.
 
     Attributes:
         most_bytes: The largest that a sample has been on the way.

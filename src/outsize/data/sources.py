@@ -22,6 +22,8 @@ from outsize.data.wrappers import padding_of, with_one_numbering
 
 
 class Indexable(Protocol):
+    """A source with a length and indexing."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...

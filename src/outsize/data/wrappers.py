@@ -9,9 +9,9 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from outsize.data.classes import Renumbering, declared_classes
 from outsize.data.errors import DataError, some
-from outsize.data.loading.reachable import objects_in
 from outsize.data.padding import Padding
 from outsize.data.records import Records
+from outsize.runtime.reachable import objects_in
 
 
 def classes_of(dataset: Any) -> list[str] | None:

@@ -17,7 +17,8 @@ _MOST_SEED_CANDIDATES, _CANDIDATES_PER_SEED = 5000, 5
 
 @dataclass
 class Centres:
-    """
+    """The centres of a clustering, as weights on a basis of rows.
+
     Attributes:
         weights: For the exact algorithm, each basis row's cluster. Otherwise a matrix, with a column for each centre.
         lengths: The centres' own, squared.
@@ -43,6 +44,8 @@ class Centres:
 
 @dataclass
 class Clustering:
+    """The result of one run of Lloyd's algorithm."""
+
     centres: Centres
     labels: Tensor
     distances: Tensor
@@ -55,7 +58,10 @@ class Clustering:
 
 
 class Lloyd:
-    """With no `basis`, it is exact. Otherwise the centres lie in the span of those rows, which is Nystroem's way."""
+    """Lloyd's algorithm on rows that are read in blocks.
+
+    With no `basis`, it is exact. Otherwise the centres lie in the span of those rows, which is Nystroem's way.
+    """
 
     def __init__(self, kernel: Kernel, points: Array, basis: Array | None, count: int, work: Workspace) -> None:
         self._kernel, self._points, self._rows, self._count, self._work = kernel, points, Rows(points), count, work

@@ -16,7 +16,8 @@ from outsize.kernel.workspace import Workspace, workspace
 
 
 class KernelEstimator(BaseEstimator):  # type: ignore[misc]
-    """
+    """The base of the three estimators.
+
     Attributes:
         _not_saved: Fitted attributes that have a row for each sample, or follow from the others.
     """

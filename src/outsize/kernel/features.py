@@ -15,7 +15,9 @@ _LEAST_ROWS = 4096
 
 
 class Features:
-    """They are whitened by the landmarks' Cholesky factor, so a function's norm is that of its weights.
+    """The Nystroem features of all rows, as an operator.
+
+    They are whitened by the landmarks' Cholesky factor, so a function's norm is that of its weights.
 
     Attributes:
         is_penalised: 1 for each weight, and 0 for the intercept, which is last.

@@ -18,7 +18,10 @@ _WIDEST_IN_FLOAT32 = 300
 
 @dataclass(frozen=True)
 class Kernel:
-    """With scikit-learn's names and defaults. The kinds that torch does not compute here are left to that."""
+    """A kernel function and its parameters.
+
+    With scikit-learn's names and defaults. The kinds that torch does not compute here are left to that.
+    """
 
     kind: str | Callable[..., float]
     options: dict[str, Any]
@@ -34,7 +37,9 @@ class Kernel:
 
 
 class Against:
-    """Calling it gives the kernel of some rows with the points.
+    """A kernel with one side fixed.
+
+    Calling it gives the kernel of some rows with the points.
 
     Distances are taken from the points' middle, and products in double precision, so that an offset costs no digits.
     """

@@ -12,13 +12,13 @@ from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from outsize.files.durable import whole_file
 from outsize.kernel import landmarks as choosing
 from outsize.kernel.estimator import KernelEstimator
 from outsize.kernel.kernels import checked_finite
 from outsize.kernel.rows import Array, Rows
 from outsize.kernel.workspace import Workspace
 from outsize.memory import room
+from outsize.runtime.durable import whole_file
 
 
 class Nystroem(ClassNamePrefixFeaturesOutMixin, TransformerMixin, KernelEstimator):  # type: ignore[misc]

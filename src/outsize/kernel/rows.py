@@ -18,7 +18,10 @@ _READ_BYTES, _COMPARED = 2**22, 2**12
 
 
 class Rows:
-    """What is on the disk is read anew in each pass, and checked as it is read."""
+    """The rows that a kernel method is fitted to.
+
+    What is on the disk is read anew in each pass, and checked as it is read.
+    """
 
     def __init__(self, source: Any) -> None:
         self._source, self._is_file = source, _is_whole_file(source)

@@ -19,13 +19,18 @@ _SAMPLE_FOR_ALL_STEPS, _SAMPLE_FOR_ONE_STEP = 12, 6
 
 
 class Solution(NamedTuple):
+    """The weights that a solver has found."""
+
     weights: Tensor
     iterations: int
     has_converged: bool
 
 
 class _Patience:
-    """If so many iterations in float32 have not halved what is left, its rounding is in the way."""
+    """Tells when a solver has stalled.
+
+    If so many iterations in float32 have not halved what is left, its rounding is in the way.
+    """
 
     def __init__(self, iterations: int, features: Features) -> None:
         self._iterations, self._applies, self._least = iterations, features.is_float32, [math.inf]

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from outsize.kernel.kernels import Against
 from outsize.kernel.rows import Rows
-from outsize.memory import private, room
+from outsize.memory import room
 from outsize.memory.budget import Budget, budget, checked_device
 from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size
+from outsize.runtime import private
 
 # On a CPU, a block that stays in the cache is the fastest.
 _CPU_BLOCK_BYTES, _GPU_BLOCK_BYTES = 4 * MIB, 256 * MIB
@@ -22,6 +23,8 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Workspace:
+    """The device, the size of blocks and the progress of one fit."""
+
     def __init__(self, name: str, scope: Budget, device: torch.device) -> None:
         self._name, self._scope, self.device, self._stage = name, scope, device, ""
         self._block_bytes = _CPU_BLOCK_BYTES if device.type == "cpu" else _GPU_BLOCK_BYTES

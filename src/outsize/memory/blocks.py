@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import private
+from outsize.runtime import private
 
 
 @dataclass(eq=False)
@@ -22,10 +22,10 @@ class Block:
         is_exposed: Code outside the engine has had a way to write to it, and may have kept that.
         is_watched: Since its last operation, torch notes whether anything asks for writable data.
         unread: It is a private mapping of a file, which takes memory only once it is read.
-        parked: The tier's note of where the bytes are while they are evicted, else `None`.
+        offloaded: The tier's note of where the bytes are while they are evicted, else `None`.
         writes: How many in-place operations have changed it.
         last_use: The policy's clock when an operation last used it.
-        witness: For an activation, an empty tensor that shares its version counter.
+        version_source: For an activation, an empty tensor that shares its version counter.
         recipe: How to compute it again, if that is known.
         holders: The handles through which autograd keeps it for backward.
         loans: The `Loan`s of its address, during which that has to stay.
@@ -42,10 +42,10 @@ class Block:
     is_exposed: bool = False
     is_watched: bool = False
     unread: bool = False
-    parked: Any = None
+    offloaded: Any = None
     writes: int = 0
     last_use: int = 0
-    witness: Tensor | None = None
+    version_source: Tensor | None = None
     recipe: Any = None
     holders: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
     loans: dict[int, Any] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Block:
     def stop_tracking(self) -> None:
         """Its writes go unseen from now on."""
         self.unwatch()
-        self.recipe = self.witness = None
+        self.recipe = self.version_source = None
 
     @contextmanager
     def still_watched(self) -> Iterator[None]:

@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory import private, signals, threads
-from outsize.memory.bounds import Bound
-from outsize.memory.engine import CPU, engine
+from outsize.memory.dispatch.engine import CPU, engine
+from outsize.memory.dispatch.limits import Bound
+from outsize.memory.dispatch.mode import DispatchMode, reach_past_the_mode
+from outsize.memory.dispatch.scopes import USE_THE_CPU, Scope, active
 from outsize.memory.errors import BudgetError
-from outsize.memory.interception import Interception, reach_past_the_mode
 from outsize.memory.keras_backend import keras_on_torch
 from outsize.memory.report import Report
-from outsize.memory.scopes import USE_THE_CPU, Scope, active
 from outsize.memory.sizes import MIB, format_size, parse_limit
+from outsize.memory.threads import membership
 from outsize.memory.tiers import cuda
 from outsize.memory.tiers.disk import choose_folder
 from outsize.memory.timeline import ACTIVITIES, timeline
+from outsize.runtime import private, signals
 
 LEAST_ROOM = 8 * MIB
 
@@ -78,7 +79,7 @@ def checked_device(device: str | torch.device) -> torch.device:
     return cuda.with_index(named)
 
 
-class Terms(NamedTuple):
+class BudgetOptions(NamedTuple):
     """The arguments of `budget`."""
 
     limit: int | str = "auto"
@@ -91,11 +92,11 @@ class Terms(NamedTuple):
         return Budget(**self._asdict())
 
 
-def as_budget(memory: "int | str | Budget | Terms", named: torch.device | None = None) -> "Budget":
+def as_budget(memory: "int | str | Budget | BudgetOptions", named: torch.device | None = None) -> "Budget":
     """A bare limit bounds the named device. A budget or its terms have a device of their own."""
     if isinstance(memory, Budget):
         return memory
-    return (memory if isinstance(memory, Terms) else Terms(memory, device=named)).budget()
+    return (memory if isinstance(memory, BudgetOptions) else BudgetOptions(memory, device=named)).budget()
 
 
 class Budget:
@@ -110,7 +111,7 @@ class Budget:
         host_limit: int | str,
         spill_dir: str | os.PathLike[str] | None,
     ) -> None:
-        self.terms = Terms(limit, exact, device, host_limit, spill_dir)
+        self.terms = BudgetOptions(limit, exact, device, host_limit, spill_dir)
         stated, on_host = parse_limit(limit), parse_limit(host_limit)
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
@@ -163,9 +164,9 @@ class Budget:
             for device in self._scope.bounds:
                 self._check_room(device)
             reach_past_the_mode()
-            if not private.is_active(Interception):
-                undo.enter_context(threads.as_member())
-                undo.enter_context(Interception(engine()))
+            if not private.is_active(DispatchMode):
+                undo.enter_context(membership.as_member())
+                undo.enter_context(DispatchMode(engine()))
             self._exits.setdefault(threading.get_ident(), []).append(undo.pop_all())
         return self
 

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
 
-from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import format_size
 from outsize.memory.timeline import Event, write_trace
+from outsize.runtime.notebooks import ShownAsPrinted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from outsize.memory import machine, private, threads
-from outsize.memory.engine import CPU, engine
+from outsize.memory.dispatch.engine import CPU, engine
 from outsize.memory.errors import NoRoom
-from outsize.memory.geometry import bytes_of, new_storage
-from outsize.memory.pager import Pager
+from outsize.memory.offload.pager import Pager
+from outsize.memory.ops.geometry import bytes_of, new_storage
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK, parse_limit
+from outsize.memory.threads import membership
+from outsize.memory.tiers import machine
+from outsize.runtime import private
 
 _WORTH_RELEASING = 8 * MIB
 
@@ -24,7 +26,7 @@ def room_bytes() -> int:
 
 
 def make_room(nbytes: int = 0) -> None:
-    """Free what the tenants were promised and `nbytes` more, as far as that is possible."""
+    """Free what the reservations were promised and `nbytes` more, as far as that is possible."""
     if (pager := _bounded_host()) and pager.free_bytes() < nbytes:
         with engine().exclusively():
             pager.make_room(min(0, pager.free_bytes()), spare_bytes=nbytes - min(0, pager.free_bytes()))
@@ -45,7 +47,7 @@ def make_room_outside(nbytes: int, purpose: str, advice: str) -> None:
     """
     if nbytes < _WORTH_RELEASING or not (pager := _bounded_host()):
         return
-    if threads.is_member():
+    if membership.is_member():
         with engine().exclusively():
             try:
                 pager.make_room(nbytes)
@@ -61,7 +63,7 @@ def unwatched_if_it_fits(nbytes: int) -> AbstractContextManager[None]:
     If none would be tiled and nothing is evicted, the engine would only pass them on, which takes longer than they do.
     """
     pager = _bounded_host()
-    if not pager or not engine().pagers.are_calm() or pager.free_bytes() < 2 * nbytes:
+    if not pager or not engine().pagers.are_all_resident() or pager.free_bytes() < 2 * nbytes:
         return nullcontext()
     tiling = engine().tilings[CPU]
     return nullcontext() if tiling and nbytes > tiling.whole_bytes else private.without_modes()
@@ -96,7 +98,7 @@ def enclosing_limit() -> int | None:
 
 def is_short() -> bool:
     """Whether tensors have had to be evicted from the process's memory."""
-    return _has_engine() and not engine().pagers[CPU].is_calm
+    return _has_engine() and not engine().pagers[CPU].is_all_resident
 
 
 def other_threads_may_read_tensors() -> bool:

@@ -27,7 +27,8 @@ class Event(NamedTuple):
 
 
 class Timeline:
-    """
+    """The time spent on each activity, and the latest events.
+
     Attributes:
         seconds: How long the computation has stood still for each of `ACTIVITIES`.
     """

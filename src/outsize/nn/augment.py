@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
-from outsize.memory import private
 from outsize.nn.coordinates import is_named_as_geometry, may_be_geometry, moved_boxes, moved_points
 from outsize.nn.extents import extent_of, is_padding
+from outsize.runtime import private
 
 
 class Augment(nn.Module):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
+from outsize.runtime import private
 
 _NAMES = re.compile(r"box|point|landmark|polygon|mask", re.IGNORECASE)
 

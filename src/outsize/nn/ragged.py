@@ -50,7 +50,7 @@ def ragged(rnn: nn.Module, sequences: Sequence[Tensor], state: State | None = No
 
     lengths = [len(sequence) for sequence in sequences]
     rows = torch.cat(sequences)
-    layout = _Layout.of(lengths, _LSTM_CALL_STEPS if layer.kernel == "lstm" else _CALL_STEPS, rows.device)
+    layout = _Slots.of(lengths, _LSTM_CALL_STEPS if layer.kernel == "lstm" else _CALL_STEPS, rows.device)
     first = [] if state is None else [state] if isinstance(state, Tensor) else list(state)
     finals: list[list[Tensor]] = []
     for depth, directions in enumerate(layer.layers):
@@ -65,7 +65,7 @@ def ragged(rnn: nn.Module, sequences: Sequence[Tensor], state: State | None = No
     return list(rows.split(lengths)), (hidden, cell[0]) if cell else hidden
 
 
-class _Layout(NamedTuple):
+class _Slots(NamedTuple):
     """Where the rows of all sequences, end to end, lie among the slots of the spans. Lists have each direction.
 
     Attributes:
@@ -85,7 +85,7 @@ class _Layout(NamedTuple):
     last_rows: list[Tensor]
 
     @staticmethod
-    def of(lengths: list[int], call_steps: int, device: torch.device) -> "_Layout":
+    def of(lengths: list[int], call_steps: int, device: torch.device) -> "_Slots":
         sizes = np.array(lengths)
         order, starts, total = np.argsort(-sizes, kind="stable"), sizes.cumsum() - sizes, sum(lengths)
         spans, steps, owners = [], [], []
@@ -98,7 +98,7 @@ class _Layout(NamedTuple):
         slots = [np.argsort(each, kind="stable")[:total] for each in rows]
         groups = ([order, np.argsort(order)], rows, slots, [starts + sizes - 1, starts])
         sorting, *rest = ([torch.from_numpy(each).to(device) for each in group] for group in groups)
-        return _Layout(spans, sorting[0], sorting[1], *rest)
+        return _Slots(spans, sorting[0], sorting[1], *rest)
 
 
 def _cuts(sizes: Any, call_steps: int) -> list[tuple[int, int]]:
@@ -117,7 +117,7 @@ def _run(
     layer: recurrent.Recurrent,
     weights: list[Tensor],
     rows: Tensor,
-    layout: _Layout,
+    layout: _Slots,
     direction: int,
     state: list[Tensor],
 ) -> tuple[Tensor, list[Tensor]]:

@@ -9,7 +9,8 @@ _KERAS_KERNELS = {"LSTM": "lstm", "GRU": "gru", "SimpleRNN": "rnn_tanh"}
 
 
 class Recurrent(NamedTuple):
-    """
+    """A recurrent layer's kind and weights.
+
     Attributes:
         kernel: The name of torch's function.
         layers: For each layer and direction, the weights for the input and the state, any biases and any projection.

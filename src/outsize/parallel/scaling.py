@@ -21,6 +21,8 @@ _NETWORK = re.compile(
 
 @dataclass(frozen=True)
 class Network:
+    """The link between workers."""
+
     bytes_per_second: float
     latency: float
 
@@ -38,8 +40,8 @@ class Network:
 
 
 @dataclass(frozen=True)
-class Step:
-    """As it was measured.
+class StepCost:
+    """The measured cost of a step.
 
     Attributes:
         by_samples: The seconds of one of several workers for that many, with nothing to wait for.
@@ -69,7 +71,9 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaling:
-    """Each worker is a machine or a GPU like the one that `plan` ran on.
+    """The predicted speed-up on several workers.
+
+    Each worker is a machine or a GPU like the one that `plan` ran on.
 
     Attributes:
         speedup: Over one, for `workers`.
@@ -88,7 +92,7 @@ class Scaling:
     exchanged_bytes: int
 
     @staticmethod
-    def of(step: Step, workers: int, network: str) -> "Scaling":
+    def of(step: StepCost, workers: int, network: str) -> "Scaling":
         link, batch = Network.parse(network), step.batch_size
         powers = [2**power for power in range(MOST_WORKERS.bit_length())]
         counts = sorted({*powers, workers})

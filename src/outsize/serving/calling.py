@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
-from outsize.serving.foreign import OnnxModel
+from outsize.serving.exported import OnnxModel
 
 # Given one of these, a model of Hugging Face also returns its loss.
 _TARGETS = frozenset("label labels target start_positions end_positions next_sentence_label mc_labels".split())

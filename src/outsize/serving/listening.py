@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from outsize.data.loading.feeders.contract import TOKEN_VARIABLE
+from outsize.data.loading.feeders.protocol import TOKEN_VARIABLE
 
 try:
     import uvicorn

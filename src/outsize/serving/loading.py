@@ -12,14 +12,13 @@ from torch import nn
 
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.nn.keras_models import is_keras
-from outsize.serving.foreign import CARD_VERSION, ExportedProgram, OnnxModel
+from outsize.serving.exported import CARD_VERSION, ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
 from outsize.training.attributes import saving
 from outsize.training.card import Card
 from outsize.training.job import Job
 from outsize.training.job_file import job_without_training
-from outsize.training.placing import place_on_gpu
-from outsize.training.preparing import prepared_model
+from outsize.training.model_setup import place_on_gpu, prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.errors import WeightsError

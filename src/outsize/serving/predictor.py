@@ -16,7 +16,7 @@ from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras
 from outsize.serving import trees
 from outsize.serving.calling import call
-from outsize.serving.foreign import ExportedProgram, OnnxModel
+from outsize.serving.exported import ExportedProgram, OnnxModel
 from outsize.serving.geometry.grid_map import GridMap
 from outsize.serving.geometry.restoring import Layout
 from outsize.serving.preprocessing import Prepared, Preprocessing

@@ -15,12 +15,12 @@ from outsize.data.collating import Collation, Mismatch
 from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
 from outsize.data.derandomizing.library_steps import allowing_missing_keys
 from outsize.data.formats.files import is_sample
-from outsize.data.loading.generators import Generators, generator_of
 from outsize.data.loading.settings import Settings
-from outsize.data.loading.steps import Failure, Keys, Step
+from outsize.data.loading.steps import Failure, SeedKeys, Step
 from outsize.data.moving import moved
 from outsize.data.sources import samples_of
 from outsize.data.trees import copied, input_of, target_of, with_input, with_target
+from outsize.runtime.rng import Generators, generator_of
 from outsize.serving import trees
 from outsize.serving.geometry.grid_map import GridMap
 from outsize.serving.geometry.locating import Locator, on_its_file
@@ -45,7 +45,9 @@ class Prepared(NamedTuple):
 
 
 class Preprocessing:
-    """The transforms expect whole samples, so each input is put into the place of that of one of the job's own.
+    """A job's transforms, as they are applied to new inputs.
+
+    The transforms expect whole samples, so each input is put into the place of that of one of the job's own.
 
     Attributes:
         template: That sample, before any transform.
@@ -194,7 +196,7 @@ class Preprocessing:
         if name not in self._steps:
             return values
         zeros = [0] * len(values)  # No result follows from a sample's place.
-        results, _ = self._steps[name].run(values, Keys("predicting", zeros, zeros), owns_generators=True)
+        results, _ = self._steps[name].run(values, SeedKeys("predicting", zeros, zeros), owns_generators=True)
         for failure in (each for each in results if type(each) is Failure):
             failure.error.add_note(f"This happened in the job's `{name}`, which prepares the inputs.")
             raise failure.error

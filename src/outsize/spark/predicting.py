@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from outsize.data.arrays import read_in
 from outsize.data.errors import DataError, check_count
-from outsize.data.loading.tuning import usable_cores
+from outsize.data.loading.autotune import usable_cores
 from outsize.data.moving import moved
 from outsize.data.picking import Picker, Picks
 from outsize.data.shaping import Shaping

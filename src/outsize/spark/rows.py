@@ -17,11 +17,11 @@ from outsize.data.classes import Renumbering
 from outsize.data.errors import DataError
 from outsize.data.formats.files import is_sample
 from outsize.data.formats.reader import Reader
-from outsize.data.loading.dealing import Hand
+from outsize.data.loading.sharding import DataShard
 from outsize.data.order import Indices
 from outsize.data.picking import Picks
 from outsize.data.records import Records
-from outsize.parallel.talking.group import Group
+from outsize.parallel.comm.communicator import Communicator
 from outsize.spark import columns
 
 _ID, _SET = "outsize_id", "outsize_set"
@@ -29,7 +29,9 @@ _ID, _SET = "outsize_id", "outsize_set"
 _PLACE_BITS = 33
 
 
-def dealt(frames: Sequence[Any], picks: Picks, order_by: Sequence[str] | None, workers: int, *, shuffles: bool) -> Any:
+def sharded(
+    frames: Sequence[Any], picks: Picks, order_by: Sequence[str] | None, workers: int, *, shuffles: bool
+) -> Any:
     """With one partition for each worker. A hash orders the rows alike however often Spark works them out."""
     numbered = []
     for number, frame in enumerate(frames):
@@ -64,7 +66,7 @@ class Spool:
                 self._first = first.getvalue()
             self._writer.write_batch(own)
 
-    def open(self, group: Group, options: dict[str, Any]) -> tuple[Records, Hand]:
+    def open(self, group: Communicator, options: dict[str, Any]) -> tuple[Records, DataShard]:
         """As if the worker had all rows, and which of them it does have."""
         ids = np.concatenate(self._ids)
         partitions, own_counts = np.unique(ids >> _PLACE_BITS, return_counts=True)
@@ -86,11 +88,11 @@ class Spool:
             sizes[partition] += count
         numbers = (sizes.cumsum() - sizes)[ids >> _PLACE_BITS] + ids % 2**_PLACE_BITS
         records = self._records(group, options)
-        renumbered = _RenumberedColumns if hasattr(records.reader, "take") else _Renumbered
+        renumbered = _RenumberedColumns if hasattr(records.reader, "take") else _RenumberedRows
         records.reader = renumbered(records.reader, numbers, int(sizes.sum()))
-        return records, Held(group.rank, group.size, numbers=numbers)
+        return records, SpooledShard(group.rank, group.size, numbers=numbers)
 
-    def _records(self, group: Group, options: dict[str, Any]) -> Records:
+    def _records(self, group: Communicator, options: dict[str, Any]) -> Records:
         roles: Any = self._picks.roles
         if self._number and "classes" in options:
             self._require_known(group, list(map(str, options["classes"])))
@@ -101,7 +103,7 @@ class Spool:
             return data.open(self._path, **roles, **options, classes=found)
         return records
 
-    def _require_known(self, group: Group, classes: list[str]) -> None:
+    def _require_known(self, group: Communicator, classes: list[str]) -> None:
         """Now and in every worker, and not at the first validation in the one that has the row."""
         if isinstance(target := self._picks.target, str):
             batches = pq.ParquetFile(self._path).iter_batches(columns=[target])
@@ -113,7 +115,7 @@ class Spool:
 
 
 @dataclass(frozen=True, eq=False)
-class Held(Hand):
+class SpooledShard(DataShard):
     """A worker's part of each batch: the rows that are on its disk.
 
     Attributes:
@@ -129,7 +131,9 @@ class Held(Hand):
         return self.numbers[:1] if len(self.numbers) else indices[:1]
 
 
-class _Renumbered(Reader):
+class _RenumberedRows(Reader):
+    """A worker's samples, by their places among those of all workers."""
+
     is_portable = False
 
     def __init__(self, own: Any, numbers: Indices, total: int) -> None:
@@ -152,7 +156,9 @@ class _Renumbered(Reader):
         return np.minimum(self._numbers.searchsorted(indices), len(self._own) - 1)
 
 
-class _RenumberedColumns(_Renumbered):
+class _RenumberedColumns(_RenumberedRows):
+    """The same, for a table whose batches are taken in one go."""
+
     def take(self, indices: Indices) -> Any:
         return self._own.take(self._places(indices))
 

@@ -9,7 +9,7 @@ import torch
 from pyspark import TaskContext
 
 from outsize.memory.sizes import MIB
-from outsize.parallel.talking import parcels
+from outsize.parallel.comm import parcels
 
 
 def packed(value: Any) -> list[bytes]:
@@ -19,13 +19,13 @@ def packed(value: Any) -> list[bytes]:
         parcels.Pickler(file := io.BytesIO(), None).dump(value)
         return file.getvalue()
 
-    return [pack(parcels.Habits()), pack(value)]
+    return [pack(parcels.GlobalSettings()), pack(value)]
 
 
 def unpacked(parts: list[bytes]) -> Any:
-    (habits := pickle.loads(parts[0])).adopt_in_libraries()
+    (global_settings := pickle.loads(parts[0])).adopt_in_libraries()
     value = pickle.loads(parts[1])
-    habits.adopt_in_modules()
+    global_settings.adopt_in_modules()
     return value
 
 

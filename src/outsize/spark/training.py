@@ -18,20 +18,20 @@ from outsize.data.errors import check_count
 from outsize.data.picking import Picks
 from outsize.memory.budget import Budget, budget
 from outsize.memory.tiers.disk import choose_folder
+from outsize.parallel.comm.launching import private_folder
+from outsize.parallel.data_parallel.diloco import DiLoCo
 from outsize.parallel.errors import RankError
-from outsize.parallel.member import Means
-from outsize.parallel.replicas.diloco import DiLoCo
-from outsize.parallel.splitting.units import Branches
-from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
-from outsize.parallel.talking.launching import private_folder
+from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions, Shard
+from outsize.parallel.pipeline.units import Branches
+from outsize.parallel.rank_context import Resources
 from outsize.spark import rows, shipping, worker
 from outsize.spark.columns import picks_of
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.run import Run
 from outsize.weights.checkpoints import WEIGHTS
-from outsize.workflows import many
-from outsize.workflows.course import Course
+from outsize.workflows import fit_distributed
+from outsize.workflows.fit_locally import FitOptions
 
 _OWN_FAILURE = re.compile(
     r"RankError: (Rank \d+ has failed:\n.*?)(?=\n\s+(?:SQLSTATE|at org\.apache\.spark)|\Z)", re.DOTALL
@@ -101,7 +101,7 @@ def fit(
         raise TypeError("Give either a DataFrame and a job whose `data` is None, or a job with data of its own.")
     if dataframe is not None and isinstance(parallel, Branches):
         raise ValueError("With `branches` every worker needs the whole batch, so the job needs data of its own.")
-    course = Course(
+    fit_options = FitOptions(
         steps=steps,
         epochs=epochs,
         max_time=max_time,
@@ -114,9 +114,9 @@ def fit(
         save_every=save_every,
         tensorboard=tensorboard,
     )
-    course.check(job.validation)
+    fit_options.check(job.validation)
     check_count("restarts", restarts, least=0)
-    spread, options = Spread(parallel=parallel, shard=shard, timeout=timeout), dict(open_options or {})
+    spread, options = ParallelOptions(parallel=parallel, shard=shard, timeout=timeout), dict(open_options or {})
     frames = [each for each in (dataframe, job.validation) if dataframe is not None and hasattr(each, "mapInArrow")]
     if dataframe is None:
         picks, session = None, SparkSession.active()
@@ -127,12 +127,12 @@ def fit(
             raise TypeError("With a DataFrame, the job's `validation` is a share such as 0.1, or another DataFrame.")
         picks, *_ = [picks_of(each, input, target, weight) for each in (dataframe, *frames[1:])]
         order = [order_by] if isinstance(order_by, str) else order_by
-        stage = rows.dealt(frames, picks, order, _workers(dataframe.sparkSession, workers, job), shuffles=job.shuffle)
-    means = Means.on_other_machines(memory, device, timeout=spread.seconds)
+        stage = rows.sharded(frames, picks, order, _workers(dataframe.sparkSession, workers, job), shuffles=job.shuffle)
+    means = Resources.on_other_machines(memory, device, timeout=spread.seconds)
     sent = dataclasses.replace(job, validation=0.5) if frames[1:] else job  # The worker puts its rows in that place.
     assignment = worker.Assignment(
         job=sent,
-        course=many.handing_on(many.restartable(course)),
+        fit_options=fit_distributed.handing_on(fit_distributed.restartable(fit_options)),
         spread=spread,
         means=means,
         wants_cpu=str(device) == "cpu",
@@ -149,7 +149,7 @@ def fit(
             file.writelines(piece.as_buffer() for piece in weights)
         if picks:
             job = _with_one_row(job, dataframe, picks, options, folder)
-        return many.with_model(run, job, folder / WEIGHTS, budget(device="cpu"), None, run.weights_path)
+        return fit_distributed.with_model(run, job, folder / WEIGHTS, budget(device="cpu"), None, run.weights_path)
 
 
 def _workers(session: Any, asked: int | None, job: Job | None) -> int:

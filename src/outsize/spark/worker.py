@@ -18,17 +18,17 @@ from outsize.data.loading.loader import Loader, loader_with
 from outsize.data.picking import Picks
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers.disk import choose_folder
+from outsize.parallel.comm.launching import private_folder
+from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo, host_store
 from outsize.parallel.errors import RankError
-from outsize.parallel.member import Means, Member
-from outsize.parallel.spread import Spread
-from outsize.parallel.talking.launching import private_folder
-from outsize.parallel.talking.seat import LOOPBACK, Seat, host_store
+from outsize.parallel.options import ParallelOptions
+from outsize.parallel.rank_context import RankContext, Resources
 from outsize.spark import shipping
 from outsize.spark.rows import Spool
 from outsize.training.job import FOR_THE_LOADER, Job
 from outsize.weights.checkpoints import WEIGHTS
-from outsize.workflows import many
-from outsize.workflows.course import Course
+from outsize.workflows import fit_distributed
+from outsize.workflows.fit_locally import FitOptions
 
 RESULT_SCHEMA = "piece binary"
 _PIECE_BYTES, _MOST_CLASSES = 16 * MIB, 100
@@ -44,9 +44,9 @@ class Assignment:
     """
 
     job: Job
-    course: Course
-    spread: Spread
-    means: Means
+    fit_options: FitOptions
+    spread: ParallelOptions
+    means: Resources
     wants_cpu: bool
     picks: list[Picks]
     options: dict[str, Any]
@@ -75,22 +75,24 @@ def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iter
         for batch in batches:
             for spool in spools:
                 spool.add(batch)
-        seat, means = _seat(context, wants_cpu=assignment.wants_cpu), assignment.means
-        if means.terms.limit == "auto" and not seat.gpu and (limit := shipping.task_limit()):
-            means = dataclasses.replace(means, terms=means.terms._replace(limit=limit * seat.local_size))
-        with means.taking(seat) as member:
+        rank_info, means = _rank_info(context, wants_cpu=assignment.wants_cpu), assignment.means
+        if means.terms.limit == "auto" and not rank_info.gpu and (limit := shipping.task_limit()):
+            means = dataclasses.replace(means, terms=means.terms._replace(limit=limit * rank_info.local_size))
+        with means.taking(rank_info) as member:
             job = _with_rows(assignment, spools, member) if spools else assignment.job
-            run = many.train_as_member(job, assignment.course, assignment.spread, member)
+            run = fit_distributed.train_as_rank(job, assignment.fit_options, assignment.spread, member)
         if spools and (classes := job.loading[0].samples.source.classes):
             run.notes.append(f"The targets 0, 1 and so on are the classes {some(classes, _MOST_CLASSES)}.")
-        if seat.rank:
+        if rank_info.rank:
             return
-        yield pickle.dumps(many.without_model(run, folder / WEIGHTS, member.scope, has_weights=not run.weights_path))
+        yield pickle.dumps(
+            fit_distributed.without_model(run, folder / WEIGHTS, member.scope, has_weights=not run.weights_path)
+        )
         with (folder / WEIGHTS).open("rb") as file:
             yield from iter(lambda: file.read(_PIECE_BYTES), b"")
 
 
-def _seat(context: Any, *, wants_cpu: bool) -> Seat:
+def _rank_info(context: Any, *, wants_cpu: bool) -> RankInfo:
     rank = context.partitionId()
     hosts = [each.address.rpartition(":")[0] or each.address for each in context.getTaskInfos()]
     address = LOOPBACK if len(set(hosts)) == 1 else hosts[0].strip("[]")
@@ -101,16 +103,16 @@ def _seat(context: Any, *, wants_cpu: bool) -> Seat:
         return hosted or dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
 
     local = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return Seat(rank, len(hosts), *local, address, connect, None if wants_cpu else shipping.task_gpu())
+    return RankInfo(rank, len(hosts), *local, address, connect, None if wants_cpu else shipping.task_gpu())
 
 
-def _with_rows(assignment: Assignment, spools: list[Spool], member: Member) -> Job:
+def _with_rows(assignment: Assignment, spools: list[Spool], member: RankContext) -> Job:
     job, options, loaders = assignment.job, dict(assignment.options), list[Loader]()
     for spool in spools:
-        records, hand = spool.open(member.group, options)
+        records, data_shard = spool.open(member.group, options)
         options |= {"classes": records.classes} if records.classes else {}
         settings = dataclasses.replace(job, data=records, augment=None, validation=None, metrics=None).loading[0]
-        loaders.append(loader_with(settings, hand=hand, shuffle=settings.shuffle and not loaders))
+        loaders.append(loader_with(settings, data_shard=data_shard, shuffle=settings.shuffle and not loaders))
     defaults = {name: getattr(Job, name) for name in FOR_THE_LOADER if name != "seed"}
     return dataclasses.replace(
         job, data=loaders[0], validation=loaders[1] if loaders[1:] else job.validation, **defaults

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.data.wrappers import classes_of, records_of
-from outsize.files.durable import whole_file
+from outsize.runtime.durable import whole_file
 from outsize.training.evaluation_data import unaugmented
 from outsize.training.job import Job
 from outsize.weights.errors import WeightsError

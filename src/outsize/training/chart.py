@@ -16,27 +16,29 @@ _MOST_POINTS, _MOST_METRICS, _MOST_DOTS = 400, 8, 40
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#718096"
 
 
-class _Line(NamedTuple):
+class _Curve(NamedTuple):
+    """One curve of a chart."""
+
     name: str
     color: str
     points: list[tuple[float, float]]
 
 
 def draw(history: History, limit_bytes: int, path: Path) -> None:
-    def validated(name: str) -> _Line:
-        return _Line(
+    def validated(name: str) -> _Curve:
+        return _Curve(
             "validation", _ORANGE, [(step, each.get(name, math.nan)) for step, each in history.validations.items()]
         )
 
-    panels = {"loss": [_Line("training", _BLUE, _smoothed(history)), validated("loss")]}
+    panels = {"loss": [_Curve("training", _BLUE, _smoothed(history)), validated("loss")]}
     names = [name for name in next(iter(history.validations.values()), {}) if name != "loss"]
     panels |= {name: [validated(name)] for name in names[:_MOST_METRICS]}
     panels["memory, MiB"] = memory = [
-        _Line("between steps", _BLUE, [(step, held / MIB) for step, held, _ in history.memory]),
-        _Line("peak", _ORANGE, [(step, peak / MIB) for step, _, peak in history.memory]),
+        _Curve("between steps", _BLUE, [(step, held / MIB) for step, held, _ in history.memory]),
+        _Curve("peak", _ORANGE, [(step, peak / MIB) for step, _, peak in history.memory]),
     ]
     if history.memory and limit_bytes < 3 * history.memory[-1][2]:  # Any further off, it would flatten the rest.
-        memory.append(_Line("limit", _GREY, [(0, limit_bytes / MIB), (history.step, limit_bytes / MIB)]))
+        memory.append(_Curve("limit", _GREY, [(0, limit_bytes / MIB), (history.step, limit_bytes / MIB)]))
     shapes = [
         f'<g transform="translate({at % _COLUMNS * _WIDTH},{at // _COLUMNS * _HEIGHT})">'
         f"{_panel(title, lines, history.step, from_zero=lines is memory)}</g>"
@@ -54,7 +56,7 @@ def _smoothed(history: History) -> list[tuple[float, float]]:
     return [(min(at + size, history.step), float(losses[at : at + size].mean())) for at in range(0, history.step, size)]
 
 
-def _panel(title: str, lines: list[_Line], last_step: int, *, from_zero: bool) -> str:
+def _panel(title: str, lines: list[_Curve], last_step: int, *, from_zero: bool) -> str:
     lines = [line._replace(points=[point for point in line.points if abs(point[1]) < 1e300]) for line in lines]
     lines = [line for line in lines if line.points]
     values = [value for line in lines for _, value in line.points] + [0.0] * (from_zero or not lines)

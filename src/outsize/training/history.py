@@ -11,17 +11,17 @@ _MOST_READINGS = 1000
 
 
 @dataclass(frozen=True)
-class Watched:
+class Monitor:
     """The figure of a validation that decides which is best."""
 
     name: str = "loss"
     is_maximized: bool = False
 
     @staticmethod
-    def of(minimize: str | None, maximize: str | None) -> "Watched":
+    def of(minimize: str | None, maximize: str | None) -> "Monitor":
         if minimize and maximize:
             raise ValueError("Give `minimize` or `maximize`, and not both.")
-        return Watched(maximize or minimize or "loss", bool(maximize))
+        return Monitor(maximize or minimize or "loss", bool(maximize))
 
     def score(self, validation: dict[str, float]) -> float:
         """Lower is better."""
@@ -61,14 +61,14 @@ class History:
     def step(self) -> int:
         return len(self.losses)
 
-    def note_regular(self, watched: Watched) -> None:
+    def note_regular(self, watched: Monitor) -> None:
         """Patience goes by these alone, so that stopping and resuming does not change it."""
         self.regular.append(self.step)
         self.is_validation_due, self.validations_since_best = False, self.validations_since_best + 1
         if (score := watched.score(self.validations[self.step])) < self.best_regular_score:
             self.best_regular_score, self.validations_since_best = score, 0
 
-    def note_validation(self, validation: dict[str, float], watched: Watched) -> bool:
+    def note_validation(self, validation: dict[str, float], watched: Monitor) -> bool:
         """Whether it is the best so far."""
         best = math.inf if self.best_step is None else watched.score(self.validations[self.best_step])
         self.validations[self.step] = validation

@@ -11,7 +11,7 @@ from torch import nn
 
 from outsize.data.loading.loader import Loader
 from outsize.nn.keras_models import is_keras, weights_of
-from outsize.training.history import Watched
+from outsize.training.history import Monitor
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
 
@@ -22,7 +22,7 @@ _MOST_LISTED = 10
 OPTIMIZER, SCHEDULER, TRAINED = "the optimizer", "the scheduler", "the tensors that it trains"
 
 
-def identity_of(learner: Learner, batches: Loader, watched: Watched) -> dict[str, Any]:
+def identity_of(learner: Learner, batches: Loader, watched: Monitor) -> dict[str, Any]:
     """Taken before the first step, while the optimizer has its first settings."""
     job, model, optimizer = learner.job, learner.model, learner.optimizer
     parameters = weights_of(model) if is_keras(model) else dict(model.named_parameters())

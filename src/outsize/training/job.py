@@ -13,12 +13,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from outsize.data.errors import check_choice, check_count
 from outsize.data.loading.loader import Loader
-from outsize.data.loading.reachable import is_users_file
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import Source, is_columns
 from outsize.nn.keras_models import is_keras
-from outsize.training.feeding import training_settings, with_augment, with_validation
+from outsize.runtime.reachable import is_users_file
 from outsize.training.keras_optimizer import KerasOptimizer
+from outsize.training.loaders import training_settings, with_augment, with_validation
 from outsize.training.losses import kind_of, outcome_of
 from outsize.training.metrics import Metrics, named_metrics
 

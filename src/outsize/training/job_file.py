@@ -13,6 +13,8 @@ _is_only_looking = contextvars.ContextVar("is_only_looking", default=False)
 
 
 class _Found(BaseException):
+    """Stops a script at its `fit`, with the job."""
+
     pass
 
 

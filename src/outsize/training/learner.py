@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from outsize.data.loading.generators import Generators
-from outsize.data.loading.reachable import reachable
 from outsize.memory import room
 from outsize.nn.keras_models import global_seed, is_keras, layers_of, seeds_of, weights_of
-from outsize.training.history import Watched
+from outsize.runtime.reachable import reachable
+from outsize.runtime.rng import Generators
+from outsize.training.history import Monitor
 from outsize.training.job import Job
 from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 from outsize.weights.model_state import Weights
 
 _COPIES_IN_AN_UPDATE = 12
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """The loss of one step, and its parts.
 
     Attributes:
@@ -36,23 +36,29 @@ class Stepped(NamedTuple):
     is_finite: bool
 
     @staticmethod
-    def of_numbers(loss: float, parts: dict[str, float]) -> "Stepped":
+    def of_numbers(loss: float, parts: dict[str, float]) -> "StepResult":
         tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
-        return Stepped(loss, tensors, math.isfinite(loss))
+        return StepResult(loss, tensors, math.isfinite(loss))
 
 
 class Learner:
-    """It takes a job's steps, and leaves to its team how they are shared among processes.
+    """A model with its optimizer. It takes a job's steps, and leaves to its strategy how ranks share them.
 
     Attributes:
         generators: The global ones, and those that the model and the loss hold.
     """
 
     def __init__(
-        self, job: Job, model: nn.Module, gpu: torch.device | None, *, apart: bool = False, team: Team | None = None
+        self,
+        job: Job,
+        model: nn.Module,
+        gpu: torch.device | None,
+        *,
+        apart: bool = False,
+        strategy: Strategy | None = None,
     ) -> None:
         """With `apart`, a compiled Keras model's own optimizer is left untouched."""
-        self.job, self.model, self.gpu, self.team = job, model, gpu, team or Team()
+        self.job, self.model, self.gpu, self.strategy = job, model, gpu, strategy or Strategy()
         self.optimizer: Any
         self.optimizer, self.scheduler = job.build_optimizer(model, apart=apart)
         self._device_type = gpu.type if gpu else "cpu"
@@ -83,16 +89,16 @@ class Learner:
         return torch.autocast(self._device_type, getattr(torch, named)) if named else nullcontext()
 
     def evaluate(self, batch: Any) -> Outcome:
-        return self.team.evaluate(self, batch)
+        return self.strategy.evaluate(self, batch)
 
     def evaluate_alone(self, batch: Any) -> Outcome:
         with self.precision():
             return outcome_of(self.job, self.model, batch)
 
-    def step(self, batch: Any) -> Stepped:
+    def step(self, batch: Any) -> StepResult:
         if isinstance(self.optimizer, LBFGS):  # It evaluates the loss several times in one step.
             loss = float(self.optimizer.step(lambda: self.differentiate(batch).loss))
-            stepped, is_taken = Stepped(loss, {}, math.isfinite(loss)), True
+            stepped, is_taken = StepResult(loss, {}, math.isfinite(loss)), True
         else:
             stepped, scale = self.differentiate(batch), self._scaler.get_scale()
             if not (stepped.is_finite and self._clip()):
@@ -100,7 +106,7 @@ class Learner:
             with self._for_the_update():
                 self._scaler.step(self.optimizer)
             self._scaler.update()
-            self.team.after_update()
+            self.strategy.after_update()
             is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
         if isinstance(self.scheduler, ReduceLROnPlateau):
             if self.job.validation is None:
@@ -109,17 +115,17 @@ class Learner:
             self.scheduler.step()
         return stepped
 
-    def differentiate(self, batch: Any) -> Stepped:
+    def differentiate(self, batch: Any) -> StepResult:
         self._random_before = [generator.get_state() for generator in self.torch_generators]
         self.optimizer.zero_grad()
-        return self.team.differentiate(self, batch)
+        return self.strategy.differentiate(self, batch)
 
-    def differentiate_alone(self, batch: Any) -> Stepped:
+    def differentiate_alone(self, batch: Any) -> StepResult:
         outcome = self.evaluate_alone(batch)
         loss, parts = outcome.required_loss(), outcome.detached_parts()
         del outcome  # Or the output would stay through the backward pass.
         self.scaled(loss).backward()
-        return Stepped(value := float(loss.detach()), parts, math.isfinite(value))
+        return StepResult(value := float(loss.detach()), parts, math.isfinite(value))
 
     def scaled(self, loss: Tensor) -> Tensor:
         scale = self._keras_scale()
@@ -138,7 +144,7 @@ class Learner:
         if not self.job.clip_norm:
             return True
         self._scaler.unscale_(self.optimizer)
-        norm = self.team.total_norm([each.grad for each in self.parameters if each.grad is not None])
+        norm = self.strategy.total_norm([each.grad for each in self.parameters if each.grad is not None])
         if is_sound := self.scales_loss or math.isfinite(float(norm)):
             nn.utils.clip_grads_with_norm_(self.parameters, self.job.clip_norm * (self._keras_scale() or 1), norm)
         return is_sound
@@ -166,7 +172,7 @@ class Learner:
         for generator, state in zip(self.torch_generators, self._random_before, strict=True):
             generator.set_state(state)
 
-    def after_validation(self, validation: dict[str, float], watched: Watched) -> None:
+    def after_validation(self, validation: dict[str, float], watched: Monitor) -> None:
         """A scheduler that waits for a plateau gets a figure that improves in its own direction."""
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             return
@@ -205,7 +211,7 @@ class Learner:
         """All but the `weights`. What another process has is missing, or `None`."""
 
         def held(tensors: list[Tensor]) -> list[Tensor | None]:
-            return [each if self.team.holds(each) else None for each in tensors]
+            return [each if self.strategy.holds(each) else None for each in tensors]
 
         optimizer = self.optimizer.state_dict()
         if isinstance(self.optimizer, KerasOptimizer):
@@ -217,21 +223,21 @@ class Learner:
             "random": self.generators.state_dict(),
             "other_tensors": held(self._other_tensors()),
             "unaveraged": [weight for weight, _ in self._averages()],
-            **self.team.state_dict(),
+            **self.strategy.state_dict(),
         }
 
     def state_of_others(self) -> list[str]:
         """The paths in `state_dict` that this process has no use for."""
         if isinstance(self.optimizer, KerasOptimizer):
             variables = enumerate(self.optimizer.state_dict()["variables"])
-            return [f"optimizer/variables/{at}" for at, each in variables if not self.team.holds(each)]
-        return [f"optimizer/state/{at}" for at, each in enumerate(self.parameters) if not self.team.updates(each)]
+            return [f"optimizer/variables/{at}" for at, each in variables if not self.strategy.holds(each)]
+        return [f"optimizer/state/{at}" for at, each in enumerate(self.parameters) if not self.strategy.updates(each)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.team.load_state_dict(state)
+        self.strategy.load_state_dict(state)
         if not isinstance(self.optimizer, KerasOptimizer):
             parameters, saved = self.parameters, state["optimizer"]["state"]
-            for number in [at for at in saved if isinstance(at, int) and not self.team.updates(parameters[at])]:
+            for number in [at for at in saved if isinstance(at, int) and not self.strategy.updates(parameters[at])]:
                 del saved[number]
         self.optimizer.load_state_dict(state["optimizer"])
         if not isinstance(self.optimizer, KerasOptimizer):
@@ -242,7 +248,7 @@ class Learner:
             self._scaler.load_state_dict(state["scaler"])
         self.generators.load_state_dict(state["random"])
         for tensor, values in zip(self._other_tensors(), state["other_tensors"], strict=False):
-            if self.team.holds(tensor) and values.shape == tensor.shape:  # It may be another job's.
+            if self.strategy.holds(tensor) and values.shape == tensor.shape:  # It may be another job's.
                 tensor.detach().copy_(values)
         if len(unaveraged := state.get("unaveraged", ())) == len(self.parameters):
             for weight, values in zip(self.parameters, unaveraged, strict=True):

@@ -8,12 +8,12 @@ from typing import Any
 
 from outsize.data.loading.loader import Loader
 from outsize.training import non_finite
-from outsize.training.history import History, Watched
-from outsize.training.keeping import Keeper
+from outsize.training.checkpointing import Checkpointer
+from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
 from outsize.training.progress import Display
 from outsize.training.stopping import Stopping
-from outsize.training.team import Wishes
+from outsize.training.strategy import ControlRequests
 from outsize.training.validating import validate
 
 NON_FINITE = "non-finite"
@@ -22,15 +22,18 @@ _END = object()
 
 @dataclass
 class Loop:
-    """Between any two of its turns, the learner and the history are all that it needs to go on."""
+    """The training loop.
+
+    Between any two of its turns, the learner and the history are all that it needs to go on.
+    """
 
     learner: Learner
     history: History
     batches: Loader
     held_out: Loader | None
     stopping: Stopping
-    watched: Watched
-    keeper: Keeper
+    watched: Monitor
+    checkpointer: Checkpointer
     display: Display
     _started: float = 0.0
     _data_seconds: float = 0.0
@@ -39,15 +42,15 @@ class Loop:
         """Train until a rule is met, and tell which."""
         try:
             reason = self._train()
-            self.learner.team.settle(self.history)
-            self.learner.team.agree(self.history, Wishes(to_stop=True, to_save=True), self._data_seconds)
+            self.learner.strategy.settle(self.history)
+            self.learner.strategy.agree(self.history, ControlRequests(to_stop=True, to_save=True), self._data_seconds)
             if self.held_out and reason != "interrupted" and self.history.step not in self.history.validations:
                 self._validate()
             self._require_finite_weights()
         except _NotFinite as failure:
-            self.keeper.give_up(self.history, str(failure))
+            self.checkpointer.give_up(self.history, str(failure))
             return NON_FINITE
-        self.keeper.finish(self.history, reason)
+        self.checkpointer.finish(self.history, reason)
         return reason
 
     def _train(self) -> str:
@@ -58,19 +61,19 @@ class Loop:
         while True:
             if history.is_validation_due and self._validate():
                 history.note_regular(self.watched)
-                self.keeper.after_regular_validation()
+                self.checkpointer.after_regular_validation()
                 self.learner.after_validation(history.validations[history.step], self.watched)
             history.seconds = time.monotonic() - self._started
-            wishes = Wishes(self.stopping.is_interrupted, self.keeper.is_due(history))
-            wishes = self.learner.team.agree(history, wishes, self._data_seconds)
+            control_requests = ControlRequests(self.stopping.is_interrupted, self.checkpointer.is_due(history))
+            control_requests = self.learner.strategy.agree(history, control_requests, self._data_seconds)
             if history.is_validation_due:
                 return "interrupted"
-            if reason := self.stopping.reason(history, is_interrupted=wishes.to_stop):
+            if reason := self.stopping.reason(history, is_interrupted=control_requests.to_stop):
                 return reason
-            if wishes.to_save:
-                self.learner.team.settle(history)
+            if control_requests.to_save:
+                self.learner.strategy.settle(history)
                 self._require_finite_weights()
-                self.keeper.save(history)
+                self.checkpointer.save(history)
             if not self._step(batches):
                 self._end_epoch()
                 batches = iter(self.batches)
@@ -89,7 +92,7 @@ class Loop:
             return False
         stepped = self.learner.step(batch)
         history.losses.append(stepped.loss)
-        for note in self.learner.team.notes:
+        for note in self.learner.strategy.notes:
             self.display.say(note)
         if not stepped.is_finite:
             where = non_finite.origin(self.learner, batch, stepped.loss)
@@ -97,7 +100,7 @@ class Loop:
         history.position, history.seconds = self.batches.state_dict(), time.monotonic() - self._started
         history.is_validation_due = bool(every and history.step % every == 0)
         self.stopping.note_step()
-        self.keeper.note_step(history, stepped.parts)
+        self.checkpointer.note_step(history, stepped.parts)
         self.display.show()
         return True
 
@@ -116,8 +119,8 @@ class Loop:
         """
         assert self.held_out
         is_new = self.history.step not in self.history.validations
-        self.learner.team.settle(self.history)
-        self.keeper.before_validation()
+        self.learner.strategy.settle(self.history)
+        self.checkpointer.before_validation()
         try:
             with self.learner.averaged():
                 found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)
@@ -126,7 +129,7 @@ class Loop:
             self._save_what_is_whole()
             raise
         if found is not None and is_new:
-            self.keeper.note_validation(self.history, is_best=is_best)
+            self.checkpointer.note_validation(self.history, is_best=is_best)
             self.display.show()
         return found is not None
 
@@ -139,12 +142,14 @@ class Loop:
         if self._is_alone:  # The others would not take part.
             with suppress(Exception):
                 self._require_finite_weights()
-                self.keeper.rescue(self.history)
+                self.checkpointer.rescue(self.history)
 
     @property
     def _is_alone(self) -> bool:
-        return self.learner.team.size == 1
+        return self.learner.strategy.size == 1
 
 
 class _NotFinite(Exception):
+    """The loss or the weights are not finite."""
+
     pass

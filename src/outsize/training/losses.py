@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from outsize.data.padding import Padding
-from outsize.memory import private
 from outsize.nn.extents import loss_without_padding
 from outsize.nn.keras_models import is_keras
+from outsize.runtime import private
 
 if TYPE_CHECKING:
     from outsize.training.job import Job
@@ -21,7 +21,7 @@ _NOT_LOSSES = ("count", "output", "target")
 
 @dataclass
 class Outcome:
-    """Of one forward pass: the loss, and what the metrics need.
+    """The result of one forward pass: the loss, and what the metrics need.
 
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.

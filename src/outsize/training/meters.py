@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from outsize.data.loading.reachable import is_users_code
 from outsize.data.moving import moved
 from outsize.data.trees import copied
+from outsize.runtime.reachable import is_users_code
 from outsize.training.losses import takes_target_first
 from outsize.training.metric_inputs import refuse
 
@@ -30,6 +30,8 @@ class Meter(Protocol):
 
 
 class Mean:
+    """A running weighted mean."""
+
     def __init__(self) -> None:
         self._total, self._count = 0.0, 0.0
 
@@ -46,8 +48,8 @@ class Mean:
         return self._total / self._count if self._count else float("nan")
 
 
-class Means(dict[str, Mean]):
-    """Several, by name."""
+class NamedMeans(dict[str, Mean]):
+    """Several running means, by name."""
 
     def add(self, name: str, mean: Any, count: Any) -> None:
         self.setdefault(name, Mean()).add(mean, count)
@@ -67,7 +69,7 @@ class FunctionMeter:
     """The mean of what a function returns for each batch."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._means, self._takes_weight = function, Means(), _takes_weight(function)
+        self._function, self._means, self._takes_weight = function, NamedMeans(), _takes_weight(function)
         first = [parameter.name for parameter in _positional(function)[:1]]
         self._is_target_first = takes_target_first(function) or first == ["y_true"]
         self._is_monais = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(

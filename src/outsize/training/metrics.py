@@ -11,7 +11,7 @@ from outsize.data.padding import Padding
 from outsize.nn.extents import is_padding, without_padding
 from outsize.nn.keras_models import has_channels_last, is_keras
 from outsize.training.losses import Outcome, kind_of
-from outsize.training.meters import Means, add_to_variables, torchmetrics_in
+from outsize.training.meters import NamedMeans, add_to_variables, torchmetrics_in
 from outsize.training.metric_inputs import AmbiguousInput, applies_a_sigmoid
 from outsize.training.metric_kinds import is_stateful, meter_for, monai_classes
 
@@ -55,8 +55,8 @@ def can_be_merged(metrics: dict[str, Any]) -> bool:
     return are_known and all(torchmetrics_in(metric) for metric in metrics.values() if is_stateful(metric))
 
 
-class Tally:
-    """The loss, its parts and the metrics.
+class MetricTotals:
+    """A validation's running totals: the loss, its parts and the metrics.
 
     Args:
         loss: The job's, which may tell what the output is.
@@ -71,7 +71,7 @@ class Tally:
         loss: Any = None,
         padding: Padding | None = None,
     ) -> None:
-        self._losses, self._padding, self.samples = Means(), padding, 0
+        self._losses, self._padding, self.samples = NamedMeans(), padding, 0
         self._compiled: Any = model if is_keras(model, "Model") and getattr(model, "compiled", False) else None
         self._reset_compiled()
         for metric in metrics.values():

@@ -19,11 +19,11 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def spoiled_anywhere(learner: Learner) -> str | None:
-    return _last_of(learner, spoiled_weights(learner.model, learner.team.holds))
+    return _last_of(learner, spoiled_weights(learner.model, learner.strategy.holds))
 
 
 def _last_of(learner: Learner, finding: str | None) -> str | None:
-    return next(filter(None, reversed(learner.team.gather(finding))), None)
+    return next(filter(None, reversed(learner.strategy.gather(finding))), None)
 
 
 def spoiled_weights(model: nn.Module, holds: Callable[[Tensor], bool] = lambda weight: True) -> str | None:
@@ -53,7 +53,7 @@ def origin(learner: Learner, batch: Any, loss: float) -> str:
     learner.rewind_random_numbers()
     where = _last_of(learner, _first_layer(learner, batch))
     where = where or "every layer's output is finite, so it first appears in the loss itself"
-    is_bad_batch = any(learner.team.gather(is_in_batch(learner.job, batch)))
+    is_bad_batch = any(learner.strategy.gather(is_in_batch(learner.job, batch)))
     return f"the batch has values that are not finite, and {where}" if is_bad_batch else where
 
 

@@ -15,7 +15,7 @@ from outsize.memory.sizes import format_size
 from outsize.training.durations import format_duration
 from outsize.training.history import History
 from outsize.training.stopping import Stopping
-from outsize.training.team import Rank, Team
+from outsize.training.strategy import Rank, Strategy
 
 _SECONDS_BETWEEN_LINES = 10.0
 _NARROWEST_BAR, _WIDEST_BAR = 6, 40
@@ -37,16 +37,24 @@ def rank_lines(ranks: list[Rank]) -> list[str]:
 
 
 class Display:
-    """Attributes:
-    notes: All that it has said, each thing once.
+    """A run's progress and notes, as they are shown.
+
+    Attributes:
+        notes: All that it has said, each thing once.
     """
 
     def __init__(
-        self, stopping: Stopping, watched: str, report: Callable[[], Report], team: Team, *, is_quiet: bool = False
+        self,
+        stopping: Stopping,
+        watched: str,
+        report: Callable[[], Report],
+        strategy: Strategy,
+        *,
+        is_quiet: bool = False,
     ) -> None:
-        is_quiet = is_quiet or team.rank > 0
+        is_quiet = is_quiet or strategy.rank > 0
         self.notes: list[str] = []
-        self._stopping, self._watched, self._report, self._team = stopping, watched, report, team
+        self._stopping, self._watched, self._report, self._strategy = stopping, watched, report, strategy
         self._console = Console(stderr=True, quiet=is_quiet, force_jupyter=False)
         self._history, self._is_over = History(), False
         # A notebook asks for colours, and so passes for a terminal, but cannot move its cursor.
@@ -87,7 +95,7 @@ class Display:
             self._print()
 
     def _print(self) -> None:
-        ranks = self._team.ranks if any(rank.samples for rank in self._team.ranks) else []
+        ranks = self._strategy.ranks if any(rank.samples for rank in self._strategy.ranks) else []
         self._console.out(self._line(), *rank_lines(ranks), sep="\n", highlight=False)
 
     def _read_validation(self) -> None:
@@ -118,7 +126,7 @@ class Display:
 
     def _ranks(self) -> Group:
         """A narrow terminal cuts the rows short, since wrapped ones could not be read."""
-        return Group(*(Text(row, no_wrap=True, overflow="ellipsis") for row in rank_lines(self._team.ranks)))
+        return Group(*(Text(row, no_wrap=True, overflow="ellipsis") for row in rank_lines(self._strategy.ranks)))
 
     def _bar(self) -> Table | Text:
         text = Text(self._line())

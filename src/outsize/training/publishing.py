@@ -7,37 +7,37 @@ from pathlib import Path
 from torch import Tensor
 
 from outsize.training import non_finite
+from outsize.training.checkpointing import Checkpointer, SaveSchedule
 from outsize.training.gathering import Gatherer
-from outsize.training.history import History, Watched
-from outsize.training.keeping import Cadence, Keeper
+from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
 from outsize.weights.exchange.exchange import Exchange, publish_checkpoint
 from outsize.weights.exchange.versions import Version, finite_score
 
 
-class Publisher(Keeper):
-    """It does what another keeper does, and publishes after each validation, when that is due, and at the end."""
+class Publisher(Checkpointer):
+    """A checkpointer around another, which also publishes to an exchange when that is due, and at the end."""
 
     def __init__(
         self,
-        inner: Keeper,
+        inner: Checkpointer,
         exchange: Exchange,
         learner: Learner,
-        watched: Watched,
-        cadence: Cadence,
+        watched: Monitor,
+        schedule: SaveSchedule,
         folder: Path | None,
     ) -> None:
         super().__init__(inner.say)
-        if learner.team.is_split and folder is None:
+        if learner.strategy.is_split and folder is None:
             raise ValueError("To publish a model that is split over processes, also give a `run_dir`.")
         self._inner, self._exchange, self._learner, self._watched = inner, exchange, learner, watched
-        self._cadence, self._gatherer = cadence, Gatherer(learner.team, folder or Path())
+        self._schedule, self._gatherer = schedule, Gatherer(learner.strategy, folder or Path())
         self._name, self._published = folder.as_posix() if folder else f"fit-{secrets.token_hex(4)}", (0, False)
 
     def resume(self) -> History:
-        self._learner.team.by_leader(self._try_the_exchange)  # Now, and not after hours of training.
+        self._learner.strategy.by_leader(self._try_the_exchange)  # Now, and not after hours of training.
         history = self._inner.resume()
-        self._cadence.restart(history.step, 0.0)
+        self._schedule.restart(history.step, 0.0)
         return history
 
     def note_step(self, history: History, parts: dict[str, Tensor]) -> None:
@@ -55,11 +55,13 @@ class Publisher(Keeper):
         self._inner.after_regular_validation()
 
     def is_due(self, history: History) -> bool:
-        return self._inner.is_due(history) or self._cadence.is_due(history.step)
+        return self._inner.is_due(history) or self._schedule.is_due(history.step)
 
     def save(self, history: History) -> None:
-        wishes = self._learner.team.gather([self._inner.is_due(history), self._cadence.is_due(history.step)])
-        to_save, to_publish = map(any, zip(*wishes, strict=True))
+        control_requests = self._learner.strategy.gather(
+            [self._inner.is_due(history), self._schedule.is_due(history.step)]
+        )
+        to_save, to_publish = map(any, zip(*control_requests, strict=True))
         if to_save:
             self._inner.save(history)
         if to_publish:
@@ -67,7 +69,7 @@ class Publisher(Keeper):
 
     def rescue(self, history: History) -> None:
         self._inner.rescue(history)
-        if self._cadence.is_due(history.step):
+        if self._schedule.is_due(history.step):
             self._publish(history)
 
     def finish(self, history: History, reason: str) -> None:
@@ -97,7 +99,7 @@ class Publisher(Keeper):
             except OSError as error:
                 self.say(f"Step {history.step:,} could not be published. {error.strerror or error}")
         self.seconds += (seconds := time.monotonic() - started)
-        self._cadence.restart(history.step, seconds)
+        self._schedule.restart(history.step, seconds)
 
     def _write(self, step: int, validation: dict[str, float]) -> None:
         learner, gatherer = self._learner, self._gatherer
@@ -114,4 +116,4 @@ class Publisher(Keeper):
         with gatherer.tidily():
             weights = gatherer.weights(gatherer.own(learner.weights(step)))
             parts = {"learner": gatherer.state("learner", learner.state_dict())}
-            learner.team.by_leader(lambda: publish_checkpoint(self._exchange, draft, weights, parts).number)
+            learner.strategy.by_leader(lambda: publish_checkpoint(self._exchange, draft, weights, parts).number)

@@ -6,7 +6,7 @@ from typing import Any
 from outsize.data.loading.loader import Loader
 from outsize.training import inheriting
 from outsize.training.attributes.tracking import Attributes, Change
-from outsize.training.history import History, Watched
+from outsize.training.history import History, Monitor
 from outsize.training.identity import differing_facts, differing_parameters, identity_of, is_of_the_optimizer, listed
 from outsize.training.learner import Learner
 from outsize.training.probing.probe import probe_differences, take_probe
@@ -15,7 +15,7 @@ from outsize.weights.loading import load_some
 
 
 class Resumption:
-    """A job beside the checkpoint that it is to go on from, if there is one. It is made before the team begins.
+    """A job beside the checkpoint that it is to go on from, if there is one. It is made before the strategy begins.
 
     Attributes:
         identity: What the job's own checkpoints are to have.
@@ -28,7 +28,7 @@ class Resumption:
         self,
         learner: Learner,
         batches: Loader,
-        watched: Watched,
+        watched: Monitor,
         checkpoint: Checkpoint | None,
         changes: list[Change],
         more_facts: dict[str, str] | None = None,
@@ -53,7 +53,7 @@ class Resumption:
         checkpoint, learner = self.checkpoint, self._learner
         assert checkpoint
         history = History.from_state(checkpoint.read("history"))
-        load_some(learner.model, checkpoint.weights_path, learner.team.holds)
+        load_some(learner.model, checkpoint.weights_path, learner.strategy.holds)
         state: Any = checkpoint.read("learner", learner.state_dict(), without=learner.state_of_others())
         if self._of_the_optimizer:
             built = inheriting.built_before(learner, state, self._of_the_optimizer)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from outsize.data.loading.report import LoaderReport
-from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.report import Report
+from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.training.attributes.tracking import Change
-from outsize.training.team import Rank
+from outsize.training.strategy import Rank
 
 _MOST_METRICS = 12
 

@@ -6,13 +6,15 @@ from contextlib import AbstractContextManager, suppress
 from types import FrameType
 
 from outsize.data.errors import check_count
+from outsize.runtime.signals import handling_signals
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.history import History
-from outsize.training.signals import handling_signals
 
 
 class Stopping:
-    """The first rule to be met ends the run. Each counts from the run's start, over all calls.
+    """The rules that end a run.
+
+    The first rule to be met ends the run. Each counts from the run's start, over all calls.
 
     Attributes:
         last_step: `None` if no rule tells it beforehand.

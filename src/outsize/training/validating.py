@@ -8,15 +8,15 @@ from torch import nn
 
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.training.learner import Learner
-from outsize.training.metrics import Tally, named_metrics
+from outsize.training.metrics import MetricTotals, named_metrics
 
 
 def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) -> dict[str, float] | None:
     """Each sample counts once, and nothing about the training changes. `None` if it was stopped."""
     job, settings = learner.job, settings_of(loader)
-    tally = Tally(named_metrics(job.metrics), learner.model, learner.gpu, job.loss, settings.samples.padding)
+    tally = MetricTotals(named_metrics(job.metrics), learner.model, learner.gpu, job.loss, settings.samples.padding)
     loader.load_state_dict(loader.state_dict() | {"epoch": 0, "batch": 0})  # The same random numbers each time.
-    batches = learner.team.batches_to_validate(loader)
+    batches = learner.strategy.batches_to_validate(loader)
     with (
         closing(batches),
         evaluating(learner.model, settings.batch_transform),
@@ -28,7 +28,7 @@ def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) ->
                 return None
             tally.add(learner.evaluate(batch), samples)
             del batch
-        return learner.team.result_of(tally)
+        return learner.strategy.result_of(tally)
 
 
 @contextmanager

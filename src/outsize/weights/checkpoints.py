@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from outsize.files.durable import checked_json, json_with_checksum, sync_folder, whole_file
+from outsize.runtime.durable import checked_json, json_with_checksum, sync_folder, whole_file
 from outsize.weights import safetensors_file, state_tree
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
@@ -23,7 +23,7 @@ _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One whose checksums hold."""
+    """A checkpoint whose checksums hold."""
 
     folder: Path
     _parts: dict[str, Any]
@@ -75,6 +75,8 @@ def write_checkpoint(folder: Path, weights: Weights, parts: Mapping[str, Any]) -
 
 
 class Checkpoints:
+    """The checkpoints in a run's folder."""
+
     def __init__(self, run_dir: Path) -> None:
         self._root = run_dir / "checkpoints"
 

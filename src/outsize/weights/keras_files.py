@@ -11,9 +11,10 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from outsize.files.durable import whole_file
-from outsize.memory import private, room
+from outsize.memory import room
 from outsize.nn.keras_models import is_keras
+from outsize.runtime import private
+from outsize.runtime.durable import whole_file
 from outsize.weights.errors import WeightsError
 
 SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from outsize.memory import private
 from outsize.nn.keras_models import is_keras, weights_of
+from outsize.runtime import private
 from outsize.weights import keras_files
 from outsize.weights.errors import WeightsError
-from outsize.weights.safetensors_file import Stored
+from outsize.weights.safetensors_file import StoredTensor
 from outsize.weights.sources import file_for, open_saved
 
 # What DataParallel, DistributedDataParallel and torch.compile put into the names.
@@ -110,10 +110,10 @@ def _copy(model: nn.Module, own: Mapping[str, Any], pairs: Mapping[str, Any]) ->
         if _is_lazy(tensor := own[name]):
             tensor.materialize(saved.shape)
         if id(tensor) not in direct:  # A hook or `get_extra_state` made it, so only the model knows where it goes.
-            computed[name] = saved.read() if isinstance(saved, Stored) else saved
+            computed[name] = saved.read() if isinstance(saved, StoredTensor) else saved
         elif id(tensor) not in done:
             done.add(id(tensor))
-            if isinstance(saved, Stored):
+            if isinstance(saved, StoredTensor):
                 saved.read_into(tensor)
             else:
                 tensor.detach().copy_(saved.detach())

@@ -17,6 +17,8 @@ STEP = "outsize.step"
 
 @dataclass(frozen=True)
 class Weights:
+    """A model's `state_dict`, with its metadata."""
+
     tensors: dict[str, Any]  # Each is a tensor, or still in a file.
     metadata: dict[str, str]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from outsize.files.durable import remove_abandoned
+from outsize.runtime.durable import remove_abandoned
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import RunFolderError
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.files.durable import whole_file
+from outsize.runtime.durable import whole_file
 from outsize.weights.errors import WeightsError
 
 FORMAT_VERSION = 1
@@ -62,10 +62,10 @@ def check_storable(state: Mapping[str, object]) -> None:
 
 
 def save(
-    state: Mapping[str, "Tensor | Stored | Piecemeal"], path: Path, metadata: Mapping[str, str] | None = None
+    state: Mapping[str, "Tensor | StoredTensor | StreamedTensor"], path: Path, metadata: Mapping[str, str] | None = None
 ) -> str:
     """Write the file whole or not at all, and give its checksum. Tied weights are written under each of their names."""
-    check_storable({name: each for name, each in state.items() if not isinstance(each, Stored | Piecemeal)})
+    check_storable({name: each for name, each in state.items() if not isinstance(each, StoredTensor | StreamedTensor)})
     tensors = dict(sorted(state.items(), key=lambda item: -item[1].dtype.itemsize))  # Keeps each one aligned.
     header = _header(tensors, metadata or {})
     with whole_file(path) as file:
@@ -79,8 +79,8 @@ def save(
     return f"{checksum:08x}"
 
 
-def _contents(tensor: "Tensor | Stored | Piecemeal") -> Iterator[Any]:
-    if isinstance(tensor, Piecemeal):
+def _contents(tensor: "Tensor | StoredTensor | StreamedTensor") -> Iterator[Any]:
+    if isinstance(tensor, StreamedTensor):
         yield from map(bytes_of, tensor.pieces)
         return
     if isinstance(tensor, Tensor):
@@ -108,7 +108,7 @@ def bytes_of(dense: Tensor) -> Any:
     return dense.view(-1).view(torch.uint8).numpy().data
 
 
-def _header(tensors: Mapping[str, "Tensor | Stored | Piecemeal"], metadata: Mapping[str, str]) -> bytes:
+def _header(tensors: Mapping[str, "Tensor | StoredTensor | StreamedTensor"], metadata: Mapping[str, str]) -> bytes:
     own = {_CHECKSUM: _NO_CHECKSUM, "format": "pt", "outsize.weights": str(FORMAT_VERSION)}
     entries: dict[str, object] = {"__metadata__": own | dict(metadata)}
     offset = 0
@@ -122,7 +122,7 @@ def _header(tensors: Mapping[str, "Tensor | Stored | Piecemeal"], metadata: Mapp
 
 
 @dataclass(frozen=True)
-class Piecemeal:
+class StreamedTensor:
     """A tensor that is worked out as it is written."""
 
     shape: tuple[int, ...]
@@ -135,7 +135,7 @@ class Piecemeal:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor that is still in its file."""
 
     path: Path
@@ -152,7 +152,7 @@ class Stored:
 
     def read_span(self, start: int, stop: int) -> Tensor:
         """Of its elements, laid flat."""
-        return Stored(self.path, self.start + start * self.dtype.itemsize, (stop - start,), self.dtype).read()
+        return StoredTensor(self.path, self.start + start * self.dtype.itemsize, (stop - start,), self.dtype).read()
 
     def read_into(self, tensor: Tensor) -> Tensor:
         """One of this shape, of any type and on any device."""
@@ -172,7 +172,7 @@ class Stored:
 
 
 class File:
-    """One whose header has been read and found sound."""
+    """A safetensors file whose header has been read and found sound."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -214,7 +214,7 @@ class File:
             self._header = start + file.read(length)
         entries = json.loads(self._header[8:])
         self.metadata: dict[str, str] = dict(entries.pop("__metadata__", None) or {})
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredTensor] = {}
         for name, entry in entries.items():
             shape, (begin, end) = tuple(map(int, entry["shape"])), map(int, entry["data_offsets"])
             if (dtype := _BY_NAME.get(entry["dtype"])) is None:
@@ -232,4 +232,4 @@ class File:
                 raise ValueError(f"the shape of {name!r:.80} does not match its bytes")
             if len(self._header) + end > size:
                 raise ValueError("it is cut short")
-            self.tensors[name] = Stored(self.path, len(self._header) + begin, shape, dtype)
+            self.tensors[name] = StoredTensor(self.path, len(self._header) + begin, shape, dtype)

@@ -16,7 +16,7 @@ from outsize.weights import safetensors_file
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import WeightsError
 from outsize.weights.model_state import KERAS_NAMES
-from outsize.weights.safetensors_file import Stored
+from outsize.weights.safetensors_file import StoredTensor
 
 # In a folder, the first of these that is there stands for it.
 _IN_A_FOLDER = (
@@ -39,7 +39,7 @@ class Saved(NamedTuple):
         keras_names: From the lasting names of a Keras model's weights to those of the tensors.
     """
 
-    tensors: dict[str, Stored | Any]
+    tensors: dict[str, StoredTensor | Any]
     keras_names: dict[str, str] | None = None
 
 

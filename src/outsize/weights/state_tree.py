@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.weights.safetensors_file import Stored, is_storable
+from outsize.weights.safetensors_file import StoredTensor, is_storable
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "deque": deque}
 
 
-class Encoded(NamedTuple):
+class EncodedTree(NamedTuple):
     """What an `Encoder` passes on as it is."""
 
     tree: Any
-    tensors: Mapping[str, Tensor | Stored]
+    tensors: Mapping[str, Tensor | StoredTensor]
 
 
 def merged(trees: list[Any]) -> Any:
@@ -48,7 +48,7 @@ class Encoder:
         self.left_out: list[str] = []
 
     def encode(self, value: Any, path: str = "") -> Any:
-        if isinstance(value, Encoded):
+        if isinstance(value, EncodedTree):
             self.tensors |= value.tensors
             return value.tree
         if isinstance(value, np.generic) and value.dtype.kind in "biuf":
@@ -82,7 +82,7 @@ class Encoder:
         return name
 
 
-def decode(node: Any, tensors: Mapping[str, Stored | Tensor], fresh: Any = None) -> Any:
+def decode(node: Any, tensors: Mapping[str, StoredTensor | Tensor], fresh: Any = None) -> Any:
     """With its tensors on the CPU. What was left out, or is not in `tensors`, is taken from its place in `fresh`."""
 
     def inner(node: Any, key: Any) -> Any:
@@ -119,5 +119,5 @@ def decode(node: Any, tensors: Mapping[str, Stored | Tensor], fresh: Any = None)
     return fresh
 
 
-def _read(tensor: Stored | Tensor) -> Tensor:
-    return tensor.read() if isinstance(tensor, Stored) else tensor
+def _read(tensor: StoredTensor | Tensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, StoredTensor) else tensor

@@ -15,7 +15,7 @@ from outsize.data.loading.loader import loader_with
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.training import norm_statistics
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.model_setup import prepared_model
 from outsize.training.seeding import seeded
 from outsize.weights import keras_files
 from outsize.weights.averaging.files import Average, average_files, replace_keras_weights

@@ -12,7 +12,7 @@ from outsize.training.doctor.findings import Findings
 from outsize.training.doctor.past_run import judge_run
 from outsize.training.durations import Duration, seconds_of
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.model_setup import prepared_model
 from outsize.training.seeding import seeded
 
 

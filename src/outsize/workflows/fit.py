@@ -5,27 +5,27 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.budget import Budget, Terms, as_budget, checked_device
+from outsize.memory.budget import Budget, BudgetOptions, as_budget, checked_device
 from outsize.memory.errors import BudgetError
-from outsize.parallel.member import Means
-from outsize.parallel.replicas.diloco import DiLoCo
-from outsize.parallel.splitting.units import Branches
-from outsize.parallel.spread import USUAL_TIMEOUT, Shard, Spread
+from outsize.parallel.data_parallel.diloco import DiLoCo
+from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions, Shard
+from outsize.parallel.pipeline.units import Branches
+from outsize.parallel.rank_context import Resources
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.job_file import stop_if_only_looking
 from outsize.training.run import Run
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 from outsize.weights.exchange.exchange import Exchange, exchange_at
-from outsize.workflows import many
-from outsize.workflows.course import Course, train
+from outsize.workflows import fit_distributed
+from outsize.workflows.fit_locally import FitOptions, train
 from outsize.workflows.plan import for_the_whole_step
 
 
 def fit(
     job: Job,
     *,
-    memory: int | str | Budget | Terms = "auto",
+    memory: int | str | Budget | BudgetOptions = "auto",
     steps: int | None = None,
     epochs: int | None = None,
     max_time: Duration | None = None,
@@ -95,7 +95,7 @@ def fit(
     if not isinstance(job, Job):
         raise TypeError(f"`fit` takes an outsize.Job, not an object of type {type(job).__name__}.")
     stop_if_only_looking(job)
-    course = Course(
+    fit_options = FitOptions(
         steps=steps,
         epochs=epochs,
         max_time=max_time,
@@ -110,17 +110,17 @@ def fit(
         publish_to=None if publish_to is None else exchange_at(publish_to),
         publish_every=publish_every,
     )
-    course.check(job.validation)
-    spread = Spread(processes, stages, parallel, shard, micro_batches, timeout)
-    if (seat := spread.seat()) or spread.count > 1:
-        means = Means.of(memory, device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds)
-        if not seat:
-            return many.train_in_new_processes(job, course, spread, means)
-        with means.taking(seat) as member:
-            return many.train_as_member(job, many.restartable(course), spread, member)
+    fit_options.check(job.validation)
+    spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout)
+    if (rank_info := spread.rank_info()) or spread.count > 1:
+        means = Resources.of(memory, device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds)
+        if not rank_info:
+            return fit_distributed.train_in_new_processes(job, fit_options, spread, means)
+        with means.taking(rank_info) as member:
+            return fit_distributed.train_as_rank(job, fit_distributed.restartable(fit_options), spread, member)
     named = None if device is None else checked_device(device)
     scope = as_budget(memory, named)
     try:
-        return train(job, course, scope, named, Team())
+        return train(job, fit_options, scope, named, Strategy())
     except BudgetError as error:
         raise for_the_whole_step(error, job, scope, named) from None

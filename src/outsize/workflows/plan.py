@@ -9,16 +9,16 @@ import torch
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.memory.errors import BudgetError, with_advice
-from outsize.memory.planning.projection import Holdings, Projection, least_limit
+from outsize.memory.planning.projection import DeviceUsage, Projection, least_limit
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
-from outsize.parallel.replicas.timing import timed_step
+from outsize.parallel.data_parallel.timing import timed_step
 from outsize.parallel.scaling import Network, Scaling
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.model_setup import prepared_model
+from outsize.training.recording import batch_size_of, largest_sample, record_on_fake_tensors, record_step
 from outsize.training.seeding import seeded
-from outsize.training.tracing import batch_size_of, largest_sample, record_on_fake_tensors, record_step
-from outsize.workflows.epochs import epoch_figures
+from outsize.workflows.loading_speed import epoch_figures
 from outsize.workflows.plan_result import Plan
 
 _POINTS_ON_THE_CURVE = 12
@@ -60,7 +60,7 @@ def plan(
         check_count("workers", workers, least=1)
     named = None if device is None else checked_device(device)
     scope = as_budget(memory, named)
-    before, loading = Holdings.now(), job.loading[0]
+    before, loading = DeviceUsage.now(), job.loading[0]
     with seeded(job.seed):
         sample, samples_seen = largest_sample(loading)
         recording, real_step_reason = record_step(job, sample, scope, named)

@@ -4,9 +4,9 @@ import math
 import os
 from dataclasses import dataclass, field
 
-from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import GIB, MIB, format_size
 from outsize.parallel.scaling import Scaling
+from outsize.runtime.notebooks import ShownAsPrinted
 
 _WORTH_PACKING = 0.85
 

@@ -12,10 +12,10 @@ from types import TracebackType
 import torch
 
 from outsize.memory.report import Report
-from outsize.parallel.member import Means, launched
-from outsize.parallel.replicas.keras_fit import share_keras_fits
-from outsize.parallel.talking import joining
-from outsize.parallel.talking.seat import Seat
+from outsize.parallel.comm import rendezvous
+from outsize.parallel.comm.rank_info import RankInfo
+from outsize.parallel.data_parallel.keras_fit import share_keras_fits
+from outsize.parallel.rank_context import Resources, launched
 from outsize.training.seeding import seeded
 
 
@@ -25,13 +25,13 @@ def usual_device() -> str:
 
 
 def run_in_processes(
-    target: str, arguments: list[str], means: Means, count: int, *, is_module: bool
+    target: str, arguments: list[str], means: Resources, count: int, *, is_module: bool
 ) -> tuple[int, Report | None]:
     """The exit code, and the first process's report. Under `torchrun`, this process is one of them."""
     script = functools.partial(run_as_main, target, arguments, is_module=is_module)
     try:
-        if seat := Seat.from_environment():
-            return 0, _run_as_one(script, 0, means, seat, Path())
+        if rank_info := RankInfo.from_environment():
+            return 0, _run_as_one(script, 0, means, rank_info, Path())
         with launched(
             functools.partial(_run_as_one, script, secrets.randbits(31)), means, count, all_hear_signals=True
         ) as (report, _):
@@ -40,21 +40,23 @@ def run_in_processes(
         return int(stop.code or 0), None
 
 
-def _run_as_one(script: Callable[[], int], seed: int, means: Means, seat: Seat, folder: Path) -> Report | None:
+def _run_as_one(
+    script: Callable[[], int], seed: int, means: Resources, rank_info: RankInfo, folder: Path
+) -> Report | None:
     """All start from one seed, so that a script which splits its data at random does so alike in each."""
-    if seat.rank:
+    if rank_info.rank:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    with means.share_for(seat) as (scope, _), scope, seeded(seed):
-        share_keras_fits(seat, scope, means.timeout)
+    with means.share_for(rank_info) as (scope, _), scope, seeded(seed):
+        share_keras_fits(rank_info, scope, means.timeout)
         if exit_code := script():
             raise SystemExit(exit_code)
-    if not joining.meetings and not seat.rank:
+    if not rendezvous.meetings and not rank_info.rank:
         print(
             "The script called none of Keras's `fit`, outsize.fit and outsize.replicas. Unless it uses "
             "torch.distributed itself, each process did all of the work alone.",
             file=sys.stderr,
         )
-    return None if seat.rank else scope.report()
+    return None if rank_info.rank else scope.report()
 
 
 def run_as_main(target: str, arguments: list[str], *, is_module: bool) -> int:
@@ -63,7 +65,7 @@ def run_as_main(target: str, arguments: list[str], *, is_module: bool) -> int:
     folder = str(Path.cwd() if is_module else Path(target).resolve().parent)
     if not sys.flags.safe_path:
         sys.path[0] = folder
-    elif Seat.from_environment():  # The flag is the launcher's, and not the user's.
+    elif RankInfo.from_environment():  # The flag is the launcher's, and not the user's.
         sys.path.insert(0, folder)
     try:
         if is_module:

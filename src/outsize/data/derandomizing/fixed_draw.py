@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from outsize.data.loading.generators import Generators, generator_of
 from outsize.data.trees import has_rows, leaves, rows_of
+from outsize.runtime.rng import Generators, generator_of
 
 # A loop that draws until it is content would never end.
 _MOST_CENTRED = 1000
@@ -69,6 +69,8 @@ def _joined(results: list[Any]) -> Any:
 
 
 class _Centred(TorchFunctionMode):
+    """The mode under which torch's uniform and normal numbers are their means."""
+
     _count = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

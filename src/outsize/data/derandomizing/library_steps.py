@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from outsize.data.loading.reachable import is_users_code, names_in
 from outsize.nn.augment import Augment
+from outsize.runtime.reachable import is_users_code, names_in
 
 _LIBRARIES = ("monai", "torchvision", "albumentations", "torchio", "kornia", "keras")
 # Besides those whose names begin with "Rand", and those with a probability below 1.

@@ -14,9 +14,9 @@ from torch.nn.functional import interpolate
 
 from outsize.data.derandomizing.fixed_draw import FixedDraw
 from outsize.data.derandomizing.library_steps import without_random_steps
-from outsize.data.loading.generators import Generators, generator_of
-from outsize.data.loading.reachable import is_users_file
 from outsize.data.trees import copied, input_of, leaves, target_of, with_input
+from outsize.runtime.reachable import is_users_file
+from outsize.runtime.rng import Generators, generator_of
 
 Transform = Callable[[Any], Any]
 _SEEDS, _SEEDS_IF_LARGE, _LARGE = 32, 12, 2**21

@@ -16,12 +16,12 @@ from outsize.data.formats.cells import Cells, typed
 from outsize.data.formats.csv_layout import LINES_TO_SNIFF, Dialect, Style, is_blank
 from outsize.data.formats.numerals import is_number
 from outsize.data.formats.reader import parsing
-from outsize.data.formats.tables import Part
+from outsize.data.formats.tables import RowGroup
 from outsize.data.formats.text import LONGEST_LINE, lines_of, open_text
 from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 _CHARACTERS_AT_ONCE, _MOST_COLUMNS = 2**20, 10**5
 # A row's line, its place among the rows below the header, and its cells.
@@ -40,7 +40,7 @@ class CsvFiles:
         self.style = Style()
         self._columns: list[str] = []
         self._cells: list[Cells] = []
-        self.parts: list[Part] = []
+        self.parts: list[RowGroup] = []
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         for name in names:
             with parsing(name, "CSV"):
@@ -159,7 +159,7 @@ class CsvFiles:
 
         has_gaps = places[-1] - places[0] >= len(places)
         row_of = functools.partial(self._place, self._scratch.append(np.array(places, "<i8"))) if has_gaps else None
-        self.parts.append(Part(name, places[0], len(rows), load, row_of))
+        self.parts.append(RowGroup(name, places[0], len(rows), load, row_of))
 
     def _place(self, start: int, at: int) -> int:
         return int.from_bytes(self._scratch.read(start + 8 * at, 8), "little")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from outsize.data.errors import DataError, some
 from outsize.data.formats.files import is_sample
 from outsize.data.formats.numerals import is_number
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 LINES_TO_SNIFF = 50
 _DELIMITERS = ",;\t|"

@@ -14,7 +14,7 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.reader import check_size, make_room_for, parsing
 from outsize.data.formats.volume import LPS_TO_RAS, Volume
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _READS_IN_FLIGHT = 8

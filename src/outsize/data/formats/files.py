@@ -12,7 +12,7 @@ from outsize.data.formats import dicom, images, itk, nifti, npy
 from outsize.data.formats.reader import Reader
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
-from outsize.files.urls import is_url, shown
+from outsize.runtime.urls import is_url, shown
 
 SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *itk.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
 # Between the files of a DICOM series, in the name of their sample.
@@ -55,6 +55,8 @@ def _paths(root: str, name: str) -> list[str]:
 
 
 class Files(Reader):
+    """The reader of samples that have a file each."""
+
     def __init__(
         self,
         store: Store,

@@ -17,7 +17,7 @@ from outsize.data.formats.reader import parsing
 from outsize.data.formats.text import open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 # As in train, val2017, test_set, seg_train and imagesTr.
 _SPLIT = re.compile(

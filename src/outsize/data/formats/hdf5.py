@@ -10,11 +10,11 @@ import numpy as np
 from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.npy import Header
 from outsize.data.formats.reader import Reader, check_size, parsing
-from outsize.data.formats.rows import Column, RawColumn, Rows, chosen
+from outsize.data.formats.rows import ArrayRows, Column, RawColumn, chosen
 from outsize.data.storage.names import Names
 from outsize.data.storage.scratch import Scratch
-from outsize.data.storage.store import Store, Stored
-from outsize.files.urls import shown
+from outsize.data.storage.store import Store, StoredFile
+from outsize.runtime.urls import shown
 
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".mat")
 # Two or three groups are likelier to be splits of the data than samples.
@@ -35,7 +35,7 @@ def open_hdf5(store: Store, name: str, wanted: Collection[str]) -> Reader:
             return _Groups(name, file, wanted)
         arrays = {field: array for field, array in _arrays(file).items() if array.shape}
         columns = {field: _column(store, name, arrays[field]) for field in chosen(name, arrays, wanted)}
-    return Rows(name, columns, is_portable=not store.is_remote)
+    return ArrayRows(name, columns, is_portable=not store.is_remote)
 
 
 def _of_matlab(name: str, file: Any, wanted: Collection[str]) -> Reader:
@@ -57,7 +57,7 @@ def _of_matlab(name: str, file: Any, wanted: Collection[str]) -> Reader:
             rows = array[first : first + step] if is_row else array[..., first : first + step].T
             scratch.append(np.ascontiguousarray(rows).tobytes())
         columns[field] = RawColumn(name, scratch, Header(shape, False, array.dtype, 0))
-    return Rows(name, columns, is_portable=False)
+    return ArrayRows(name, columns, is_portable=False)
 
 
 def _arrays(group: Any) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _column(store: Store, name: str, array: Any) -> Column:
     start = array.id.get_offset()
     is_plain = array.dtype.kind in "iuf" and array.id.get_storage_size() == array.nbytes and not array.external
     if start is not None and is_plain and not array.file.userblock_size:
-        return RawColumn(name, Stored(store, name), Header(array.shape, False, array.dtype, start))
+        return RawColumn(name, StoredFile(store, name), Header(array.shape, False, array.dtype, start))
     return _decoded(array)
 
 
@@ -82,6 +82,8 @@ def _decoded(array: Any) -> Any:
 
 
 class _Groups(Reader):
+    """The reader of a file with a group for each sample."""
+
     is_portable = False
 
     def __init__(self, name: str, file: Any, wanted: Collection[str]) -> None:

@@ -16,8 +16,8 @@ from outsize.data.formats.pixels import ORIENTATION_TAG, Box, Orientation, with_
 from outsize.data.formats.reader import make_room_for, parsing
 from outsize.data.formats.volume import Volume
 from outsize.data.storage.store import Store, store_of
-from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".pbm", *tiff.SUFFIXES)
 # Pillow would also hand a PostScript file to Ghostscript, whatever its name.

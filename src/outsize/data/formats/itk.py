@@ -17,8 +17,8 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.reader import check_size, make_room_for, parsing
 from outsize.data.formats.volume import LPS_TO_RAS, MILLIMETRES, Volume
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
 from outsize.memory.tiers import disk
+from outsize.runtime.urls import shown
 
 SUFFIXES = (".nrrd", ".nhdr", ".mha", ".mhd")
 _DATA_FILE = re.compile(rb"^(?:ElementDataFile\s*=|data ?file:)\s*(.*?)\s*$", re.MULTILINE | re.IGNORECASE)

@@ -16,13 +16,13 @@ from outsize.data.formats.text import MOST_CLASSES, classes_of, lines_of, open_t
 from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 _MOST_FIELDS = 10**5
 
 
 class JsonLines(Reader):
-    """Each line that is not blank is an object, and a sample.
+    """The reader of JSON Lines. Each line that is not blank is an object, and a sample.
 
     Attributes:
         picks: With the input filled in, if only the target was named.

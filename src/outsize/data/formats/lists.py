@@ -11,7 +11,7 @@ from outsize.data.formats.files import SUFFIXES, Files, is_sample
 from outsize.data.formats.text import MOST_CLASSES, classes_of, lines_of, open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 # Paths and labels may both have spaces, so a path ends with the last suffix that something follows.
 _LINE = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[\"']?[\s,;|]+(.+)", re.IGNORECASE)

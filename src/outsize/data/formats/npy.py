@@ -14,14 +14,16 @@ from outsize.data.arrays import Unread
 from outsize.data.errors import DataError
 from outsize.data.formats.reader import check_size, parsing
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 HEADER_BYTES = 2**14
 _UNREAD_FROM = MIB // 4
 
 
 class Header(NamedTuple):
+    """An array's header, and where its data starts."""
+
     shape: tuple[int, ...]
     is_fortran: bool
     dtype: np.dtype[Any]
@@ -58,6 +60,8 @@ def cut_short(name: str) -> DataError:
 
 
 class InFile(Unread):
+    """An array that lies in a file as it would in memory."""
+
     def __init__(self, store: Store, name: str, start: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.nbytes = shape, dtype, math.prod(shape) * dtype.itemsize
         self._store, self._name, self._start = store, name, start

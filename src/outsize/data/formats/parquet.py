@@ -8,15 +8,15 @@ import pyarrow.parquet as pq
 
 from outsize.data.errors import DataError, some
 from outsize.data.formats.reader import parsing
-from outsize.data.formats.tables import Part
+from outsize.data.formats.tables import RowGroup
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 _BYTES_AT_ONCE, _CELLS_AT_ONCE = 4 * MIB, 2**17
 
 
-def parquet_parts(store: Store, names: list[str]) -> tuple[Any, list[Part]]:
+def parquet_parts(store: Store, names: list[str]) -> tuple[Any, list[RowGroup]]:
     """The files' common schema, and a part for each row group."""
     schema, parts = None, []
     for name in names:
@@ -34,7 +34,7 @@ def parquet_parts(store: Store, names: list[str]) -> tuple[Any, list[Part]]:
                         rows * _BYTES_AT_ONCE // max(1, group.total_byte_size), _CELLS_AT_ONCE // group.num_columns
                     )
                     parts.append(
-                        Part(name, first_row, rows, functools.partial(_load, store, name, number, max(1, step)))
+                        RowGroup(name, first_row, rows, functools.partial(_load, store, name, number, max(1, step)))
                     )
                     first_row += rows
     return schema, parts

@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from outsize.data.errors import DataError
-from outsize.files.urls import shown
 from outsize.memory import room
 from outsize.memory.errors import SpillError
 from outsize.memory.sizes import GIB, format_size
+from outsize.runtime.urls import shown
 
 # A file that claims more for one sample is damaged, or is made to exhaust the memory.
 LARGEST_SAMPLE = 16 * GIB
 
 
 class Reader(ABC):
-    """Gives each sample's fields, with images and scans not yet shaped.
+    """The base of all readers. It gives each sample's fields, with images and scans not yet shaped.
 
     Attributes:
         classes: The names of the targets 0, 1, 2 and so on, where the layout tells.

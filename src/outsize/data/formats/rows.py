@@ -12,20 +12,24 @@ from outsize.data.errors import DataError, some
 from outsize.data.formats.npy import HEADER_BYTES, Header, InFile, cut_short, parse_header
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored
-from outsize.files.urls import shown
+from outsize.data.storage.store import Store, StoredFile
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 _BYTES_AT_ONCE = 16 * MIB
 
 
 class Column(Protocol):
+    """An array whose rows can be read one by one."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Rows(Reader):
+class ArrayRows(Reader):
+    """The reader of arrays whose rows are the samples."""
+
     def __init__(self, name: str, columns: Mapping[str, Column], *, is_portable: bool) -> None:
         self._name, self._columns, self.is_portable = name, columns, is_portable
         lengths = {field: len(column) for field, column in columns.items()}
@@ -64,7 +68,7 @@ class RawColumn:
 
     def __getitem__(self, index: int) -> Any:
         blob, start = self.blob, self._start + index * self._row_bytes
-        if isinstance(blob, Stored) and InFile.suits(blob.store, self._dtype, self._row_bytes):
+        if isinstance(blob, StoredFile) and InFile.suits(blob.store, self._dtype, self._row_bytes):
             return InFile(blob.store, blob.name, start, self._shape, self._dtype)
         if len(data := blob.read(start, self._row_bytes)) < self._row_bytes:
             raise cut_short(self._name)
@@ -88,22 +92,22 @@ def chosen(name: str, fields: Collection[str], wanted: Collection[str]) -> list[
     return list(wanted or fields)
 
 
-def open_npy(store: Store, name: str) -> Rows:
+def open_npy(store: Store, name: str) -> ArrayRows:
     header = parse_header(name, store.read(name, 0, HEADER_BYTES, once=True))
     if store.size(name) < header.start + header.nbytes:
         raise cut_short(name)
-    columns = {"input": RawColumn(name, Stored(store, name), header)} if header.shape else {}
-    return Rows(name, columns, is_portable=not header.is_fortran)
+    columns = {"input": RawColumn(name, StoredFile(store, name), header)} if header.shape else {}
+    return ArrayRows(name, columns, is_portable=not header.is_fortran)
 
 
-def open_npz(store: Store, name: str, wanted: Collection[str]) -> Rows:
+def open_npz(store: Store, name: str, wanted: Collection[str]) -> ArrayRows:
     """What is compressed is unpacked to the disk."""
     columns = {}
     with parsing(name, "an .npz"), store.open(name) as file, zipfile.ZipFile(file) as archive:
         members = {each.filename[:-4]: each for each in archive.infolist() if each.filename.endswith(".npy")}
         for field in chosen(name, members, wanted):
             member, start = members[field], 0
-            blob: Blob = Stored(store, name)
+            blob: Blob = StoredFile(store, name)
             if member.compress_type == zipfile.ZIP_STORED:
                 lengths = struct.unpack("<2H", blob.read(member.header_offset + 26, 4))  # Of its name and its extras.
                 start = member.header_offset + 30 + sum(lengths)
@@ -115,4 +119,4 @@ def open_npz(store: Store, name: str, wanted: Collection[str]) -> Rows:
                 raise cut_short(name)
             if header.shape:
                 columns[field] = RawColumn(name, blob, header._replace(start=start + header.start))
-    return Rows(name, columns, is_portable=all(isinstance(column.blob, Stored) for column in columns.values()))
+    return ArrayRows(name, columns, is_portable=all(isinstance(column.blob, StoredFile) for column in columns.values()))

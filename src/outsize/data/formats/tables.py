@@ -23,12 +23,12 @@ from outsize.data.order import Indices
 from outsize.data.picking import Picks, are_numbers
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 _PLACE = np.dtype([("start", "i8"), ("size", "i8")])
 
 
-class Part(NamedTuple):
+class RowGroup(NamedTuple):
     """A run of rows in one file.
 
     Attributes:
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 
 class Table(Reader):
-    """Rows of any types.
+    """The reader of a table whose columns are of any types.
 
     Attributes:
         picks: With the input filled in, if only the target was named.
@@ -55,7 +55,9 @@ class Table(Reader):
 
     is_portable = False
 
-    def __init__(self, store: Store, schema: Any, parts: list[Part], picks: Picks, notes: Mapping[str, str]) -> None:
+    def __init__(
+        self, store: Store, schema: Any, parts: list[RowGroup], picks: Picks, notes: Mapping[str, str]
+    ) -> None:
         self._store, self._parts, self._schema = store, parts, schema
         self._starts = [0, *itertools.accumulate(part.rows for part in parts)]
         self._unturned, self._lock = set(range(len(parts))), threading.Lock()

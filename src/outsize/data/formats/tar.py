@@ -13,17 +13,17 @@ from outsize.data.errors import DataError
 from outsize.data.formats import images, itk, nifti, npy
 from outsize.data.formats.reader import Reader, check_size, parsing, read_bounded
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored, is_hidden
-from outsize.files.urls import shown
+from outsize.data.storage.store import Store, StoredFile, is_hidden
+from outsize.runtime.urls import shown
 
 
 class Tar(Reader):
-    """One that is compressed as a whole is unpacked to the disk."""
+    """The reader of a WebDataset shard. One that is compressed as a whole is unpacked to the disk."""
 
     def __init__(self, store: Store, name: str, wanted: Collection[str]) -> None:
         self._name, self._wanted = name, wanted
         self._starts, self._ends = array("q"), array("q")
-        self._blob: Blob = Stored(store, name)
+        self._blob: Blob = StoredFile(store, name)
         with parsing(name, "a tar file"):
             is_compressed = not name.lower().endswith(".tar")
             with (

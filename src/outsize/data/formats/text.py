@@ -10,7 +10,7 @@ from typing import IO
 
 from outsize.data.errors import DataError
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 LONGEST_LINE, MOST_CLASSES = 2**24, 10**6
 

@@ -13,9 +13,9 @@ import numpy as np
 from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.storage.scratch import Blob, Scratch
-from outsize.data.storage.store import Store, Stored
-from outsize.files.urls import shown
+from outsize.data.storage.store import Store, StoredFile
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 # A record is its length, the length's checksum, its data, and the data's checksum.
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -23,11 +23,14 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 class TFRecord(Reader):
-    """One that is compressed is unpacked to the disk. What follows the last whole record counts as one bad sample."""
+    """The reader of a TFRecord file.
+
+    One that is compressed is unpacked to the disk. What follows the last whole record counts as one bad sample.
+    """
 
     def __init__(self, store: Store, name: str) -> None:
         self._name, self._starts = name, array("q", [0])
-        self._blob: Blob = Stored(store, name)
+        self._blob: Blob = StoredFile(store, name)
         with parsing(name, "a TFRecord file"), store.open(name) as file:
             start, size = file.read(_HEADER.size), store.size(name)
             # A plain file may begin like gzip, so its checksum decides.

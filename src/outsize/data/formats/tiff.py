@@ -17,8 +17,8 @@ from outsize.data.errors import DataError
 from outsize.data.formats.pixels import ORIENTATION_TAG, WHITE, Box, Orientation, with_channels
 from outsize.data.formats.reader import check_size, logged_errors_raised, make_room_for, parsing
 from outsize.data.formats.volume import MILLIMETRES, Volume
-from outsize.files.urls import shown
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import shown
 
 SUFFIXES = (".tif", ".tiff", ".btf", ".svs")
 MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -4,9 +4,9 @@ import weakref
 from dataclasses import dataclass
 
 from outsize.data.errors import DataError
-from outsize.data.loading.generators import Generators
 from outsize.data.loading.placement import contents_of
 from outsize.data.loading.settings import Settings
+from outsize.runtime.rng import Generators
 
 
 @dataclass
@@ -22,7 +22,7 @@ _PROGRESS: dict[int, _Progress] = {}
 
 
 class EpochHooks:
-    """Does nothing for a source that has no hooks.
+    """Calls a dataset's `on_epoch_begin` and `on_epoch_end`, if it has them.
 
     Attributes:
         epoch: The last that this loader has begun.

@@ -13,22 +13,21 @@ import torch
 from numpy.typing import NDArray
 
 from outsize.data.errors import DataError, WorkerError, check_count
-from outsize.data.loading.crew import Crew
-from outsize.data.loading.dealing import Portion
+from outsize.data.loading.batch_builder import BuiltBatch
+from outsize.data.loading.batch_requests import ChosenRequests, IndexedRequests, StreamRequests
 from outsize.data.loading.epoch import Epoch
-from outsize.data.loading.feeders import bodies, contract
-from outsize.data.loading.feeders.fed import Fed
-from outsize.data.loading.feeders.line import checked_urls
-from outsize.data.loading.generators import Generators, generator_of
+from outsize.data.loading.feeders import protocol
+from outsize.data.loading.feeders.client import FeederEpoch
+from outsize.data.loading.feeders.connection import checked_urls
 from outsize.data.loading.hooks import EpochHooks
-from outsize.data.loading.recipe import Made
 from outsize.data.loading.report import LoaderReport
 from outsize.data.loading.settings import Lengths, Settings
-from outsize.data.loading.streams import Stream
-from outsize.data.loading.tickets import Chosen, Indexed
+from outsize.data.loading.sharding import LocalBatch
+from outsize.data.loading.worker_pool import WorkerPool
 from outsize.data.moving import moved
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
+from outsize.runtime.rng import Generators, generator_of
 
 _STATE_VERSION = 1
 _MOST_ERRORS = 100
@@ -109,13 +108,13 @@ class Loader:
             feeders=checked_urls(feeders or ()),
         )
         if settings.feeders:
-            bodies.library()
-            settings = dataclasses.replace(settings, code_digests=contract.digests_of(settings))
+            protocol.library()
+            settings = dataclasses.replace(settings, code_digests=protocol.digests_of(settings))
         self._set_up(settings)
 
     def _set_up(self, settings: Settings) -> None:
         self._settings = settings
-        self._crew: Crew | None = None
+        self._worker_pool: WorkerPool | None = None
         self._running: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._epoch, self._batch, self._is_begun, self._hooks = 0, 0, False, EpochHooks(settings)
         self._batches = self._samples = self._skipped = self._fed = 0
@@ -177,7 +176,7 @@ class Loader:
 
     def report(self) -> LoaderReport:
         """How long the caller has waited, and for what."""
-        crew, records = self._crew, self._settings.samples.records
+        worker_pool, records = self._worker_pool, self._settings.samples.records
         hits, reads = records.cache_counts if records else (0, 0)
         return LoaderReport(
             batches=self._batches,
@@ -186,21 +185,21 @@ class Loader:
             waited=dict(self._waited),
             threads=self._workers[0],
             processes=self._workers[1],
-            kept_bytes=crew.kept.nbytes if crew else 0,
+            kept_bytes=worker_pool.kept.nbytes if worker_pool else 0,
             cache_hits=hits,
             cache_reads=reads,
             fed=self._fed,
             skipped=self._skipped,
             errors=list(self._errors),
-            notes=list(crew.notes.values()) if crew else [],
+            notes=list(worker_pool.notes.values()) if worker_pool else [],
         )
 
     def close(self) -> None:
         """Stop the workers now, and not when the loader is collected. It can be used again."""
         self._stop_running()
-        if self._crew:
-            self._crew.close()
-            self._crew = None
+        if self._worker_pool:
+            self._worker_pool.close()
+            self._worker_pool = None
         if self._settings.samples.chooser:
             self._settings.samples.chooser.close()
 
@@ -217,31 +216,31 @@ class Loader:
 
     def _run(self) -> Generator[Any, None, None]:
         settings, last = self._settings, time.perf_counter()
-        if self._crew is None:
-            self._crew = Crew(settings)
-            weakref.finalize(self, self._crew.close)
-        crew, good_before, skipped_before = self._crew, self._samples, self._skipped
+        if self._worker_pool is None:
+            self._worker_pool = WorkerPool(settings)
+            weakref.finalize(self, self._worker_pool.close)
+        worker_pool, good_before, skipped_before = self._worker_pool, self._samples, self._skipped
         self._hooks.announce(self._epoch, self._batch)
-        crew.begin_epoch()
+        worker_pool.begin_epoch()
         key = f"{settings.seed},{self._epoch}"
         finish = self._finisher(key)
         try:
-            with closing(self._makers(crew, key)) as epoch:
+            with closing(self._makers(worker_pool, key)) as epoch:
                 asked = last
                 for made in epoch:
                     self._batch, self._last_indices = made.number + 1, made.indices
                     batches = [finish(made)] if made.content else []
-                    if settings.hand and not settings.is_evaluating:
-                        batches = [Portion(batches.pop(), made.samples * (not made.is_stand_in))]
-                    self._count(made, time.perf_counter() - asked, crew)
+                    if settings.data_shard and not settings.is_evaluating:
+                        batches = [LocalBatch(batches.pop(), made.samples * (not made.is_stand_in))]
+                    self._count(made, time.perf_counter() - asked, worker_pool)
                     self._seconds, last = self._seconds + (now := time.perf_counter()) - last, now
                     del made
                     if batches:
                         yield batches.pop()  # Not held here, or it would lie beside the next one.
                     asked = time.perf_counter()
         except (WorkerError, KeyboardInterrupt):
-            self._crew = None
-            crew.close()
+            self._worker_pool = None
+            worker_pool.close()
             raise
         finally:
             self._seconds += time.perf_counter() - last
@@ -252,24 +251,26 @@ class Loader:
     def _samples_in_epoch(self) -> int:
         return 1 if self._settings.samples.stream else max(1, self._settings.order().samples)
 
-    def _makers(self, crew: Crew, key: str) -> Epoch | Fed:
+    def _makers(self, worker_pool: WorkerPool, key: str) -> Epoch | FeederEpoch:
         settings, place = self._settings, (self._epoch, self._batch)
         if settings.samples.stream:
-            return Epoch(crew, Stream(settings, key, self._batch))
+            return Epoch(worker_pool, StreamRequests(settings, key, self._batch))
         if settings.samples.chooser:
-            return Epoch(crew, Chosen(settings.order(), *place, settings.samples.chooser, lambda: self._batch))
+            return Epoch(
+                worker_pool, ChosenRequests(settings.order(), *place, settings.samples.chooser, lambda: self._batch)
+            )
         if settings.feeders:
-            return Fed(crew, self._whole_order(), *place, is_first=not self._batches)
-        return Epoch(crew, Indexed(self._whole_order(), *place))
+            return FeederEpoch(worker_pool, self._whole_order(), *place, is_first=not self._batches)
+        return Epoch(worker_pool, IndexedRequests(self._whole_order(), *place))
 
-    def _finisher(self, key: str) -> Callable[[Made], Any]:
+    def _finisher(self, key: str) -> Callable[[BuiltBatch], Any]:
         transform, device = self._settings.batch_transform, self._settings.device
         if transform is None:
             return lambda made: moved(made.content.pop(), device)
-        generators, hand = Generators.of_data(transform, generator_of(device)), self._settings.hand
-        key += f",rank {hand.rank}" if hand and not hand.takes_turns else ""
+        generators, data_shard = Generators.of_data(transform, generator_of(device)), self._settings.data_shard
+        key += f",rank {data_shard.rank}" if data_shard and not data_shard.takes_turns else ""
 
-        def finish(made: Made) -> Any:
+        def finish(made: BuiltBatch) -> Any:
             started = time.perf_counter()
             with generators.seeded(f"{key},batch,{self._batch}"):
                 batch = transform(moved(made.content.pop(), device))
@@ -278,10 +279,10 @@ class Loader:
 
         return finish
 
-    def _count(self, made: Made, waited: float, crew: Crew) -> None:
+    def _count(self, made: BuiltBatch, waited: float, worker_pool: WorkerPool) -> None:
         good = made.samples - len(made.skipped)
         self._batches, self._samples = self._batches + bool(good), self._samples + good
-        self._workers, self._fed = (crew.threads.wanted, crew.processes.ready), self._fed + made.is_fed
+        self._workers, self._fed = (worker_pool.threads.wanted, worker_pool.processes.ready), self._fed + made.is_fed
         if made.skipped:
             self._skipped += len(made.skipped)
             self._errors += made.skipped[: _MOST_ERRORS - len(self._errors)]

@@ -12,19 +12,19 @@ from typing import IO, Any
 
 import numpy as np
 
-from outsize.data.loading import wire
-from outsize.data.loading.reachable import is_array, is_closed_book, is_plain, objects_in, reachable
 from outsize.data.loading.steps import Step
-from outsize.data.loading.worker import Parcel
-from outsize.memory import private, room
+from outsize.data.loading.worker_main import PickledStep
+from outsize.memory import room
 from outsize.memory.sizes import MIB
+from outsize.runtime import pickling, private
+from outsize.runtime.reachable import is_array, is_closed_book, is_plain, objects_in, reachable
 
 _LARGEST_CHECKSUM, _LARGEST_EARLY_PICKLE, _SHARED_FROM = 16 * MIB, 4 * MIB, MIB
 _HARMLESS = (type, types.FunctionType, types.MethodType, type(threading.Lock()), type(threading.RLock()))
 
 
 class Placement:
-    """What is known about one step.
+    """Whether one step may run in threads, and in processes.
 
     Attributes:
         no_threads: Why it must not run in one, or `None`.
@@ -78,14 +78,14 @@ class Placement:
             a is not b for a, b in zip(before, self._attributes, strict=True)
         )
 
-    def parcel(self, shared_file: IO[bytes] | None, most_bytes: int) -> Parcel:
+    def pickled_step(self, shared_file: IO[bytes] | None, most_bytes: int) -> PickledStep:
         try:
             body, shared = self._pickled(shared_file, most_bytes)
         except Exception:
             if self._early_pickle is None:
                 raise
             body, shared = self._early_pickle, []
-        return Parcel(self.step.stage, self.step.is_foreign, body, shared, self._trial)
+        return PickledStep(self.step.stage, self.step.is_foreign, body, shared, self._trial)
 
     def _pickled(self, shared_file: IO[bytes] | None, most_bytes: int) -> tuple[bytes, list[tuple[int, int]]]:
         body, shared = _Bounded(most_bytes), []
@@ -99,7 +99,7 @@ class Placement:
             shared_file.flush()
             return False
 
-        wire.Pickler(body, stays_inside).dump(self.step.function)
+        pickling.Pickler(body, stays_inside).dump(self.step.function)
         return body.getvalue(), shared
 
     def _shallow(self) -> list[Any]:
@@ -109,6 +109,8 @@ class Placement:
 
 
 class _Bounded(io.BytesIO):
+    """A buffer that refuses to grow past a size."""
+
     def __init__(self, most_bytes: int) -> None:
         self._left = most_bytes
 

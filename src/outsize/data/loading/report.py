@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from outsize.memory.notebooks import ShownAsPrinted
 from outsize.memory.sizes import format_size
+from outsize.runtime.notebooks import ShownAsPrinted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from outsize.data.errors import check_choice, check_count
-from outsize.data.loading.dealing import Hand
+from outsize.data.loading.sharding import DataShard
 from outsize.data.order import Order
 from outsize.data.sources import Samples
 
@@ -25,7 +25,7 @@ class Settings:
         code_digests: Of the data and the functions as they were given, for feeders to compare.
         share: The part of the seed's own shuffle of the source that is used.
         is_evaluating: The source's own random crop is left out.
-        hand: Only this process's samples are made. For training, each batch then comes as a `Portion`.
+        data_shard: Only this process's samples are made. For training, each batch then comes as a `LocalBatch`.
     """
 
     samples: Samples
@@ -49,7 +49,7 @@ class Settings:
     code_digests: dict[str, str] | None = None
     share: range | None = None
     is_evaluating: bool = False
-    hand: Hand | None = None
+    data_shard: DataShard | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", 1 if self.batch_size is None else self.batch_size, least=1)

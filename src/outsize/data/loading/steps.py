@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from outsize.data.loading.generators import Generators
-from outsize.data.order import seed_of
 from outsize.data.trees import copied
+from outsize.runtime.rng import Generators, seed_of
 
 # Comparing the generators' states is slow, so it is done for this many samples only.
 _WATCHED = 16
@@ -22,7 +21,7 @@ class Failure:
     stage: str
 
 
-class Keys(NamedTuple):
+class SeedKeys(NamedTuple):
     """What the random numbers of some samples follow from."""
 
     epoch_key: str
@@ -30,7 +29,9 @@ class Keys(NamedTuple):
     positions: Sequence[int]
 
 
-class Spent(NamedTuple):
+class StepTime(NamedTuple):
+    """The time that one stage took."""
+
     stage: str
     seconds: float
     cpu_seconds: float
@@ -61,7 +62,7 @@ class Step:
         self._generators = self._generators or Generators.of_data(self.function)
         return self._generators
 
-    def run(self, values: list[Any], keys: Keys, *, owns_generators: bool) -> tuple[list[Any], Spent]:
+    def run(self, values: list[Any], keys: SeedKeys, *, owns_generators: bool) -> tuple[list[Any], StepTime]:
         started, cpu_started = time.perf_counter(), time.thread_time()
         # A sample that is echoed is read once, so reading cannot follow from the position.
         numbers = keys.indices if self.stage == "reading" else keys.positions
@@ -72,7 +73,7 @@ class Step:
             results = self._run_seeded(values, f"{keys.epoch_key},{self.stage}", numbers)
         else:
             results = [self._attempt(value) for value in values]
-        return results, Spent(self.stage, time.perf_counter() - started, time.thread_time() - cpu_started)
+        return results, StepTime(self.stage, time.perf_counter() - started, time.thread_time() - cpu_started)
 
     def _run_seeded(self, values: list[Any], key: str, numbers: Sequence[int]) -> list[Any]:
         generators = self.generators

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from outsize.data.loading.reachable import is_array, is_plain, is_users_code, reachable
 from outsize.data.records import Records
 from outsize.data.storage.store import Store
+from outsize.runtime.reachable import is_array, is_plain, is_users_code, reachable
 
 _BYTES_AT_ONCE = 2**24
 # A pack stores its source's fingerprint, so what goes into that is part of the format.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from outsize.data.errors import DataError
 from outsize.data.formats.reader import parsing
-from outsize.data.loading.reachable import is_users_file
 from outsize.data.storage.store import Store
-from outsize.files.durable import whole_file
+from outsize.runtime.durable import whole_file
+from outsize.runtime.reachable import is_users_file
 
 _SUFFIX = ".files.json"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")

@@ -25,9 +25,9 @@ from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
 from outsize.data.storage.store import Store, is_hidden
 from outsize.data.wrappers import classes_of, records_of
-from outsize.files.durable import remove_abandoned, whole_file
-from outsize.files.urls import is_url
 from outsize.memory.sizes import MIB, parse_limit
+from outsize.runtime.durable import remove_abandoned, whole_file
+from outsize.runtime.urls import is_url
 
 _BATCH_BYTES, _LARGEST_BATCH = 2 * MIB, 256
 
@@ -74,7 +74,7 @@ def pack(
 
     def loader(batch_size: int, workers: int | Literal["auto"]) -> Loader:
         options: dict[str, Any] = {"num_workers": workers, "collate_fn": list, "keep": False, "on_error": on_error}
-        return Loader(source, batch_size, transform=_Encoder(transform, compression), **options)
+        return Loader(source, batch_size, transform=_SampleEncoder(transform, compression), **options)
 
     marks = {"source": fingerprint(source), "transform": fingerprint(transform), "compression": compression}
     with loader(1, 0) as trial:
@@ -109,7 +109,9 @@ def pack(
     return opening.open(folder)
 
 
-class _Encoder:
+class _SampleEncoder:
+    """Transforms a sample, and encodes it for a shard."""
+
     def __init__(self, transform: Callable[[Any], Any] | None, compression: str | None) -> None:
         self.transform, self.compression = transform, compression
 

@@ -14,7 +14,7 @@ from outsize.data.formats.reader import Reader, check_size, parsing
 from outsize.data.packing.encoding import decode
 from outsize.data.padding import Padding
 from outsize.data.storage.store import Store
-from outsize.files.urls import shown
+from outsize.runtime.urls import shown
 
 VERSION = 1
 # The manifest has the second name until the last shard is written.
@@ -38,6 +38,8 @@ def read_manifest(store: Store, name: str) -> dict[str, Any]:
 
 
 class Packed(Reader):
+    """The reader of a pack."""
+
     def __init__(self, store: Store, folder: str) -> None:
         manifest = read_manifest(store, f"{folder}/{MANIFEST}")
         self._store, self._folder, self._compression = store, folder, manifest["compression"]

@@ -11,7 +11,10 @@ _SIZE_BITS = 40
 
 
 class Cache:
-    """It fills up and then stays as it is. Under a shuffle, evicting would only throw out what is still to come."""
+    """A cache of reads, on the local disk.
+
+    It fills up and then stays as it is. Under a shuffle, evicting would only throw out what is still to come.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self.hits = self.reads = 0

@@ -8,7 +8,10 @@ _PER_BLOCK = 64
 
 
 class Names:
-    """Neighbours in a listing are much alike, so they are compressed together."""
+    """A list of paths that takes little memory.
+
+    Neighbours in a listing are much alike, so they are compressed together.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._blocks: list[bytes] = []

@@ -13,12 +13,17 @@ _DISK_TO_LEAVE = GIB // 4
 
 
 class Blob(Protocol):
+    """Bytes that can be read at any place."""
+
     def read(self, start: int, size: int) -> bytes:
         """Shorter than `size` only at the end."""
 
 
 class Scratch:
-    """It is read with `pread` and never mapped, so its pages do not count as the process's."""
+    """A temporary file with no name.
+
+    It is read with `pread` and never mapped, so its pages do not count as the process's.
+    """
 
     def __init__(self) -> None:
         self.folder, self.size = disk.choose_folder(None), 0

@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 from outsize.data.errors import DataError
 from outsize.data.storage.cache import Cache
 from outsize.data.storage.scratch import read_at
-from outsize.files.urls import file_system, is_url, shown
 from outsize.memory.sizes import MIB
+from outsize.runtime.urls import file_system, is_url, shown
 
 T = TypeVar("T")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
@@ -112,6 +112,8 @@ class Store:
 
 
 class RemoteStore(Store):
+    """A file system that fsspec reaches."""
+
     is_remote = True
 
     def __init__(self, url: str, options: Mapping[str, Any], retries: int) -> None:
@@ -156,6 +158,8 @@ class RemoteStore(Store):
 
 
 class _RemoteFile(io.RawIOBase):
+    """A remote file that is read by ranges."""
+
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name, self._size, self._position = store, name, store.size(name), 0
 
@@ -177,7 +181,7 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
     """One file, as a `Blob`."""
 
     store: Store

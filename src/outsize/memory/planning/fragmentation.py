@@ -4,7 +4,7 @@ A tensor under 32 MiB comes from the heap. Aligning it leaves a sliver behind it
 object moves in there, the tensor's place is later just too short for the next one of its size.
 """
 
-from outsize.memory.planning.trace import Trace
+from outsize.memory.planning.trace import StepTrace
 from outsize.memory.sizes import KIB, MIB
 from outsize.memory.tiers.extents import Extents
 
@@ -15,9 +15,9 @@ _WORKSPACE = ("copy of the input", "copy of the result")
 _ONE_SLIVER_IN = 3
 
 
-def peak_under_glibc(trace: Trace) -> int:
+def peak_under_glibc(trace: StepTrace) -> int:
     """The peak of two steps."""
-    heap, peak = _Heap(), 0
+    heap, peak = _SimulatedHeap(), 0
     for storage in trace.lasting:
         heap.allocate(storage, storage.nbytes, is_forward=False)
     for _ in range(2):
@@ -34,7 +34,9 @@ def peak_under_glibc(trace: Trace) -> int:
     return peak
 
 
-class _Heap:
+class _SimulatedHeap:
+    """A model of glibc's heap."""
+
     def __init__(self) -> None:
         self._extents, self._mapped_bytes, self._slivers = Extents(is_inherited=False), 0, 0
         self._places: dict[object, tuple[int | None, int]] = {}

@@ -9,25 +9,25 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory.bounds import Bound
 from outsize.memory.budget import LEAST_ROOM, Budget, budget
-from outsize.memory.engine import engine
-from outsize.memory.pager import SLACK_BETWEEN_RUNS
-from outsize.memory.planning import rehearsal
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.dispatch.limits import Bound
+from outsize.memory.offload.pager import SLACK_BETWEEN_RUNS
+from outsize.memory.planning import profiling
 from outsize.memory.planning.fragmentation import peak_under_glibc
 from outsize.memory.planning.recorder import Recording
-from outsize.memory.planning.replay import Costs, Outcome, least_room, replay
-from outsize.memory.planning.trace import Trace
+from outsize.memory.planning.replay import Costs, ReplayResult, least_room, replay
+from outsize.memory.planning.trace import StepTrace
 from outsize.memory.sizes import MIB, parse_limit
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 
-_ROOM_TO_REHEARSE = 128 * MIB
+_ROOM_TO_PROFILE = 128 * MIB
 # oneDNN keeps one for each shape of slab, and small slabs have more shapes.
 _COMPILED_KERNELS_OF_A_CONVOLUTION = MIB // 2
 
 
-def slack_bytes(trace: Trace) -> int:
-    """What a run at the least limit takes besides its tensors, beyond what a rehearsal shows."""
+def slack_bytes(trace: StepTrace) -> int:
+    """What a run at the least limit takes besides its tensors, beyond what profiling shows."""
     convolutions = {id(each.kernel) for each in trace.operations if each.kernel.name.startswith("convolution")}
     return SLACK_BETWEEN_RUNS + _COMPILED_KERNELS_OF_A_CONVOLUTION * len(convolutions)
 
@@ -35,37 +35,41 @@ def slack_bytes(trace: Trace) -> int:
 def least_limit(recording: Recording, *, exact: bool) -> int:
     """For the recorded step, on top of all that is held now. It runs no kernel, and so takes no memory."""
     for kernel, example in recording.examples.items():
-        rehearsal.weigh(kernel, example)
-    held, tier = Holdings.now().resident[recording.device], engine().tier(recording.device)
+        profiling.weigh(kernel, example)
+    held, tier = DeviceUsage.now().resident[recording.device], engine().tier(recording.device)
     return held + least_room(recording.trace, exact=exact)[0] + tier.largest_margin + slack_bytes(recording.trace)
 
 
-class Holdings(NamedTuple):
+class DeviceUsage(NamedTuple):
     """What each device holds, and has evicted."""
 
     resident: Counter[torch.device]
-    parked: Counter[torch.device]
+    offloaded: Counter[torch.device]
 
     @classmethod
-    def now(cls) -> "Holdings":
+    def now(cls) -> "DeviceUsage":
         gc.collect()
-        holdings = cls(Counter(), Counter())
+        ownership = cls(Counter(), Counter())
         for device, pager in engine().pagers.items():
             pager.tier.release_unused()
-            holdings.resident[device], holdings.parked[device] = pager.used_bytes(), pager.ledger.parked_bytes()
-        return holdings
+            ownership.resident[device], ownership.offloaded[device] = (
+                pager.used_bytes(),
+                pager.registry.offloaded_bytes(),
+            )
+        return ownership
 
 
 @dataclass(frozen=True)
 class Projection:
-    """
+    """A recorded step with its measured costs.
+
     Attributes:
         base_bytes: What is held besides the trace's storages, the kernels' code and caches included.
         fixed_bytes: The part of that which cannot be moved out.
         entry_bytes: What is held when a budget would be entered.
     """
 
-    trace: Trace
+    trace: StepTrace
     costs: Costs
     tier: Tier
     exact: bool
@@ -74,19 +78,19 @@ class Projection:
     entry_bytes: int
 
     @classmethod
-    def measure(cls, recording: Recording, scope: Budget, before: Holdings) -> "Projection":
+    def measure(cls, recording: Recording, scope: Budget, before: DeviceUsage) -> "Projection":
         device, trace, tier = recording.device, recording.trace, engine().tier(recording.device)
         for kernel, example in recording.examples.items():
-            rehearsal.weigh(kernel, example)
+            profiling.weigh(kernel, example)
         room = scope.bound_on(device).limit_bytes - tier.used_bytes() + recording.own_bytes
         is_tight = sum(trace.peak().values()) + tier.largest_margin > room
-        has_room = least_room(trace, exact=scope.exact)[0] + _ROOM_TO_REHEARSE <= room
-        with scope if has_room else budget(f"+{_ROOM_TO_REHEARSE}", device=device):
-            costs = rehearsal.measure_costs(device)
+        has_room = least_room(trace, exact=scope.exact)[0] + _ROOM_TO_PROFILE <= room
+        with scope if has_room else budget(f"+{_ROOM_TO_PROFILE}", device=device):
+            costs = profiling.measure_costs(device)
             for kernel, example in recording.examples.items():
-                rehearsal.time_kernel(kernel, example, device, is_tight=is_tight)
-        after = Holdings.now()
-        base = after.resident[device] + after.parked[device] - before.parked[device] - recording.own_bytes
+                profiling.time_kernel(kernel, example, device, is_tight=is_tight)
+        after = DeviceUsage.now()
+        base = after.resident[device] + after.offloaded[device] - before.offloaded[device] - recording.own_bytes
         return cls(trace, costs, tier, scope.exact, base, base - recording.input_bytes, before.resident[device])
 
     def plain_parts(self) -> dict[str, int]:
@@ -104,7 +108,7 @@ class Projection:
         least = max(self.fixed_bytes + room, self.entry_bytes + LEAST_ROOM) + self.tier.usual_margin(room)
         return math.ceil((least + slack_bytes(self.trace)) / MIB) * MIB
 
-    def under(self, bound: Bound | int) -> Outcome:
+    def under(self, bound: Bound | int) -> ReplayResult:
         if isinstance(bound, int):
             bound = Bound.resolve(parse_limit(bound), self.tier, exact=self.exact)
         room = bound.limit_bytes - self.fixed_bytes

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import private, splitting
-from outsize.memory.calls import Call, Operator, describe, replace, tensors_in
-from outsize.memory.geometry import Geometry
-from outsize.memory.planning.trace import Kernel, Operation, Purpose, Storage, Trace
+from outsize.memory.ops import foreach
+from outsize.memory.ops.calls import Call, Operator, describe, replace, tensors_in
+from outsize.memory.ops.geometry import Geometry
+from outsize.memory.planning.trace import KernelStats, Operation, Purpose, StepTrace, Storage
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling import table
+from outsize.runtime import private
 
 
-class Placeholder(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor argument, less its data. Those with equal `storage` share one."""
 
     geometry: Geometry
@@ -26,7 +27,7 @@ class Placeholder(NamedTuple):
     nbytes: int
 
 
-class Example(NamedTuple):
+class SampleCall(NamedTuple):
     """One call of a kernel, from which another can be made."""
 
     op: Operator
@@ -34,14 +35,15 @@ class Example(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """
+    """A step's trace, with a sample call of each kernel.
+
     Attributes:
         own_bytes: The weights of a model that exists already. They are in the process and in the trace.
         input_bytes: The samples that the step reads from memory, and that can then be moved out.
     """
 
-    trace: Trace
-    examples: dict[Kernel, Example]
+    trace: StepTrace
+    examples: dict[KernelStats, SampleCall]
     device: torch.device
     own_bytes: int
     input_bytes: int
@@ -58,11 +60,11 @@ class Recorder(private.Mode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.purpose = Purpose.WEIGHTS
-        self.examples: dict[Kernel, Example] = {}
+        self.examples: dict[KernelStats, SampleCall] = {}
         self.inputs: dict[int, int] = {}
         self._device = device
         self._alive: dict[int, Storage] = {}
-        self._kernels: dict[Hashable, Kernel] = {}
+        self._kernels: dict[Hashable, KernelStats] = {}
         self._lasting: list[Storage] = []
         self._operations: list[Operation] | None = None
         self._pauses: list[float] = []
@@ -79,7 +81,7 @@ class Recorder(private.Mode):
     def start(self) -> None:
         self._lasting, self._operations, self._last_ended = list(self._alive.values()), [], time.perf_counter()
 
-    def finish(self) -> Trace:
+    def finish(self) -> StepTrace:
         operations, self._operations = self._operations or [], None
         # The gradient of a weight is told by its size, also where it is only a term of the sum.
         sizes = {storage.nbytes for storage in self._lasting if storage.purpose is Purpose.WEIGHTS}
@@ -91,7 +93,7 @@ class Recorder(private.Mode):
                     storage.purpose = Purpose.GRADIENTS
         # The longest pauses of a first step are imports and the like.
         usual = sorted(self._pauses)[: len(self._pauses) * 19 // 20] or [0.0]
-        return Trace(self._lasting, operations, statistics.fmean(usual) * len(self._pauses))
+        return StepTrace(self._lasting, operations, statistics.fmean(usual) * len(self._pauses))
 
     def __torch_dispatch__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -108,7 +110,7 @@ class Recorder(private.Mode):
 
     def _record(self, call: Call) -> Any:
         if call.op.takes_all_parameters and len(call.args[0]) > 1:
-            return splitting.run_one_by_one(call, self._record)
+            return foreach.run_one_by_one(call, self._record)
         results = call.run()
         fresh = [t for t in tensors_in(results) if t.device.type == self._device.type and not self.knows(t)]
         given = {private.storage_id(tensor.untyped_storage()) for tensor in call.tensors}
@@ -137,16 +139,16 @@ class Recorder(private.Mode):
             weakref.finalize(storage, _on_death, weakref.ref(self), identity).atexit = False
         return self._alive[identity]
 
-    def _kernel(self, call: Call) -> Kernel:
-        def placeholder(tensor: Tensor) -> Placeholder:
+    def _kernel(self, call: Call) -> KernelStats:
+        def placeholder(tensor: Tensor) -> TensorSpec:
             storage = tensor.untyped_storage()
-            return Placeholder(Geometry.of(tensor), tensor.device, private.storage_id(storage), storage.nbytes())
+            return TensorSpec(Geometry.of(tensor), tensor.device, private.storage_id(storage), storage.nbytes())
 
         if call.signature not in self._kernels:
             shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors[:3])
-            kernel = self._kernels[call.signature] = Kernel(f"{call.op.name}({shapes})")
+            kernel = self._kernels[call.signature] = KernelStats(f"{call.op.name}({shapes})")
             if not call.unusual:
-                self.examples[kernel] = Example(call.op, replace(call.named(), Tensor, placeholder))
+                self.examples[kernel] = SampleCall(call.op, replace(call.named(), Tensor, placeholder))
         return self._kernels[call.signature]
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from outsize.memory.planning.trace import Operation, Purpose, Storage, Trace
-from outsize.memory.policy import Link, Policy
+from outsize.memory.planning.trace import Operation, Purpose, StepTrace, Storage
+from outsize.memory.policy.eviction import Link, Policy
 from outsize.memory.sizes import SMALLEST_BLOCK
 
 # The policy learns from one step what the next needs.
@@ -15,7 +15,10 @@ _SLAB_OVER_PIECES, _STEPS_OF_A_SLAB = 3, 4
 
 
 class Costs(NamedTuple):
-    """Measured on this machine."""
+    """The speeds that a replay assumes.
+
+    Measured on this machine.
+    """
 
     link: Link
     seconds_per_slab: float
@@ -24,12 +27,14 @@ class Costs(NamedTuple):
     seconds_per_move: float  # Besides the bytes.
 
 
-class Outcome(NamedTuple):
+class ReplayResult(NamedTuple):
+    """What a step takes under one limit."""
+
     seconds: float
     disk_bytes: int
 
 
-def least_room(trace: Trace, *, exact: bool) -> tuple[int, Operation]:
+def least_room(trace: StepTrace, *, exact: bool) -> tuple[int, Operation]:
     """The room that tensors need when all else is moved out, and the operation that needs it."""
 
     def need(operation: Operation) -> int:
@@ -42,7 +47,7 @@ def least_room(trace: Trace, *, exact: bool) -> tuple[int, Operation]:
     return max(needs, key=lambda pair: pair[0])
 
 
-def replay(trace: Trace, room_bytes: int, slab_bytes: int, whole_bytes: int, costs: Costs) -> Outcome:
+def replay(trace: StepTrace, room_bytes: int, slab_bytes: int, whole_bytes: int, costs: Costs) -> ReplayResult:
     """A later step's time, and the most that lies on disk. It never recomputes, which could only be faster."""
     small = max(held.total() for _, held in trace.alive(below=SMALLEST_BLOCK))
     memory = _Memory(room_bytes - small, costs)
@@ -57,10 +62,12 @@ def replay(trace: Trace, room_bytes: int, slab_bytes: int, whole_bytes: int, cos
             background[operation.is_backward] += beside
         seconds += sum(map(_side_by_side, busy, background))
         memory.free([storage for operation in trace.operations for storage in operation.makes])
-    return Outcome(seconds, memory.most_on_disk)
+    return ReplayResult(seconds, memory.most_on_disk)
 
 
 class _Memory:
+    """The simulated memory of a replay."""
+
     def __init__(self, room_bytes: int, costs: Costs) -> None:
         self.policy: Policy[Storage] = Policy(costs.link)
         self.most_on_disk = 0

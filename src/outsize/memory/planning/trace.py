@@ -7,6 +7,8 @@ from enum import StrEnum
 
 
 class Purpose(StrEnum):
+    """What a storage holds."""
+
     WEIGHTS = "weights"
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
@@ -15,12 +17,14 @@ class Purpose(StrEnum):
 
 @dataclass(eq=False)
 class Storage:
+    """One storage of a trace."""
+
     nbytes: int
     purpose: Purpose
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelStats:
     """What equal calls have in common.
 
     Attributes:
@@ -42,9 +46,12 @@ class Kernel:
 
 @dataclass
 class Operation:
-    """`frees` are the storages that die before the next operation."""
+    """One operation of a trace.
 
-    kernel: Kernel
+    `frees` are the storages that die before the next operation.
+    """
+
+    kernel: KernelStats
     reads: list[Storage]
     writes: list[Storage]
     makes: list[Storage]
@@ -53,7 +60,7 @@ class Operation:
 
 
 @dataclass
-class Trace:
+class StepTrace:
     """A step that can be repeated.
 
     Attributes:
@@ -87,7 +94,7 @@ class Trace:
                 highest = {str(each): held[each] for each in Purpose} | {"workspace": operation.kernel.workspace_bytes}
         return highest
 
-    def scaled(self, factor: float) -> "Trace":
+    def scaled(self, factor: float) -> "StepTrace":
         """The step on a batch that many times as large."""
         storages: dict[Storage, Storage] = {}
 
@@ -105,4 +112,4 @@ class Trace:
             kernel = replace(kernel, workspace_bytes=workspace, total_bytes=total)
             return Operation(kernel, reads, grown(old.writes), makes, old.is_backward, grown(old.frees))
 
-        return Trace(self.lasting, [grow(operation) for operation in self.operations], self.python_seconds)
+        return StepTrace(self.lasting, [grow(operation) for operation in self.operations], self.python_seconds)

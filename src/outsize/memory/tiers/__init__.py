@@ -1,1 +1,1 @@
-"""The kinds of memory that operations run in, each with a way to park storages below it."""
+"""The kinds of memory that operations run in, each with a way to offload storages below it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
+from outsize.runtime import private
 
 DEVICE_TYPES = {"cuda"}
 

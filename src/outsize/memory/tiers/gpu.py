@@ -12,15 +12,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine, private, safepoint
 from outsize.memory.blocks import Block
 from outsize.memory.sizes import GIB, MIB, format_size
-from outsize.memory.tiers import cuda, system
-from outsize.memory.tiers.shelves import FileShelf, PinnedShelf, Slot
+from outsize.memory.threads import safepoint
+from outsize.memory.tiers import cuda, machine, system
+from outsize.memory.tiers.arenas import ArenaSlot, FileArena, PinnedArena
 from outsize.memory.tiers.swapping import SwappingTier, Transfer
 from outsize.memory.tiers.tier import UNLIMITED, Tier
+from outsize.runtime import private
 
-_SMALLEST_SHELF, _LARGEST_SHELF = 32 * MIB, 2 * GIB
+_SMALLEST_ARENA, _LARGEST_ARENA = 32 * MIB, 2 * GIB
 _BOUNCE = 8 * MIB
 _ON_DISK = (
     "This GPU tensor was spilled to disk, and the machine had no memory for it when the budget ended. "
@@ -29,13 +30,15 @@ _ON_DISK = (
 
 
 class Host(Protocol):
+    """What a GPU's tier asks of the host's pager."""
+
     tier: Tier
 
     def is_free(self, nbytes: int) -> bool: ...
 
 
 class Gpu(SwappingTier):
-    """The `Tier` of one GPU, and a `Guest` of the host.
+    """The `Tier` of one GPU, and an `UpperTier` of the host.
 
     It plans by the bytes that are allocated. The allocator's own cap holds the bytes that are reserved.
     """
@@ -46,12 +49,12 @@ class Gpu(SwappingTier):
     def __init__(self, device: torch.device, host: Host) -> None:
         super().__init__(device)
         self._gpu, self._host = cuda.Device(device), host
-        self._pinned: list[PinnedShelf] = []
+        self._pinned: list[PinnedArena] = []
         self._bounce = cuda.pinned_bytes(_BOUNCE)
         self._stranded: list[Block] = []
         self._undo = ExitStack()
         self._users_cap = 1.0
-        self.stop_errands: Callable[[], None] = lambda: None
+        self.stop_transfers: Callable[[], None] = lambda: None
 
     # The limit
 
@@ -93,7 +96,7 @@ class Gpu(SwappingTier):
         return self._gpu.stopwatch()
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
-        return None if block.parked else 0
+        return None if block.offloaded else 0
 
     def touch(self, storage: UntypedStorage) -> None:
         """Device memory counts from the moment that it is allocated."""
@@ -110,13 +113,13 @@ class Gpu(SwappingTier):
         slot, length = transfer.slot, transfer.length
         with private.bare_kernels():  # This may be the transfer thread.
             runs = [(slot.offset + at, transfer.buffer[start : start + length]) for at, start in transfer.runs]
-            if isinstance(slot.shelf, PinnedShelf):
-                self._over_the_bus([(slot.shelf.memory[at : at + length], run) for at, run in runs], outwards)
+            if isinstance(slot.arena, PinnedArena):
+                self._over_the_bus([(slot.arena.memory[at : at + length], run) for at, run in runs], outwards)
                 return
-            assert isinstance(slot.shelf, FileShelf)
+            assert isinstance(slot.arena, FileArena)
             for at, run in runs:
                 for done in range(0, length, _BOUNCE):
-                    self._through_bounce(slot.shelf, at + done, run[done : done + _BOUNCE], outwards)
+                    self._through_bounce(slot.arena, at + done, run[done : done + _BOUNCE], outwards)
 
     def _over_the_bus(self, pairs: list[tuple[Tensor, Tensor]], outwards: bool) -> None:
         with self._gpu.transferring():
@@ -124,63 +127,63 @@ class Gpu(SwappingTier):
                 target, source = (on_host, on_device) if outwards else (on_device, on_host)
                 target.copy_(source, non_blocking=True)
 
-    def _through_bounce(self, shelf: FileShelf, offset: int, on_device: Tensor, outwards: bool) -> None:
+    def _through_bounce(self, arena: FileArena, offset: int, on_device: Tensor, outwards: bool) -> None:
         data = system.bytes_at(private.address_of(self._bounce.untyped_storage()), len(on_device))
         if not outwards:
-            shelf.read(offset, data)
+            arena.read(offset, data)
         self._over_the_bus([(self._bounce[: len(on_device)], on_device)], outwards)
         if outwards:
-            shelf.write(offset, data)
+            arena.write(offset, data)
 
     # Pinned memory
 
-    def _take_slot(self, nbytes: int) -> Slot:
+    def _take_slot(self, nbytes: int) -> ArenaSlot:
         # A quarter of the host's limit is left to the process's own work.
         spare = min(self._host.tier.limit_bytes // 4, 8 * GIB)
         return self._pinned_slot(nbytes, lambda size: self._host.is_free(size + spare)) or self._files.take(nbytes)
 
-    def _pinned_slot(self, nbytes: int, has_room: Callable[[int], bool]) -> Slot | None:
-        for shelf in self._pinned:
-            if slot := shelf.take(nbytes):
+    def _pinned_slot(self, nbytes: int, has_room: Callable[[int], bool]) -> ArenaSlot | None:
+        for arena in self._pinned:
+            if slot := arena.take(nbytes):
                 return slot
-        # Pinned memory comes in powers of two. Larger shelves waste less of that, and pinning is slow.
-        least = max(_SMALLEST_SHELF, 1 << (nbytes - 1).bit_length())
-        ample = min(_LARGEST_SHELF, 1 << (self.guest_bytes() // 2).bit_length())
+        # Pinned memory comes in powers of two. Larger arenas waste less of that, and pinning is slow.
+        least = max(_SMALLEST_ARENA, 1 << (nbytes - 1).bit_length())
+        ample = min(_LARGEST_ARENA, 1 << (self.upper_tier_bytes() // 2).bit_length())
         for size in filter(has_room, sorted({least, max(least, ample)}, reverse=True)):
             try:
-                self._pinned.append(PinnedShelf(cuda.pinned_bytes(size)))
+                self._pinned.append(PinnedArena(cuda.pinned_bytes(size)))
             except RuntimeError:  # The system has a limit of its own on pinned memory.
                 continue
             return self._pinned[-1].take(nbytes)
         return None
 
     def put_within_reach(self, block: Block) -> None:
-        if isinstance(block.parked.shelf, FileShelf) and (storage := block.storage()) is not None:
+        if isinstance(block.offloaded.arena, FileArena) and (storage := block.storage()) is not None:
             self._try_to_pin(block, storage, self._host.is_free)
 
-    def guest_bytes(self) -> int:
-        return sum(shelf.extents.size for shelf in self._pinned)
+    def upper_tier_bytes(self) -> int:
+        return sum(arena.extents.size for arena in self._pinned)
 
     def leave(self) -> bool:
-        """Move one shelf of pinned memory to disk."""
-        self.stop_errands()  # They hold slots too.
+        """Move one arena of pinned memory to disk."""
+        self.stop_transfers()  # They hold slots too.
         with safepoint.paused():
-            freed = self._vacate_a_shelf()
+            freed = self._vacate_an_arena()
         cuda.unpin_unused()
         return freed
 
-    def _vacate_a_shelf(self) -> bool:
+    def _vacate_an_arena(self) -> bool:
         self.wait(None)
-        parked = self._parked_storages()
-        for shelf in sorted(self._pinned, key=lambda shelf: bool(shelf.extents.end_of_taken())):
-            occupants = [(block, storage) for block, storage in parked if block.parked.shelf is shelf]
+        offloaded = self._parked_storages()
+        for arena in sorted(self._pinned, key=lambda arena: bool(arena.extents.end_of_taken())):
+            occupants = [(block, storage) for block, storage in offloaded if block.offloaded.arena is arena]
             if all(self.can_move(block) for block, _ in occupants):
                 for block, storage in occupants:
                     slot = self._files.take(block.nbytes)
-                    assert isinstance(slot.shelf, FileShelf)
-                    slot.shelf.write(slot.offset, system.bytes_at(block.address, block.nbytes))
+                    assert isinstance(slot.arena, FileArena)
+                    slot.arena.write(slot.offset, system.bytes_at(block.address, block.nbytes))
                     self._park(block, storage, slot)
-                self._pinned.remove(shelf)
+                self._pinned.remove(arena)
                 return True
         return False
 
@@ -192,7 +195,7 @@ class Gpu(SwappingTier):
         for block, storage in sorted(self._parked_storages(), key=lambda pair: pair[0].nbytes):
             if self.can_move(block) and self._try_to_fetch(block):
                 continue
-            if isinstance(block.parked.shelf, PinnedShelf) or self._try_to_pin(block, storage, _machine_has_room):
+            if isinstance(block.offloaded.arena, PinnedArena) or self._try_to_pin(block, storage, _machine_has_room):
                 on_host += block.nbytes
             else:
                 private.forbid_access(storage, _ON_DISK)
@@ -220,7 +223,7 @@ class Gpu(SwappingTier):
         if slot:
             self.wait(None)  # A kernel may still be reading what lay there before.
             with self._bus:
-                block.parked.shelf.read(block.parked.offset, system.bytes_at(slot.address, block.nbytes))
+                block.offloaded.arena.read(block.offloaded.offset, system.bytes_at(slot.address, block.nbytes))
             self._park(block, storage, slot)
         return bool(slot)
 

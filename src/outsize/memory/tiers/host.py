@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry, bytes_of, span_bytes
-from outsize.memory.runs import PAGE, Runs
+from outsize.memory.ops.geometry import Geometry, bytes_of, span_bytes
+from outsize.memory.ops.runs import PAGE, Runs
 from outsize.memory.sizes import MIB
 
 HUGE_PAGE = 2 * MIB

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from outsize.memory.runs import PAGE
+from outsize.memory.ops.runs import PAGE
 from outsize.memory.tiers.system import address_of
 
 MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 4, 14, 15
@@ -98,6 +98,8 @@ def can_map_over_memory() -> bool:
 
 
 class Mapping(NamedTuple):
+    """One line of the process's memory map."""
+
     addresses: range
     shared: bool
     offset: int

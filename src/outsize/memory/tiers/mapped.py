@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine, safepoint
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import first_byte
-from outsize.memory.policy import Link
-from outsize.memory.runs import PAGE
+from outsize.memory.ops.geometry import first_byte
+from outsize.memory.ops.runs import PAGE
+from outsize.memory.policy.eviction import Link
 from outsize.memory.sizes import MIB
-from outsize.memory.tiers import host, linux, system
+from outsize.memory.threads import safepoint
+from outsize.memory.tiers import host, linux, machine, system
 from outsize.memory.tiers.heap import Heap, gets_huge_pages
 from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
@@ -96,7 +96,7 @@ class MappedHost:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
             for block in list(self._blocks):
                 storage = block.storage()  # Held, so that it cannot die under the call.
-                if (block.parked or block in self._shared) and block.describes(storage):
+                if (block.offloaded or block in self._shared) and block.describes(storage):
                     linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
         self._file_bytes_when_swept = self._residency.total_and_file_bytes()[1]
 
@@ -123,7 +123,7 @@ class MappedHost:
         return block.movable
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
-        return host.bytes_mapped_in(block, view) if block.parked or not block.movable else 0
+        return host.bytes_mapped_in(block, view) if block.offloaded or not block.movable else 0
 
     def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
         storage = UntypedStorage(nbytes)
@@ -157,13 +157,13 @@ class MappedHost:
                 block.movable = not done
                 raise
             linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
-        block.parked, block.unread = extent, False
+        block.offloaded, block.unread = extent, False
         if before := self._mapped_privately.pop(block, None):
             before.file.release(before)
 
     def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
-        pages, extent = _pages(block), block.parked
+        pages, extent = _pages(block), block.offloaded
         start = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
         lead = (pages.start - start) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
         aside = start + lead
@@ -172,7 +172,7 @@ class MappedHost:
 
         def commit() -> Move:
             linux.move_pages(aside, len(pages), to=pages.start)
-            block.parked = None
+            block.offloaded = None
             return self._way_down(block, extent)
 
         def read() -> None:
@@ -184,7 +184,7 @@ class MappedHost:
         """It always is."""
 
     def prepare_to_write(self, block: Block) -> None:
-        old: Extent = block.parked
+        old: Extent = block.offloaded
         if not old.file.is_shared(old):
             return
         new = self._reserve(old.length)
@@ -203,7 +203,7 @@ class MappedHost:
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         for blocks in (self._blocks, self._borrowed, self._shared):
             blocks.discard(block)
-        pages, extent = _pages(block), block.parked or self._mapped_privately.pop(block, None)
+        pages, extent = _pages(block), block.offloaded or self._mapped_privately.pop(block, None)
         if not extent:
             if address_is_valid and not block.borrowed and not self._heap.trims:
                 linux.advise(pages.start, len(pages), linux.MADV_DONTNEED)
@@ -211,14 +211,14 @@ class MappedHost:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
         # A finalizer cannot pause the threads that may be writing to the array which stays.
-        elif address_is_valid and block.parked and safepoint.is_alone() and self._has_room_for(block.nbytes):
+        elif address_is_valid and block.offloaded and safepoint.is_alone() and self._has_room_for(block.nbytes):
             (fetching := self.begin_fetching(block)).run()
             fetching.commit()
             extent.file.release(extent)
         else:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))
-        block.parked = None
+        block.offloaded = None
 
     def _has_room_for(self, nbytes: int) -> bool:
         system.trim_allocator()
@@ -234,7 +234,7 @@ class MappedHost:
 
     def _map(self, block: Block, extent: Extent, *, shared: bool = True) -> None:
         linux.map_file(extent.file.descriptor, extent.offset, extent.length, at=_pages(block).start, shared=shared)
-        block.parked = extent
+        block.offloaded = extent
 
     def _release_orphans(self) -> None:
         """Take back the extents whose addresses have been unmapped since."""
@@ -254,12 +254,12 @@ class MappedHost:
     def prepare_to_fork(self) -> None:
         if not self.has_spilled():
             return
-        parked = [block for block in list(self._blocks) if block.parked and block.describes(block.storage())]
+        offloaded = [block for block in list(self._blocks) if block.offloaded and block.describes(block.storage())]
         # A write that the engine does not see would reach the child through the file.
-        for block in [block for block in parked if block.is_exposed]:
+        for block in [block for block in offloaded if block.is_exposed]:
             self._map_privately(block)
         # Where the file still lies under memory that no storage has now, `malloc` may have put anything there.
-        files, live = {file.inode: file for file in list(self._files)}, [_pages(block) for block in parked]
+        files, live = {file.inode: file for file in list(self._files)}, [_pages(block) for block in offloaded]
         for mapping in linux.mappings():
             if mapping.shared and mapping.inode in files:
                 for stray in linux.difference(mapping.addresses, live):
@@ -271,13 +271,13 @@ class MappedHost:
         for file in list(self._files):
             file.is_inherited = True
         for block in list(self._blocks):
-            if block.parked and block.describes(block.storage()):
+            if block.offloaded and block.describes(block.storage()):
                 self._map_privately(block)
 
     def _map_privately(self, block: Block) -> None:
         """It then counts as resident, like any storage that is mapped from a file."""
-        self._map(block, extent := block.parked, shared=False)
-        self._mapped_privately[block], block.parked, block.unread = extent, None, True
+        self._map(block, extent := block.offloaded, shared=False)
+        self._mapped_privately[block], block.offloaded, block.unread = extent, None, True
 
 
 def _pages(block: Block) -> range:

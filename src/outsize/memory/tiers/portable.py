@@ -6,14 +6,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import machine, private, safepoint
 from outsize.memory.blocks import Block
 from outsize.memory.sizes import MIB
-from outsize.memory.tiers import host, system
+from outsize.memory.threads import safepoint
+from outsize.memory.tiers import host, machine, system
+from outsize.memory.tiers.arenas import ArenaSlot, FileArena
 from outsize.memory.tiers.heap import Heap
-from outsize.memory.tiers.shelves import FileShelf, Slot
 from outsize.memory.tiers.swapping import SwappingTier, Transfer
 from outsize.memory.tiers.tier import UNLIMITED
+from outsize.runtime import private
 
 _CHUNK = 4 * MIB
 
@@ -27,8 +28,8 @@ class PortableHost(SwappingTier):
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
         self._heap = Heap() if sys.platform == "linux" else None
-        self._mapped_privately: dict[Block, Slot] = {}
-        self._inherited: list[FileShelf] = []  # Held for their mappings.
+        self._mapped_privately: dict[Block, ArenaSlot] = {}
+        self._inherited: list[FileArena] = []  # Held for their mappings.
 
     def open(self) -> None:
         if self._heap:
@@ -51,22 +52,22 @@ class PortableHost(SwappingTier):
 
     def release_unused(self) -> None:
         system.trim_allocator()
-        for shelf in self._files.shelves:
-            shelf.let_go()
+        for arena in self._files.arenas:
+            arena.let_go()
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         super().inspect(block, storage)
         block.movable &= not (storage.is_shared() or host.is_pinned(storage))
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
-        return host.bytes_mapped_in(block, view) if block.parked or block.borrowed else 0
+        return host.bytes_mapped_in(block, view) if block.offloaded or block.borrowed else 0
 
-    def _park(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
+    def _park(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         super()._park(block, storage, slot)
         system.trim_allocator()
 
     def prepare_to_write(self, block: Block) -> None:
-        old: Slot = block.parked
+        old: ArenaSlot = block.offloaded
         if not old.is_shared() or not self.can_move(block) or (storage := block.storage()) is None:
             return
         new, buffer = self._take_slot(block.nbytes), torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
@@ -78,38 +79,40 @@ class PortableHost(SwappingTier):
             self._park(block, storage, new)
 
     def copy(self, transfer: Transfer, *, outwards: bool) -> None:
-        shelf, address = transfer.slot.shelf, private.address_of(transfer.buffer.untyped_storage())
-        assert isinstance(shelf, FileShelf)
-        move = shelf.write if outwards else shelf.read
+        arena, address = transfer.slot.arena, private.address_of(transfer.buffer.untyped_storage())
+        assert isinstance(arena, FileArena)
+        move = arena.write if outwards else arena.read
         for in_slot, in_buffer in transfer.runs:
             move(transfer.slot.offset + in_slot, system.bytes_at(address + in_buffer, transfer.length))
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         super().discard(block, address_is_valid=address_is_valid)
         if slot := self._mapped_privately.pop(block, None):
-            assert isinstance(slot.shelf, FileShelf)
-            slot.shelf.set_private(slot, False)
+            assert isinstance(slot.arena, FileArena)
+            slot.arena.set_private(slot, False)
             slot.release()
 
     # Forking
 
     def has_spilled(self) -> bool:
-        return bool(self._parked or self._mapped_privately)
+        return bool(self._offloaded or self._mapped_privately)
 
     def prepare_to_fork(self) -> None:
         """A write to what is lent cannot go to a copy elsewhere, so it has to stay out of the file."""
         for block, _ in self._parked_storages():
             if block.is_exposed and not self.can_move(block):
                 with suppress(OSError):
-                    block.parked.shelf.set_private(block.parked, True)
-                    self._mapped_privately[block], block.parked, block.movable = block.parked, None, False
-                    self._parked.discard(block)
+                    block.offloaded.arena.set_private(block.offloaded, True)
+                    self._mapped_privately[block], block.offloaded, block.movable = block.offloaded, None, False
+                    self._offloaded.discard(block)
 
     def detach_from_parent(self) -> None:
         for block, storage in self._parked_storages():
             if self.can_move(block):
-                private.point_at(storage, block.parked.shelf.private_address() + block.parked.offset, block.nbytes)
-            block.parked, block.movable, block.address = None, False, private.address_of(storage)
-        self._parked.clear()
-        self._inherited += self._files.shelves
-        self._files.shelves = []
+                private.point_at(
+                    storage, block.offloaded.arena.private_address() + block.offloaded.offset, block.nbytes
+                )
+            block.offloaded, block.movable, block.address = None, False, private.address_of(storage)
+        self._offloaded.clear()
+        self._inherited += self._files.arenas
+        self._files.arenas = []

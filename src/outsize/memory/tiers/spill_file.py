@@ -7,13 +7,15 @@ import weakref
 from pathlib import Path
 from typing import NamedTuple
 
-from outsize.memory.policy import Link
-from outsize.memory.runs import PAGE
+from outsize.memory.ops.runs import PAGE
+from outsize.memory.policy.eviction import Link
 from outsize.memory.tiers import disk
 from outsize.memory.tiers.extents import Extents
 
 
 class Extent(NamedTuple):
+    """An evicted storage's place in the spill file."""
+
     file: "SpillFile"
     offset: int
     length: int

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry, first_byte
-from outsize.memory.runs import PAGE, Runs
+from outsize.memory.ops.geometry import Geometry, first_byte
+from outsize.memory.ops.runs import PAGE, Runs
 from outsize.memory.tiers import linux
 from outsize.memory.tiers.spill_file import Extent
 from outsize.memory.tiers.system import bytes_at
@@ -18,7 +18,7 @@ class StagedFromFile:
 
     def __init__(self, block: Block, view: Tensor) -> None:
         self._runs = Runs(view.shape, view.stride(), view.itemsize)
-        self._extent: Extent = block.parked
+        self._extent: Extent = block.offloaded
         self._first = first_byte(view)
         self._in_file = linux.whole_pages(block.address, block.nbytes)
         # The first and last bytes share their pages with other allocations, so they never left.

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory import private
 from outsize.memory.blocks import Block
-from outsize.memory.geometry import Geometry, bytes_of, new_storage
-from outsize.memory.policy import Link
-from outsize.memory.runs import Runs
-from outsize.memory.tiers.shelves import Files, Slot
+from outsize.memory.ops.geometry import Geometry, bytes_of, new_storage
+from outsize.memory.ops.runs import Runs
+from outsize.memory.policy.eviction import Link
+from outsize.memory.tiers.arenas import ArenaSlot, FileArenas
 from outsize.memory.tiers.tier import UNLIMITED, Move
+from outsize.runtime import private
 
 # Kernels choose their path by alignment, so a staged view keeps its own up to that of any allocator.
 _ALIGNMENT = 512
@@ -35,7 +35,7 @@ class Transfer(NamedTuple):
         queue: What `SwappingTier.queue` gave in the thread that computes with the buffer.
     """
 
-    slot: Slot
+    slot: ArenaSlot
     buffer: Tensor
     runs: Sequence[tuple[int, int]]
     length: int
@@ -50,10 +50,10 @@ class SwappingTier(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.link, self.limit_bytes = device, Link(), UNLIMITED
-        self._files, self._bus = Files(), threading.Lock()
+        self._files, self._bus = FileArenas(), threading.Lock()
         self._blocks: set[Block] = set()
         self._borrowed: set[Block] = set()
-        self._parked: set[Block] = set()
+        self._offloaded: set[Block] = set()
 
     @abstractmethod
     def copy(self, transfer: Transfer, *, outwards: bool) -> None:
@@ -101,7 +101,7 @@ class SwappingTier(ABC):
     def begin_evicting(self, block: Block) -> Move:
         return self._way_down(block, self._take_slot(block.nbytes))
 
-    def _way_down(self, block: Block, slot: Slot) -> Move:
+    def _way_down(self, block: Block, slot: ArenaSlot) -> Move:
         def write() -> None:
             self._move_whole(_storage_of(block), slot, outwards=True)
 
@@ -112,18 +112,18 @@ class SwappingTier(ABC):
         return Move(write, commit, slot.release)
 
     def begin_fetching(self, block: Block) -> Move:
-        slot, memory = block.parked, [new_storage(block.nbytes, self.device)]
+        slot, memory = block.offloaded, [new_storage(block.nbytes, self.device)]
 
         def commit() -> Move:
             with block.still_watched():
                 private.swap_memory(storage := _storage_of(block), memory.pop())
-            self._parked.discard(block)
-            block.parked, block.address = None, private.address_of(storage)
+            self._offloaded.discard(block)
+            block.offloaded, block.address = None, private.address_of(storage)
             return self._way_down(block, slot)
 
         return Move(lambda: self._move_whole(memory[0], slot, outwards=False), commit, memory.clear)
 
-    def _move_whole(self, storage: UntypedStorage, slot: Slot, *, outwards: bool) -> None:
+    def _move_whole(self, storage: UntypedStorage, slot: ArenaSlot, *, outwards: bool) -> None:
         with private.bare_kernels():
             self.move(Transfer(slot, bytes_of(storage), [(0, 0)], storage.nbytes(), None), outwards=outwards)
 
@@ -134,7 +134,7 @@ class SwappingTier(ABC):
         pass
 
     def stage(self, block: Block, view: Tensor) -> "StagedFromSlot":
-        return StagedFromSlot(self, block.parked, view)
+        return StagedFromSlot(self, block.offloaded, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         self._blocks.discard(block)
@@ -142,9 +142,9 @@ class SwappingTier(ABC):
         self._leave_slot(block)
 
     def _leave_slot(self, block: Block) -> None:
-        self._parked.discard(block)
-        if slot := block.parked:
-            block.parked = None
+        self._offloaded.discard(block)
+        if slot := block.offloaded:
+            block.offloaded = None
             slot.release()
 
     def move(self, transfer: Transfer, *, outwards: bool) -> None:
@@ -155,29 +155,29 @@ class SwappingTier(ABC):
             speed = self.link.writes if outwards else self.link.reads
             speed.record(len(transfer.runs) * transfer.length, time.perf_counter() - started)
 
-    def _take_slot(self, nbytes: int) -> Slot:
+    def _take_slot(self, nbytes: int) -> ArenaSlot:
         return self._files.take(nbytes)
 
     def _parked_storages(self) -> list[tuple[Block, UntypedStorage]]:
         """Held by the caller, so that none can die half moved."""
-        pairs = [(block, block.storage()) for block in list(self._parked)]
+        pairs = [(block, block.storage()) for block in list(self._offloaded)]
         return [(block, storage) for block, storage in pairs if storage is not None and block.describes(storage)]
 
-    def _park(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
+    def _park(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         with block.still_watched():
             private.point_at(storage, slot.address, block.nbytes)
         self._note_place(block, storage, slot)
 
-    def _note_place(self, block: Block, storage: UntypedStorage, slot: Slot) -> None:
+    def _note_place(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         self._leave_slot(block)
-        block.parked, block.address = slot, private.address_of(storage)
-        self._parked.add(block)
+        block.offloaded, block.address = slot, private.address_of(storage)
+        self._offloaded.add(block)
 
 
 class StagedFromSlot:
     """The `Staged` copy of a view whose storage lies in a slot."""
 
-    def __init__(self, tier: SwappingTier, slot: Slot, view: Tensor) -> None:
+    def __init__(self, tier: SwappingTier, slot: ArenaSlot, view: Tensor) -> None:
         runs, first = Runs(view.shape, view.stride(), view.itemsize), int(view.storage_offset()) * view.itemsize
         lead = first % _ALIGNMENT
         storage = new_storage(lead + runs.staged_bytes, tier.device)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.policy import Link
+from outsize.memory.policy.eviction import Link
 
 UNLIMITED = sys.maxsize
 
@@ -105,10 +105,10 @@ class Tier(Protocol):
         """A new storage that starts out evicted, however large it is."""
 
     def begin_evicting(self, block: Block) -> Move:
-        """Its commit sets `block.parked`."""
+        """Its commit sets `block.offloaded`."""
 
     def begin_fetching(self, block: Block) -> Move:
-        """Its commit clears `block.parked`."""
+        """Its commit clears `block.offloaded`."""
 
     def put_within_reach(self, block: Block) -> None:
         """If possible, move an evicted storage to where a kernel that the engine does not see can read it."""

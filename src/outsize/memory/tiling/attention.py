@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outsize.memory.calls import Call
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
 

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
-from outsize.memory.calls import Call
+from outsize.memory.ops.calls import Call
+from outsize.memory.ops.workspace import blocked_bytes
 from outsize.memory.tiling import convolution_kernels as kernels
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
-from outsize.memory.workspace import blocked_bytes
+from outsize.runtime import private
 
 # The axes of a pass are the batch, the channels (or the groups, if there are several), and then space.
 _BATCH, _CHANNELS, _SPACE = 0, 1, 2
@@ -31,9 +31,9 @@ def forward(tiler: Tiler, call: Call) -> Tensor:
     meta = tiler.expected_results
     result = _empty_like(tiler, meta, _result_format(call))
     if call["transposed"]:
-        _Link.of(tiler, call, wide=result, narrow=call["input"]).fill_wide(call["bias"])
+        _Sides.of(tiler, call, wide=result, narrow=call["input"]).fill_wide(call["bias"])
     else:
-        _Link.of(tiler, call, wide=call["input"], narrow=result).fill_narrow(call["bias"])
+        _Sides.of(tiler, call, wide=call["input"], narrow=result).fill_narrow(call["bias"])
     return result
 
 
@@ -47,7 +47,7 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
 
     if wants_weight:
         wide, narrow = (gradient, source) if transposed else (source, gradient)
-        total = _Link.of(tiler, call, wide, narrow).weight_gradient(bias_sum if sums_bias_on_the_way else None)
+        total = _Sides.of(tiler, call, wide, narrow).weight_gradient(bias_sum if sums_bias_on_the_way else None)
         grad_weight = passes.copy(tiler, _empty_like(tiler, weight, layout), total.view(weight.shape))
     if bias_sum is not None:
         if not sums_bias_on_the_way:
@@ -57,9 +57,9 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
     if wants_input:
         grad_input = _empty_like(tiler, source, layout)
         if transposed:
-            _Link.of(tiler, call, wide=gradient, narrow=grad_input).fill_narrow(None)
+            _Sides.of(tiler, call, wide=gradient, narrow=grad_input).fill_narrow(None)
         else:
-            _Link.of(tiler, call, wide=grad_input, narrow=gradient).fill_wide(None)
+            _Sides.of(tiler, call, wide=grad_input, narrow=gradient).fill_wide(None)
     return grad_input, grad_weight, grad_bias
 
 
@@ -87,7 +87,7 @@ class _Channels:
 
 
 @dataclass(frozen=True)
-class _Link:
+class _Sides:
     """Both sides of a convolution. The weight's first dimension is the narrow side's channels."""
 
     tiler: Tiler
@@ -98,7 +98,7 @@ class _Link:
     slides: list[Slide]
 
     @classmethod
-    def of(cls, tiler: Tiler, call: Call, wide: Tensor, narrow: Tensor) -> "_Link":
+    def of(cls, tiler: Tiler, call: Call, wide: Tensor, narrow: Tensor) -> "_Sides":
         weight, settings = call["weight"], [call[name] for name in ("stride", "padding", "dilation")]
         sliding = slides(wide.shape[2:], narrow.shape[2:], weight.shape[2:], *settings)
         if len(sliding) == 1:  # The fast kernels start at 2D.

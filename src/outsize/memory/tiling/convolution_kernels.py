@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outsize.memory import private
 from outsize.memory.tiling.windows import Slide, clip, within
+from outsize.runtime import private
 
 
 def narrow_from_wide(

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.memory import signals
 from outsize.memory.blocks import Block
-from outsize.memory.calls import Call, replace
-from outsize.memory.forecast import Forecast
-from outsize.memory.geometry import Geometry
-from outsize.memory.pager import Pager, Pagers
+from outsize.memory.offload.pager import Pager, Pagers
+from outsize.memory.ops.calls import Call, replace
+from outsize.memory.ops.forecast import Forecast
+from outsize.memory.ops.geometry import Geometry
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling import slabs
-from outsize.memory.tiling.conveyor import Slab, convey
-from outsize.memory.tiling.slabs import Box, Cut, Grid, Layout
+from outsize.memory.tiling.double_buffering import Slab, run_double_buffered
+from outsize.memory.tiling.slabs import Box, Cut, Grid, OperandLayout
+from outsize.runtime import signals
 
 LEAST_SLAB = MIB
 
@@ -27,6 +27,8 @@ class CannotTile(Exception):
 
 
 class Access(Enum):
+    """What a kernel does with an operand's piece."""
+
     READ = "read"
     WRITE = "write"  # The kernel fills the whole piece, and does not read it.
     UPDATE = "update"
@@ -34,6 +36,8 @@ class Access(Enum):
 
 
 class Operand(NamedTuple):
+    """A tensor of a pass, and how its dimensions follow the pass's axes."""
+
     tensor: Tensor | None
     cuts: Sequence[Cut]
     access: Access = Access.READ
@@ -113,7 +117,7 @@ class Tiler:
         blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in operands]
         for pager in self._involved:
             self._make_room(pager, grid, [block for block in blocks if block and block.device == pager.tier.device])
-        self._pager.work_ahead(self._blocks)
+        self._pager.offload_and_prefetch(self._blocks)
 
         def compute(slab: Slab) -> None:
             # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
@@ -124,14 +128,14 @@ class Tiler:
                 signals.deliver()
 
         with self._pagers.writing_parts_of(self._written):
-            convey((self._gather(grid, box, operands, blocks) for box in grid), compute)
+            run_double_buffered((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
 
     def _grid(
         self, sizes: Sequence[int], operands: Sequence[Operand], scratch: float, grains: Sequence[int] | None
     ) -> Grid:
         layouts = tuple(
-            Layout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
+            OperandLayout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
             for tensor, cuts, _ in operands
             if tensor is not None
         )
@@ -143,7 +147,7 @@ class Tiler:
     def _make_room(self, pager: Pager, grid: Grid, blocks: list[Block]) -> None:
         # Weights and statistics are needed by slab after slab, so they come back once.
         small = {block for block in blocks if block.nbytes <= grid.nbytes // 8}
-        to_fetch = [block for block in small if block.parked and pager.tier.can_move(block)]
+        to_fetch = [block for block in small if block.offloaded and pager.tier.can_move(block)]
         needed = grid.nbytes + sum(block.nbytes for block in to_fetch)
         if not pager.can_fit(needed, small):
             small, to_fetch, needed = set(), [], grid.nbytes
@@ -168,7 +172,7 @@ class Tiler:
         written = {block for block, operand in zip(blocks, operands, strict=True) if operand.access is not Access.READ}
         for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
-            if piece is not None and block and block.parked and piece.numel():
+            if piece is not None and block and block.offloaded and piece.numel():
                 staged = self._stage(block, piece, blocks)
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, replace, tensors_in
+from outsize.memory.ops.calls import Call, replace, tensors_in
 from outsize.memory.tiling.executor import Tiler
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, tensors_in
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes, reductions
 from outsize.memory.tiling.executor import CannotTile, Tiler
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from outsize.memory.calls import Call
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box

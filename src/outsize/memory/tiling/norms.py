@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, describe
-from outsize.memory.private import suggested_format
+from outsize.memory.ops.calls import Call, describe
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.runtime.private import suggested_format
 
 
 class _Norm(NamedTuple):
+    """One of the norms, with its tensors shaped to broadcast."""
+
     view: Callable[[Tensor], Tensor]
     dims: list[int]
     statistics_shape: list[int]

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
-from outsize.memory.calls import Call, describe, tensors_in
-from outsize.memory.private import OpOverload
+from outsize.memory.ops.calls import Call, describe, tensors_in
 from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.runtime import private
+from outsize.runtime.private import OpOverload
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
 

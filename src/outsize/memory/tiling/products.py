@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call
-from outsize.memory.geometry import is_dense
+from outsize.memory.ops.calls import Call
+from outsize.memory.ops.geometry import is_dense
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Window
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outsize.memory.calls import Call
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, Operand, Tiler
 from outsize.memory.tiling.slabs import Window
@@ -46,6 +46,8 @@ def slice_backward(tiler: Tiler, call: Call) -> Tensor:
 
 @dataclass(frozen=True)
 class _Mirrored:
+    """The cut of a dimension that is flipped."""
+
     size: int
 
     def __call__(self, stretch: range) -> range:

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory import private
-from outsize.memory.calls import Call, describe
+from outsize.memory.ops.calls import Call, describe
+from outsize.memory.ops.workspace import RNN_VALUES_PER_UNIT
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box
-from outsize.memory.workspace import RNN_VALUES_PER_UNIT
+from outsize.runtime import private
 
 _SETTINGS = "reverse batch_sizes mode hidden_size num_layers has_biases bidirectional batch_first train".split()
 

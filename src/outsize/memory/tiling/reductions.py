@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, tensors_in
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box

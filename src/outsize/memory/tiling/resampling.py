@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, describe
-from outsize.memory.private import OpOverload
+from outsize.memory.ops.calls import Call, describe
 from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
 from outsize.memory.tiling.slabs import Box, Cut, Window
+from outsize.runtime.private import OpOverload
 
 # A longer dimension is not cut, since its matrix would take too much memory itself.
 _LONGEST_CUT_DIMENSION = 2**18

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from outsize.memory.runs import PAGE, Runs
+from outsize.memory.ops.runs import PAGE, Runs
 from outsize.memory.sizes import KIB, MIB, SMALLEST_BLOCK
 
 # The work of starting one transfer and one slab, as the bytes that would move in that time. These shape
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 Cut = int | Window | None
 
 
-class Layout(NamedTuple):
+class OperandLayout(NamedTuple):
     """An operand, less its data."""
 
     shape: tuple[int, ...]
@@ -70,7 +70,7 @@ def index(cuts: tuple[Cut, ...], box: Box) -> tuple[slice, ...]:
 
 @functools.lru_cache(maxsize=2048)
 def choose_grid(
-    sizes: tuple[int, ...], grains: tuple[int, ...], layouts: tuple[Layout, ...], scratch: float, slab_bytes: int
+    sizes: tuple[int, ...], grains: tuple[int, ...], layouts: tuple[OperandLayout, ...], scratch: float, slab_bytes: int
 ) -> Grid:
     """Cut until a slab fits, each time along the axis where that adds the least work for the memory it saves.
 
@@ -107,7 +107,7 @@ def _shorter(size: int, extent: int, grain: int) -> int:
 
 
 def _weigh(
-    sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[Layout, ...], scratch: float
+    sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[OperandLayout, ...], scratch: float
 ) -> tuple[int, int]:
     """The memory of one slab, and the work of all of them."""
     nbytes, work = 0, _SLAB_COST

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.calls import Call, Operator, tensors_in
-from outsize.memory.forecast import Forecast
-from outsize.memory.geometry import first_byte, may_overlap
+from outsize.memory.ops.calls import Call, Operator, tensors_in
+from outsize.memory.ops.forecast import Forecast
+from outsize.memory.ops.geometry import first_byte, may_overlap
 from outsize.memory.tiling import (
     attention,
     convolution,

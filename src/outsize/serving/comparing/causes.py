@@ -17,7 +17,9 @@ _UNRELATED = 0.5
 
 
 @dataclass
-class Finding:
+class Diagnosis:
+    """The layer at which two models part, and the cause."""
+
     cause: str | None
     text: str
     layer: Activation | None
@@ -25,7 +27,10 @@ class Finding:
 
 
 class Inquiry:
-    """The first side is the one whose layers are named."""
+    """The search for a cause.
+
+    The first side is the one whose layers are named.
+    """
 
     def __init__(self, sides: dict[str, Side], inputs: Any, tolerance: float) -> None:
         self._sides, self._inputs, self._tolerance = sides, inputs, tolerance
@@ -34,18 +39,18 @@ class Inquiry:
         own, other = (self.traces[name] for name in self.names)
         self.partings = {self._own: parting(own, other, tolerance), self._other: parting(other, own, tolerance)}
 
-    def finding(self) -> Finding:
+    def finding(self) -> Diagnosis:
         layer, counterpart = self._culprits()
         if found := self._of_the_outputs():
             last = [next(reversed(self.traces[name].layers), None) for name in self.names]
-            return Finding(*found, *last)
+            return Diagnosis(*found, *last)
         if dropout := self._dropout():
             return dropout
         for name, other in (self.names, self.names[::-1]):
             if found_by_trying := self._by_experiment(name, self.traces[other], self.partings[other]):
                 return found_by_trying
         cause, text = (layer and counterpart and self._by_looks(layer, counterpart)) or (None, "")
-        return Finding(cause, text, layer, counterpart)
+        return Diagnosis(cause, text, layer, counterpart)
 
     def _culprits(self) -> tuple[Activation | None, Activation | None]:
         if not self.traces[self._other].layers:
@@ -74,7 +79,7 @@ class Inquiry:
                     return "last-activation", f"{names[1]} ends in a softmax or a sigmoid, and {names[0]} gives logits."
         return None
 
-    def _dropout(self) -> Finding | None:
+    def _dropout(self) -> Diagnosis | None:
         """No experiment repeats another's random numbers, but the zeros and the scaling show."""
         for name, other in (self.names, self.names[::-1]):
             layers, suspects = self.traces[name].layers, self.partings[name].suspects
@@ -82,10 +87,10 @@ class Inquiry:
                 idle = [each for each in self.partings[other].idle_before if "drop" in each.kind.lower()]
                 pair = {name: layers[at], other: idle[-1] if idle else None}
                 text = f"{name} drops values at random there, so it is in training mode."
-                return Finding("training-mode", text, pair[self._own] or layers[at], pair[self._other])
+                return Diagnosis("training-mode", text, pair[self._own] or layers[at], pair[self._other])
         return None
 
-    def _by_experiment(self, name: str, other: Trace, others: Parting) -> Finding | None:
+    def _by_experiment(self, name: str, other: Trace, others: Parting) -> Diagnosis | None:
         side, suspects = self._sides[name], self.partings[name].suspects
         wanted, places = Index(others.suspects, self._tolerance), [self.traces[name].layers.index(s) for s in suspects]
         layer, counterpart = self._culprits()
@@ -96,7 +101,7 @@ class Inquiry:
                 if met or outputs_agree(trace.outputs, other.outputs, self._tolerance):
                     if experiment.layer and name == self._own:
                         layer = experiment.layer
-                    return Finding(experiment.cause, f"{name} {experiment.text}.", layer, counterpart)
+                    return Diagnosis(experiment.cause, f"{name} {experiment.text}.", layer, counterpart)
         return None
 
     def _by_looks(self, layer: Activation, counterpart: Activation) -> tuple[str, str] | None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.memory.budget import Budget, as_budget
-from outsize.memory.notebooks import ShownAsPrinted
+from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.serving import trees
 from outsize.serving.closeness import gaps, scale_of, usual_tolerance
 from outsize.serving.comparing.causes import Inquiry

@@ -1,5 +1,6 @@
 """Likely causes, each as a change to one side that would make it give what the other gives."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +18,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = torch.tensor([0.485, 0.456, 0.406]), torch.tenso
 
 
 @dataclass
-class Experiment:
+class Intervention:
     """A change to one side, or to its input.
 
     Attributes:
@@ -31,7 +32,7 @@ class Experiment:
     layer: Activation | None = None
 
 
-def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator[Experiment]:
+def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator[Intervention]:
     if isinstance(side, Module):
         yield from _of_the_mode(side)
     if side.can_run and isinstance(inputs, Tensor) and inputs.is_floating_point():
@@ -42,7 +43,7 @@ def experiments(side: Side, suspects: list[Activation], inputs: Any) -> Iterator
         yield from _of_the_kernel(suspect, kernel)
 
 
-def _of_the_mode(side: Module) -> Iterator[Experiment]:
+def _of_the_mode(side: Module) -> Iterator[Intervention]:
     @contextmanager
     def flipped() -> Iterator[None]:
         modes = [(each, each.training) for each in side.module.modules()]
@@ -61,10 +62,10 @@ def _of_the_mode(side: Module) -> Iterator[Experiment]:
         if trains
         else "matches in training mode, so the other is in that mode"
     )
-    yield Experiment("training-mode", text, flipped)
+    yield Intervention("training-mode", text, flipped)
 
 
-def _of_the_input(inputs: Tensor) -> Iterator[Experiment]:
+def _of_the_input(inputs: Tensor) -> Iterator[Intervention]:
     scalings: dict[str, Callable[[Tensor], Tensor]] = {
         "times 255": lambda x: x * 255,
         "divided by 255": lambda x: x / 255,
@@ -74,29 +75,33 @@ def _of_the_input(inputs: Tensor) -> Iterator[Experiment]:
         "as (x + 1) * 127.5": lambda x: (x + 1) * 127.5,
     }
     for name, convert in scalings.items():
-        yield Experiment("input-scale", f"matches if it gets the input {name}", convert=convert)
+        yield Intervention("input-scale", f"matches if it gets the input {name}", convert=convert)
     if inputs.dim() < 3:
         return
     for axis in (axis for axis in (1, inputs.dim() - 1) if 1 < inputs.shape[axis] <= 4):
         yield from _of_colours(inputs, axis)
     for ends in ((1, -1), (-1, 1)):
         text = "matches if the input's channels are moved to the other end, and not only reshaped"
-        yield Experiment("channel-order", text, convert=lambda x, e=ends: x.movedim(*e).reshape(x.shape))  # type: ignore[misc]
+        yield Intervention("channel-order", text, convert=lambda x, e=ends: x.movedim(*e).reshape(x.shape))  # type: ignore[misc]
         turned = inputs.movedim(*ends).shape[1:]
-        yield Experiment("channel-order", text, convert=lambda x, e=ends, s=turned: x.reshape(-1, *s).movedim(*e[::-1]))  # type: ignore[misc]
+        yield Intervention("channel-order", text, convert=functools.partial(_moved_back, shape=turned, ends=ends))
 
 
-def _of_colours(inputs: Tensor, axis: int) -> Iterator[Experiment]:
+def _moved_back(inputs: Tensor, shape: torch.Size, ends: tuple[int, int]) -> Tensor:
+    return inputs.reshape(-1, *shape).movedim(*ends[::-1])
+
+
+def _of_colours(inputs: Tensor, axis: int) -> Iterator[Intervention]:
     text = "matches if the input's channels are reversed, as from RGB to BGR"
-    yield Experiment("channel-order", text, convert=lambda x: x.flip(axis))
+    yield Intervention("channel-order", text, convert=lambda x: x.flip(axis))
     if inputs.shape[axis] == 3:
         mean, std = (each.view(3, *[1] * (inputs.dim() - 1 - axis)) for each in (_IMAGENET_MEAN, _IMAGENET_STD))
         text = "matches if ImageNet's mean and deviation are"
-        yield Experiment("input-scale", f"{text} taken from the input", convert=lambda x: (x - mean) / std)
-        yield Experiment("input-scale", f"{text} put back into the input", convert=lambda x: x * std + mean)
+        yield Intervention("input-scale", f"{text} taken from the input", convert=lambda x: (x - mean) / std)
+        yield Intervention("input-scale", f"{text} put back into the input", convert=lambda x: x * std + mean)
 
 
-def _of_epsilon(suspect: Activation) -> Iterator[Experiment]:
+def _of_epsilon(suspect: Activation) -> Iterator[Intervention]:
     @contextmanager
     def changed(value: float) -> Iterator[None]:
         setattr(suspect.layer, name, value)
@@ -109,7 +114,7 @@ def _of_epsilon(suspect: Activation) -> Iterator[Experiment]:
     if isinstance(own := getattr(suspect.layer, name, None), float):
         for value in _EPSILONS:
             text = f"has an epsilon of {own:g} there, and matches with {value:g}"
-            yield Experiment("epsilon", text, lambda v=value: changed(v), layer=suspect)  # type: ignore[misc]
+            yield Intervention("epsilon", text, lambda v=value: changed(v), layer=suspect)  # type: ignore[misc]
 
 
 def _kernel_of(layer: Any) -> Tensor | None:
@@ -119,7 +124,7 @@ def _kernel_of(layer: Any) -> Tensor | None:
     return kernel if isinstance(kernel, Tensor) and 2 <= kernel.dim() <= 5 else None
 
 
-def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
+def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Intervention]:
     @contextmanager
     def changed(convert: Callable[[Tensor], Tensor]) -> Iterator[None]:
         kernel.copy_(convert(own := kernel.clone()).reshape(kernel.shape))
@@ -128,8 +133,8 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
         finally:
             kernel.copy_(own)
 
-    def experiment(text: str, convert: Callable[[Tensor], Tensor]) -> Experiment:
-        return Experiment(
+    def experiment(text: str, convert: Callable[[Tensor], Tensor]) -> Intervention:
+        return Intervention(
             "transposed-kernel", f"matches if that kernel {text}", lambda: changed(convert), layer=suspect
         )
 
@@ -149,7 +154,7 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Experiment]:
         yield from _of_flattening(suspect, kernel, changed)
 
 
-def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Experiment]:
+def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Intervention]:
     """A dense layer after a flattening sees channels first in torch, and last in Keras."""
     axis = 0 if is_keras(suspect.layer) else 1
     text = "matches if its input is flattened with the channels at the other end"
@@ -160,4 +165,4 @@ def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., A
             def convert(k: Tensor, shape: tuple[int, int] = shape) -> Tensor:
                 return k.unflatten(axis, shape).transpose(axis, axis + 1)
 
-            yield Experiment("channel-order", text, lambda c=convert: changed(c), layer=suspect)  # type: ignore[misc]
+            yield Intervention("channel-order", text, lambda c=convert: changed(c), layer=suspect)  # type: ignore[misc]

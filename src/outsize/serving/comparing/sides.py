@@ -17,7 +17,7 @@ from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras, seeds_of, weights_of
 from outsize.serving import trees
 from outsize.serving.calling import call
-from outsize.serving.foreign import ExportedProgram, OnnxModel
+from outsize.serving.exported import ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
 from outsize.training.layers import Layers
 from outsize.training.seeding import seeded
@@ -44,12 +44,14 @@ class Activation:
 
 @dataclass
 class Trace:
+    """One side's outputs, and the activations of its layers."""
+
     outputs: list[Tensor]
     layers: list[Activation] = field(default_factory=list)
 
 
 class Function:
-    """It has outputs, and no layers."""
+    """A side that has outputs, and no layers."""
 
     can_run = True
 
@@ -83,7 +85,7 @@ class Function:
 
 
 class Module(Function):
-    """It runs in the mode that it is in, and is left as it was. A Keras model predicts, as it does by default."""
+    """A side that is a torch or Keras model. It runs in the mode that it is in, and is left as it was."""
 
     module: nn.Module
 
@@ -135,7 +137,7 @@ class Module(Function):
 
 
 class Onnx(Function):
-    """Each node is a layer."""
+    """A side that is an ONNX model. Each node is a layer."""
 
     def __init__(self, predictor: Predictor, source: Any) -> None:
         super().__init__(predictor)

@@ -14,17 +14,17 @@ from torch import nn
 
 from outsize.data.errors import import_extra
 from outsize.memory import room
-from outsize.memory.budget import Budget, Terms
+from outsize.memory.budget import Budget, BudgetOptions
 from outsize.memory.errors import BudgetError
 from outsize.memory.tiers.disk import choose_folder
+from outsize.parallel.comm import launching
 from outsize.parallel.errors import RankError
-from outsize.parallel.sharing import for_all_sharers, own_terms
-from outsize.parallel.talking import launching
+from outsize.parallel.resources import for_all_sharers, own_terms
 from outsize.serving import trees
 from outsize.serving.errors import ExportError
+from outsize.serving.exported import CARD_VERSION
 from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
 from outsize.serving.exporting.preparation import with_preparation
-from outsize.serving.foreign import CARD_VERSION
 from outsize.serving.loading import Model, load
 from outsize.serving.predictor import Predictor, module_of
 
@@ -123,7 +123,7 @@ def _write(
         launching.private_folder(choose_folder(terms.spill_dir)) as folder,
     ):
         dims = None if dynamic is None else sorted(set(dynamic))
-        launching.send_off(Exporter(module, example, Path(staging, path.name), dims, tolerance, card, terms), folder)
+        launching.write_task(Exporter(module, example, Path(staging, path.name), dims, tolerance, card, terms), folder)
         try:
             result = launching.launch(folder, 1, variables={"KERAS_TORCH_DEVICE": "cpu"})
         except RankError as error:
@@ -135,13 +135,13 @@ def _write(
     return dataclasses.replace(result, path=path)
 
 
-def _terms_for_the_host(memory: int | str | Budget) -> Terms:
+def _terms_for_the_host(memory: int | str | Budget) -> BudgetOptions:
     if isinstance(memory, Budget):
         stated = memory.terms
         memory, spill_dir = stated.limit if memory.device.type == "cpu" else stated.host_limit, stated.spill_dir
     else:
         spill_dir = None
-    return Terms((memory == "auto" and room.enclosing_limit()) or memory, device="cpu", spill_dir=spill_dir)
+    return BudgetOptions((memory == "auto" and room.enclosing_limit()) or memory, device="cpu", spill_dir=spill_dir)
 
 
 def _checked_example(example: Any, dynamic: Sequence[int] | None) -> Any:

@@ -16,16 +16,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.memory.budget import Budget, Terms
+from outsize.memory.budget import Budget, BudgetOptions
 from outsize.memory.errors import BudgetError
-from outsize.memory.notebooks import ShownAsPrinted
 from outsize.nn.keras_models import is_keras
+from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.serving import trees
 from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
+from outsize.serving.exported import CARD_KEY, ExportedProgram, OnnxModel
 from outsize.serving.exporting import fitting, shapes
-from outsize.serving.foreign import CARD_KEY, ExportedProgram, OnnxModel
 
 ONNX_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
 _LARGEST_PROTOBUF = 1900 * 2**20
@@ -74,7 +74,10 @@ class _Flat(nn.Module):
 
 @dataclass
 class Exporter:
-    """Calling it writes into `path`'s folder, which is a temporary one."""
+    """The task of the exporter's process.
+
+    Calling it writes into `path`'s folder, which is a temporary one.
+    """
 
     model: nn.Module
     example: Any
@@ -82,7 +85,7 @@ class Exporter:
     dynamic: list[int] | None
     tolerance: float | None
     card: dict[str, Any]
-    terms: Terms
+    terms: BudgetOptions
 
     @cached_property
     def _scope(self) -> Budget:

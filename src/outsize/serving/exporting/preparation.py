@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.data.loading.generators import Generators
 from outsize.data.trees import input_of, target_of, with_input, with_target
+from outsize.runtime.rng import Generators
 from outsize.serving import trees
 from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
@@ -16,8 +16,11 @@ from outsize.serving.exporting import shapes
 from outsize.serving.predictor import Predictor, module_of, padded
 
 
-class _Prepared(nn.Module):
-    """The transform takes one sample, so it is mapped over the batch. The target is a stand-in."""
+class _WithTransforms(nn.Module):
+    """A model with its job's transforms before it.
+
+    The transform takes one sample, so it is mapped over the batch. The target is a stand-in.
+    """
 
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
@@ -77,7 +80,7 @@ def with_preparation(predictor: Predictor, example: Any) -> tuple[nn.Module, Any
         truth = trees.tensors_of(predictor.forward(trees.map_tensors(torch.clone, inputs)))
         if preprocessing.is_idle:
             return module, example
-        whole = _Prepared(predictor).eval()
+        whole = _WithTransforms(predictor).eval()
         found = trees.tensors_of(whole(inputs.to(predictor.device)))
     except MemoryError:
         raise

@@ -22,7 +22,7 @@ _REMEDY = (
 
 
 class Locator:
-    """Finds that for one job's transforms. A mask shows best where they move points, and without one the input does.
+    """Locates the inputs of one job. A mask shows best where its transforms move points, or else the input.
 
     Attributes:
         has_moved: Some input has been found moved.

@@ -58,7 +58,7 @@ class Batcher:
         self.predictor, self.signature, self._sizer, self._metrics = predictor, signature, sizer, metrics
         self.on_done: Callable[[list[Task]], None] = lambda tasks: None
         self._changed, self._tasks, self._expected = threading.Condition(), deque[Task](), 1
-        self._errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._actions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._wanted, self._is_running = 1, True
 
     def submit(self, task: Task) -> None:
@@ -70,7 +70,7 @@ class Batcher:
     def between_batches(self, action: Callable[[], Any]) -> Any:
         """From another thread, which waits for the result."""
         with self._changed:
-            self._errands.append((action, future := Future[Any]()))
+            self._actions.append((action, future := Future[Any]()))
             self._changed.notify()
         return future.result()
 
@@ -81,8 +81,8 @@ class Batcher:
         with self.predictor.evaluating():
             while self._is_running:
                 tasks = self._next_tasks()
-                while self._errands:
-                    action, future = self._errands.popleft()
+                while self._actions:
+                    action, future = self._actions.popleft()
                     try:
                         future.set_result(action())
                     except Exception as error:
@@ -95,7 +95,7 @@ class Batcher:
     def _next_tasks(self) -> list[Task]:
         with self._changed:
             self._wanted = 1
-            self._changed.wait_for(lambda: self._tasks or self._errands, _SECONDS_BETWEEN_SIGNALS)
+            self._changed.wait_for(lambda: self._tasks or self._actions, _SECONDS_BETWEEN_SIGNALS)
             if not self._tasks:
                 return []
             self._wanted = self._expected

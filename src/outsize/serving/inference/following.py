@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from outsize.files.durable import link_or_copy
+from outsize.runtime.durable import link_or_copy
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.loading import version_of, weights_in
@@ -25,7 +25,9 @@ from outsize.weights.model_state import Weights
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
-class Origin(Protocol):
+class WeightSource(Protocol):
+    """Where new weights come from."""
+
     def newest(self) -> object | None:
         """A mark that changes when the weights do."""
 
@@ -34,7 +36,7 @@ class Origin(Protocol):
 
 
 class FromRun:
-    """Its best weights, or those of its newest checkpoint."""
+    """A run's best weights, or those of its newest checkpoint."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir = run_dir
@@ -49,6 +51,8 @@ class FromRun:
 
 
 class FromExchange:
+    """An exchange's latest version."""
+
     def __init__(self, exchange: Exchange) -> None:
         self._exchange = exchange
 
@@ -63,7 +67,7 @@ class FromExchange:
 
 
 class FromEither:
-    """A folder that is still empty may become either."""
+    """A run or an exchange: a folder that is still empty may become either."""
 
     def __init__(self, url: str) -> None:
         self._url, self._exchange = url, FromExchange(Exchange(url))
@@ -76,7 +80,9 @@ class FromEither:
 
 
 class Follower:
-    def __init__(self, origin: Origin, batcher: Batcher, metrics: Metrics, folder: Path) -> None:
+    """Polls a source, and puts its new weights into the live model."""
+
+    def __init__(self, origin: WeightSource, batcher: Batcher, metrics: Metrics, folder: Path) -> None:
         self._origin, self._batcher, self._metrics = origin, batcher, metrics
         self._model, self._mark = module_of(batcher.predictor, "Following"), object()
         self._live, self._next, self._lock = folder / "live.safetensors", folder / "next.safetensors", threading.Lock()

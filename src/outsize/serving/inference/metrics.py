@@ -6,6 +6,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 60)
 
 
 class Metrics:
+    """The server's counters and gauges."""
+
     def __init__(self) -> None:
         self.registry = own = CollectorRegistry()
         self.requests = Counter("outsize_requests", "Replies to a POST.", ["route", "status"], registry=own)

@@ -25,7 +25,7 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class Refusal(Exception):
-    """It becomes a reply with that status."""
+    """A request that is refused, with the reply's status."""
 
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
@@ -45,7 +45,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Asked:
+class InferRequest:
     """A request that has been parsed and checked.
 
     Attributes:
@@ -57,7 +57,7 @@ class Asked:
     id: str | None
 
 
-def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: list[Spec]) -> Asked:
+def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: list[Spec]) -> InferRequest:
     if header_length is not None and not (
         header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= len(body)
     ):
@@ -81,7 +81,7 @@ def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: l
         raise Refusal("`classification` is the number of classes to return.")
     if not isinstance(request.get("id"), str | None):
         raise Refusal("`id` is text.")
-    return Asked({spec.name: arrays[spec.name] for spec in inputs}, chosen, request.get("id"))
+    return InferRequest({spec.name: arrays[spec.name] for spec in inputs}, chosen, request.get("id"))
 
 
 def parse_json(text: bytes) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def parse_json(text: bytes) -> dict[str, Any]:
 
 
 def reply(
-    about: dict[str, Any], asked: Asked, arrays: Arrays, classes: list[str] | None
+    about: dict[str, Any], asked: InferRequest, arrays: Arrays, classes: list[str] | None
 ) -> tuple[bytes, dict[str, str]]:
     """The body, and its headers."""
     entries, blobs = [], []

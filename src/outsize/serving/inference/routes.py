@@ -22,7 +22,7 @@ from outsize.serving.inference import protocol
 from outsize.serving.inference.batching import Batcher, Task
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Refusal
-from outsize.serving.learning.teacher import Teacher
+from outsize.serving.learning.online_trainer import OnlineTrainer
 
 _SECONDS_FOR_A_BODY, _BODIES_AT_ONCE = 300, 2
 Handler = Callable[[Request], Awaitable[Response]]
@@ -40,7 +40,7 @@ class Routes:
     name: str
     batcher: Batcher
     metrics: Metrics
-    teacher: Teacher | None
+    trainer: OnlineTrainer | None
     token: str
     max_body: int
     max_queue: int
@@ -53,7 +53,7 @@ class Routes:
         gets: dict[str, Handler] = {"/v2": self._about, "/metrics": self._prometheus}
         for model in models:
             gets |= {model: self._metadata, f"{model}/ready": self._ready, f"{model}/config": self._config}
-        if self.teacher:
+        if self.trainer:
             posts |= {f"{models[0]}/examples": self._examples, f"{models[0]}/rollback": self._roll_back}
             gets |= {f"{models[0]}/learning": self._learning}
         routes = [
@@ -158,20 +158,20 @@ class Routes:
         return Response(body, headers=headers)
 
     async def _examples(self, request: Request) -> Response:
-        assert self.teacher
+        assert self.trainer
         length = request.headers.get(protocol.HEADER_LENGTH)
-        asked = protocol.parse(await self._body(request), length, self.teacher.specs, [])
-        count = await asyncio.to_thread(self.teacher.store, asked.arrays)
+        asked = protocol.parse(await self._body(request), length, self.trainer.specs, [])
+        count = await asyncio.to_thread(self.trainer.store, asked.arrays)
         return JSONResponse({"stored": count})
 
     async def _roll_back(self, request: Request) -> Response:
-        assert self.teacher
+        assert self.trainer
         wanted = protocol.parse_json(await self._body(request) or b"{}").get("version")
-        return JSONResponse({"model_version": await asyncio.to_thread(self.teacher.roll_back, wanted)})
+        return JSONResponse({"model_version": await asyncio.to_thread(self.trainer.roll_back, wanted)})
 
     async def _learning(self, request: Request) -> Response:
-        assert self.teacher
-        return JSONResponse(self.teacher.status())
+        assert self.trainer
+        return JSONResponse(self.trainer.status())
 
     async def _about(self, request: Request) -> Response:
         version = importlib.metadata.version("outsize")

@@ -12,15 +12,15 @@ from typing import Any
 
 from outsize.memory import room
 from outsize.memory.budget import Budget
+from outsize.memory.offload.reservations import Reservation, reservations
 from outsize.memory.sizes import GIB
-from outsize.memory.tenants import Tenant, tenants
 from outsize.serving import listening
 from outsize.serving.inference.batching import Batcher
-from outsize.serving.inference.following import Follower, FromEither, FromExchange, Origin
+from outsize.serving.inference.following import Follower, FromEither, FromExchange, WeightSource
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.routes import Routes
 from outsize.serving.inference.signature import Signature
-from outsize.serving.learning.teacher import Lessons, Teacher
+from outsize.serving.learning.online_trainer import LearningOptions, OnlineTrainer
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predictor import Predictor
 from outsize.weights.exchange import owners
@@ -31,10 +31,12 @@ _BYTES_PER_BYTE_OF_BODY, _SHARE_OF_THE_ROOM = 6, 4
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `outsize serve`."""
+
     name: str
     token: str
     follow: str | None = None
-    lessons: Lessons | None = None
+    learning_options: LearningOptions | None = None
     max_body: int | None = None
     max_queue: int = 1024
     max_batch: int | None = None
@@ -56,17 +58,17 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
     metrics.memory.labels("held").set_function(scope.held_bytes)
     metrics.memory.labels("limit").set(scope.limit_bytes)
     with ExitStack() as stack:
-        teacher = Teacher(options.lessons, batcher, metrics, scope) if options.lessons else None
-        if teacher:
-            stack.enter_context(teacher.claimed())
-        if origin := _origin(teacher, options.follow):
+        trainer = OnlineTrainer(options.learning_options, batcher, metrics, scope) if options.learning_options else None
+        if trainer:
+            stack.enter_context(trainer.claimed())
+        if origin := _origin(trainer, options.follow):
             follower = Follower(origin, batcher, metrics, stack.enter_context(owners.own_folder()))
             follower.catch_up(is_serving=False)
             _in_background(follower.run)
-            if teacher:
-                teacher.go_live = follower.catch_up
-                _in_background(teacher.run)
-        app = Routes(options.name, batcher, metrics, teacher, options.token, max_body, options.max_queue).app()
+            if trainer:
+                trainer.go_live = follower.catch_up
+                _in_background(trainer.run)
+        app = Routes(options.name, batcher, metrics, trainer, options.token, max_body, options.max_queue).app()
         with listening.serving(app, listener) as wind_down:
             print(listening.url_of(listener), flush=True)
             print(f"Serving {options.name!r}, version {predictor.version}. Ctrl-C stops.", file=sys.stderr)
@@ -75,16 +77,18 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
             batcher.run()
 
 
-def _origin(teacher: Teacher | None, follow: str | None) -> Origin | None:
-    if teacher:
-        return FromExchange(teacher.weights)
+def _origin(trainer: OnlineTrainer | None, follow: str | None) -> WeightSource | None:
+    if trainer:
+        return FromExchange(trainer.weights)
     return FromEither(follow) if follow else None
 
 
 def _reserve_for_bodies(stated: int | None) -> int:
     max_body = stated or min(GIB // 4, room.room_bytes() // (_SHARE_OF_THE_ROOM * _BYTES_PER_BYTE_OF_BODY))
     room.require_room(promised := _BYTES_PER_BYTE_OF_BODY * max_body, "Taking in requests", ", or lower --max-body")
-    tenants.append(tenant := Tenant(lambda: None, lambda: setattr(tenant, "promised_bytes", 0), promised))
+    reservations.append(
+        reservation := Reservation(lambda: None, lambda: setattr(reservation, "promised_bytes", 0), promised)
+    )
     return max_body
 
 

@@ -17,6 +17,8 @@ _LARGEST_PROBE = 2**20
 
 @dataclass(frozen=True)
 class Signature:
+    """A served model's inputs and outputs."""
+
     example: Any
     inputs: list[Spec]
     outputs: list[Spec]

@@ -19,7 +19,7 @@ _NAME = re.compile(r"(\d{12})-(\d{1,12})-([0-9a-f]{8})\.safetensors")
 
 
 class Examples:
-    """Those in one folder or bucket.
+    """The posted examples, in one folder or bucket.
 
     Attributes:
         counts: The examples in each file, by its number.

@@ -13,10 +13,10 @@ import numpy as np
 from outsize.data.errors import DataError
 from outsize.data.formats.files import Files, without_suffix
 from outsize.data.loading.loader import Loader, settings_of
-from outsize.data.loading.reachable import objects_in
 from outsize.data.records import Records
-from outsize.files.durable import remove_abandoned
-from outsize.files.urls import shown
+from outsize.runtime.durable import remove_abandoned
+from outsize.runtime.reachable import objects_in
+from outsize.runtime.urls import shown
 from outsize.serving.predicting import grids
 
 NAME = "{name}"

@@ -15,7 +15,7 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.formats.files import Files
 from outsize.data.records import Records
 from outsize.data.storage.store import Store
-from outsize.files.durable import whole_file
+from outsize.runtime.durable import whole_file
 from outsize.serving import trees
 from outsize.serving.predicting import grids
 from outsize.serving.predicting.destinations import NAME, is_for_each, name_of, path_for
@@ -55,7 +55,9 @@ class Collected:
         return [trees.rows(batch, at) for batch in self._batches for at in range(trees.row_count(batch))]
 
 
-class _Array:
+class _ArrayWriter:
+    """Writes one `.npy` file."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._rows = file, 0
         self._first: Any = None
@@ -81,7 +83,7 @@ class _Array:
         self._file.write(np.lib.format.magic(1, 0) + size.to_bytes(2, "little") + f"{text:<{size - 1}}\n".encode())
 
 
-class _Table:
+class _TableWriter:
     """A row for each sample: its index, its file, the name of its class, and its numbers."""
 
     def __init__(self, file: IO[bytes], about: About, *, is_csv: bool) -> None:
@@ -142,7 +144,9 @@ class _Table:
         self._parquet.write_table(table)
 
 
-class _FileEach:
+class _FilesWriter:
+    """Writes a file for each sample."""
+
     def __init__(self, pattern: Path, about: About) -> None:
         self._pattern, self._about = pattern, about
 
@@ -151,7 +155,7 @@ class _FileEach:
             (path := path_for(self._pattern, self._about.records, index)).parent.mkdir(parents=True, exist_ok=True)
             with whole_file(path) as file:
                 if (name := path.name.lower()).endswith(".npy"):
-                    (array := _Array(file)).add(0, trees.rows(output, None), [])
+                    (array := _ArrayWriter(file)).add(0, trees.rows(output, None), [])
                     array.finish(is_one_sample=True)
                 else:
                     grid = self._channels_first(name, output, place)
@@ -165,18 +169,18 @@ class _FileEach:
 
 
 @contextmanager
-def writer_for(path: Path, about: About) -> Iterator[_Array | _Table | _FileEach]:
+def writer_for(path: Path, about: About) -> Iterator[_ArrayWriter | _TableWriter | _FilesWriter]:
     if is_for_each(path):
-        yield _FileEach(path, about)
+        yield _FilesWriter(path, about)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with whole_file(path) as file:
         suffix = path.suffix.lower()
-        writer = _Array(file) if suffix == ".npy" else _Table(file, about, is_csv=suffix == ".csv")
+        writer = _ArrayWriter(file) if suffix == ".npy" else _TableWriter(file, about, is_csv=suffix == ".csv")
         try:
             yield writer
         except BaseException:
-            if isinstance(writer, _Table):
+            if isinstance(writer, _TableWriter):
                 writer.finish()
             raise
         writer.finish()

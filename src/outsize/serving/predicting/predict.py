@@ -12,7 +12,8 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.parallel.spread import USUAL_TIMEOUT, Spread
+from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions
+from outsize.runtime.signals import handling_signals
 from outsize.serving import trees
 from outsize.serving.loading import Model, predictor_for
 from outsize.serving.predicting.destinations import checked_out, clear_the_way, is_for_each
@@ -23,7 +24,6 @@ from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
 from outsize.serving.predictor import Predictor
 from outsize.training.durations import Duration
-from outsize.training.signals import handling_signals
 
 
 def predict(
@@ -66,7 +66,7 @@ def predict(
     """
     if batch_size is not None:
         check_count("batch_size", batch_size, least=1)
-    if (spread := Spread(stages=stages, timeout=timeout)).count > 1:
+    if (spread := ParallelOptions(stages=stages, timeout=timeout)).count > 1:
         if out is not None or labels:
             raise ValueError("With `stages`, the output is returned as it is. Leave out `out` and `labels`.")
         return predict_in_stages(model, inputs, memory, batch_size, device, spread)

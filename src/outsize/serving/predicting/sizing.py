@@ -19,6 +19,8 @@ _MOST_SAMPLES = 4096
 
 
 class _Largest(TorchFunctionMode):
+    """The mode that notes the largest activation."""
+
     nbytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

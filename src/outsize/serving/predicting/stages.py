@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
 from outsize.data.moving import moved
-from outsize.memory import private
 from outsize.memory.budget import Budget, budget
 from outsize.nn.keras_models import is_keras
-from outsize.parallel.holdings import Holdings
-from outsize.parallel.member import Means, Member, launched
-from outsize.parallel.splitting.rehearsal import leaving_no_trace
-from outsize.parallel.splitting.split_model import SplitModel
-from outsize.parallel.splitting.units import WeightUses
-from outsize.parallel.spread import Spread
-from outsize.parallel.talking.seat import Seat
-from outsize.parallel.together import make_equal, weights_and_buffers
-from outsize.training.placing import place_on_gpu
+from outsize.parallel.comm.rank_info import RankInfo
+from outsize.parallel.options import ParallelOptions
+from outsize.parallel.ownership import Ownership
+from outsize.parallel.pipeline.dry_run import leaving_no_trace
+from outsize.parallel.pipeline.partitioned_model import PartitionedModel
+from outsize.parallel.pipeline.units import WeightUses
+from outsize.parallel.rank_context import RankContext, Resources, launched
+from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
+from outsize.runtime import private
+from outsize.training.model_setup import place_on_gpu
 from outsize.training.validating import evaluating
 from outsize.weights import safetensors_file, state_tree
 
@@ -34,7 +34,7 @@ def predict_in_stages(
     memory: int | str | Budget,
     batch_size: int | None,
     device: str | torch.device | None,
-    spread: Spread,
+    spread: ParallelOptions,
 ) -> Any:
     if not isinstance(model, nn.Module):
         raise TypeError(f"With `stages`, the model is a module, not an object of type {type(model).__name__}.")
@@ -43,10 +43,10 @@ def predict_in_stages(
             "With `stages`, `inputs` is a tensor or an array, with one row for each sample and at least one."
         )
     size = batch_size or len(rows)
-    seat = spread.seat()
-    means = Means.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
-    if seat:
-        with means.taking(seat) as member, member.scope:
+    rank_info = spread.rank_info()
+    means = Resources.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
+    if rank_info:
+        with means.taking(rank_info) as member, member.scope:
             return _in_stages(model, rows, size, member, stays=True)
     with (
         launched(functools.partial(_predict, model, rows, size), means, spread.count) as (tree, folder),
@@ -59,16 +59,16 @@ def predict_in_stages(
         return state_tree.decode(tree, safetensors_file.File(folder / _OUTPUTS).tensors)
 
 
-def _predict(model: nn.Module, rows: Tensor, size: int, means: Means, seat: Seat, folder: Path) -> Any:
-    with means.taking(seat) as member, member.scope:
+def _predict(model: nn.Module, rows: Tensor, size: int, means: Resources, rank_info: RankInfo, folder: Path) -> Any:
+    with means.taking(rank_info) as member, member.scope:
         encoder = state_tree.Encoder()
         tree = encoder.encode(_in_stages(model, rows, size, member, stays=False), "/output")
-        if seat.rank == 0:
+        if rank_info.rank == 0:
             safetensors_file.save(encoder.tensors, folder / _OUTPUTS)
     return tree
 
 
-def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, stays: bool) -> Any:
+def _in_stages(model: nn.Module, rows: Tensor, size: int, member: RankContext, *, stays: bool) -> Any:
     """One process's part of the work.
 
     Args:
@@ -77,25 +77,25 @@ def _in_stages(model: nn.Module, rows: Tensor, size: int, member: Member, *, sta
     group, gpu, batches = member.group, place_on_gpu(model, member.gpu, member.scope.device), rows.split(size)
     if gpu:
         group.use_gpu(gpu)
-    split = SplitModel(group, holdings := Holdings(group), WeightUses(), is_concurrent=len(batches) > 1)
+    split = PartitionedModel(group, ownership := Ownership(group), WeightUses(), is_concurrent=len(batches) > 1)
     with evaluating(model), torch.no_grad():
         if stays:
-            make_equal(group, weights_and_buffers(model))
+            broadcast_from_first(group, weights_and_buffers(model))
 
-        def rehearse() -> None:
+        def dry_run() -> None:
             with leaving_no_trace(model, weights_and_buffers(model)):
                 _output(model, batches[0], gpu)
 
-        split.deal_out(weights_and_buffers(model), rehearse, {})
-        with split.with_ghosts():
+        split.partition(weights_and_buffers(model), dry_run, {})
+        with split.with_placeholders():
             outputs = []
             for batch in batches:
                 with split.forward_pass():
                     outputs.append(_output(model, batch, gpu))
             outputs = split.everywhere(outputs) if stays else _map_tensors(lambda each: split.at(each, 0), outputs)
         if stays:
-            split.lay_ghosts()
-            holdings.share_all()
+            split.install_placeholders()
+            ownership.share_all()
         return _joined(moved(outputs, _CPU), size) if stays or group.rank == 0 else None
 
 

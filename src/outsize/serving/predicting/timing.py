@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from outsize.memory.budget import Terms
+from outsize.memory.budget import BudgetOptions
 from outsize.serving import trees
-from outsize.serving.foreign import OnnxModel
+from outsize.serving.exported import OnnxModel
 from outsize.serving.loading import predictor_for
 from outsize.serving.predicting.inputs import Inputs
 from outsize.serving.predicting.sizing import Sizer
@@ -35,7 +35,7 @@ class Timing:
         return f"{self.device}: {one}; {self.samples_a_second:,.1f} a second in batches of {self.batch_size}"
 
 
-def timings(predictor: Predictor, inputs: Any, terms: Terms, batch_size: int | None) -> list[Timing]:
+def timings(predictor: Predictor, inputs: Any, terms: BudgetOptions, batch_size: int | None) -> list[Timing]:
     with closing(Inputs(inputs, predictor.card).chunks()) as chunks:
         one = next(chunks)[:1].inputs
     gpus = [torch.device("cuda", at) for at in range(torch.cuda.device_count())]

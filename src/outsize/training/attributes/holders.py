@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.data.loading.reachable import is_users_code, is_users_file
 from outsize.nn.keras_models import is_keras
+from outsize.runtime.reachable import is_users_code, is_users_file
 from outsize.training.attributes.values import ABSENT, CONTAINERS, computes_its_items, is_absent, is_data
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}

@@ -11,7 +11,7 @@ from torch import nn
 from outsize.training.attributes.tracking import Change, apply
 from outsize.training.attributes.values import digest
 from outsize.training.attributes.walk import walk
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 from outsize.weights import run_folder, safetensors_file, state_tree
 from outsize.weights.checkpoints import WEIGHTS, Checkpoint, Checkpoints, open_checkpoint
 from outsize.weights.model_state import STEP, Weights
@@ -23,19 +23,19 @@ def digests_of(changes: list[Change]) -> dict[str, str]:
     return {str(each.address): digest(each.value) for each in changes}
 
 
-def as_state(changes: list[Change], team: Team) -> list[dict[str, Any]]:
+def as_state(changes: list[Change], strategy: Strategy) -> list[dict[str, Any]]:
     """This process's, less those that the first process has too. All call it together."""
-    if team.size > 1:
+    if strategy.size > 1:
         digests = digests_of(changes)
-        first = team.gather(None if team.rank else digests)[0] or {}
-        changes = [c for c in changes if not team.rank or first.get(str(c.address)) != digests[str(c.address)]]
+        first = strategy.gather(None if strategy.rank else digests)[0] or {}
+        changes = [c for c in changes if not strategy.rank or first.get(str(c.address)) != digests[str(c.address)]]
     return [each._asdict() for each in changes]
 
 
-def changes_in(checkpoint: Checkpoint, team: Team) -> list[Change]:
+def changes_in(checkpoint: Checkpoint, strategy: Strategy) -> list[Change]:
     """The first process's, and this one's own where the run had as many processes."""
     of_each = checkpoint.read(PART) if checkpoint.has(PART) else []
-    own = of_each[team.rank] if len(of_each) == team.size else []
+    own = of_each[strategy.rank] if len(of_each) == strategy.size else []
     changes = [Change(**each) for state in (*reversed(of_each), own) for each in state]
     return list({each.address: each for each in changes}.values())
 
@@ -53,7 +53,7 @@ def changes_for(weights_file: Path) -> list[Change]:
         for each in Checkpoints(run_dir).folders()
         if (each / WEIGHTS).exists() and _step_of(each / WEIGHTS) == step
     ]
-    return changes_in(open_checkpoint(same[0], is_verified=True), Team()) if same else []
+    return changes_in(open_checkpoint(same[0], is_verified=True), Strategy()) if same else []
 
 
 def _step_of(path: Path) -> str | None:
@@ -74,7 +74,7 @@ def beside(weights: Weights, changes: list[Change]) -> Weights:
     return Weights(tensors, weights.metadata)
 
 
-def changes_beside(tensors: Mapping[str, safetensors_file.Stored]) -> list[Change]:
+def changes_beside(tensors: Mapping[str, safetensors_file.StoredTensor]) -> list[Change]:
     """Those in a file that `beside` has made."""
     tree = json.loads(bytes(safetensors_file.bytes_of(tensors[_IN_A_FILE].read())))
     return [Change(**each) for each in state_tree.decode(tree, tensors)]

@@ -51,7 +51,7 @@ class Attributes:
     """
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._team, self._start = learner, learner.team, _walk(learner)
+        self._learner, self._strategy, self._start = learner, learner.strategy, _walk(learner)
         self._trained = set(map(id, learner.parameters))
         found = self._data_in(self._start)
         self._parts = {id(each): each for value in found.values() for each in values.parts_in(value)}
@@ -74,9 +74,9 @@ class Attributes:
             if is_elsewhere or is_gone or not self._can_be_restored(address, value):
                 continue
             tensors, in_place = values.tensors_in(value), id(value) in self._parts
-            if tensors and self._team.is_split:
-                value = mapped(self._team.with_values, value)
-            if not all(map(self._team.holds, tensors)):
+            if tensors and self._strategy.is_split:
+                value = mapped(self._strategy.with_values, value)
+            if not all(map(self._strategy.holds, tensors)):
                 continue
             first = self._first.get(address, values.placeholder("") if address in self._signs else ABSENT)
             if address in self._restored or digest(first) != digest(value):
@@ -120,7 +120,9 @@ class Attributes:
                 first = self._first.get(change.address, ABSENT)
                 self._first[change.address] = merged(change.value, change.first, first)
                 self._restored.add(change.address)
-        return apply(self._start, [each for each in changes if not each.address.is_in_the_data], gpu, self._team.holds)
+        return apply(
+            self._start, [each for each in changes if not each.address.is_in_the_data], gpu, self._strategy.holds
+        )
 
     def rewind(self) -> None:
         """Give objects their first values again. What functions have added to their variables, such as a log, stays."""

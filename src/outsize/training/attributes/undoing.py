@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.memory import private
-from outsize.memory.calls import Call, describe
+from outsize.memory.ops.calls import Call, describe
 from outsize.memory.sizes import MIB
+from outsize.runtime import private
 from outsize.training.attributes.holders import Holder
 from outsize.training.attributes.values import ABSENT, parts_in, refill
 from outsize.training.attributes.walk import Walk

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.memory import private
+from outsize.runtime import private
 from outsize.weights import safetensors_file
 
 SCALARS = frozenset({int, float, bool, str, type(None)})

@@ -41,7 +41,7 @@ class Address(NamedTuple):
 
 @dataclass
 class Walk:
-    """What was found.
+    """The objects that a walk has found, and their attributes.
 
     Attributes:
         holders: By their ways.
@@ -119,7 +119,7 @@ def walk(
 
 
 class _Walker:
-    """Breadth first, so that each object has its shortest way."""
+    """A walk under way. It is breadth first, so that each object has its shortest way."""
 
     def __init__(self, found: Walk, earlier: Walk | None, sources: set[int]) -> None:
         self._found, self._is_first, self.sources = found, earlier is None, sources

@@ -9,7 +9,7 @@ from torch import nn
 
 from outsize.data.loading.loader import loader_with
 from outsize.training.doctor import flow, learning, modes, speed, wiring
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding, Findings
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of
@@ -27,18 +27,18 @@ def examine(job: Job, model: nn.Module, gpu: torch.device | None, seconds: float
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with evaluating(model), torch.no_grad():
             outcome_of(job, model, batches[0])
-    bench = Bench(job, model, gpu, batches, deadline)
-    with bench.borrowed():
-        found = wiring.check_wiring(bench)
+    experiment = Experiment(job, model, gpu, batches, deadline)
+    with experiment.borrowed():
+        found = wiring.check_wiring(experiment)
         if found:
-            bench.notes.append("The experiments on learning were left out. Run this again after the fix.")
+            experiment.notes.append("The experiments on learning were left out. Run this again after the fix.")
         else:
-            found += _check_learning(bench)
+            found += _check_learning(experiment)
         if not any(finding.code in _FATAL for finding in found):
-            found += speed.check_loops(bench)
-            if bench.has_time:
-                found += speed.check_input_speed(bench, seconds / 8)
-    return Findings(found, bench.notes)
+            found += speed.check_loops(experiment)
+            if experiment.has_time:
+                found += speed.check_input_speed(experiment, seconds / 8)
+    return Findings(found, experiment.notes)
 
 
 def _first_batches(job: Job, gpu: torch.device | None, seconds: float) -> list[Any]:
@@ -53,25 +53,27 @@ def _first_batches(job: Job, gpu: torch.device | None, seconds: float) -> list[A
     return batches
 
 
-def _check_learning(bench: Bench) -> list[Finding]:
+def _check_learning(experiment: Experiment) -> list[Finding]:
     started = time.monotonic()
-    bench.train(1, steps=2)
+    experiment.train(1, steps=2)
     step_seconds = (time.monotonic() - started) / 2
-    bench.steps = max(1, min(_MOST_STEPS, int((bench.deadline - time.monotonic()) / _TRAININGS / step_seconds)))
-    can_train = bench.steps >= _FEWEST_STEPS
+    experiment.steps = max(
+        1, min(_MOST_STEPS, int((experiment.deadline - time.monotonic()) / _TRAININGS / step_seconds))
+    )
+    can_train = experiment.steps >= _FEWEST_STEPS
 
-    found = learning.check_input_scale(bench) if can_train else []
-    if dead := flow.check_dead_units(bench, bench.fresh(), "From the start"):
+    found = learning.check_input_scale(experiment) if can_train else []
+    if dead := flow.check_dead_units(experiment, experiment.fresh(), "From the start"):
         return found + dead
-    gradients = flow.Gradients(bench)
+    gradients = flow.Gradients(experiment)
     if cut := gradients.check():
         return found + cut
     if not can_train:
         minutes = round((_FEWEST_STEPS * _TRAININGS + 20) * step_seconds / 60) + 1
-        bench.notes.append(
+        experiment.notes.append(
             f"A step takes {step_seconds:.1f} s, so the input's scale, the learning rate and evaluation mode were not "
             f"tried. That needs a `max_time` of about {minutes}min."
         )
         return found
-    found += learning.check_learning(bench, gradients)
-    return found if any(finding.code in _FATAL for finding in found) else found + modes.check_modes(bench)
+    found += learning.check_learning(experiment, gradients)
+    return found if any(finding.code in _FATAL for finding in found) else found + modes.check_modes(experiment)

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from outsize.memory.notebooks import ShownAsPrinted
+from outsize.runtime.notebooks import ShownAsPrinted
 
 # A cause comes before what it can bring about.
 CODES = (

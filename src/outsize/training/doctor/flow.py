@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.nn.keras_models import is_keras
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
 from outsize.training.layers import named_weights
@@ -20,23 +20,23 @@ _FEWEST_UNITS, _DEAD_SHARE = 8, 0.9
 _CUT_SHARE, _UNTRAINED_SHARE, _VANISHED = 0.25, 0.5, 1e-5
 
 
-def dead_layer(bench: Bench, learner: Learner) -> str | None:
+def dead_layer(experiment: Experiment, learner: Learner) -> str | None:
     """About the first ReLU whose units are nearly all silent."""
     alive: dict[tuple[int, str, int], Tensor] = {}
 
     def look(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
-        is_relu = name in ("relu", "relu6") and bench.layers.is_in_model
+        is_relu = name in ("relu", "relu6") and experiment.layers.is_in_model
         if is_relu and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
-            layer = bench.layers.innermost
+            layer = experiment.layers.innermost
             axis = 1 if args[0].dim() > 3 and not is_keras(layer) else args[0].dim() - 1
             if args[0].numel():
                 fired = args[0].amax([each for each in range(args[0].dim()) if each != axis]) > 0
-                key = call, bench.layers.name(layer), len(fired)
+                key = call, experiment.layers.name(layer), len(fired)
                 alive[key] = fired | alive.get(key, fired)
 
-    for batch in bench.some(min(_BATCHES, bench.steps)):
+    for batch in experiment.some(min(_BATCHES, experiment.steps)):
         calls = itertools.count()
-        with torch.no_grad(), watching(bench, look):
+        with torch.no_grad(), watching(experiment, look):
             learner.evaluate(batch)
     for (_, name, units), fired in alive.items():
         if units >= _FEWEST_UNITS and (dead := units - int(fired.sum())) >= _DEAD_SHARE * units:
@@ -44,28 +44,31 @@ def dead_layer(bench: Bench, learner: Learner) -> str | None:
     return None
 
 
-def check_dead_units(bench: Bench, learner: Learner, when: str) -> list[Finding]:
+def check_dead_units(experiment: Experiment, learner: Learner, when: str) -> list[Finding]:
     fix = (
         "Initialise the layer before it with the default weights and a bias of 0. If they die in training, lower the "
         "learning rate, or use LeakyReLU or GELU."
     )
-    dead = dead_layer(bench, learner)
+    dead = dead_layer(experiment, learner)
     return [Finding("dead-units", f"{when}, {dead}, so no gradient passes them.", fix)] if dead else []
 
 
 class Gradients:
-    """Of the weights whose layers run, after two steps: a layer that starts at zero holds back those before it."""
+    """The gradients of a model's weights, as the doctor sees them.
 
-    def __init__(self, bench: Bench) -> None:
-        learner, _ = bench.train(min(1.0, bench.factor), steps=2)
-        names = {id(weight): name for name, weight in named_weights(bench.model).items()}
+    Of the weights whose layers run, after two steps: a layer that starts at zero holds back those before it.
+    """
+
+    def __init__(self, experiment: Experiment) -> None:
+        learner, _ = experiment.train(min(1.0, experiment.factor), steps=2)
+        names = {id(weight): name for name, weight in named_weights(experiment.model).items()}
         self.weights: dict[str, Tensor] = {}
 
         def note(layer: nn.Module, inputs: Any, output: Any) -> None:
             self.weights |= {names[id(weight)]: weight for weight in _own_weights(layer) if id(weight) in names}
 
-        with bench.layers.watched(note):
-            learner.differentiate(next(bench.some(1)))
+        with experiment.layers.watched(note):
+            learner.differentiate(next(experiment.some(1)))
         self.sizes = {name: _largest(weight.grad) for name, weight in self.weights.items()}
         self._trained = set(map(id, learner.parameters))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.flow import Gradients, check_dead_units, dead_layer
 
@@ -18,9 +18,9 @@ _MOST_DECADES = 7
 _BATCHES_FOR_STATISTICS = 8
 
 
-def check_input_scale(bench: Bench) -> list[Finding]:
+def check_input_scale(experiment: Experiment) -> list[Finding]:
     """An odd scale is a fault only if the model learns better without it. Later checks then get it standardised."""
-    inputs = [_input_of(batch) for batch in bench.batches[:_BATCHES_FOR_STATISTICS]]
+    inputs = [_input_of(batch) for batch in experiment.batches[:_BATCHES_FOR_STATISTICS]]
     if not all(isinstance(each, Tensor) and each.is_floating_point() for each in inputs):
         return []
     is_table = all(each.dim() == 2 and each.shape[1] == inputs[0].shape[1] for each in inputs)
@@ -35,26 +35,28 @@ def check_input_scale(bench: Bench) -> list[Finding]:
     if not is_odd or not spread.all():
         return []
     standardised = [
-        _with_input(batch, ((x := _input_of(batch)) - mean.to(x)) / spread.to(x)) for batch in bench.batches
+        _with_input(batch, ((x := _input_of(batch)) - mean.to(x)) / spread.to(x)) for batch in experiment.batches
     ]
-    (_, own), (_, better) = bench.train(1), bench.train(1, standardised)
-    start = bench.loss(bench.fresh(), standardised)
+    (_, own), (_, better) = experiment.train(1), experiment.train(1, standardised)
+    start = experiment.loss(experiment.fresh(), standardised)
     if not (better < start - _STALLS * abs(start) and better + 2 * _LEARNS * abs(better) < own):
         return []
-    bench.batches = standardised
+    experiment.batches = standardised
     how = "each column by its own mean and standard deviation" if mean.dim() else f"(x - {mean:.3g}) / {spread:.3g}"
-    message = f"{seen}. After {bench.steps} steps the loss {_is(own)}, and with standardised inputs it {_is(better)}."
+    message = (
+        f"{seen}. After {experiment.steps} steps the loss {_is(own)}, and with standardised inputs it {_is(better)}."
+    )
     return [Finding("input-scale", message, f"Standardise them in a `transform`, and alike when predicting: {how}.")]
 
 
-def check_learning(bench: Bench, gradients: Gradients) -> list[Finding]:
-    start = bench.loss(bench.fresh())
-    learner, own = bench.train(1)
-    dead = dead_layer(bench, learner) if math.isfinite(own) else None
+def check_learning(experiment: Experiment, gradients: Gradients) -> list[Finding]:
+    start = experiment.loss(experiment.fresh())
+    learner, own = experiment.train(1)
+    dead = dead_layer(experiment, learner) if math.isfinite(own) else None
     stalls = not own < start - _STALLS * abs(start)
     if stalls and (vanishing := gradients.check_vanishing()):
         return vanishing
-    scores = _sweep(bench, start, own) if bench.rates else {0: own}
+    scores = _sweep(experiment, start, own) if experiment.rates else {0: own}
     best = min(scores, key=scores.__getitem__)
     gain, best_gain = start - own, start - scores[best]
     is_too_low = best >= 2 and gain < _STANDS * abs(start)
@@ -63,22 +65,26 @@ def check_learning(bench: Bench, gradients: Gradients) -> list[Finding]:
     if can_do_better and (is_too_low or is_too_high):
         # The very best often lies at the edge of diverging.
         safe = min(at for at, score in scores.items() if start - score >= 0.85 * best_gain)
-        bench.factor, rate = 10.0**safe, max(bench.rates)
+        experiment.factor, rate = 10.0**safe, max(experiment.rates)
         tried = ", ".join(f"{scores[at]:.3g} at {rate * 10.0**at:.2g}" for at in sorted(scores))
         message = (
             f"A learning rate of {rate:.2g} is too {'low' if is_too_low else 'high'}. From {start:.3g}, the loss after "
-            f"{bench.steps} steps is {tried}.{f' At its own rate, {dead}.' * bool(dead)}"
+            f"{experiment.steps} steps is {tried}.{f' At its own rate, {dead}.' * bool(dead)}"
         )
-        return [Finding("learning-rate", message, f"Set it to about {rate * bench.factor:.2g}.", rate * bench.factor)]
+        return [
+            Finding(
+                "learning-rate", message, f"Set it to about {rate * experiment.factor:.2g}.", rate * experiment.factor
+            )
+        ]
     if dead:
-        return check_dead_units(bench, bench.train(1)[0], f"After {bench.steps} steps")
+        return check_dead_units(experiment, experiment.train(1)[0], f"After {experiment.steps} steps")
     if not math.isfinite(own):
-        message = f"The loss is not finite within {bench.steps} steps, and no lower learning rate learns."
+        message = f"The loss is not finite within {experiment.steps} steps, and no lower learning rate learns."
         return [Finding("non-finite", message, "Give the job a `clip_norm`, and guard logs, roots and quotients.")]
-    return _check_one_batch(bench, 10.0**best) if stalls and best_gain < _LEARNS * abs(start) else []
+    return _check_one_batch(experiment, 10.0**best) if stalls and best_gain < _LEARNS * abs(start) else []
 
 
-def _sweep(bench: Bench, start: float, own: float) -> dict[int, float]:
+def _sweep(experiment: Experiment, start: float, own: float) -> dict[int, float]:
     """By powers of ten, each way until the loss has clearly turned for the worse."""
     scores = {0: own}
     for direction in (-1, 1):
@@ -87,26 +93,28 @@ def _sweep(bench: Bench, start: float, own: float) -> dict[int, float]:
             has_levelled = abs(last - start) < _STALLS * abs(start) and min(scores.values()) < last
             if (direction < 0 and decades < -3 and has_levelled) or (direction > 0 and not last < start + abs(start)):
                 break
-            if not bench.has_time:
-                bench.notes.append(f"There was time for only {len(scores)} learning rates.")
+            if not experiment.has_time:
+                experiment.notes.append(f"There was time for only {len(scores)} learning rates.")
                 return scores
-            scores[decades] = bench.train(10.0**decades)[1]
+            scores[decades] = experiment.train(10.0**decades)[1]
             if last < start - _LEARNS * abs(start) and scores[decades] > last:
                 break
     return scores
 
 
-def _check_one_batch(bench: Bench, factor: float) -> list[Finding]:
-    one = bench.batches[:1]
-    start = bench.loss(bench.fresh(), one)
-    end = min(bench.train(each, one)[1] for each in {1.0, factor, 10 * factor})
+def _check_one_batch(experiment: Experiment, factor: float) -> list[Finding]:
+    one = experiment.batches[:1]
+    start = experiment.loss(experiment.fresh(), one)
+    end = min(experiment.train(each, one)[1] for each in {1.0, factor, 10 * factor})
     if end < start - _LEARNS * abs(start):
-        bench.notes.append(
-            f"The model can overfit one batch, from {start:.3g} to {end:.3g}, but {bench.steps} steps on new batches "
+        experiment.notes.append(
+            f"The model can overfit one batch, from {start:.3g} to {end:.3g}, but {experiment.steps} steps on new batches "
             "hardly lower the loss. If a longer run does not either, check that the targets belong to their inputs."
         )
         return []
-    message = f"In {bench.steps} steps on one and the same batch, the loss only goes from {start:.3g} to {end:.3g}."
+    message = (
+        f"In {experiment.steps} steps on one and the same batch, the loss only goes from {start:.3g} to {end:.3g}."
+    )
     fix = "Unless it is trained already, check that the inputs differ and that the output can reach the targets."
     return [Finding("underfitting", message, f"{fix} Then try a larger model.")]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from outsize.training.doctor.findings import Finding, Findings
-from outsize.training.journal import read_log
+from outsize.training.run_log import read_log
 from outsize.weights.errors import RunFolderError
 from outsize.weights.run_folder import LOG
 
@@ -42,13 +42,13 @@ def judge_run(run_dir: Path) -> Findings:
         return Findings([Finding("overfitting", f"{seen}, and was best at step {best_step:,}, with {best:.3g}.", fix)])
     is_falling = last < earlier - 0.03 * abs(earlier)
     if first > 0 and last > (0.6 if is_falling or latest > 1.15 * last else 0.25) * first:
-        course = "It is still falling" if is_falling else "It has levelled off"
+        fit_options = "It is still falling" if is_falling else "It has levelled off"
         fix = (
             "Train for longer first, and then try a larger model."
             if is_falling
             else "Try a larger model, or less regularisation."
         )
-        message = f"{seen}. So the model does not even fit the data that it trains on. {course}."
+        message = f"{seen}. So the model does not even fit the data that it trains on. {fit_options}."
         return Findings([Finding("underfitting", message, f"{fix} More data or a smaller model will not help.")])
     return Findings(notes=[f"{seen}. The size of the model suits the data." + " It is still learning." * is_falling])
 

@@ -11,7 +11,7 @@ from torch import nn
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.report import LoaderReport
 from outsize.nn.keras_models import is_keras
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
 from outsize.training.layers import floats_in
@@ -27,7 +27,7 @@ _FIXES = {
 _FIX_FOR_READING = "Pack the data with `outsize pack`, give `data.open` a `cache`, or give a Loader `echo=2`."
 
 
-def check_loops(bench: Bench) -> list[Finding]:
+def check_loops(experiment: Experiment) -> list[Finding]:
     calls: Counter[nn.Module] = Counter()
 
     def count(layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -36,15 +36,17 @@ def check_loops(bench: Bench) -> list[Finding]:
 
     def count_products(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Keras's LSTM and GRU loop without calling their cells."""
-        layer = bench.layers.innermost
+        layer = experiment.layers.innermost
         if name in ("matmul", "mm", "addmm") and (is_keras(layer, "RNN") or is_keras(layer, "Bidirectional")):
             calls[layer] += 1
 
-    with torch.no_grad(), watching(bench, count_products, count):
-        bench.fresh().evaluate(next(bench.some(1)))
+    with torch.no_grad(), watching(experiment, count_products, count):
+        experiment.fresh().evaluate(next(experiment.some(1)))
     for layer, times in sorted(calls.items(), key=lambda item: not _is_recurrent(item[0])):
         if times >= (_CELL_CALLS if _is_recurrent(layer) else _LINEAR_CALLS):
-            message = f"{bench.layers.name(layer)} takes about {times} steps in one forward pass, in a loop in Python."
+            message = (
+                f"{experiment.layers.name(layer)} takes about {times} steps in one forward pass, in a loop in Python."
+            )
             fix = (
                 "If it steps through sequences, give them whole to nn.LSTM, nn.GRU or nn.RNN. `outsize.ragged` "
                 "does that for any lengths, and for Keras's recurrent layers, which loop in Python on a CPU."
@@ -58,14 +60,14 @@ def _is_recurrent(layer: nn.Module) -> bool:
     return isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_keras(layer, "RNN") or is_named_so
 
 
-def check_input_speed(bench: Bench, seconds: float) -> list[Finding]:
+def check_input_speed(experiment: Experiment, seconds: float) -> list[Finding]:
     """With the job's own loader, once that has had time to choose its workers."""
-    settings = bench.job.loading[0]
+    settings = experiment.job.loading[0]
     samples = settings.samples
     if not (samples.records or samples.is_foreign or samples.stream or settings.transform or settings.collate_fn):
         return []
-    learner = bench.fresh()
-    with loader_with(settings, device=bench.gpu or settings.device) as loader:
+    learner = experiment.fresh()
+    with loader_with(settings, device=experiment.gpu or settings.device) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         for _ in range(2):
             before = loader.report()

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 
 Look = Callable[[str, list[Any], dict[str, Any]], None]
 
 
 @contextmanager
-def watching(bench: Bench, before: Look, after_layer: Callable[..., None] = lambda *_: None) -> Iterator[None]:
-    """`before` gets the function's name, and meanwhile `bench.layers` tells which layers are running."""
+def watching(
+    experiment: Experiment, before: Look, after_layer: Callable[..., None] = lambda *_: None
+) -> Iterator[None]:
+    """`before` gets the function's name, and meanwhile `experiment.layers` tells which layers are running."""
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -22,5 +24,5 @@ def watching(bench: Bench, before: Look, after_layer: Callable[..., None] = lamb
                 before(getattr(func, "__name__", "").strip("_"), list(args), kwargs or {})
             return func(*args, **kwargs or {})
 
-    with bench.layers.watched(after_layer), Watching():
+    with experiment.layers.watched(after_layer), Watching():
         yield

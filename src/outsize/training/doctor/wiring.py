@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outsize.training import non_finite
-from outsize.training.doctor.bench import Bench
+from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
 from outsize.training.losses import parts_of
@@ -25,12 +25,12 @@ class _Fatal(BaseException):
     """Raised before a kernel would fail, which on a GPU would end the process."""
 
 
-def check_wiring(bench: Bench) -> list[Finding]:
-    observer, learner = _Observer(bench), bench.fresh()
+def check_wiring(experiment: Experiment) -> list[Finding]:
+    observer, learner = _Observer(experiment), experiment.fresh()
     try:
-        for number, batch in enumerate(bench.some(min(_BATCHES, len(bench.batches)))):
-            observer.target = None if bench.job.step else parts_of(batch)[1]
-            with watching(bench, observer.look), torch.enable_grad():
+        for number, batch in enumerate(experiment.some(min(_BATCHES, len(experiment.batches)))):
+            observer.target = None if experiment.job.step else parts_of(batch)[1]
+            with watching(experiment, observer.look), torch.enable_grad():
                 loss = learner.evaluate(batch).required_loss()
             if not loss.requires_grad:
                 fix = "Compute it with torch alone: no `argmax`, `round`, `.item()`, `.detach()`, NumPy or `no_grad`."
@@ -40,20 +40,20 @@ def check_wiring(bench: Bench) -> list[Finding]:
                 observer.check_other_targets()
     except _Fatal:
         return list(observer.found.values())
-    return [*observer.found.values(), *_check_finite(bench)]
+    return [*observer.found.values(), *_check_finite(experiment)]
 
 
-def _check_finite(bench: Bench) -> list[Finding]:
+def _check_finite(experiment: Experiment) -> list[Finding]:
     """Before any step, so that the learning rate is not to blame."""
-    learner = bench.fresh()
-    suspects = [batch for batch in bench.batches if non_finite.is_in_batch(bench.job, batch)]
-    for batch in bench.some(min(2, len(bench.batches)), [*suspects[:1], *bench.batches]):
+    learner = experiment.fresh()
+    suspects = [batch for batch in experiment.batches if non_finite.is_in_batch(experiment.job, batch)]
+    for batch in experiment.some(min(2, len(experiment.batches)), [*suspects[:1], *experiment.batches]):
         loss, _, is_finite = learner.differentiate(batch)
         if math.isfinite(loss) and learner.scales_loss:
             continue  # A scaled gradient is meant to overflow at first.
-        if not is_finite or non_finite.spoiled_gradient(bench.model):
+        if not is_finite or non_finite.spoiled_gradient(experiment.model):
             fix = "Guard what it takes a log, a root or a quotient of, as with `clamp(min=1e-6)`."
-            if non_finite.is_in_batch(bench.job, batch):
+            if non_finite.is_in_batch(experiment.job, batch):
                 fix = "Fill in or leave out the missing values, as with `nan_to_num` in a `transform`."
             where = non_finite.origin(learner, batch, loss)
             return [Finding("non-finite", f"Before any training, the loss is {loss:.4g}: {where}.", fix)]
@@ -61,10 +61,12 @@ def _check_finite(bench: Bench) -> list[Finding]:
 
 
 class _Observer:
-    def __init__(self, bench: Bench) -> None:
+    """Looks at the arguments of the losses and activations that a job calls."""
+
+    def __init__(self, experiment: Experiment) -> None:
         self.found: dict[str, Finding] = {}
         self.target: Any = None
-        self._bench, self._ranges = bench, list[tuple[int, int | None]]()
+        self._experiment, self._ranges = experiment, list[tuple[int, int | None]]()
 
     def look(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         given = [*args, *(kwargs[key] for key in ("input", "target", "other", "num_classes", "dim") if key in kwargs)]
@@ -86,7 +88,7 @@ class _Observer:
     def check_other_targets(self) -> None:
         """Where the loss takes a batch's target as it is, the other batches need no forward pass."""
         for classes, ignored in list(self._ranges):
-            for batch in self._bench.batches:
+            for batch in self._experiment.batches:
                 self._check_classes(parts_of(batch)[1], classes, ignored)
 
     def _check_classes(self, labels: Tensor, classes: int, ignored: int | None) -> None:
@@ -133,7 +135,7 @@ class _Observer:
         )
 
     def _check_shapes(self, name: str, one: Tensor, other: Tensor) -> None:
-        is_loss = name.endswith("loss") or not self._bench.layers.is_in_model
+        is_loss = name.endswith("loss") or not self._experiment.layers.is_in_model
         sizes = [[size for size in each.shape if size != 1] for each in (one, other)]
         is_suspect = is_loss and one.requires_grad != other.requires_grad and one.dim() != other.dim()
         if not is_suspect or sizes[0] != sizes[1]:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from outsize.memory import private
+from outsize.runtime import private
 from outsize.training.attributes.undoing import Operations
 from outsize.training.probing.sketches import are_close, sketch
 
@@ -26,7 +26,7 @@ _MOST_CONSTANTS, _LARGEST_CONSTANT = 1000, 2**16
 
 @dataclass
 class Calls:
-    """Those of one part of a job.
+    """The calls of one part of a job.
 
     Attributes:
         order: A checksum of the functions' names.
@@ -73,7 +73,7 @@ class Calls:
         return f"it also calls {new}" if new else f"it no longer calls {gone}" if gone else ""
 
 
-class Recording(TorchFunctionMode):
+class CallRecorder(TorchFunctionMode):
     """A mode that adds each call to the `Calls` of the part that is running.
 
     Args:

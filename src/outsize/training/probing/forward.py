@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from outsize.data.loading.generators import Generators
 from outsize.data.moving import moved
 from outsize.data.trees import leaves, map_leaves, rows_of
-from outsize.memory import private
 from outsize.nn.keras_models import is_keras
+from outsize.runtime import private
+from outsize.runtime.rng import Generators
 from outsize.training.attributes.undoing import large_arrays_locked, tensors_of, undone, writes_undone
 from outsize.training.attributes.values import is_small
 from outsize.training.attributes.walk import Walk, walk, weights_in
 from outsize.training.layers import Layers
 from outsize.training.learner import Learner
 from outsize.training.losses import Outcome, outcome_of
-from outsize.training.metrics import Tally, named_metrics
-from outsize.training.probing.calls import Calls, Recording
+from outsize.training.metrics import MetricTotals, named_metrics
+from outsize.training.probing.calls import CallRecorder, Calls
 from outsize.training.probing.sketches import noise, sketch
 
 PARTS = TRANSFORM, MODEL, LOSS = "batch_transform", "model", "loss"
@@ -65,7 +65,7 @@ def forward_pass(learner: Learner, batch: Any, *, in_own_precision: bool) -> dic
             return TRANSFORM if TRANSFORM not in results else MODEL if layers.is_in_model else LOSS
 
         given = [*weights, *(each for each in leaves(batch) if isinstance(each, Tensor))]
-        recording, drawn = Recording(part, given, operations), {}
+        recording, drawn = CallRecorder(part, given, operations), {}
         end.callback(recording.remove_hooks)
         with recording:
             batch = transform(batch) if transform else batch
@@ -188,7 +188,7 @@ def _metrics(learner: Learner, outcome: Outcome, samples: int) -> dict[str, floa
     job, found = learner.job, dict[str, float]()
     for name, metric in named_metrics(job.metrics).items():
         with suppress(Exception), torch.no_grad():
-            tally = Tally({name: metric}, learner.model, learner.gpu, job.loss, job.loading[0].samples.padding)
+            tally = MetricTotals({name: metric}, learner.model, learner.gpu, job.loss, job.loading[0].samples.padding)
             tally.add(outcome, samples)
             found |= {key: each for key, each in tally.result().items() if key.partition(".")[0] == name}
     return {name: each for name, each in found.items() if math.isfinite(each)}

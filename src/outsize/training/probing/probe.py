@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.data.loading.reachable import reachable
 from outsize.data.trees import copied
-from outsize.memory import private
 from outsize.memory.errors import BudgetError
+from outsize.runtime import private
+from outsize.runtime.reachable import reachable
 from outsize.training.attributes.tracking import Change, apply, undoing
 from outsize.training.attributes.undoing import undone
 from outsize.training.attributes.values import SCALARS, pieces_of
@@ -39,13 +39,13 @@ _FIRST_ELEMENTS = 2**12
 
 
 def take_probe(learner: Learner, changes: list[Change]) -> Probe:
-    """All processes call it together, before the model is dealt out, and get the same.
+    """All processes call it together, before the model is partitioned, and get the same.
 
     Args:
         changes: What the run has changed so far. The job's objects may have been trained in this very process, so
             these are taken back meanwhile.
     """
-    job, model, team = learner.job, learner.model, learner.team
+    job, model, strategy = learner.job, learner.model, learner.strategy
     found = walk(job, model, scheduler=learner.scheduler)
     with (
         warnings.catch_warnings(action="ignore"),
@@ -64,16 +64,16 @@ def take_probe(learner: Learner, changes: list[Change]) -> Probe:
             "layers": layer_settings(found),
             "schedule": repr(schedule_of(learner.scheduler)) if learner.scheduler else None,
             "initial weights": _initial_weights(model) if is_new else None,
-            "tensors": {name: _glimpse([each]) for name, each in others if id(each) not in trained},
+            "tensors": {name: _note_use([each]) for name, each in others if id(each) not in trained},
             "changed": sorted(changed),
         }
-        sources = [DataProbe(each, model, team) for each in job.loading if each]
+        sources = [DataProbe(each, model, strategy) for each in job.loading if each]
         for name, source, settings in zip(_SOURCES, sources, job.loading, strict=False):
             if settings and not (settings.is_evaluating and settings.share):
                 with undone(found):
                     probe[name] = source.of_the_source() | {"batches": source.of_the_batches(_batch_size(learner))}
         probe["pass"] = pass_over(learner, sources[0], repeats=bool(probe["data"]["batches"]["series"]))
-    return next(filter(None, team.gather(probe if sources[0].is_leading else None)))
+    return next(filter(None, strategy.gather(probe if sources[0].is_leading else None)))
 
 
 def probe_differences(learner: Learner, was: Probe | None, now: Probe, changes: list[Change]) -> dict[str, str]:
@@ -89,7 +89,7 @@ def probe_differences(learner: Learner, was: Probe | None, now: Probe, changes: 
     if _has_other_initial_weights(was, now):
         with seeded(learner.job.seed):
             again = now | {"initial weights": _initial_weights(learner.job.build_model())}
-        if not any(learner.team.gather(_has_other_initial_weights(now, again))):
+        if not any(learner.strategy.gather(_has_other_initial_weights(now, again))):
             found["initial weights"] = "the model starts from other weights"
     return found
 
@@ -113,8 +113,8 @@ def pass_over(learner: Learner, source: DataProbe, *, repeats: bool = True) -> d
 
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
         for batch, is_as_in_training in attempts():
-            if settings.hand or not repeats:
-                batch = forward.made_up(batch, keeps_integers=bool(settings.hand))
+            if settings.data_shard or not repeats:
+                batch = forward.made_up(batch, keeps_integers=bool(settings.data_shard))
             try:
                 given = {"batch": sketch(batch)}
                 return given | forward.forward_pass(learner, copied(batch), in_own_precision=is_as_in_training)
@@ -212,7 +212,7 @@ def _is_setting(change: Change, found: Walk) -> bool:
 
 
 def _initial_weights(model: nn.Module) -> Sketch:
-    return _glimpse([each for each in weights_in(model) if not nn.parameter.is_lazy(each)])
+    return _note_use([each for each in weights_in(model) if not nn.parameter.is_lazy(each)])
 
 
 def _has_other_initial_weights(was: Probe, now: Probe) -> bool:
@@ -223,7 +223,7 @@ def _has_other_initial_weights(was: Probe, now: Probe) -> bool:
     return Sketch(*before).outline == Sketch(*after).outline and not are_close(before, after, _OF_INITIAL_WEIGHTS)
 
 
-def _glimpse(tensors: list[Tensor]) -> Sketch:
+def _note_use(tensors: list[Tensor]) -> Sketch:
     """Of the first rows of each."""
     return sketch([next(pieces_of(each, _FIRST_ELEMENTS), None) for each in tensors if private.is_ordinary(each)])
 

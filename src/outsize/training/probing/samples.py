@@ -13,20 +13,20 @@ import numpy as np
 from torch import Tensor, nn
 
 from outsize.data.arrays import read_in
-from outsize.data.loading.generators import Generators
 from outsize.data.loading.loader import loader_with
-from outsize.data.loading.reachable import is_array, is_users_code, reachable
 from outsize.data.loading.settings import Settings
 from outsize.data.order import shuffled
 from outsize.data.sources import Samples
 from outsize.data.trees import copied, size_of
 from outsize.memory import room
 from outsize.memory.sizes import MIB
+from outsize.runtime.reachable import is_array, is_users_code, reachable
+from outsize.runtime.rng import Generators
 from outsize.training.attributes.walk import is_used_up_by_reading
 from outsize.training.probing.sketches import Sketch, are_close, fields_of, sketch, total
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 
-_MOST_SAMPLES, _MOST_DEALT, _MOST_OF_COLUMNS, _MOST_BATCHES = 4096, 256, 64, 16
+_MOST_SAMPLES, _MOST_SHARDED, _MOST_OF_COLUMNS, _MOST_BATCHES = 4096, 256, 64, 16
 _SECONDS, _BYTES_TO_KEEP = 1.0, 8 * MIB
 _ELEMENTS_IN_MEMORY, _ELEMENTS_IN_A_FILE = 2**26, 2**21
 _OTHER_DECODER = 2e-2
@@ -36,26 +36,32 @@ Series = dict[str, dict[str, Any]]
 
 
 class DataProbe:
-    """It reads a loader's source, and leaves the loader itself alone.
+    """The probe of one loader's data. It reads the source, and leaves the loader itself alone.
 
     Attributes:
         is_leading: This process has the samples that stand for all.
     """
 
-    def __init__(self, settings: Settings, model: nn.Module, team: Team) -> None:
-        self._settings, self._team, self._samples = settings, team, dataclasses.replace(settings.samples, chooser=None)
-        source, self._hand = settings.samples.source, settings.hand
+    def __init__(self, settings: Settings, model: nn.Module, strategy: Strategy) -> None:
+        self._settings, self._strategy, self._samples = (
+            settings,
+            strategy,
+            dataclasses.replace(settings.samples, chooser=None),
+        )
+        source, self._data_shard = settings.samples.source, settings.data_shard
         hooks = [getattr(type(source), name, None) for name in ("on_epoch_begin", "on_epoch_end")]
         self._hooks: list[Any] = list(filter(is_users_code, hooks))
         inside = [each for _, each in reachable(self._samples.stream)] if self._samples.stream else []
         # Reading such a stream would take samples from the training, or tell of the model and not of the data.
         self._can_be_read = not any(each is model or is_used_up_by_reading(each) for each in inside)
         self._indices = np.arange(0) if self._samples.stream else _spread(len(self._samples))
-        self.is_leading = bool(len(self._hand.offsets(0, self._indices[:1]))) if self._hand else not team.rank
+        self.is_leading = (
+            bool(len(self._data_shard.offsets(0, self._indices[:1]))) if self._data_shard else not strategy.rank
+        )
 
     def of_the_source(self) -> dict[str, Any]:
         """All processes call it together."""
-        if self._hand:
+        if self._data_shard:
             return {"columns": {}, "samples": self._series_of_all_processes()}
         columns = {}
         with suppress(Exception):  # The loader raises it again, when it gets there.
@@ -66,7 +72,11 @@ class DataProbe:
     def of_the_batches(self, size: int) -> dict[str, Any]:
         """After the transform and the `collate_fn`. Two can be compared if they have the same `form`."""
         series = self._if_it_repeats(lambda: self.batches(size), _MOST_BATCHES, 1)
-        return {"form": [size, bool(self._hand)], "has_transform": bool(self._settings.transform), "series": series}
+        return {
+            "form": [size, bool(self._data_shard)],
+            "has_transform": bool(self._settings.transform),
+            "series": series,
+        }
 
     def _if_it_repeats(self, items: Callable[[], Iterator[Any]], most: int | None, again: int) -> Series:
         """What draws random numbers that no seed reaches, or comes from outside, tells nothing."""
@@ -78,19 +88,26 @@ class DataProbe:
     def batches(self, size: int) -> Iterator[Any]:
         """Of samples that do not depend on the job's seed or on the number of processes."""
         samples = self._samples
-        if samples.stream or samples.are_batches or self._hand:
+        if samples.stream or samples.are_batches or self._data_shard:
             few = self._few(size)
             samples = Samples(few, few.__getitem__, is_in_memory=True, are_batches=samples.are_batches)
             vars(samples)["padding"] = self._samples.padding
-        plain: dict[str, Any] = {"lengths": None, "echo": 1, "keep": False, "share": None, "hand": None, "feeders": ()}
+        plain: dict[str, Any] = {
+            "lengths": None,
+            "echo": 1,
+            "keep": False,
+            "share": None,
+            "data_shard": None,
+            "feeders": (),
+        }
         plain |= {"batch_transform": None, "device": None, "num_workers": 0, "drop_last": False, "seed": 0}
         batch_size = self._settings.batch_size and size
         with loader_with(self._settings, samples=samples, batch_size=batch_size, shuffle=True, **plain) as loader:
             yield from loader
 
     def _few(self, size: int) -> list[Any]:
-        if self._hand:  # The others may be on other machines.
-            own = self._indices[:1] if self.is_leading else self._hand.stand_in(self._indices)
+        if self._data_shard:  # The others may be on other machines.
+            own = self._indices[:1] if self.is_leading else self._data_shard.stand_in(self._indices)
             return list(map(copied, list(self._read(own)) * size))
         kept, nbytes = [], 0
         for sample in itertools.islice(self._read(self._indices), size * _MOST_BATCHES):
@@ -141,13 +158,13 @@ class DataProbe:
         return {name: sketch(each, most=_most(each)) for name, each in arrays.items()}
 
     def _series_of_all_processes(self) -> Series:
-        assert self._hand
-        indices, own = self._indices[:_MOST_DEALT], None
+        assert self._data_shard
+        indices, own = self._indices[:_MOST_SHARDED], None
         with suppress(Exception):
-            places = self._hand.offsets(0, indices)
+            places = self._data_shard.offsets(0, indices)
             sketches = map(_sketches, self._read(indices[places]), places.tolist())
             own = _sums(list(sketches))
-        parts: list[Any] = self._team.gather(own)
+        parts: list[Any] = self._strategy.gather(own)
         return {} if None in parts else {str(len(indices)): _sums(parts)}
 
 

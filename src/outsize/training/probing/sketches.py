@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outsize.data.order import seed_of
-from outsize.memory import private
+from outsize.runtime import private
+from outsize.runtime.rng import seed_of
 from outsize.training.attributes.values import pieces_of
 
 _PROJECTIONS, _AT_ONCE, _DEEPEST = 3, 2**15, 8
@@ -24,7 +24,7 @@ _ROLES = ("input", "target", "weight")
 
 
 class Sketch(NamedTuple):
-    """The sketch of several things is the sum of theirs.
+    """A few random projections of some values. The sketch of several things is the sum of theirs.
 
     Attributes:
         outline: A checksum of the shapes.

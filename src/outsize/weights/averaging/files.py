@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from outsize.files.durable import whole_file
+from outsize.runtime.durable import whole_file
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.averaging import mean
 from outsize.weights.averaging.inputs import Input, datasets_of, is_of_keras, open_input
@@ -96,13 +96,15 @@ def _suffix(file: Path) -> str:
 
 
 def _average(inputs: list[Input], shares: list[float], copy: Sequence[str], out: Path, scratch: Path) -> Average:
-    first, kinship = inputs[0], mean.Kinship(len(inputs))
+    first, kinship = inputs[0], mean.Correlation(len(inputs))
     wanted = [name for name in first.tensors if not _NEVER_AVERAGED.search(name)]
     for other in inputs[1:]:
         _require_alike(first, other)
     kept = _matching(copy, first) | {name for name in wanted if name.endswith("weight_v") and _has_u(name, first)}
     floats = {name for name, each in first.tensors.items() if each.dtype.is_floating_point or each.dtype.is_complex}
-    means = {name: mean.Mean(name, inputs, shares, kinship) for name in wanted if name in floats and name not in kept}
+    means = {
+        name: mean.TensorMean(name, inputs, shares, kinship) for name in wanted if name in floats and name not in kept
+    }
     whole = [name for name in wanted if name not in floats | kept and not _EXPECTED_TO_DIFFER.search(name)]
     differing = [name for name in whole if mean.differs(name, inputs)]
     if matrix := next((name for name in differing if sum(side > 1 for side in first.tensors[name].shape) > 1), None):
@@ -163,7 +165,9 @@ def _require_alike(first: Input, other: Input) -> None:
 def _write_safetensors(first: Input, means: Mapping[str, Iterator[Tensor]], out: Path) -> None:
     names = first.own_names if first.keras_names else {name: name for name in first.tensors}
     tensors = {
-        names[name]: safetensors_file.Piecemeal(each.shape, each.dtype, means.get(name) or mean.copied(name, first))
+        names[name]: safetensors_file.StreamedTensor(
+            each.shape, each.dtype, means.get(name) or mean.copied(name, first)
+        )
         for name, each in first.tensors.items()
     }
     safetensors_file.save(tensors, out, {KERAS_NAMES: json.dumps(names)} if first.keras_names else None)

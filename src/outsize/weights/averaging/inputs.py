@@ -14,20 +14,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.memory import private
+from outsize.runtime import private
 from outsize.weights import safetensors_file, sources
 from outsize.weights.errors import WeightsError
 from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.loading import WRAPPERS
-from outsize.weights.safetensors_file import Stored
+from outsize.weights.safetensors_file import StoredTensor
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
-class Strided(Stored):
-    """One that torch saved in another layout, such as channels last."""
+class Strided(StoredTensor):
+    """A tensor that torch saved in another layout, such as channels last."""
 
     strides: tuple[int, ...]
 
@@ -50,7 +50,7 @@ class Input:
     """
 
     path: Path
-    tensors: dict[str, Stored]
+    tensors: dict[str, StoredTensor]
     own_names: dict[str, str] = field(default_factory=dict)
     keras_names: dict[str, str] | None = None
     left_out: list[str] = field(default_factory=list)
@@ -69,7 +69,7 @@ def open_input(path: Path, scratch: Path) -> Input:
         keras_names = None
     else:
         found, keras_names = _tensors(path, scratch)
-    stored = {name: each for name, each in found.items() if isinstance(each, Stored)}
+    stored = {name: each for name, each in found.items() if isinstance(each, StoredTensor)}
     if keras_names:
         own_names = {lasting: name for lasting, name in keras_names.items() if name in stored}
     else:
@@ -103,7 +103,7 @@ def _in_place(path: Path) -> dict[str, Any] | None:
             if (offset := private.offset_in_checkpoint(storage), storage.nbytes()) not in members:
                 return None  # Another program has packed it anew.
             place = path, offset + tensor.storage_offset() * tensor.itemsize, tuple(tensor.shape), tensor.dtype
-            tensors[name] = Stored(*place) if tensor.is_contiguous() else Strided(*place, tensor.stride())
+            tensors[name] = StoredTensor(*place) if tensor.is_contiguous() else Strided(*place, tensor.stride())
     return tensors
 
 
@@ -119,7 +119,7 @@ def _members(path: Path) -> dict[str, tuple[int, int]]:
     return found
 
 
-def _of_keras(path: Path, scratch: Path) -> dict[str, Stored]:
+def _of_keras(path: Path, scratch: Path) -> dict[str, StoredTensor]:
     try:
         if path.suffix.lower() != ".keras":
             return datasets_of(path, path, 0)
@@ -136,7 +136,7 @@ def _of_keras(path: Path, scratch: Path) -> dict[str, Stored]:
         raise WeightsError(f"{path} is damaged, or is not as Keras saves it ({error!s:.100}). Save it again.") from None
 
 
-def datasets_of(hdf5: Any, path: Path, start: int) -> dict[str, Stored]:
+def datasets_of(hdf5: Any, path: Path, start: int) -> dict[str, StoredTensor]:
     """Of an HDF5 file that lies at `start` in `path`. Keras writes each array in one piece."""
     try:
         import h5py
@@ -149,7 +149,7 @@ def datasets_of(hdf5: Any, path: Path, start: int) -> dict[str, Stored]:
             if (offset := item.id.get_offset()) is None or not item.dtype.isnative:
                 raise OSError(f"{name!r} is compressed, in chunks or big-endian")
             dtype = getattr(torch, item.attrs["dtype"] if item.dtype.kind == "V" else item.dtype.name)
-            found[name] = Stored(path, start + offset, item.shape, dtype)
+            found[name] = StoredTensor(path, start + offset, item.shape, dtype)
 
     with h5py.File(hdf5, "r") as file:
         file.visititems(note)

@@ -13,7 +13,7 @@ from outsize.weights.errors import WeightsError
 _PIECE, _SAMPLE = 2**18, 2**12
 
 
-class Kinship:
+class Correlation:
     """How the weights of each file correlate with the first one's. Models from different starts do not at all."""
 
     def __init__(self, files: int) -> None:
@@ -32,7 +32,7 @@ class Kinship:
 
 
 @dataclass
-class Mean:
+class TensorMean:
     """The mean of the tensor with one name.
 
     Attributes:
@@ -42,7 +42,7 @@ class Mean:
     name: str
     inputs: list[Input]
     shares: list[float]
-    kinship: Kinship
+    kinship: Correlation
 
     def pieces(self) -> Iterator[Tensor]:
         """What is the same in all files, such as a frozen layer or a mask with infinities, keeps its every bit."""

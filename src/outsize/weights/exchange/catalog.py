@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from outsize.weights.errors import ExchangeError
-from outsize.weights.exchange.holds import Hold
+from outsize.weights.exchange.holds import Lease
 from outsize.weights.exchange.place import Place
 from outsize.weights.exchange.versions import (
     LARGEST_MANIFEST,
@@ -31,6 +31,8 @@ _TRIES_TO_PUBLISH = 3
 
 
 class Catalog:
+    """The versions in one folder or bucket."""
+
     def __init__(self, place: Place, lease_seconds: float) -> None:
         self.place, self.lease_seconds = place, lease_seconds
         self._known: dict[str, Version] = {}  # A manifest never changes.
@@ -57,8 +59,8 @@ class Catalog:
             return True
         return False
 
-    def hold(self, key: str) -> AbstractContextManager[Hold]:
-        return Hold(self.place, key, self.lease_seconds).taken()
+    def hold(self, key: str) -> AbstractContextManager[Lease]:
+        return Lease(self.place, key, self.lease_seconds).taken()
 
     def add(self, draft: Version, write: Callable[[Path], object], keep: int | None) -> Version:
         """It gets its number, token and time here."""
@@ -107,7 +109,7 @@ class Catalog:
         for version in set(own[:-keep]) - {ranked[0] for ranked in by_direction.values()}:
             self.place.delete(f"{_MANIFESTS}/{version.id}.json")
 
-    def _delete_unused_files(self, own: Hold) -> None:
+    def _delete_unused_files(self, own: Lease) -> None:
         stored = set(filter(TOKEN.fullmatch, self.place.names(_FILES)))
         unused = stored - own.keys_of_others()
         names = self.place.names(_MANIFESTS)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from outsize.files.durable import link_or_copy, sync_folder
+from outsize.runtime.durable import link_or_copy, sync_folder
 from outsize.weights import optimizer_state, safetensors_file
 from outsize.weights.checkpoints import FILES, WEIGHTS, open_checkpoint, write_checkpoint
 from outsize.weights.errors import WeightsError

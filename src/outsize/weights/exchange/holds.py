@@ -18,13 +18,15 @@ _RENEWALS_IN_A_LEASE = 4
 
 
 class _Listed(NamedTuple):
+    """A lease as a listing shows it."""
+
     name: str
     key: str
     owner: str
     lease_seconds: int
 
 
-class Hold:
+class Lease:
     """One process's claim on a key. Several may hold the same key.
 
     Attributes:
@@ -70,7 +72,7 @@ class Hold:
                 self.renew()
 
     @contextmanager
-    def taken(self) -> Iterator["Hold"]:
+    def taken(self) -> Iterator["Lease"]:
         self.renew()
         released = threading.Event()
         thread = threading.Thread(target=self._keep_fresh, args=[released], name="outsize-hold", daemon=True)

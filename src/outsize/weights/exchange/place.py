@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from outsize.files.durable import sync_folder, whole_file
-from outsize.files.urls import file_system, is_url, shown
+from outsize.runtime.durable import sync_folder, whole_file
+from outsize.runtime.urls import file_system, is_url, shown
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange import owners
 
@@ -16,7 +16,10 @@ _BLOCK_BYTES, _MOST_BLOCKS = 8 * 2**20, 9000  # S3 takes a file in 10,000 parts 
 
 
 class Folder:
-    """On a local or a network disk. Names are relative, and one that is not there raises `FileNotFoundError`."""
+    """An exchange's place on a disk.
+
+    On a local or a network disk. Names are relative, and one that is not there raises `FileNotFoundError`.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -80,8 +83,8 @@ class Folder:
             raise _cannot(verb, self, error) from None
 
 
-class Bucket:
-    """The same on any store of fsspec. Files pass through the local disk, a block at a time."""
+class ObjectStore:
+    """An exchange's place on any store of fsspec. Files pass through the local disk, a block at a time."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._shown = shown(url)
@@ -179,7 +182,7 @@ class Bucket:
             raise _cannot(verb, self, error) from None
 
 
-Place = Folder | Bucket
+Place = Folder | ObjectStore
 
 
 def place_at(url: str | os.PathLike[str], options: Mapping[str, Any]) -> Place:
@@ -188,7 +191,7 @@ def place_at(url: str | os.PathLike[str], options: Mapping[str, Any]) -> Place:
     if not (name := os.fspath(url)) or not name.isprintable():
         raise ValueError(f"{name!r:.80} is not a path or a URL.")
     if is_url(name):
-        return Bucket(name, options)
+        return ObjectStore(name, options)
     return Folder(Path(name.removeprefix("file://")).expanduser().absolute())
 
 

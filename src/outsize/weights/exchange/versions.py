@@ -7,7 +7,7 @@ import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from outsize.files.durable import checked_json, json_with_checksum
+from outsize.runtime.durable import checked_json, json_with_checksum
 from outsize.weights.errors import ExchangeError
 
 FORMAT_VERSION = 1

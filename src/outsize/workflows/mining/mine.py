@@ -17,18 +17,21 @@ from torch import Tensor, nn
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import Loader, settings_of
-from outsize.data.order import Indices, seed_of
+from outsize.data.order import Indices
 from outsize.data.sources import Chooser, Source
-from outsize.memory.budget import Terms, checked_device
-from outsize.memory.notebooks import ShownAsPrinted
+from outsize.memory.budget import BudgetOptions, checked_device
 from outsize.nn.keras_models import is_keras
+from outsize.runtime.notebooks import ShownAsPrinted
+from outsize.runtime.rng import seed_of
 from outsize.workflows.mining.miner import VERSIONS_IN_THE_QUEUE, Miner
-from outsize.workflows.mining.shaft import Shaft
+from outsize.workflows.mining.miner_process import MinerProcess
 
 _EPOCHS_FOR_ANOTHER_USE = 4
 
 
 class _Hard(NamedTuple):
+    """The source that draws from the miner's queue."""
+
     step: int
     candidate: int
     uses: int = 0
@@ -132,7 +135,7 @@ def mine(
     if loading.samples.stream or loading.samples.are_batches or loading.samples.chooser or not len(loading.samples):
         raise ValueError("`candidates` are single samples that can be indexed, at least one. `data.pack` makes such.")
     named = checked_device(device)
-    miner = Miner(model, loading, score, hardest, queue, Terms(device=named), named)
+    miner = Miner(model, loading, score, hardest, queue, BudgetOptions(device=named), named)
     return Mined(candidates, miner, threads, None if random_share == "auto" else random_share, reuse, max_staleness)
 
 
@@ -152,17 +155,17 @@ class Mined(Chooser):
         self._to_reuse: deque[_Hard] = deque(maxlen=miner.queue)
         self._generator = np.random.default_rng(seed_of(miner.loading.seed, "mining"))
         self._uses = np.zeros(len(miner.loading.samples) if random_share is None else 0, np.uint16)
-        self._shaft: Shaft | None = None
+        self._miner_process: MinerProcess | None = None
         self._chosen, self._next_publication, self._totals = 0, 0, MiningReport()
 
     def choose(self, count: int, ahead: int) -> Indices:
-        shaft, used_at = self._running(), self._chosen
+        miner_process, used_at = self._running(), self._chosen
         self._chosen, started = used_at + 1, time.perf_counter()
-        if (trained := used_at - ahead) >= self._next_publication and not shaft.has_left:
-            shaft.exchange.publish(self._miner.model, step=trained)
+        if (trained := used_at - ahead) >= self._next_publication and not miner_process.has_left:
+            miner_process.exchange.publish(self._miner.model, step=trained)
             self._next_publication = trained + max(1, self._max_staleness // VERSIONS_IN_THE_QUEUE)
         seconds = time.perf_counter() - started
-        hard = self._take(shaft, self._most_hard(count, shaft.concentration), used_at)
+        hard = self._take(miner_process, self._most_hard(count, miner_process.concentration), used_at)
         self._count([used_at - each.step for each in hard], count, seconds)
         drawn = self._generator.integers(len(self._miner.loading.samples), size=count - len(hard))
         return self._generator.permutation(np.array([*(each.candidate for each in hard), *drawn], np.int64))
@@ -179,14 +182,17 @@ class Mined(Chooser):
 
     def report(self) -> MiningReport:
         """The totals so far."""
-        totals, (scored, found) = self._totals, (self._shaft.scored, self._shaft.found) if self._shaft else (0, 0)
+        totals, (scored, found) = (
+            self._totals,
+            (self._miner_process.scored, self._miner_process.found) if self._miner_process else (0, 0),
+        )
         return dataclasses.replace(totals, scored=totals.scored + scored, found=totals.found + found)
 
     def close(self) -> None:
         """End the miner now. The next batch starts another."""
-        if self._shaft:
-            self._shaft.close()
-            self._totals, self._shaft = self.report(), None
+        if self._miner_process:
+            self._miner_process.close()
+            self._totals, self._miner_process = self.report(), None
 
     def __enter__(self) -> "Mined":
         return self
@@ -204,12 +210,16 @@ class Mined(Chooser):
         extra = self._miner.hardest * min(1, 2 * concentration)
         return int(count * extra / (1 + extra) + self._generator.random())  # Or a small batch would never have one.
 
-    def _take(self, shaft: Shaft, count: int, used_at: int) -> list[_Hard]:
+    def _take(self, miner_process: MinerProcess, count: int, used_at: int) -> list[_Hard]:
         """Any from the queue first, and then those that were used the longest ago."""
         taken = list[_Hard]()
         with suppress(IndexError):  # Both are empty.
             while len(taken) < count:
-                each = _Hard(*shaft.take(self._generator.random())) if shaft.queue else self._to_reuse.popleft()
+                each = (
+                    _Hard(*miner_process.take(self._generator.random()))
+                    if miner_process.queue
+                    else self._to_reuse.popleft()
+                )
                 if used_at - each.step <= self._max_staleness and self._may_use(each.candidate):
                     taken.append(each._replace(uses=each.uses + 1))
         self._to_reuse.extend(each for each in taken if each.uses < self._reuse)
@@ -225,16 +235,16 @@ class Mined(Chooser):
         self._uses[candidate] += 1
         return True
 
-    def _running(self) -> Shaft:
-        if self._shaft is None:
-            self._shaft, self._next_publication = Shaft(self._miner, self._threads), 0
-            weakref.finalize(self, self._shaft.close)
-        if error := self._shaft.error:
+    def _running(self) -> MinerProcess:
+        if self._miner_process is None:
+            self._miner_process, self._next_publication = MinerProcess(self._miner, self._threads), 0
+            weakref.finalize(self, self._miner_process.close)
+        if error := self._miner_process.error:
             self.close()
             raise error
-        if self._shaft.has_left:
+        if self._miner_process.has_left:
             warnings.warn("An operation needed the miner's memory, so candidates are now random.", stacklevel=1)
-        return self._shaft
+        return self._miner_process
 
     def _count(self, staleness: list[int], samples: int, seconds: float) -> None:
         totals = self._totals

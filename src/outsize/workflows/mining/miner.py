@@ -14,20 +14,20 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from outsize.data.loading import offspring, wire
 from outsize.data.loading.loader import last_indices_of, loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.order import Indices
-from outsize.memory.budget import Terms
-from outsize.parallel.talking import parcels
+from outsize.memory.budget import BudgetOptions
+from outsize.parallel.comm import parcels
+from outsize.runtime import pickling, processes
 from outsize.weights.exchange.exchange import Exchange
 
 # How often the trainer hands its weights over within `max_staleness`. Each version fills its part of the queue.
 VERSIONS_IN_THE_QUEUE = 4
 
 
-class Find(NamedTuple):
-    """The hard ones of one batch, the hardest last.
+class HardSamples(NamedTuple):
+    """The hard samples of one batch, the hardest last.
 
     Attributes:
         step: Of the weights that scored them.
@@ -45,15 +45,17 @@ class Find(NamedTuple):
 
 @dataclass(frozen=True)
 class Miner:
+    """What the miner's process is given, and its loop."""
+
     model: nn.Module
     loading: Settings
     score: Callable[[nn.Module, Any], Tensor]
     hardest: float
     queue: int
-    terms: Terms
+    terms: BudgetOptions
     device: torch.device
 
-    def finds(self, exchange: Exchange) -> Iterator[Find]:
+    def finds(self, exchange: Exchange) -> Iterator[HardSamples]:
         usage = psutil.Process().memory_full_info()
         with self.terms.budget(), torch.no_grad():
             model = self.model.to(self.device).eval()
@@ -66,7 +68,7 @@ class Miner:
                 assert version
                 hard, concentration = self._hard_ones(self.score(model, batch), indices)
                 found += len(hard)
-                yield Find(version.step, hard, len(indices), concentration, getattr(usage, "pss", usage.uss))
+                yield HardSamples(version.step, hard, len(indices), concentration, getattr(usage, "pss", usage.uss))
 
     def _batches(self) -> Iterator[tuple[Indices, Any]]:
         with loader_with(self.loading, device=self.device) as loader:
@@ -93,7 +95,7 @@ def _concentration(ascending: Tensor, count: int) -> float:
 
 
 def main(folder_name: str, parent: int) -> None:
-    offspring.die_with(parent)
+    processes.die_with(parent)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all, and the trainer ends its step first.
     folder, outbox = Path(folder_name), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # What the user's code prints must not mix with the finds.
@@ -102,6 +104,6 @@ def main(folder_name: str, parent: int) -> None:
         try:
             miner: Miner = parcels.read_task(folder)
             for find in miner.finds(Exchange(folder / "weights")):
-                wire.send(outbox, wire.encode(find))
+                pickling.send(outbox, pickling.encode(find))
         except Exception as error:
-            wire.send(outbox, wire.encode(offspring.sendable(error, "the miner")))
+            pickling.send(outbox, pickling.encode(processes.sendable(error, "the miner")))

@@ -15,19 +15,19 @@ from torch import nn
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.parallel.member import Means, launched
-from outsize.parallel.talking.seat import Seat
+from outsize.parallel.comm.rank_info import RankInfo
+from outsize.parallel.rank_context import Resources, launched
 from outsize.training.attributes import saving
-from outsize.training.history import Watched
+from outsize.training.history import Monitor
 from outsize.training.job import Job
-from outsize.training.preparing import prepared_model
+from outsize.training.model_setup import prepared_model
 from outsize.training.seeding import seeded
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 from outsize.weights.checkpoints import open_checkpoint
 from outsize.weights.exchange.exchange import Exchange, Unreadable, exchange_at
 from outsize.weights.exchange.versions import Version
 from outsize.weights.loading import load_weights
-from outsize.workflows.population.admitting import admitted, require_one_loss
+from outsize.workflows.population.checks import admitted, require_one_loss
 from outsize.workflows.population.result import Population
 from outsize.workflows.population.space import Settings, Space
 from outsize.workflows.population.worker import Search, Worker
@@ -88,7 +88,7 @@ def population(
         check_count(name, count, least=1)
     if members > _MOST_MEMBERS or steps > _MOST_ROUNDS * interval:
         raise ValueError(f"A population has at most {_MOST_MEMBERS:,} `members`, each of {_MOST_ROUNDS:,} rounds.")
-    watched = Watched.of(minimize, maximize)
+    watched = Monitor.of(minimize, maximize)
     if not isinstance(replace, int | float) or not 0 <= replace <= 0.5:
         raise ValueError(f"`replace` is a share from 0 to 0.5, not {replace!r:.60}.")
     if not callable(make_job):
@@ -98,19 +98,19 @@ def population(
     search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
     named = None if device is None else checked_device(device)
     scope = as_budget(memory, named)
-    trial, seat = search.space.drawn(random.Random(seed)), Seat.from_environment()
+    trial, rank_info = search.space.drawn(random.Random(seed)), RankInfo.from_environment()
     with scope:
         model = _model_of_a_trial(search, trial)
-    means = Means.of(memory, device, model, take_turns=False, timeout=0)
+    means = Resources.of(memory, device, model, take_turns=False, timeout=0)
     del model
-    own_device = None if seat or processes > 1 else named  # Otherwise the GPUs are the workers'.
+    own_device = None if rank_info or processes > 1 else named  # Otherwise the GPUs are the workers'.
     search = dataclasses.replace(
         search, identity=admitted(search, trial, scope, own_device, allow_changes=allow_changes)
     )
     if not (minimize or maximize) and not search.standings().rounds:
         require_one_loss(search, trial, scope, own_device)
-    if seat:
-        with means.share_for(seat) as (scope, named):
+    if rank_info:
+        with means.share_for(rank_info) as (scope, named):
             Worker(search, scope, named).work()
     elif processes == 1:
         Worker(search, scope, named).work()
@@ -126,8 +126,8 @@ def _model_of_a_trial(search: Search, settings: Settings) -> object:
     return model
 
 
-def _work(search: Search, means: Means, seat: Seat, folder: Path) -> None:
-    with means.share_for(seat) as (scope, gpu):
+def _work(search: Search, means: Resources, rank_info: RankInfo, folder: Path) -> None:
+    with means.share_for(rank_info) as (scope, gpu):
         Worker(search, scope, gpu).work()
 
 
@@ -138,7 +138,7 @@ def _model_of(search: Search, version: Version, scope: Budget, device: torch.dev
             with search.exchange.open(version) as folder:
                 model, gpu = prepared_model(job, scope, device)
                 load_weights(model, (checkpoint := open_checkpoint(folder, is_verified=True)).weights_path)
-                saving.give_to_the_model(model, saving.changes_in(checkpoint, Team()), gpu)
+                saving.give_to_the_model(model, saving.changes_in(checkpoint, Strategy()), gpu)
         except Unreadable as error:
             warnings.warn(f"{error} The next best is taken.", stacklevel=4)
             return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from outsize.memory.notebooks import ShownAsPrinted
+from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.weights.exchange.versions import Version
 from outsize.workflows.population.rounds import Round
 from outsize.workflows.population.space import Range, Settings, Space

@@ -5,7 +5,7 @@ import random
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from outsize.training.history import Watched
+from outsize.training.history import Monitor
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange.versions import Version
 from outsize.workflows.population.space import Settings
@@ -50,7 +50,7 @@ def name_of(member: int) -> str:
     return f"{_NAME}{member}"
 
 
-def details_of(rounds: list[Round], watched: Watched) -> dict[str, Any]:
+def details_of(rounds: list[Round], watched: Monitor) -> dict[str, Any]:
     """Each version has all rounds of its member, since the earlier versions are pruned."""
     return {_KEY: FORMAT_VERSION, "metric": watched.name, "rounds": list(map(asdict, rounds))}
 
@@ -63,7 +63,7 @@ class Standings:
         versions: Those that are still there, by their member and round.
     """
 
-    def __init__(self, versions: list[Version], watched: Watched, settings: set[str]) -> None:
+    def __init__(self, versions: list[Version], watched: Monitor, settings: set[str]) -> None:
         self._sign, newest = -1 if watched.is_maximized else 1, dict[int, Version]()
         self.versions: dict[tuple[int, int], Version] = {}
         for version in (each for each in versions if _KEY in each.details):
@@ -120,10 +120,10 @@ def _rounds_in(version: Version) -> list[Round]:
     return [Round(**each | {"parent": each["parent"] and tuple(each["parent"])}) for each in version.details["rounds"]]
 
 
-def _require_same_search(version: Version, watched: Watched, settings: set[str]) -> None:
+def _require_same_search(version: Version, watched: Monitor, settings: set[str]) -> None:
     if version.details[_KEY] != FORMAT_VERSION:
         raise ExchangeError(f"The population is in format {version.details[_KEY]!r:.20}. Upgrade outsize to join it.")
-    found = Watched(version.details["metric"], version.higher_is_better)
+    found = Monitor(version.details["metric"], version.higher_is_better)
     if (found, set(version.settings)) != (watched, settings):
         raise ValueError(
             f"The exchange holds another population, which varies {sorted(version.settings)!r:.200} for the "

@@ -14,6 +14,8 @@ _CHANCE_OF_ANOTHER_CHOICE, _MOST_VARIED = 0.25, 2
 
 @dataclass(frozen=True)
 class Range:
+    """A setting that is a number between two ends."""
+
     low: float
     high: float
 
@@ -42,6 +44,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Choices:
+    """A setting that is one of some values."""
+
     values: list[Any]
 
     def drawn(self, generator: random.Random) -> Any:
@@ -53,6 +57,8 @@ class Choices:
 
 
 class Space:
+    """All the settings that are searched."""
+
     def __init__(self, given: Mapping[str, tuple[float, float] | list[Any]]) -> None:
         if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
             raise TypeError(

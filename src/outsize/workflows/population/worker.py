@@ -17,17 +17,17 @@ from outsize.training import inheriting
 from outsize.training.attributes import saving
 from outsize.training.attributes.tracking import Attributes
 from outsize.training.attributes.walk import weights_in
-from outsize.training.history import History, Watched
+from outsize.training.checkpointing import Checkpointer
+from outsize.training.history import History, Monitor
 from outsize.training.job import Job
-from outsize.training.keeping import Keeper
 from outsize.training.learner import Learner
-from outsize.training.team import Team
+from outsize.training.strategy import Strategy
 from outsize.weights.checkpoints import open_checkpoint
 from outsize.weights.errors import WeightsError
 from outsize.weights.exchange.exchange import Exchange, Unreadable, publish_checkpoint
 from outsize.weights.exchange.versions import Version, finite_score
 from outsize.weights.loading import load_weights
-from outsize.workflows.course import Course, train
+from outsize.workflows.fit_locally import FitOptions, train
 from outsize.workflows.population.rounds import Round, Standings, details_of, name_of
 from outsize.workflows.population.space import Settings, Space
 
@@ -44,7 +44,7 @@ class Search:
     members: int
     steps: int
     interval: int
-    watched: Watched
+    watched: Monitor
     replace: float
     seed: int
     identity: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +67,8 @@ class Search:
 
 
 class Worker:
+    """One of a population's workers."""
+
     def __init__(self, search: Search, scope: Budget, device: torch.device | None) -> None:
         self._search, self._scope, self._device = search, scope, device
         self._unreadable: set[Version] = set()
@@ -97,15 +99,15 @@ class Worker:
         begun = Round(
             member, len(rounds) + 1, start, cost, None, settings, (parent.member, parent.number) if parent else None
         )
-        course = Course(
+        fit_options = FitOptions(
             steps=start + cost,
             validate_every=search.interval,
             minimize=None if search.watched.is_maximized else search.watched.name,
             maximize=search.watched.name if search.watched.is_maximized else None,
-            keeper=functools.partial(_RoundKeeper, search, rounds, begun, version),
+            checkpointer=functools.partial(_RoundCheckpointer, search, rounds, begun, version),
         )
         try:
-            run = train(search.job_for(settings), course, self._scope, self._device, Team())
+            run = train(search.job_for(settings), fit_options, self._scope, self._device, Strategy())
             self._is_interrupted = run.stop_reason == "interrupted"
         except Unreadable as error:
             assert version
@@ -130,8 +132,8 @@ class Worker:
         return None, search.space.drawn(generator)
 
 
-class _RoundKeeper(Keeper):
-    """Weights, optimizer, score and settings come from one version, and go into one."""
+class _RoundCheckpointer(Checkpointer):
+    """A checkpointer that reads a round's start from one version, and writes its end into one."""
 
     def __init__(
         self,
@@ -168,7 +170,7 @@ class _RoundKeeper(Keeper):
                     if number.item() == built.get("numbers", {}).get(at):  # Training has not changed it.
                         number.detach().fill_(self._built["numbers"].get(at, number.item()))
             learner.load_state_dict(state)
-            self._attributes.restore(saving.changes_in(checkpoint, learner.team), learner.gpu)
+            self._attributes.restore(saving.changes_in(checkpoint, learner.strategy), learner.gpu)
         inheriting.fit_position(history, self._batches)
         return history
 
@@ -204,7 +206,7 @@ class _RoundKeeper(Keeper):
             "learner": self._learner.state_dict(),
             "history": history.state_dict(),
             "built": self._built,
-            saving.PART: [saving.as_state(self._attributes.changes(), self._learner.team)],
+            saving.PART: [saving.as_state(self._attributes.changes(), self._learner.strategy)],
         }
         publish_checkpoint(self._search.exchange, draft, self._learner.weights(history.step), parts)
         if not self._earlier and not ended.member and (advice := self._attributes.unsaved()):

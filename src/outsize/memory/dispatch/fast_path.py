@@ -1,0 +1,157 @@
+"""The fast path: for small operations, and for all while there is room to spare.
+
+It takes no forecast and moves nothing. It only spends the room that the last reading of memory found.
+"""
+
+from collections.abc import Hashable, Sequence
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.memory.offload.pager import Pager, Pagers
+from outsize.memory.ops.calls import Call, Operator
+from outsize.memory.ops.forecast import Forecast
+from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.memory.tiling import table
+
+# Memory is read again after this long. Little can be taken behind torch's back in so short a time.
+_SECONDS_BETWEEN_READINGS = 1e-3
+_SHARE_OF_TIME_FOR_READINGS = 0.05
+# Or later, if the room is too large to be taken so soon.
+_MOST_BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS = 1e11, 0.05
+_REMEMBERED = 8192
+_BY_VALUE = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+_SEQUENCES = frozenset({list, tuple, torch.Size})
+
+BLOCKED: Any = object()
+
+
+class _Known(NamedTuple):
+    """What an earlier call like this one showed. `pager` is `None` if all its tensors are small."""
+
+    cost: int
+    pager: Pager | None
+
+
+class FastPath:
+    """Runs a call with no bookkeeping, which is sound while no storage is evicted and none has a recipe."""
+
+    def __init__(self, pagers: Pagers, lock: Any) -> None:
+        self._pagers, self._lock = pagers, lock
+        self._known: dict[Hashable, _Known] = {}
+        self._credit, self._next_reading, self._is_all_resident = 0, 0.0, False
+
+    def reset(self) -> None:
+        """The limits have changed."""
+        self._known.clear()
+
+    def distrust_reading(self) -> None:
+        """The engine has had its hands on memory."""
+        self._next_reading = 0.0
+
+    def learn(self, call: Call, expected: Forecast, whole_bytes: int) -> bool:
+        """Let such calls through from now on, if they are simple enough. Gives whether that is news."""
+        op, given_bytes = call.op, sum(tensor.nbytes for tensor in call.tensors)
+        # The arguments count too, since a mapped file takes memory only once it is read.
+        cost = given_bytes + 2 * expected.new_bytes + expected.workspace_bytes
+        if expected.may_be_any_size or expected.total_bytes > max(whole_bytes, SMALLEST_BLOCK):
+            return False
+        if expected.is_small:
+            known = _Known(expected.new_bytes, None)
+        elif (
+            not self._pagers.are_all_resident()
+            or expected.results is None
+            or expected.depends_on_data
+            or op.takes_all_parameters
+            or op.name in table.UNINITIALISED
+            or any(tensor.device != expected.device and tensor.dim() for tensor in call.tensors)
+        ):
+            return False
+        else:
+            known = _Known(
+                cost + expected.spare_bytes, self._pagers[expected.device] if cost >= SMALLEST_BLOCK else None
+            )
+        if len(self._known) >= _REMEMBERED:
+            self._known.clear()
+        key = _key(op, call.args, call.kwargs)
+        return self._known.setdefault(key, known) is known
+
+    def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result, or `BLOCKED` if the engine has to look at the call."""
+        try:
+            cost, pager = self._known[_key(op, args, kwargs)]
+        except (KeyError, RuntimeError):  # A nested tensor has no shape.
+            return BLOCKED
+        if not self._lock.acquire(blocking=False):
+            # Small storages never move, so a prefetcher's little operations need not wait for another thread's kernel.
+            if not pager and cost <= self._credit and _has_only_small_storages([*args, *kwargs.values()]):
+                self._credit -= cost
+                return op.kernel(*args, **kwargs)
+            self._lock.acquire()
+        try:
+            if (cost > self._credit or perf_counter() > self._next_reading) and not self._read_memory(cost):
+                return BLOCKED
+            if not self._is_all_resident and (pager or not _has_only_small_storages([*args, *kwargs.values()])):
+                return BLOCKED
+            if pager and not _note_use(pager, [*args, *kwargs.values()]):
+                return BLOCKED
+            self._credit -= cost
+            try:
+                results = op.kernel(*args, **kwargs)
+            except torch.OutOfMemoryError:  # The engine can make room.
+                return BLOCKED
+            if pager and not op.written:
+                _note_use(pager, [results])
+            return results
+        finally:
+            self._lock.release()
+
+    def _read_memory(self, cost: int) -> bool:
+        started = perf_counter()
+        self._credit = min([pager.free_bytes() for pager in self._pagers.values()])
+        self._is_all_resident = self._pagers.are_all_resident()
+        pause = (perf_counter() - started) / _SHARE_OF_TIME_FOR_READINGS
+        pause = min(max(pause, _SECONDS_BETWEEN_READINGS), 5 * _SECONDS_BETWEEN_READINGS)
+        self._next_reading = started + max(pause, min(self._credit / _MOST_BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS))
+        return cost <= self._credit
+
+
+def _note_use(pager: Pager, values: Sequence[Any]) -> bool:
+    """Note the large storages, so that they can be evicted later. False if one needs a closer look."""
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided:
+                return False
+            if value.nbytes >= SMALLEST_BLOCK and not pager.registry.note_use(value.untyped_storage()):
+                return False
+        elif type(value) in _SEQUENCES and not _note_use(pager, value):
+            return False
+    return True
+
+
+def _has_only_small_storages(values: Sequence[Any]) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided or value.untyped_storage().nbytes() >= SMALLEST_BLOCK:
+                return False
+        elif type(value) in _SEQUENCES and not _has_only_small_storages(value):
+            return False
+    return True
+
+
+def _key(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Equal for calls that take about equal memory."""
+    parts: list[Any] = [op]
+    values: Sequence[Any] = (*args, *kwargs, *kwargs.values()) if kwargs else args
+    for value in values:
+        if (kind := type(value)) is Tensor or isinstance(value, Tensor):
+            parts += value.shape, value.dtype, value.is_cpu or value.device
+        elif kind in _BY_VALUE:
+            parts.append(value)
+        elif kind in _SEQUENCES:
+            parts.append(_key(op, value, {}))
+        else:  # A float decides a size only where there is no tensor, as in `arange`.
+            parts.append(value if kind is float and not op.takes_tensors else kind)
+    return tuple(parts)

@@ -1,0 +1,51 @@
+"""A limit once it is resolved for one device, and the tiling that follows from it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outsize.memory.sizes import MIB, Limit
+from outsize.memory.tiers.tier import Tier
+
+_SMALLEST_SLAB, _LARGEST_HOST_SLAB = 4 * MIB, 256 * MIB
+# What Python, torch and a library of models take.
+_USUAL_BASE = 400 * MIB
+
+
+class Tiling(NamedTuple):
+    """The sizes by which operations are tiled.
+
+    These alone decide the rounding. Timings and readings of memory steer only exact choices.
+
+    Attributes:
+        slab_bytes: The most that one slab takes.
+        whole_bytes: A larger operation is tiled even if it would fit.
+    """
+
+    slab_bytes: int
+    whole_bytes: int
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The limit on one device, in bytes, with its tiling."""
+
+    limit_bytes: int
+    tiling: Tiling | None
+
+    @classmethod
+    def resolve(cls, limit: Limit, tier: Tier, *, exact: bool) -> "Bound":
+        limit_bytes = limit.resolve(*tier.held_and_available_bytes())
+        if exact:
+            return cls(limit_bytes, None)
+        # The size follows from the limit as it was stated, and not from what happened to be held.
+        scale = int(limit.amount) // 4 if limit.kind == "extra" else limit_bytes // 8
+        slab_bytes = max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB)
+        if tier.device.type != "cpu":  # A GPU gains nothing from small pieces.
+            return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=4 * slab_bytes))
+        slab_bytes = min(slab_bytes, _LARGEST_HOST_SLAB)
+        room = int(limit.amount) if limit.kind == "extra" else limit_bytes - _USUAL_BASE
+        return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=max(slab_bytes, room // 3)))
+
+    def stricter(self, other: "Bound") -> "Bound":
+        tiling = min(self.tiling, other.tiling) if self.tiling and other.tiling else None
+        return Bound(min(self.limit_bytes, other.limit_bytes), tiling)

@@ -1,0 +1,75 @@
+"""The dispatch mode that shows the engine every operation of forward, backward and the optimizer."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from outsize.memory.dispatch import compiling
+from outsize.memory.dispatch.engine import Engine, engine
+from outsize.memory.dispatch.fast_path import BLOCKED
+from outsize.memory.ops import addresses
+from outsize.memory.ops.calls import NEW_OWNERS, Call, Operator, describe
+from outsize.memory.threads import membership
+from outsize.runtime import private
+
+# By `id`, since an operator hashes itself in Python. Each entry keeps its operator alive.
+_operators: dict[int, Operator] = {}
+
+
+class DispatchMode(private.Mode):
+    """Passes each operation to the engine, or past it on the fast path."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine, self._fast_path = engine, engine.fast_path.run
+
+    def __torch_dispatch__(
+        self,
+        func: private.OpOverload | private.HigherOrderOperator,
+        types: Sequence[type[Tensor]],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (op := _operators.get(id(func))) is None:
+            if isinstance(func, private.HigherOrderOperator):
+                return compiling.run_higher_order(self, func, args, kwargs)
+            op = _operators[id(func)] = describe(func)
+        if types and any(private.has_own_dispatch(kind) for kind in types):
+            return NotImplemented  # The subclass goes first, and its plain operations come back here.
+        if self._engine.is_inherited or not self._engine.tilings:  # A thread may outlive its budget.
+            return op.kernel(*args, **kwargs)
+        if op.is_view:
+            result = op.kernel(*args, **kwargs)
+            if op.name in NEW_OWNERS:
+                self._engine.notice(op, args, kwargs, result)
+            return result
+        if private.is_faking():
+            return op.kernel(*args, **kwargs)
+        if (result := self._fast_path(op, args, kwargs)) is not BLOCKED:
+            return result
+        call = Call(op, args, kwargs)
+        if op.is_composite and not call.unusual:
+            with private.in_this_thread_alone(self):
+                return private.run_composite(op.func, args, kwargs)
+        return self._engine.run(call)
+
+
+@functools.cache
+def reach_past_the_mode() -> None:
+    """Cover what torch does behind a mode's back: compiled kernels, printing, bare storages and new threads."""
+
+    def for_printing(tensor: Tensor) -> AbstractContextManager[Any]:
+        is_out_of_reach = not tensor.is_cpu and tensor.device in engine().tilings and private.is_ordinary(tensor)
+        return DispatchMode(engine()) if is_out_of_reach else nullcontext()
+
+    compiling.run_eagerly(when=lambda: bool(engine().tilings) and private.is_active(DispatchMode))
+    membership.watch_starts(
+        is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
+        join=lambda: private.in_this_thread_alone(DispatchMode(engine())),
+    )
+    private.wrap_printing(for_printing)
+    addresses.watch_allocating(lambda *asked: engine().allocate(*asked) if private.is_active(DispatchMode) else None)

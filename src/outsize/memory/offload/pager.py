@@ -1,0 +1,446 @@
+"""Keeping one tier within its limit: reading how much room there is, and making more."""
+
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory.blocks import Block
+from outsize.memory.errors import NoRoom
+from outsize.memory.offload.registry import BlockRegistry
+from outsize.memory.offload.reservations import reservations
+from outsize.memory.offload.transfers import TransferQueue
+from outsize.memory.ops.addresses import Loan, Use
+from outsize.memory.ops.geometry import Geometry, new_storage
+from outsize.memory.ops.runs import PAGE
+from outsize.memory.policy.eviction import Eviction, Policy, RecomputeCost
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
+from outsize.memory.threads import safepoint
+from outsize.memory.tiers.tier import UNLIMITED, Tier
+from outsize.runtime import private
+
+# Two runs of one program differ by about this much in what they hold besides tensors.
+SLACK_BETWEEN_RUNS = 16 * MIB
+# Reading ahead leaves room for the largest of this many operations.
+_RECENT_OPERATIONS = 24
+_SHARE_OF_TIME_FOR_RELEASING = 0.04
+
+
+class Rematerializer(Protocol):
+    """The way to evict a storage without writing it anywhere."""
+
+    def find_droppable(self) -> None: ...
+
+    def cost(self, block: Block) -> RecomputeCost | None: ...
+
+    def drop(self, block: Block) -> None: ...
+
+
+class UpperTier(Protocol):
+    """A tier above, which keeps its evicted storages in this one's memory."""
+
+    limit_bytes: int
+
+    def upper_tier_bytes(self) -> int: ...
+
+    def leave(self) -> bool:
+        """Give some of it back. False if none can go."""
+
+
+class Pager:
+    """Keeps one tier within its limit, by offloading and prefetching.
+
+    Decides by the tier's own reading of its memory, so that what torch did not allocate counts too.
+
+    Attributes:
+        is_all_resident: Nothing has had to be evicted, so every storage is where a kernel expects it.
+        fixed_bytes: What could not be evicted, when the room was last asked for.
+    """
+
+    def __init__(self, tier: Tier, rematerializer: Rematerializer) -> None:
+        self.fixed_bytes = 0
+        self.tier, self.registry, self.transfers = tier, BlockRegistry(tier), TransferQueue(tier)
+        self.peak_bytes, self.is_all_resident = 0, True
+        self.upper_tiers: list[UpperTier] = []
+        self._reservations = reservations if tier.device.type == "cpu" else []
+        self._rematerializer = rematerializer
+        self._policy: Policy[Block] = Policy(tier.link)
+        self._lent: set[Block] = set()
+        self._newcomer: Callable[[], Tensor | None] = lambda: None
+        self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
+        self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
+        self._dropped_bytes = 0
+
+    # What operations do to storages
+
+    def begin(self, signature: int) -> None:
+        """An operation begins."""
+        self._policy.begin(signature)
+        self._recent_needs.append(0)
+        self._catch_up()
+
+    def find(self, tensor: Tensor) -> Block | None:
+        return self.registry.find(tensor.untyped_storage())
+
+    def use(self, tensor: Tensor) -> Block | None:
+        """Note that the tensor's storage is in use now. A small one has no block."""
+        storage = tensor.untyped_storage()
+        if storage.nbytes() < SMALLEST_BLOCK:
+            return None
+        block = self.registry.find(storage) or self.registry.adopt(storage)
+        self.transfers.receive(block)
+        if block.unread:
+            self._read_in(block, storage)
+        self._note_use(block)
+        return block
+
+    def track_writes(self, block: Block, activation: Tensor) -> None:
+        """Autograd watches this storage for writes, so it may be moved in the background."""
+        block.version_source = private.version_source(activation)
+        self._note_use(block)
+        if block.offloaded:
+            self.transfers.note_evicted(block)
+
+    def prepare_to_write(self, block: Block) -> None:
+        for dropped in list(block.dependents):
+            dropped.restore()
+        self.transfers.forget(block)
+        if block.offloaded:
+            self.tier.prepare_to_write(block)
+        block.recipe, block.writes = None, block.writes + 1
+        self._note_use(block)
+
+    def leave_in_place(self, block: Block) -> None:
+        block.movable = False
+        self._note_use(block)
+
+    # What happens to them outside any operation
+
+    def adopt_filled(self, tensor: Tensor) -> None:
+        """Take in a storage that was filled outside any operation, and make room for the next."""
+        nbytes = tensor.untyped_storage().nbytes()
+        if self.tier.keeps_addresses or tensor.untyped_storage().resizable():
+            self.use(tensor)
+        else:  # Whether anything else shares it shows only once the running call has let go of it.
+            earlier, self._newcomer = self._newcomer(), weakref.ref(tensor)
+            if earlier is not None:
+                self.use(earlier)
+        self.make_room(0, spare_bytes=nbytes)
+
+    def lend(self, tensor: Tensor, use: Use, loan: tuple[int, Loan]) -> None:
+        """Somebody takes the tensor's address, which has to hold until the loan ends."""
+        block = self.use(tensor)
+        assert block
+        if use is not Use.SAVING:
+            self.prepare_to_write(block)
+            block.version_source, block.is_exposed = None, True
+        if self.tier.keeps_addresses:
+            return
+        if use is Use.ADDRESS and self.tier.can_move(block):
+            self._place_for_a_loan(block, tensor)
+        self.transfers.forget(block)
+        block.loans.update([loan])
+        self._lent.add(block)
+        self._note_use(block)
+
+    def _place_for_a_loan(self, block: Block, tensor: Tensor) -> None:
+        """What is lent cannot go again, so it must not take the room that operations need."""
+        spare_bytes = self.tier.limit_bytes // 4 if self.tier.limit_bytes != UNLIMITED else 0
+        if self.tier.bytes_to_use_in_place(block, tensor) is None:
+            if self.can_fit(block.nbytes + spare_bytes):
+                self.make_room(block.nbytes)
+                self.fetch(block)
+            else:
+                self.tier.put_within_reach(block)
+        elif self.tier.device.type == "cpu" and not block.offloaded and not self.can_fit(spare_bytes, [block]):
+            self.evict(block)
+
+    def give_up(self, block: Block, *, keep_bytes: bool) -> None:
+        """The storage is about to get other memory."""
+        if block.offloaded and keep_bytes:
+            self.make_room(2 * block.nbytes)
+            self.fetch(block)
+        self.prepare_to_write(block)
+        self.registry.retire(block, address_is_valid=True)
+
+    def note_if_all_resident(self) -> None:
+        self.is_all_resident = not any(
+            block.offloaded or block.dependents for block in list(self.registry.blocks.values())
+        )
+        for block in list(self.registry.blocks.values()) if self.is_all_resident else []:
+            block.stop_tracking()  # Operations are going to take the fast path.
+
+    def close(self) -> None:
+        self._catch_up(adopt=False)
+        self.transfers.close()
+        self.tier.close()
+        for block in list(self.registry.blocks.values()):  # It may have brought some back.
+            block.stop_tracking()
+            self._admit(block)
+
+    def _note_use(self, block: Block) -> None:
+        is_evictable = not block.offloaded and self.tier.can_move(block)
+        self._policy.use(block, block.nbytes, is_evictable=is_evictable)
+        block.last_use = self._policy.clock
+        self.transfers.unwritten.pop(block, None)
+        if is_evictable and block.version_source is not None and not self.transfers.is_copied(block):
+            self.transfers.unwritten[block] = None
+
+    def _admit(self, block: Block) -> None:
+        if not block.offloaded and block not in self._policy and self.tier.can_move(block):
+            self._policy.admit(block, block.nbytes, block.last_use)
+
+    def _catch_up(self, *, adopt: bool = True) -> None:
+        """Hear of the storages that have died, arrived or been used since the last time."""
+        for block in self.registry.take_dead():
+            self._policy.forget(block)
+            self.transfers.forget(block)
+            self._lent.discard(block)
+        for block in self.transfers.collect(wait=False):
+            self._admit(block)
+        if adopt and self.registry.untracked:
+            for storage in [reference() for reference in self.registry.untracked.values()]:
+                if storage is not None and storage.nbytes() >= SMALLEST_BLOCK and not self.registry.find(storage):
+                    self._note_use(self.registry.adopt(storage))
+            self.registry.untracked.clear()
+
+    def _read_in(self, block: Block, storage: UntypedStorage) -> None:
+        """Make a mapped file resident or evicted, since the accounts know nothing in between."""
+        if self.can_fit(2 * block.nbytes):
+            self.make_room(block.nbytes)
+            Geometry(torch.uint8, 0, [block.nbytes // PAGE], [PAGE]).on(storage).max()
+        else:
+            self.evict(block)
+        block.unread = False
+
+    # How much room there is
+
+    def used_bytes(self) -> int:
+        used = self.tier.used_bytes() + sum(reservation.child_bytes for reservation in self._reservations)
+        self.peak_bytes = max(self.peak_bytes, used)
+        return used
+
+    def free_bytes(self) -> int:
+        promised = self.transfers.incoming_bytes + sum(reservation.promised_bytes for reservation in self._reservations)
+        return self.tier.limit_bytes - self.tier.margin - promised - self.used_bytes()
+
+    def room_bytes(self) -> int:
+        self.tier.release_unused()
+        evictable = self._evictable_bytes(set())
+        self.fixed_bytes = (
+            self.used_bytes() - evictable - sum(reservation.cached_bytes for reservation in self._reservations)
+        )
+        return self.free_bytes() + evictable
+
+    def is_free(self, nbytes: int, *, or_evictable: int = 0, roughly: bool = False) -> bool:
+        """Whether that much is free, once the allocator has given back what it does not need.
+
+        Asking it means a walk over its free chunks, and a deep model leaves thousands. So `roughly` may say no
+        without asking, while the last walk is recent and moving the missing bytes is quicker than another.
+        """
+        if (missing := nbytes - self.free_bytes() - or_evictable) <= 0:
+            return True
+        started, walk = time.perf_counter(), min(self._recent_releases)
+        is_recent = started - self._last_release < walk / _SHARE_OF_TIME_FOR_RELEASING
+        if roughly and is_recent and not self.is_all_resident and self.tier.link.writes.seconds_for(missing) < 4 * walk:
+            return False
+        self._release_unused()
+        return self.free_bytes() + or_evictable >= nbytes
+
+    def _release_unused(self) -> None:
+        started = time.perf_counter()
+        self.tier.release_unused()
+        self._last_release, self._dropped_bytes = time.perf_counter(), 0
+        self._recent_releases.append(self._last_release - started)
+
+    def can_fit(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
+        keep = set(keep)
+        if self.is_free(nbytes, or_evictable=self._evictable_bytes(keep)):
+            return True
+        return self._find_more_to_evict() and self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
+
+    def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
+        promised = sum(reservation.promised_bytes for reservation in self._reservations)
+        stays = self.used_bytes() + promised - self._evictable_bytes(set(keep))
+        needed = stays + nbytes + self.tier.largest_margin + SLACK_BETWEEN_RUNS
+        is_host_limit = any(upper_tier.limit_bytes != UNLIMITED for upper_tier in self.upper_tiers)
+        return NoRoom(nbytes, self.tier.limit_bytes, needed, "host_limit" if is_host_limit else "limit")
+
+    def _evictable_bytes(self, keep: set[Block]) -> int:
+        self._catch_up()
+        others = sum(upper_tier.upper_tier_bytes() for upper_tier in self.upper_tiers) + sum(
+            reservation.nbytes for reservation in self._reservations
+        )
+        return self._policy.evictable_bytes(keep) + others
+
+    def _find_more_to_evict(self) -> bool:
+        """Reads that are under way, and loans that have ended."""
+        had_incoming, returned = bool(self.transfers.incoming_bytes), [b for b in self._lent if not b.is_lent()]
+        self._lent.difference_update(returned)
+        for block in [*self.transfers.collect(wait=True), *returned]:
+            self._admit(block)
+        return had_incoming or bool(returned)
+
+    # Making room
+
+    def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
+        """Free `nbytes` or raise `NoRoom`, and `spare_bytes` more as far as that is possible."""
+        self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
+        if self.is_free(nbytes + spare_bytes, roughly=True):
+            return
+        if caching := [reservation for reservation in self._reservations if reservation.cached_bytes]:
+            caching[0].drop_cache()
+            return self.make_room(nbytes, keep, spare_bytes=spare_bytes)
+        keep = set(keep)
+        if self.can_fit(nbytes, keep):
+            self.is_all_resident = False
+            self._rematerializer.find_droppable()
+            while (is_short := self.free_bytes() < nbytes + spare_bytes) and self._evict_one(keep):
+                pass
+            # A good reading stands. The next may be lower, since a read under way counts twice as it fills its pages.
+            if not is_short or self.is_free(nbytes):
+                return
+        if not (staying := [reservation for reservation in self._reservations if reservation.nbytes]):
+            raise self.no_room(nbytes, keep)
+        staying[0].leave()
+        self.make_room(nbytes, keep, spare_bytes=spare_bytes)
+
+    def evict(self, block: Block) -> None:
+        """The caller holds the storage."""
+        self.is_all_resident = False
+        self.transfers.evict(block)
+        self._policy.remove(block)
+
+    def fetch(self, block: Block) -> None:
+        self.transfers.fetch(block)
+        self._note_use(block)
+
+    def allocate(self, nbytes: int, keep: Iterable[Block], spare_bytes: int) -> UntypedStorage:
+        """A new storage: resident if it fits beside `keep` and `spare_bytes`, and else evicted from the start."""
+        if nbytes < SMALLEST_BLOCK:
+            return new_storage(nbytes, self.tier.device)
+        at_work = sum(reservation.nbytes - reservation.cached_bytes for reservation in self._reservations)
+        if not self.can_fit(nbytes + spare_bytes + at_work, keep):
+            self.is_all_resident = False
+            return self.tier.allocate_evicted(nbytes, self.registry.adopt)
+        self.make_room(nbytes, keep, spare_bytes=spare_bytes)
+        storage = new_storage(nbytes, self.tier.device)
+        self.tier.touch(storage)
+        return storage
+
+    def _evict_one(self, keep: set[Block]) -> bool:
+        self._catch_up()
+        choice = None if self.tier.keeps_addresses else self._choose(_OrAccessed(keep))
+        choice = choice or self._choose(keep)
+        if choice is None:
+            has_more = self._find_more_to_evict() or any(upper_tier.leave() for upper_tier in self.upper_tiers)
+            self.tier.release_unused()
+            return has_more
+        block, eviction = choice
+        if eviction is Eviction.DROP:
+            self.transfers.forget(block)
+            self._rematerializer.drop(block)
+            # Until the allocator is asked, the memory seems taken and more is evicted. A long walk is worth that.
+            self._dropped_bytes += block.nbytes
+            if (
+                self.tier.link.writes.seconds_for(self._dropped_bytes) >= min(self._recent_releases)
+                or not self.tier.link.writes.nbytes
+            ):
+                self._release_unused()
+        elif block.describes(storage := block.storage()) and self.tier.can_move(block):
+            self.transfers.evict(block)
+            del storage  # Held until here, so that it could not die half moved.
+        self._policy.remove(block)
+        return True
+
+    def _choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None:
+        return self._policy.choose(keep, self._rematerializer.cost, self.transfers.is_copied)
+
+    # Working ahead
+
+    def offload_and_prefetch(self, keep: set[Block]) -> None:
+        """Start the transfers that can run beside the kernel which is about to."""
+        if self.is_all_resident or self.tier.limit_bytes == UNLIMITED:
+            return
+        if private.is_in_backward():
+            self._read_ahead(keep)
+        elif self.transfers.unwritten and torch.is_grad_enabled():
+            self._write_behind(keep)
+
+    def _write_behind(self, keep: set[Block]) -> None:
+        """Copy the oldest activations, until half of the room could be had without waiting."""
+        free = self.free_bytes()
+        while free + self.transfers.copied_bytes < (free + self._policy.resident_bytes) // 2:
+            block = next((block for block in self.transfers.unwritten if block not in keep), None)
+            if block is None or (block in self._policy and self._policy.wait_of(block) < 4):
+                return
+            self._rematerializer.find_droppable()
+            if self._policy.cheapest(block.nbytes, self._rematerializer.cost(block))[1] is Eviction.DROP:
+                del self.transfers.unwritten[block]
+            else:
+                self.transfers.start_offload(block)
+
+    def _read_ahead(self, keep: set[Block]) -> None:
+        """Backward needs the last evicted first. They come back as fast as room becomes free."""
+        reserve = max(self._recent_needs) * 3 // 2  # Gradients pile up meanwhile.
+        while (
+            block := self.transfers.next_to_prefetch()
+        ) and block not in keep:  # The kernel may write where that lies.
+            if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
+                self.transfers.pass_over()
+            elif self.is_free(block.nbytes + reserve, roughly=True):
+                try:
+                    self.transfers.start_prefetch(block)
+                except torch.OutOfMemoryError:
+                    return
+            else:
+                return
+
+
+@dataclass
+class _OrAccessed:
+    """Some blocks, and those whose address an extension may be holding while it allocates its results."""
+
+    blocks: set[Block]
+
+    def __contains__(self, block: Any) -> bool:
+        return block in self.blocks or block.was_accessed()
+
+
+class Pagers(dict[torch.device, Pager]):
+    """The pager of each device, the host's first."""
+
+    def are_all_resident(self) -> bool:
+        return all(pager.is_all_resident for pager in self.values())
+
+    def find(self, tensor: Tensor) -> Block | None:
+        pager = self.get(tensor.device)
+        return pager.find(tensor) if pager else None
+
+    def use(self, tensors: list[Tensor]) -> set[Block]:
+        blocks = (self[tensor.device].use(tensor) for tensor in tensors if tensor.device in self)
+        return {block for block in blocks if block}
+
+    @contextmanager
+    def computing_on(self, blocks: set[Block]) -> Iterator[None]:
+        """What asks for their data meanwhile is the engine's own kernel. The set may grow by the results."""
+        for block in blocks:
+            block.unwatch()
+        try:
+            yield
+        finally:
+            for block in () if self.are_all_resident() else blocks:  # The fast path would trip the watch.
+                block.watch()
+
+    def writing_parts_of(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
+        """A staged view goes back with the bytes around it, to which another thread may be writing."""
+        parts = [
+            block for each in tensors if (block := self.find(each)) and block.offloaded and each.nbytes < block.nbytes
+        ]
+        return safepoint.paused(members_too=not all(map(Block.is_private, parts))) if parts else nullcontext()

@@ -1,0 +1,198 @@
+"""Offloading and prefetching on a thread of their own, and keeping the copies that are still good.
+
+User code runs while these transfers do, and may write to a tensor in ways that the engine cannot see. So
+they are only for activations whose address nobody has, and each is checked against torch's own marks of a write.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from outsize.memory.blocks import Block
+from outsize.memory.threads import safepoint
+from outsize.memory.threads.membership import TRANSFER_PREFIX
+from outsize.memory.tiers.tier import Move, Tier
+from outsize.memory.timeline import timeline
+from outsize.runtime import private
+
+
+class _PendingMove(NamedTuple):
+    """A move that is begun and not committed. It is good while the block's `stamp` stays."""
+
+    move: Move
+    arrival: Future[None] | None
+    stamp: tuple[int, int]
+
+
+class TransferQueue:
+    """Carries out every eviction and fetch of one tier.
+
+    Attributes:
+        unwritten: Resident activations that have no copy below, the longest idle first.
+        copied_bytes: The resident bytes that have a copy below, or are getting one.
+    """
+
+    def __init__(self, tier: Tier) -> None:
+        self.unwritten: dict[Block, None] = {}
+        self.copied_bytes = 0
+        self._tier = tier
+        self._outgoing: dict[Block, _PendingMove] = {}
+        self._incoming: dict[Block, _PendingMove] = {}
+        self._waiting: list[tuple[int, int, Block]] = []  # Evicted activations, the last used on top.
+        self._serials = itertools.count()
+        self._thread: ThreadPoolExecutor | None = None
+
+    @property
+    def incoming_bytes(self) -> int:
+        return sum(block.nbytes for block in self._incoming)
+
+    def is_copied(self, block: Block) -> bool:
+        return block in self._outgoing and self._outgoing[block].stamp == _stamp(block)
+
+    # In the background
+
+    def start_offload(self, block: Block) -> None:
+        self.unwritten.pop(block, None)
+        if _stamp(block) and block not in self._outgoing and block.describes(block.storage()):
+            with suppress(OSError):  # A full disk is an error only once the room is needed.
+                self._keep_copy(block, self._start(block, self._tier.begin_evicting(block), "write"))
+
+    def next_to_prefetch(self) -> Block | None:
+        while self._waiting:
+            block = self._waiting[0][-1]
+            if block.offloaded and block not in self._incoming and _stamp(block) and self._tier.can_move(block):
+                return block
+            heapq.heappop(self._waiting)
+        return None
+
+    def pass_over(self) -> None:
+        heapq.heappop(self._waiting)
+
+    def start_prefetch(self, block: Block) -> None:
+        self._incoming[block] = self._start(block, self._tier.begin_fetching(block), "read")
+
+    def collect(self, *, wait: bool) -> list[Block]:
+        """Commit the reads that have arrived, and give those blocks."""
+        ready = [
+            block for block, pending in self._incoming.items() if wait or (pending.arrival and pending.arrival.done())
+        ]
+        return [block for block in ready if self.receive(block)]
+
+    def receive(self, block: Block) -> bool:
+        """If a block is on its way in, see it through. Gives whether it has come."""
+        pending, storage = self._incoming.pop(block, None), block.storage()
+        if pending is None:
+            return False
+        is_wanted = block.describes(storage) and pending.stamp == _stamp(block)
+        if _settle(pending, "reading", is_wanted=is_wanted):
+            _commit_if_unchanged(block, pending, lambda move: self._commit_fetch(block, move))
+        return is_wanted and not block.offloaded
+
+    # At once
+
+    def evict(self, block: Block) -> None:
+        is_copied, pending = self.is_copied(block), self._take_copy(block)
+        self.unwritten.pop(block, None)
+        if pending and _settle(pending, "writing", is_wanted=is_copied):
+            _commit_if_unchanged(block, pending, lambda move: move.commit())
+        if not block.offloaded:
+            _carry_out(block, self._tier.begin_evicting(block), "writing", lambda move: move.commit())
+        self.note_evicted(block)
+
+    def fetch(self, block: Block) -> None:
+        if not self.receive(block):
+            _carry_out(block, self._tier.begin_fetching(block), "reading", lambda move: self._commit_fetch(block, move))
+
+    def note_evicted(self, block: Block) -> None:
+        if _stamp(block):
+            heapq.heappush(self._waiting, (-block.last_use, next(self._serials), block))
+
+    def forget(self, block: Block) -> None:
+        """It is about to change, or has died."""
+        self.unwritten.pop(block, None)
+        for pending in (self._take_copy(block), self._incoming.pop(block, None)):
+            if pending:
+                _settle(pending, "writing", is_wanted=False)
+
+    def close(self) -> None:
+        for block in [*self._outgoing, *self._incoming]:
+            self.forget(block)
+        self._waiting = [entry for entry in self._waiting if entry[-1].offloaded]
+        heapq.heapify(self._waiting)
+        if self._thread:
+            self._thread.shutdown()
+            self._thread = None
+
+    def _start(self, block: Block, move: Move, name: str) -> _PendingMove:
+        def run() -> None:
+            storage = block.storage()  # Held, so that it cannot die under the transfer.
+            if not block.describes(storage):
+                raise LookupError("it has died in the queue")
+            with timeline.event(name, block.nbytes):
+                move.run()
+
+        self._thread = self._thread or ThreadPoolExecutor(1, f"{TRANSFER_PREFIX}-queue")
+        stamp = _stamp(block)
+        assert stamp
+        return _PendingMove(move, self._thread.submit(run), stamp)
+
+    def _commit_fetch(self, block: Block, move: Move) -> None:
+        way_back = move.commit()
+        assert way_back
+        if stamp := _stamp(block):
+            self._keep_copy(block, _PendingMove(way_back, None, stamp))
+        else:
+            way_back.abandon()
+
+    def _keep_copy(self, block: Block, pending: _PendingMove) -> None:
+        self._outgoing[block] = pending
+        self.copied_bytes += block.nbytes
+
+    def _take_copy(self, block: Block) -> _PendingMove | None:
+        self.copied_bytes -= block.nbytes * (block in self._outgoing)
+        return self._outgoing.pop(block, None)
+
+
+def _stamp(block: Block) -> tuple[int, int] | None:
+    """Changes whenever the bytes do. `None` if they could change unnoticed."""
+    if block.version_source is None or not block.are_writes_tracked():
+        return None
+    return block.writes, private.version(block.version_source)
+
+
+def _settle(pending: _PendingMove, activity: str, *, is_wanted: bool) -> bool:
+    """Whether the move is ready to commit. If not it is abandoned, and one that failed is left to be tried afresh."""
+    arrival = pending.arrival
+    # One that has not started would wait behind the others, so it is cheaper to begin again.
+    if arrival and not arrival.done() and not arrival.cancel():
+        with timeline.doing(activity):
+            arrival.exception()
+    if is_wanted and (arrival is None or not (arrival.cancelled() or arrival.exception())):
+        return True
+    pending.move.abandon()
+    return False
+
+
+def _commit_if_unchanged(block: Block, pending: _PendingMove, commit: Callable[[Move], object]) -> None:
+    with ExitStack() as undo:
+        undo.callback(pending.move.abandon)
+        with safepoint.paused(members_too=False):
+            if pending.stamp == _stamp(block):
+                undo.pop_all()
+                commit(pending.move)
+
+
+def _carry_out(block: Block, move: Move, activity: str, commit: Callable[[Move], object]) -> None:
+    """Copy and commit, with no write by another thread in between."""
+    with ExitStack() as undo, timeline.doing(activity):
+        undo.callback(move.abandon)
+        for members_too in [False, True] if block.is_private() else [True]:
+            with safepoint.paused(members_too=members_too):
+                safepoint.copy_undisturbed(move.run)
+                if members_too or block.is_private():  # Or one of them has got at it meanwhile.
+                    undo.pop_all()
+                    commit(move)
+                    return

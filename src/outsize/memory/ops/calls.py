@@ -1,0 +1,155 @@
+"""One call of an operator, with its arguments by name."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.runtime import private
+from outsize.runtime.private import OpOverload
+
+# These allocate nothing, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
+# These give a storage a tensor with a version counter of its own.
+NEW_OWNERS = frozenset({"set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
+# These change their running statistics, though their schemas do not say so.
+_UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
+_OVER_ALL_PARAMETERS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_SEQUENCES, _INEXACT = (list, tuple), (float, complex)
+_PLAIN = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """What the schema and the tags say of an operator."""
+
+    func: OpOverload
+    kernel: Callable[..., Any]
+    name: str
+    positions: dict[str, int]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    is_view: bool
+    is_composite: bool
+    is_random: bool
+    is_collective: bool
+    takes_tensors: bool
+    takes_all_parameters: bool
+
+
+@functools.cache
+def describe(func: OpOverload) -> Operator:
+    schema = private.schema(func)
+    name = schema.name.removeprefix("aten::")
+    written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    changes_only_shape = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
+    is_composite = private.is_composite(func)
+    return Operator(
+        func=func,
+        kernel=private.kernel_of(func),
+        name=name,
+        positions={argument.name: position for position, argument in enumerate(schema.arguments)},
+        defaults={argument.name: argument.default_value for argument in schema.arguments},
+        written=("running_mean", "running_var") if name in _UNDECLARED_WRITERS and not written else written,
+        is_view=not is_composite and (func.is_view or changes_only_shape or name in _UNDECLARED_VIEWS),
+        is_composite=is_composite,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_collective="c10d" in func.namespace,
+        takes_tensors=any("Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments),
+        takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
+    )
+
+
+class Call:
+    """An operator with its arguments. `call["dim"]` gives one by name, or its default.
+
+    Attributes:
+        tensors: The arguments that have an ordinary storage.
+        unusual: The tensors among the arguments that have none, such as sparse ones.
+        signature: Equal for calls that take equal memory.
+    """
+
+    __slots__ = ("args", "kwargs", "op", "signature", "tensors", "unusual")
+
+    def __init__(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.tensors: list[Tensor] = []
+        self.unusual: list[Tensor] = []
+        self.signature: Hashable = (
+            op,
+            self._sign(args),
+            tuple(kwargs),
+            self._sign(kwargs.values()),
+            torch.get_default_dtype(),
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        position = self.op.positions[name]
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, self.op.defaults[name])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.op.positions else default
+
+    def named(self) -> dict[str, Any]:
+        """The arguments that were given."""
+        return dict(zip(self.op.positions, self.args, strict=False)) | self.kwargs
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        """Those of them that are a single tensor."""
+        return {name: value for name, value in self.named().items() if isinstance(value, Tensor)}
+
+    def written(self) -> list[Tensor]:
+        if self.op.is_collective:  # Their schemas do not say which.
+            return self.tensors
+        return tensors_in([self[name] for name in self.op.written])
+
+    def hidden_tensors(self) -> list[Tensor]:
+        """The ordinary tensors that the unusual ones are made of."""
+        return [part for tensor in self.unusual for part in private.parts_of(tensor)]
+
+    def run(self, /, **changes: Any) -> Any:
+        """Run the kernel, with some arguments replaced."""
+        return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
+
+    def _sign(self, values: Any) -> tuple[Hashable, ...]:
+        parts: list[Any] = []
+        for value in values:
+            if isinstance(value, Tensor):
+                if private.has_plain_storage(value):
+                    self.tensors.append(value)
+                    size = value.untyped_storage().nbytes()
+                    parts.append((value.shape, value.stride(), value.dtype, value.device, size))
+                else:
+                    self.unusual.append(value)
+                    parts.append(value.layout)
+            elif isinstance(value, _SEQUENCES):
+                parts.append(self._sign(value))
+            elif isinstance(value, _INEXACT) and self.tensors:
+                parts.append(type(value))  # A learning rate changes at each step, and no size depends on it.
+            elif isinstance(value, _PLAIN):
+                parts.append((type(value), value))
+            else:
+                parts.append(type(value))
+        return tuple(parts)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """The tensors that have an ordinary storage, in an argument or a result."""
+    if isinstance(value, Tensor):
+        return [value] if private.has_plain_storage(value) else []
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
+
+
+def replace(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """The arguments or the result, with each value of that kind converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    if isinstance(value, dict):
+        return {name: replace(item, kind, convert) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [replace(item, kind, convert) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return value

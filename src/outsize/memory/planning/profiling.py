@@ -1,0 +1,228 @@
+"""Measuring each kind of operation on this machine, on made-up data. Of a large one, a single slab is run."""
+
+import math
+import mmap
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.offload.pager import Pager
+from outsize.memory.ops.calls import Call, describe, replace
+from outsize.memory.ops.forecast import Forecast, forecast
+from outsize.memory.ops.geometry import Geometry, new_storage
+from outsize.memory.ops.runs import Runs
+from outsize.memory.planning.recorder import SampleCall, TensorSpec
+from outsize.memory.planning.replay import Costs
+from outsize.memory.planning.trace import KernelStats
+from outsize.memory.policy.eviction import Link
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
+from outsize.memory.tiers import cuda, linux
+from outsize.memory.tiling import slabs, table
+from outsize.memory.tiling.executor import LEAST_SLAB, Access, CannotTile, Operand, Tiler
+from outsize.runtime import private
+
+_LARGEST_WHOLE, _LARGEST_SLAB = 384 * MIB, 128 * MIB
+_LOADED = (Access.READ, Access.UPDATE)
+
+
+def weigh(kernel: KernelStats, example: SampleCall) -> None:
+    """Fill in the kernel's sizes."""
+    with engine().exclusively():
+        call = _call(example, with_data=False)
+        expected = forecast(call)
+        kernel.workspace_bytes, kernel.spare_bytes = expected.workspace_bytes, expected.spare_bytes
+        # A glance at a large storage does not bring all of it in.
+        arguments = sum(
+            min(2 * tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in table.tensors_read(call)
+        )
+        kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
+        if not expected.is_small and (sampler := _sample(call, expected, LEAST_SLAB, None)):
+            kernel.least_bytes = max(sampler.most_bytes, LEAST_SLAB)
+
+
+def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, *, is_tight: bool) -> None:
+    """Fill in its time, as it runs under the active budget. Where room `is_tight`, memory comes fresh each time."""
+    tiling, pager = engine().tilings[device], engine().pagers[device]
+    is_large = kernel.total_bytes > min(tiling.whole_bytes if tiling else sys.maxsize, _LARGEST_WHOLE)
+    if example.op.func.namespace != "aten":  # Made-up data could crash it.
+        return
+
+    def timed(run: Callable[[], object]) -> float:
+        times = []
+        for _ in range(2):  # The first builds the kernel.
+            if is_tight and kernel.total_bytes >= SMALLEST_BLOCK:
+                pager.tier.release_unused()
+            with pager.tier.stopwatch() as seconds:
+                run()
+            times.append(seconds())
+        return min(times)
+
+    with suppress(RuntimeError, IndexError, ValueError, MemoryError):  # The data made no sense to it.
+        if kernel.least_bytes is not None and (is_large or "rnn" in example.op.name):
+            with engine().exclusively():
+                call = _call(example, with_data=False)
+                slab_bytes = min(tiling.slab_bytes if tiling else sys.maxsize, _LARGEST_SLAB)
+                pager.make_room(0, spare_bytes=slab_bytes)
+                if sampler := _sample(call, forecast(call), slab_bytes, timed):
+                    kernel.seconds, kernel.transfers = sampler.seconds, sampler.transfers
+                    kernel.rereads = sampler.read_bytes / max(1, sum(t.nbytes for t in call.tensors))
+        elif kernel.total_bytes <= 2 * _LARGEST_WHOLE:
+            with torch.no_grad():
+                kernel.seconds = timed(_call(example, with_data=True).run)
+
+
+def measure_costs(device: torch.device) -> Costs:
+    """Move one storage down and back a few times, and then pass over it in the smallest slabs."""
+    pager = engine().pagers[device]
+    link, before = Link(), [(each.nbytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)]
+    tensor = torch.ones(max(MIB, min(64 * MIB, pager.free_bytes() // 3)), dtype=torch.uint8, device=device)
+    with engine().exclusively():
+        block = pager.use(tensor)
+        assert block
+        for _ in range(6):
+            if not block.offloaded:
+                pager.evict(block)
+            pager.fetch(block)
+    for own, total, (nbytes, spent) in zip(vars(link).values(), vars(pager.tier.link).values(), before, strict=True):
+        own.record(total.nbytes - nbytes, total.seconds - spent)
+    with engine().exclusively():
+        pager.evict(block)
+    with engine().exclusively(), pager.tier.stopwatch() as seconds:
+        part, visited = tensor[: 8 * MIB], []
+        call = Call(describe(torch.ops.aten.neg_.default), [part], {})
+        tiler = Tiler(engine().pagers, call, forecast(call), {block}, LEAST_SLAB)
+        tiler.sweep(
+            part.shape, [Operand(part, [0], Access.UPDATE)], lambda box, piece: visited.append(piece.neg_().shape)
+        )
+    return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
+
+
+def _overheads(pager: Pager) -> tuple[float, float]:
+    """The seconds for an operation on the smallest storage, and for moving that, with the caches cold as in a step."""
+    small, large = (torch.ones(n, dtype=torch.uint8, device=pager.tier.device) for n in (SMALLEST_BLOCK, 8 * MIB))
+    operations, moves = [], []
+    for _ in range(9):
+        large.neg_()
+        with pager.tier.stopwatch() as seconds:
+            small.neg()
+        operations.append(seconds())
+        large.neg_()
+        with engine().exclusively(), pager.tier.stopwatch() as seconds:
+            block = pager.use(small)
+            assert block
+            pager.evict(block)
+            pager.fetch(block)
+        moves.append(seconds() / 2)
+    return statistics.median(operations), statistics.median(moves)
+
+
+def _seconds_per_fresh_byte(pager: Pager, nbytes: int) -> float:
+    with engine().exclusively():
+        pager.tier.release_unused()
+        with pager.tier.stopwatch() as seconds:
+            pager.allocate(nbytes, (), 0)
+    return seconds() / nbytes
+
+
+class _Sampler(Tiler):
+    """Goes through a rule without its data. With `timed` it runs the first slab of each pass."""
+
+    def __init__(
+        self, expected: Forecast, slab_bytes: int, timed: Callable[[Callable[[], object]], float] | None
+    ) -> None:
+        self._expected, self.device, self.slab_bytes = expected, cuda.with_index(expected.device), slab_bytes
+        self.most_bytes, self.transfers, self.read_bytes, self.seconds = 0, 0.0, 0.0, 0.0
+        self._timed = timed
+
+    def empty_like(self, meta: Tensor) -> Tensor:
+        return Geometry.of(meta).on(_phantom(meta.untyped_storage().nbytes(), meta.dtype, self.device))
+
+    def sweep(
+        self,
+        sizes: Sequence[int],
+        operands: Sequence[Operand],
+        kernel: Callable[..., object],
+        *,
+        scratch: float = 1.0,
+        grains: Sequence[int] | None = None,
+    ) -> None:
+        if 0 in sizes:
+            return
+        grid = self._grid(sizes, operands, scratch, grains)
+        self.most_bytes = max(self.most_bytes, grid.nbytes)
+        count = math.prod(sizes) / math.prod(grid.extents)
+        if not self._timed:
+            return
+        box = next(iter(grid))
+        pieces = [None if t is None else _staged(t[slabs.index(tuple(cuts), box)]) for t, cuts, _ in operands]
+        self.seconds += count * self._timed(lambda: kernel(box, *pieces))
+        large = [p for p, o in zip(pieces, operands, strict=True) if p is not None and _is_large(o.tensor)]
+        self.transfers += count * sum(Runs(piece.shape, piece.stride(), piece.itemsize).count for piece in large)
+        read = [piece for piece, operand in zip(pieces, operands, strict=True) if operand.access in _LOADED]
+        self.read_bytes += count * sum(piece.nbytes for piece in read if piece is not None)
+
+
+def _sample(call: Call, expected: Forecast, slab_bytes: int, timed: Any) -> _Sampler | None:
+    if rule := table.rule_for(call, expected):
+        with suppress(CannotTile):
+            rule(sampler := _Sampler(expected, slab_bytes, timed), call)
+            return sampler
+    return None
+
+
+def _call(example: SampleCall, *, with_data: bool) -> Call:
+    storages: dict[int, UntypedStorage] = {}
+
+    def tensor(placeholder: TensorSpec) -> Tensor:
+        geometry, device, identity, nbytes = placeholder
+        if with_data:
+            return _filled_like(geometry, device)
+        if identity not in storages:
+            storages[identity] = _phantom(nbytes, geometry.dtype, device)
+        return geometry.on(storages[identity])
+
+    arguments = replace(example.arguments, TensorSpec, tensor)
+    if "generator" in arguments:  # The user's own must not move.
+        arguments["generator"] = None
+    first = [arguments.pop(next(iter(arguments)))] if example.op.takes_all_parameters else []
+    return Call(example.op, first, arguments)
+
+
+def _phantom(nbytes: int, dtype: torch.dtype, device: torch.device) -> UntypedStorage:
+    """Addresses with no memory behind them, unless it is small."""
+    if nbytes < SMALLEST_BLOCK:
+        return _filled(nbytes, dtype, device)
+    options = {"flags": mmap.MAP_PRIVATE | linux.MAP_NORESERVE} if sys.platform == "linux" else {}
+    addresses = torch.frombuffer(mmap.mmap(-1, nbytes, **options), dtype=torch.uint8).untyped_storage()
+    if device.type == "cpu":
+        return addresses
+    private.point_at(storage := new_storage(0, device), private.address_of(addresses), nbytes)
+    vars(storage)["addresses"] = addresses
+    return storage
+
+
+def _filled(nbytes: int, dtype: torch.dtype, device: torch.device) -> UntypedStorage:
+    """Zero is always a valid index, and a half is a valid anything else."""
+    value = 0.5 if dtype.is_floating_point else 0
+    return torch.full([-(-nbytes // dtype.itemsize)], value, dtype=dtype, device=device).untyped_storage()
+
+
+def _filled_like(geometry: Geometry, device: torch.device) -> Tensor:
+    """In a storage of its own, without the long gaps of the original's."""
+    runs = Runs(geometry.shape, geometry.strides, geometry.dtype.itemsize)
+    storage = _filled(runs.staged_bytes, geometry.dtype, device)
+    return geometry._replace(offset=0, strides=runs.staged_strides).on(storage)
+
+
+def _is_large(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.nbytes >= _LARGEST_SLAB // 32
+
+
+def _staged(piece: Tensor) -> Tensor:
+    return _filled_like(Geometry.of(piece), piece.device)

@@ -1,0 +1,164 @@
+"""What to evict, and how. The policy reads sizes, costs and the order of uses, and has no torch in it."""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Callable, Container, Hashable
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import count, islice
+from typing import Generic, NamedTuple, TypeVar
+
+from outsize.memory.policy.next_use import NextUse
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Only the longest idle and the last needed are weighed, so that a deeper model costs no more per eviction.
+_SHORTLIST = 8
+# Seconds a byte. It lets the waits decide before anything has been measured.
+_TIE_BREAK = 1e-15
+
+
+class Eviction(Enum):
+    """How a storage is evicted."""
+
+    SPILL = "spill"
+    DROP = "drop"
+
+
+@dataclass
+class Throughput:
+    """A speed, from the transfers that really took place."""
+
+    nbytes: int = 0
+    seconds: float = 0.0
+
+    def record(self, nbytes: int, seconds: float) -> None:
+        self.nbytes += nbytes
+        self.seconds += seconds
+
+    def seconds_for(self, nbytes: int) -> float:
+        return nbytes * self.seconds / self.nbytes if self.nbytes else 0.0
+
+
+@dataclass
+class Link:
+    """The measured way between a tier and the one below it."""
+
+    writes: Throughput = field(default_factory=Throughput)
+    reads: Throughput = field(default_factory=Throughput)
+
+    def seconds_to_read(self, nbytes: int) -> float:
+        # Nothing is read back before the first backward pass, so writing stands in until then.
+        return (self.reads if self.reads.nbytes else self.writes).seconds_for(nbytes)
+
+
+@dataclass(frozen=True)
+class RecomputeCost:
+    """What it takes to compute a storage again."""
+
+    seconds: float
+    source_bytes: int
+
+
+class _Resident(NamedTuple):
+    """What the policy knows of a storage that it could evict."""
+
+    nbytes: int
+    last_use: int
+    next_use: int | None
+
+
+class Policy(Generic[Key]):
+    """The eviction policy.
+
+    Evicts the storage whose return costs least, for the bytes it frees and the time until it is needed.
+
+    That time comes from the last step. Where the past does not tell, it is taken to be as long as the storage
+    has lain idle, since backward consumes activations in the reverse of the order that made them.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._next_use: NextUse[Key] = NextUse()
+        self._resident: OrderedDict[Key, _Resident] = OrderedDict()
+        self._foreseen: list[tuple[int, int, Key]] = []  # Sorted by next use.
+        self._entries: dict[Key, tuple[int, int]] = {}
+        self._serials = count()
+        self.resident_bytes = 0
+
+    @property
+    def clock(self) -> int:
+        return self._next_use.clock
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._resident
+
+    def begin(self, signature: int) -> None:
+        self._next_use.begin(signature)
+
+    def use(self, key: Key, nbytes: int, *, is_evictable: bool = True) -> None:
+        """The present operation uses the storage."""
+        next_use = self._next_use.use(key)
+        self.remove(key)
+        if not is_evictable:
+            return
+        self._resident[key] = _Resident(nbytes, self.clock, next_use)
+        self.resident_bytes += nbytes
+        if next_use is not None:
+            self._entries[key] = entry = next_use, next(self._serials)
+            bisect.insort(self._foreseen, (*entry, key))
+
+    def admit(self, key: Key, nbytes: int, last_use: int) -> None:
+        """A storage that has long been idle becomes evictable."""
+        self.remove(key)
+        self._resident[key] = _Resident(nbytes, last_use, None)
+        self._resident.move_to_end(key, last=False)
+        self.resident_bytes += nbytes
+
+    def remove(self, key: Key) -> None:
+        """It was evicted, or cannot be."""
+        if stay := self._resident.pop(key, None):
+            self.resident_bytes -= stay.nbytes
+        if entry := self._entries.pop(key, None):
+            del self._foreseen[bisect.bisect_left(self._foreseen, entry)]
+
+    def forget(self, key: Key) -> None:
+        """It has died."""
+        self.remove(key)
+        self._next_use.forget(key)
+
+    def evictable_bytes(self, keep: set[Key]) -> int:
+        return self.resident_bytes - sum(self._resident[key].nbytes for key in keep if key in self._resident)
+
+    def wait_of(self, key: Key) -> int:
+        """How many operations should pass before it is needed."""
+        _, last_use, next_use = self._resident[key]
+        return 1 + (next_use - self.clock if next_use and next_use > self.clock else self.clock - last_use)
+
+    def choose(
+        self, keep: Container[Key], remake: Callable[[Key], RecomputeCost | None], is_copied: Callable[[Key], bool]
+    ) -> tuple[Key, Eviction] | None:
+        """The next storage to evict.
+
+        Args:
+            keep: Those that are in use.
+            remake: Gives `None` for one that must not be dropped.
+            is_copied: Whether the tier below has its bytes already.
+        """
+        needed_last = (key for _, _, key in reversed(self._foreseen) if key not in keep)
+        idle_longest = (key for key in self._resident if key not in keep)
+        options = []
+        for key in dict.fromkeys([*islice(idle_longest, _SHORTLIST), *islice(needed_last, _SHORTLIST)]):
+            nbytes = self._resident[key].nbytes
+            seconds, eviction = self.cheapest(nbytes, remake(key), is_copied=is_copied(key))
+            options.append(((seconds / nbytes + _TIE_BREAK) / self.wait_of(key), key, eviction))
+        return min(options, key=lambda option: option[0])[1:] if options else None
+
+    def cheapest(self, nbytes: int, remake: RecomputeCost | None, *, is_copied: bool = False) -> tuple[float, Eviction]:
+        spill = self._link.writes.seconds_for(nbytes) * (not is_copied) + self._link.seconds_to_read(nbytes)
+        if remake:
+            # Backward needs the sources anyway, but they have to come sooner and stay longer.
+            drop = remake.seconds + self._link.seconds_to_read(remake.source_bytes) / 2
+            if drop < spill:
+                return drop, Eviction.DROP
+        return spill, Eviction.SPILL

@@ -1,0 +1,1 @@
+"""Keeping other threads' writes safe while a storage moves."""

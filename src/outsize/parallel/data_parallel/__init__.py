@@ -1,0 +1,1 @@
+"""Data parallelism: each rank runs the whole model on a part of the batch."""

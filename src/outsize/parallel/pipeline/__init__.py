@@ -1,0 +1,1 @@
+"""Pipeline and branch parallelism: each rank runs a part of the model on the whole batch."""

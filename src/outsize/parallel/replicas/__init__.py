@@ -1,1 +1,0 @@
-"""Each process runs the whole model on a part of the batch."""

@@ -1,0 +1,99 @@
+"""What each process gets of its machine: memory, cores and a GPU."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from outsize.data.loading.autotune import usable_cores
+from outsize.memory.budget import BudgetOptions
+from outsize.memory.errors import BudgetError
+from outsize.memory.sizes import MIB, format_size, parse_limit
+from outsize.nn.keras_models import is_keras
+from outsize.parallel.comm.rank_info import RankInfo
+
+
+def first_gpu(model: object, *named: str | torch.device | None) -> torch.device | None:
+    """That of the machine's first process, if the job is meant for GPUs."""
+    if (device := next(filter(None, named), None)) is not None:
+        return None if torch.device(device).type == "cpu" else torch.device(device)
+    if isinstance(model, nn.Module):
+        return next((torch.device("cuda") for each in model.parameters() if each.is_cuda), None)
+    may_be_keras = is_keras(model) or "keras" in sys.modules
+    picks_gpu = may_be_keras and os.environ.get("KERAS_TORCH_DEVICE", "cuda").startswith("cuda")
+    return torch.device("cuda") if picks_gpu and torch.cuda.is_available() else None
+
+
+def check_gpus(first: torch.device | None, count: int) -> None:
+    if first and (found := torch.cuda.device_count()) < (first.index or 0) + count:
+        raise ValueError(
+            f"{count} processes need a GPU each, from cuda:{first.index or 0} on, and torch finds {found}. "
+            'Ask for fewer, check CUDA_VISIBLE_DEVICES, or use device="cpu".'
+        )
+
+
+def own_gpu(first: torch.device | None, rank_info: RankInfo) -> torch.device | None:
+    """It becomes the one that "cuda" means."""
+    if rank_info.gpu:
+        torch.cuda.set_device(rank_info.gpu)
+    if rank_info.gpu or first is None:
+        return rank_info.gpu
+    is_chosen = torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ  # As by Slurm.
+    check_gpus(first, 1 if is_chosen else rank_info.local_size)
+    gpu = torch.device("cuda", 0 if is_chosen else (first.index or 0) + rank_info.local_rank)
+    torch.cuda.set_device(gpu)
+    return gpu
+
+
+def own_terms(terms: BudgetOptions, gpu: torch.device | None, sharers: int, taken_bytes: int = 0) -> BudgetOptions:
+    """A GPU's limit is for each GPU. The host's is divided, less what the process that started them has taken."""
+
+    def share(limit: int | str) -> int | str:
+        kind, amount = (parsed := parse_limit(limit)).kind, parsed.amount
+        if kind == "share":
+            return f"{float(100 * amount / sharers):.6f}%"
+        each = max(MIB, int(amount - taken_bytes * (kind == "total")) // sharers)
+        return f"+{each}" if kind == "extra" else each
+
+    on_gpu = gpu is not None and str(terms.device) != "cpu"
+    host_limit = terms.host_limit if terms.host_limit == "auto" and not on_gpu else share(terms.host_limit)
+    if on_gpu:
+        return terms._replace(device=gpu, host_limit=host_limit)
+    return terms._replace(limit=share(terms.limit), host_limit=host_limit)
+
+
+@contextmanager
+def explaining_the_share(gpu: torch.device | None, sharers: int, taken_bytes: int) -> Iterator[None]:
+    try:
+        yield
+    except BudgetError as error:
+        if gpu or sharers == 1:
+            raise
+        summary = f"{sharers} processes share the limit"
+        raise for_all_sharers(error, sharers, taken_bytes, summary).with_traceback(error.__traceback__) from None
+
+
+def for_all_sharers(error: BudgetError, sharers: int, taken_bytes: int, summary: str) -> BudgetError:
+    """One process's error, with the limit that all of them need together."""
+    needed = sharers * error.needed_bytes + taken_bytes
+    starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
+    total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB"', str(error))
+    if sharers == 1:
+        return BudgetError(f"{summary}, which holds {format_size(taken_bytes)}. In its share: {total}", needed)
+    return BudgetError(f"{summary}{starter}. In one of them: {total}", needed)
+
+
+@contextmanager
+def own_threads(rank_info: RankInfo, *, take_turns: bool) -> Iterator[None]:
+    """`torchrun` leaves each process one thread, whatever the machine has."""
+    before = torch.get_num_threads()
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1" and rank_info.local_size > 1:
+        torch.set_num_threads(max(1, usable_cores() // (1 if take_turns else rank_info.local_size)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

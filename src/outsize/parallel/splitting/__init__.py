@@ -1,1 +1,0 @@
-"""Each process runs a part of the model on the whole batch."""

@@ -1,1 +1,0 @@
-"""How processes start, find each other, exchange tensors and fail."""

@@ -1,0 +1,577 @@
+"""Every private API of torch that outsize uses. Check this module first when torch has a new release."""
+
+import copy
+import ctypes
+import functools
+import importlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DispatchKey
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensor, FakeTensorMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
+)
+
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
+
+_C: Any = torch._C
+
+
+class Mode(TorchDispatchMode):
+    """A mode that sees higher-order operators too, and costs as little as torch allows."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Or torch would not trace the branches of `torch.cond`.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled under it, and the wrapper that keeps the compiler out is slow.
+
+
+def load_lazy_modules() -> None:
+    """Import what the first operation under a mode would, so that it counts before the limit is set."""
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")
+
+
+def is_active(mode: type[TorchDispatchMode]) -> bool:
+    """Whether this thread's operations already pass through such a mode."""
+    return any(isinstance(active, mode) for active in _get_current_dispatch_mode_stack())
+
+
+@contextmanager
+def in_this_thread_alone(mode: TorchDispatchMode) -> Iterator[None]:
+    """Entering a mode in the usual way also sets flags that every thread sees."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def without_modes() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+def backward_under_function_modes(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """`torch.autograd.backward`, which would show itself to each function mode and so switch that off."""
+    autograd: Any = torch.autograd
+    tensors, inputs = ((each,) if isinstance(each, Tensor) else tuple(each or ()) for each in (tensors, inputs))
+    seeds = autograd._make_grads(tensors, autograd._tensor_or_tensors_to_tuple(grad_tensors, len(tensors)), False)
+    keeps = create_graph if retain_graph is None else retain_graph
+    autograd._engine_run_backward(
+        tensors, seeds, keeps, create_graph, inputs, allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def without_the_innermost_mode() -> AbstractContextManager[Any]:
+    return _pop_mode_temporarily()
+
+
+@contextmanager
+def bare_kernels() -> Iterator[None]:
+    """Run operations as they are, with no mode, subclass, autograd or autocast in the way."""
+    with (
+        _C.DisableTorchFunction(),
+        _C._DisableTorchDispatch(),
+        _C._DisableAutocast(),
+        _C._AutoDispatchBelowADInplaceOrView(),
+        _C._DisableFuncTorch(),
+    ):
+        yield
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """Nested containers, named tuples included, rebuilt as the kinds that they were."""
+    return _pytree.tree_map(convert, value, is_leaf=is_leaf)
+
+
+def leaves_of(value: Any) -> list[Any]:
+    return _pytree.tree_leaves(value)
+
+
+def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None:
+    """Torch prints a tensor with every mode switched off. Have it read the values inside `wrap(tensor)`."""
+    printing: Any = importlib.import_module("torch._tensor_str")
+    usual = printing._tensor_str
+
+    def values_as_text(tensor: Tensor, indent: int) -> str:
+        with wrap(tensor):
+            return usual(tensor, indent)
+
+    printing._tensor_str = values_as_text
+
+
+# Fake tensors
+
+
+@contextmanager
+def fake_tensors() -> Iterator[Callable[[Any], Any]]:
+    """Make tensors that have shapes and no data. Gives a `deepcopy` that makes fake ones of real ones."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def copy_as_fake(value: Any) -> Any:
+        with _disable_current_modes(), FakeCopyMode(mode):
+            return copy.deepcopy(value)
+
+    logger = logging.getLogger(FakeTensorMode.__module__)  # It logs each error that it raises.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with mode:
+            yield copy_as_fake
+    finally:
+        logger.disabled = was_disabled
+
+
+def is_faking() -> bool:
+    """Whether this thread makes fake tensors, as `torch.export` does to trace and to load."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+# Compiling
+
+
+def run_compiled_functions_eagerly(when: Callable[[], bool], notify: Callable[[], None]) -> None:
+    """Torch's own `force_eager` would hold for every thread, and break `torch.cond`, which has to be traced."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    operators: Any = importlib.import_module("torch._higher_order_ops.utils")
+    usual = frames._callback_from_stance
+
+    def choose(callback: Any) -> Any:
+        if (chosen := usual(callback)) is None or operators._in_hop_compile() or not when():
+            return chosen
+        notify()
+        # After torch 2.11, `fullgraph=True` insists on a compiled frame.
+        if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
+            set_count(1)
+        return None
+
+    frames._callback_from_stance = choose
+
+
+def is_subgraph(argument: Any) -> bool:
+    """Whether an argument of a higher-order operator is code for it to call."""
+    return callable(argument) and not isinstance(argument, OpOverload | HigherOrderOperator)
+
+
+def run_eager_kernel(func: HigherOrderOperator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return func.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+
+
+# Operators
+
+
+def schema(func: OpOverload) -> Any:
+    return func._schema
+
+
+def kernel_of(func: OpOverload) -> Callable[..., Any]:
+    """The operator without its Python wrapper."""
+    return func._op
+
+
+def is_composite(func: OpOverload) -> bool:
+    """Whether the operator is only a sequence of others. Such ones reach a mode under `inference_mode`."""
+    name = func.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and _C._dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CompositeImplicitAutograd)
+        and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in (DispatchKey.CPU, DispatchKey.CUDA))
+    )
+
+
+def run_composite(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def amend_arguments(func: OpOverload, amend: Callable[..., Sequence[Any]]) -> object:
+    """Pass the arguments of an operator through `amend`, below every mode, while the result is kept."""
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        with bare_kernels():
+            return func.redispatch(keys & _C._dispatch_keyset_full_after(DispatchKey.BackendSelect), *amend(*args))
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(func, kernel, "BackendSelect", with_keyset=True)
+    return library
+
+
+def has_own_cpu_kernel(func: OpOverload) -> bool:
+    """False for a generated `out=` overload, which computes a fresh result and then copies it."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.CPU))
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is just a view of its storage: no wrapper, and no `__torch_dispatch__` of its own."""
+    is_wrapper = has_own_dispatch(type(tensor)) or _C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not is_wrapper and has_plain_storage(tensor)
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor._is_zerotensor())
+
+
+def parts_of(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors inside a sparse or nested one."""
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.values()] if tensor.is_nested else []
+
+
+# Storages
+
+
+def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
+    """Of one that `torch.load` has put on the meta device, or else -1."""
+    return getattr(storage, "_checkpoint_offset", -1)
+
+
+def storage_id(storage: UntypedStorage) -> int:
+    return int(storage._cdata)
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors share the storage. Its Python object holds the one other reference."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def address_of(storage: UntypedStorage | int) -> int:
+    """The data pointer, which `data_ptr` would count as handed out. A `storage_id` works in a finalizer too."""
+    identity = storage if isinstance(storage, int) else storage._cdata
+    return ctypes.c_size_t.from_address(identity + _fields().data).value
+
+
+# What `torch.save` passes a storage to, in its two formats.
+STORAGE_WRITERS = ((_C.PyTorchFileWriter, "write_record"), (UntypedStorage, "_write_file"))
+
+
+def can_watch_access() -> bool:
+    """Torch 2.11 cannot."""
+    return _materializer_offset() is not None
+
+
+def watch_access(storage: UntypedStorage) -> bool:
+    """Have torch note the next time that any code, C++ too, asks for writable data. False if it cannot.
+
+    Torch calls a storage's materializer once at that moment, for copy-on-write, and then clears it. So one that does
+    nothing is a dirty bit.
+    """
+    if (offset := _materializer_offset()) is None or (hook := _word(storage, offset)).value not in (0, _NO_OP):
+        return False
+    hook.value = _NO_OP
+    _checks_access(storage).value = True
+    return True
+
+
+def is_access_watched(storage: UntypedStorage) -> bool:
+    """Whether nothing has asked for writable data since `watch_access`."""
+    offset = _materializer_offset()
+    return offset is not None and _word(storage, offset).value == _NO_OP and _checks_access(storage).value
+
+
+def unwatch_access(storage: UntypedStorage) -> None:
+    if (offset := _materializer_offset()) is not None and (hook := _word(storage, offset)).value == _NO_OP:
+        hook.value = 0
+
+
+# A C function that changes nothing and needs no GIL.
+_NO_OP = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, ctypes.c_void_p).value or 0
+
+
+def _checks_access(storage: UntypedStorage) -> ctypes.c_bool:
+    """`has_mutable_data_ptr_check_`, the second flag after `resizable_`."""
+    return ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 2)
+
+
+@functools.cache
+def _materializer_offset() -> int | None:
+    """It lies before the allocator, if copy-on-write sets that word and a write clears it."""
+    offset = _fields().allocator - ctypes.sizeof(ctypes.c_size_t)
+    with bare_kernels():
+        storage = (sample := torch.empty(8, device="cpu")).untyped_storage()
+        states = []
+        for change in (Tensor.dim, torch._lazy_clone, Tensor.zero_):
+            change(sample)
+            states.append((bool(_word(storage, offset).value), _checks_access(storage).value))
+    return offset if states == [(False, False), (True, True), (False, False)] else None
+
+
+def swap_memory(a: UntypedStorage, b: UntypedStorage) -> None:
+    """Every tensor on either storage gets the other's memory."""
+    getattr(UntypedStorage, "_swap_data_ptr_", swap_fields)(a, b)
+
+
+def swap_fields(a: UntypedStorage, b: UntypedStorage) -> None:
+    """`_swap_data_ptr_`, which torch 2.11 lacks. The pointer, its deleter, the size and the flags lie in a row."""
+    row = ctypes.c_char * (_fields().allocator + ctypes.sizeof(ctypes.c_size_t) - _fields().data)
+    first, second = (row.from_address(storage._cdata + _fields().data) for storage in (a, b))
+    first.raw, second.raw = second.raw, first.raw
+
+
+def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
+    """Free the storage's memory, and give it some that it does not own. It stays resizable."""
+    allocator = _word(storage, _fields().allocator).value
+    swap_memory(storage, _C._construct_storage_from_data_pointer(address, storage.device, nbytes))
+    _word(storage, _fields().allocator).value = allocator
+    _set_resizable(storage)
+
+
+def storage_without_memory(nbytes: int, device: torch.device) -> UntypedStorage:
+    """Views can be taken of it. A kernel that asks for its data gets an error, or a null pointer."""
+    return _C._construct_storage_from_data_pointer(0, device, nbytes)
+
+
+def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
+    return _word(storage, _fields().deleter).value == _word(_cpu_sample(), _fields().deleter).value
+
+
+def make_resizable(storage: UntypedStorage) -> None:
+    """For one that `is_from_cpu_allocator`. NumPy takes the flag away, so it also tells that no array shares it."""
+    _word(storage, _fields().allocator).value = _word(_cpu_sample(), _fields().allocator).value
+    _set_resizable(storage)
+
+
+def forbid_access(storage: UntypedStorage, message: str | None) -> None:
+    """Make whatever asks for the data raise this message. `None` allows it again. CUDA only."""
+    if message is not None:
+        _C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+    elif hasattr(_C, "_clear_storage_data_ptr_access_error_msg"):
+        _C._clear_storage_data_ptr_access_error_msg(storage._cdata)
+    else:  # In torch 2.11, `throw_on_immutable_data_ptr_` is the fourth flag after `resizable_`.
+        ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 4).value = False
+
+
+def weak_reference(tensor: Tensor) -> tuple[int, Any]:
+    """A key for the tensor, or its base, and an object with `expired()`. A `weakref` would upset `swap_tensors`."""
+    owner = base_of(tensor)
+    return owner._cdata, _C._WeakTensorRef(owner)
+
+
+class _Fields(NamedTuple):
+    """The offsets of some fields in a `c10::StorageImpl`."""
+
+    data: int
+    deleter: int
+    resizable: int
+    allocator: int
+
+
+@functools.cache
+def _fields() -> _Fields:
+    """Found by comparing storages that differ in them, so that another layout is an error and never a wrong write."""
+    size = ctypes.sizeof(ctypes.c_size_t)
+    own = _cpu_sample()
+    address = _C.StorageBase.data_ptr(own)
+    foreign = _C._construct_storage_from_data_pointer(address, own.device, own.nbytes())
+    words = [_word(own, at * size).value for at in range(12)]
+    data, after_size = words.index(address) * size, (words.index(own.nbytes()) + 1) * size
+    # The size is followed by a word of flags, and then by the allocator.
+    flags = [ctypes.string_at(storage._cdata + after_size, 4) for storage in (own, foreign)]
+    differing = [at for at, pair in enumerate(zip(*flags, strict=True)) if pair == (1, 0)]
+    allocators = [at for at in (after_size + size, after_size + 2 * size) if _word(own, at).value]
+    allocators = [at for at in allocators if not _word(foreign, at).value]
+    if len(differing) != 1 or len(allocators) != 1:
+        raise RuntimeError(f"outsize does not know the storages of torch {torch.__version__}. Install torch 2.13.")
+    # The deleter and its context follow, in an order that depends on the C++ library. Here the context is the data.
+    deleter = data + (size if _word(own, data + size).value != address else 2 * size)
+    return _Fields(data, deleter, after_size + differing[0], allocators[0])
+
+
+@functools.cache
+def _cpu_sample() -> UntypedStorage:
+    return UntypedStorage(12345, device="cpu")
+
+
+def _word(storage: UntypedStorage, offset: int) -> ctypes.c_size_t:
+    return ctypes.c_size_t.from_address(storage._cdata + offset)
+
+
+def _set_resizable(storage: UntypedStorage) -> None:
+    ctypes.c_bool.from_address(storage._cdata + _fields().resizable).value = True
+
+
+# The GPU's allocator
+
+
+def allocator_settings() -> str:
+    if hasattr(_C, "_accelerator_getAllocatorSettings"):
+        return _C._accelerator_getAllocatorSettings()
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")  # Torch 2.11.
+
+
+def set_allocator_settings(settings: str) -> None:
+    _C._accelerator_setAllocatorSettings(settings)
+
+
+def empty_host_cache() -> None:
+    """Give back the pinned memory that nothing uses. Torch 2.11 has no public name for it."""
+    (getattr(torch.accelerator, "empty_host_cache", None) or _C._host_emptyCache)()
+
+
+# Autograd
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def alias_sharing_version(tensor: Tensor) -> Tensor:
+    """`detach`, for use inside a mode, where it would otherwise start a version counter of its own."""
+    with _C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def version_source(tensor: Tensor) -> Tensor:
+    """A tensor whose version moves with this one's, and which keeps no memory alive."""
+    return alias_sharing_version(tensor).set_(tensor.new_empty(0).untyped_storage(), 0, [0], [1])
+
+
+@contextmanager
+def gradient_hooks_held(tensor: Tensor) -> Iterator[tuple[list[Callable[..., Any]], list[Callable[..., Any]]]]:
+    """Take off a leaf's hooks for the block. Gives those for its gradient, and those for after that is accumulated."""
+    tables: list[Any] = [tensor._backward_hooks, tensor._post_accumulate_grad_hooks]
+    before = [dict(each or {}) for each in tables]
+    for table in filter(None, tables):
+        table.clear()
+    try:
+        yield list(before[0].values()), list(before[1].values())
+    finally:
+        for table, hooks in zip(tables, before, strict=True):
+            if hooks:
+                table.update(hooks)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def newest_node_number() -> int:
+    """Nodes are numbered as they are made, which is just before their operation reaches a mode."""
+    return _C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """What it is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(a: Tensor, b: Tensor) -> bool:
+    return has_plain_storage(a) and has_plain_storage(b) and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+def producer(tensor: Tensor) -> torch.autograd.graph.Node | None:
+    """The node that made the tensor, or its base: asking a view for `grad_fn` can rebuild the graph."""
+    return base_of(tensor).grad_fn
+
+
+def saved_slots(node: torch.autograd.graph.Node) -> Iterator[tuple[Any, Tensor]]:
+    """The tensors that a built-in node keeps for backward, each with the slot that takes hooks.
+
+    Left out are slots that have hooks already, and those on which backward is going to raise.
+    """
+    for name in _saved_names(type(node)):
+        try:
+            slot = getattr(node, "_raw" + name)
+            if isinstance(slot, tuple) or slot.unpack_hook is not None or slot.data is None:
+                continue
+            getattr(node, name)
+        except RuntimeError:  # Freed by an earlier backward, or changed in place since.
+            continue
+        yield slot, slot.data
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return []
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+# Convolution
+
+CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+
+def convolution_backend(input: Tensor, weight: Tensor, *settings: Any) -> Any:
+    """The kernel that torch picks, given the values of `CONVOLUTION_SETTINGS`."""
+    return _C._select_conv_backend(input, weight, None, *settings)
+
+
+def convolution_format(input: Tensor, weight: Tensor, *settings: Any) -> torch.memory_format:
+    """The layout that torch gives a convolution's results, which meta kernels do not know."""
+    backend = convolution_backend(input, weight, *settings)
+    if input.dim() == 3:  # Torch makes the input contiguous, and then runs it as 2D.
+        input, weight = input.new_empty(1, 2, 1, 2), weight.unsqueeze(2)
+    layout: torch.memory_format = _C._conv_determine_backend_memory_format(input, weight, backend)
+    return layout
+
+
+def onednn_takes(tensor: Tensor) -> bool:
+    if not (tensor.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    return tensor.dtype == torch.float32 or (
+        tensor.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def onednn_transposed_convolution(
+    input: Tensor, weight: Tensor, stride: list[int], padding: list[int], dilation: list[int], groups: int
+) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._convolution_transpose_pointwise(
+        input, weight, None, padding, [0] * len(stride), stride, dilation, groups, "none", [], ""
+    )
+    return result
+
+
+# Layouts
+
+
+def suggested_format(tensor: Tensor) -> torch.memory_format:
+    """The layout that kernels take a tensor to have, and give to their results."""
+    return suggest_memory_format(tensor)
