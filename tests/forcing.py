@@ -51,7 +51,7 @@ def spill_if_possible(tensor):
 
 def is_spilled(tensor):
     block = engine().pagers.find(tensor)
-    return bool(block and block.offloaded)
+    return bool(block and block.is_offloaded)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def slow_disk():
     """Make the policy believe that computing anything again is cheaper than writing it."""
     with (
         mock.patch.object(
-            Pager, "calm_down", lambda self: setattr(self, "is_all_resident", False)
+            Pager, "note_if_all_resident", lambda self: setattr(self, "is_all_resident", False)
         ),  # Or no recipe is kept.
         mock.patch.object(Throughput, "seconds_for", return_value=1e9),
     ):

@@ -8,7 +8,8 @@ from test_docs import ROOT, blocks
 
 from outsize import Job, doctor
 from outsize.data.storage.store import store_of
-from outsize.memory.tiling import table
+from outsize.memory import operators
+from outsize.memory.dispatch import mode
 from outsize.training.doctor import findings, wiring
 
 
@@ -19,12 +20,13 @@ def examples():
 
 
 def test_the_tiled_operation(examples, monkeypatch):
-    monkeypatch.setitem(table._RULES, "cumprod", examples["cumprod"])
-    table._rule_of.cache_clear()
+    monkeypatch.setitem(operators.TABLE, "cumprod", {"rule": examples["cumprod"]})
+    monkeypatch.setattr(mode, "_operators", {})
+    operators.describe.cache_clear()
     try:
         check_tiled(lambda each: each.cumprod(1), [torch.rand(5, 4, 6) + 0.5], "cumprod", seed=0)
     finally:
-        table._rule_of.cache_clear()
+        operators.describe.cache_clear()
 
 
 def test_the_format(examples, tmp_path):

@@ -22,7 +22,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiers import cuda
 from outsize.runtime.private import address_of
 

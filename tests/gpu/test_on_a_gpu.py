@@ -35,7 +35,7 @@ def room(gpu, nbytes):
 
 
 def place_of(tensor):
-    return type(engine().pagers.find(tensor).offloaded.shelf)
+    return type(engine().pagers.find(tensor).state.slot.arena)
 
 
 @pytest.fixture(params=["pinned", "disk"])

@@ -202,7 +202,7 @@ def test_a_forked_child_and_its_parent_do_not_see_each_others_writes():
 def test_the_disk_is_given_back(tmp_path):
     with outsize.budget(ROOMY, spill_dir=tmp_path):
         tensor = spill(torch.ones(2**20))
-        descriptor = engine().pagers.find(tensor).offloaded.file.descriptor
+        descriptor = engine().pagers.find(tensor).state.slot.file.descriptor
         assert os.fstat(descriptor).st_size >= tensor.nbytes - 2 * PAGE
         del tensor
         gc.collect()

@@ -205,7 +205,7 @@ def test_a_watched_storage_can_still_be_cloned_lazily():
     with outsize.budget(ROOMY, exact=True):
         evict_all()
         tensor = torch.ones(MIB)
-        assert engine().pagers.find(tensor).is_watched
+        assert engine().pagers.find(tensor).state.is_watched
     clone = tensor._lazy_clone()
     assert (tensor.add_(1).mean(), clone.mean()) == (2, 1)
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import outsize
 from outsize.data.loading.loader import loader_with, settings_of
 from outsize.data.loading.sharding import DataShard
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.parallel.data_parallel.keras_fit import _whole_or_not_at_all
 from outsize.parallel.pipeline.balancing import Cost, balanced
 from outsize.parallel.pipeline.units import TRUNK

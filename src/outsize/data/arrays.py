@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from outsize.data.trees import map_leaves
+from outsize.data.samples import map_leaves
 
 
 class Unread(ABC):

@@ -17,7 +17,7 @@ from outsize.data.arrays import as_tensor, is_numeric
 from outsize.data.order import Indices
 from outsize.data.padding import Padding
 from outsize.data.records import Records
-from outsize.data.trees import leaves, map_leaves
+from outsize.data.samples import leaves, map_leaves
 from outsize.data.wrappers import padding_of, with_one_numbering
 
 

@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,17 +13,43 @@ from torch import Tensor, UntypedStorage
 from outsize.runtime import private
 
 
+class Place(Enum):
+    """Where a storage's bytes are."""
+
+    RESIDENT = auto()
+    MAPPED = auto()  # In a file that is mapped privately, which takes memory only once it is read.
+    OFFLOADED = auto()
+
+
+class Exposure(IntEnum):
+    """Who besides torch's operations can reach a storage's memory."""
+
+    PRIVATE = auto()
+    EXPOSED = auto()  # Code outside the engine has had a way to write to it, and may have kept that.
+    BORROWED = auto()  # It is another library's (NumPy, a mapped file), and may outlive the storage.
+
+
+class BlockState(NamedTuple):
+    """The state of a block. Only the block's own transitions change it.
+
+    Attributes:
+        slot: The tier's note of where the bytes lie while they are offloaded, else `None`.
+        is_movable: It may be offloaded and fetched. Shared and pinned memory may not.
+        is_watched: Since its last operation, torch notes whether anything asks for writable data.
+    """
+
+    place: Place = Place.RESIDENT
+    slot: Any = None
+    exposure: Exposure = Exposure.PRIVATE
+    is_movable: bool = True
+    is_watched: bool = False
+
+
 @dataclass(eq=False)
 class Block:
     """A storage that is large enough to be worth moving.
 
     Attributes:
-        borrowed: The memory is another library's (NumPy, a mapped file) and may outlive the storage.
-        movable: It may be evicted. Shared and pinned memory may not.
-        is_exposed: Code outside the engine has had a way to write to it, and may have kept that.
-        is_watched: Since its last operation, torch notes whether anything asks for writable data.
-        unread: It is a private mapping of a file, which takes memory only once it is read.
-        offloaded: The tier's note of where the bytes are while they are evicted, else `None`.
         writes: How many in-place operations have changed it.
         last_use: The policy's clock when an operation last used it.
         version_source: For an activation, an empty tensor that shares its version counter.
@@ -37,12 +64,7 @@ class Block:
     device: torch.device
     address: int
     nbytes: int
-    borrowed: bool
-    movable: bool = True
-    is_exposed: bool = False
-    is_watched: bool = False
-    unread: bool = False
-    offloaded: Any = None
+    _state: BlockState = field(default_factory=BlockState)
     writes: int = 0
     last_use: int = 0
     version_source: Tensor | None = None
@@ -51,20 +73,64 @@ class Block:
     loans: dict[int, Any] = field(default_factory=dict)
     dependents: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
 
-    def overlaps(self, other: "Block") -> bool:
-        """NumPy and DLPack can put two storages on the same memory."""
-        return other.address < self.address + self.nbytes and self.address < other.address + other.nbytes
+    @property
+    def state(self) -> BlockState:
+        return self._state
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self._state.place is Place.OFFLOADED
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self._state.exposure is Exposure.BORROWED
+
+    @property
+    def is_exposed(self) -> bool:
+        return self._state.exposure is not Exposure.PRIVATE
+
+    # Transitions
+
+    def mark_offloaded(self, slot: Any, address: int | None = None) -> None:
+        """Its bytes lie in a slot of the tier below. Some tiers give it another address for that."""
+        self._move(Place.OFFLOADED, slot, address)
+
+    def mark_resident(self, address: int | None = None) -> None:
+        self._move(Place.RESIDENT, None, address)
+
+    def mark_mapped(self) -> None:
+        self._move(Place.MAPPED, None, None)
+
+    def _move(self, place: Place, slot: Any, address: int | None) -> None:
+        self._state = self._state._replace(place=place, slot=slot)
+        self.address = self.address if address is None else address
+
+    def mark_immovable(self) -> None:
+        self._state = self._state._replace(is_movable=False)
+
+    def mark_exposed(self, exposure: Exposure = Exposure.EXPOSED) -> None:
+        self._state = self._state._replace(exposure=max(exposure, self._state.exposure))
+
+    def mark_owned(self) -> None:
+        """It seemed borrowed, but its memory has turned out to be torch's."""
+        self._state = self._state._replace(exposure=Exposure.EXPOSED)
+
+    def mark_written(self) -> None:
+        self.recipe, self.writes = None, self.writes + 1
 
     def watch(self) -> None:
         """The engine's own kernels are done with it, so whatever writes to it next is not one of them."""
         storage = self.storage()
-        self.is_watched = storage is not None and private.watch_access(storage)
+        self._state = self._state._replace(is_watched=storage is not None and private.watch_access(storage))
 
     def unwatch(self) -> None:
-        self.is_exposed |= self.was_accessed()
-        if self.is_watched and (storage := self.storage()) is not None:
+        if not self._state.is_watched:
+            return
+        if self.was_accessed():
+            self.mark_exposed()
+        if (storage := self.storage()) is not None:
             private.unwatch_access(storage)
-        self.is_watched = False
+        self._state = self._state._replace(is_watched=False)
 
     def stop_tracking(self) -> None:
         """Its writes go unseen from now on."""
@@ -74,22 +140,28 @@ class Block:
     @contextmanager
     def still_watched(self) -> Iterator[None]:
         """Around giving the storage other memory, which torch counts as an access."""
-        was_watched = self.is_watched
+        was_watched = self._state.is_watched
         self.unwatch()
         yield
         if was_watched:
             self.watch()
 
+    # Questions
+
+    def overlaps(self, other: "Block") -> bool:
+        """NumPy and DLPack can put two storages on the same memory."""
+        return other.address < self.address + self.nbytes and self.address < other.address + other.nbytes
+
     def was_accessed(self) -> bool:
         """Whether an extension or a thread outside the budget has asked for its data, since its last operation."""
         storage = self.storage()
-        return self.is_watched and storage is not None and not private.is_access_watched(storage)
+        return self._state.is_watched and storage is not None and not private.is_access_watched(storage)
 
     def is_private(self) -> bool:
         """Whether, as far as is known, nothing but torch's operations has had a way to write to it."""
         storage = self.storage()
         is_own = storage is not None and storage.resizable()  # NumPy takes that flag away.
-        return is_own and self.movable and not (self.is_exposed or self.was_accessed())
+        return is_own and self._state.is_movable and not (self.is_exposed or self.was_accessed())
 
     def are_writes_tracked(self) -> bool:
         """Whether the engine sees every write to it. If not, neither an old copy nor a recipe is good."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outsize.parallel.comm.communicator import Communicator
-from outsize.runtime import private
+from outsize.runtime import trees
 
 _KERAS_MASK = "_keras_mask"
 
@@ -18,7 +18,7 @@ class NotConcatenable(Exception):
 
 def leaves_with_masks(tree: Any) -> list[Any]:
     """Keras hangs a mask on a tensor."""
-    leaves = private.leaves_of(tree)
+    leaves = trees.leaves(tree)
     return leaves + [getattr(each, _KERAS_MASK, None) for each in leaves]
 
 
@@ -54,7 +54,7 @@ def all_gather(
         if mask is not None:
             setattr(value, _KERAS_MASK, mask)
     remaining = iter(values)
-    return private.map_leaves(lambda _: next(remaining), tree, lambda _: False)
+    return trees.map_leaves(lambda _: next(remaining), tree)
 
 
 def _other_sizes(shapes: list[Any], dims: Sequence[int | None]) -> list[Any] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard, LocalBatch
-from outsize.data.trees import has_rows, rows_of
+from outsize.data.samples import has_rows, rows_of
 
 
 @dataclass(frozen=True)

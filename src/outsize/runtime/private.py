@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensor, FakeTensorMode
-from torch.utils import _pytree
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 
-__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode"]
+__all__ = ["HigherOrderOperator", "OpOverload", "TorchDispatchMode", "pytree"]
 
 _C: Any = torch._C
 
@@ -104,15 +104,6 @@ def bare_kernels() -> Iterator[None]:
         _C._DisableFuncTorch(),
     ):
         yield
-
-
-def map_leaves(convert: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], bool]) -> Any:
-    """Nested containers, named tuples included, rebuilt as the kinds that they were."""
-    return _pytree.tree_map(convert, value, is_leaf=is_leaf)
-
-
-def leaves_of(value: Any) -> list[Any]:
-    return _pytree.tree_leaves(value)
 
 
 def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None:

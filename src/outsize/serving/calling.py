@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from outsize.nn.keras_models import is_keras
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.exported import OnnxModel
 
 # Given one of these, a model of Hugging Face also returns its loss.
@@ -19,7 +19,7 @@ def call(model: Any, inputs: Any) -> Any:
     if isinstance(inputs, Tensor):
         return model(inputs, training=model.training) if is_keras(model) else model(inputs)
     if not isinstance(model, OnnxModel):
-        inputs = trees.with_lists(inputs)
+        inputs = batch_trees.with_lists(inputs)
     if is_keras(model):
         return model(inputs, training=model.training)
     parameters = inspect.signature(getattr(model, "forward", model)).parameters
@@ -27,7 +27,7 @@ def call(model: Any, inputs: Any) -> Any:
         return _without_loss(model(inputs))
     if isinstance(inputs, Mapping):
         return _without_loss(model(**_without_targets(model, inputs, parameters)))
-    return model(*inputs) if isinstance(inputs, list | tuple) and trees.tensors_of(inputs) else model(inputs)
+    return model(*inputs) if isinstance(inputs, list | tuple) and batch_trees.tensors_of(inputs) else model(inputs)
 
 
 def _without_targets(model: Any, inputs: Mapping[str, Any], parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.data.errors import import_extra
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.weights.errors import WeightsError
 
 CARD_KEY, CARD_VERSION = "outsize.card", 2
@@ -59,28 +59,34 @@ class OnnxModel:
         return found if len(found) > 1 else next(iter(found.values()))
 
     def __call__(self, *inputs: Any, **by_name: Tensor) -> Any:
-        tensors = trees.tensors_of([inputs, by_name])
+        tensors = batch_trees.tensors_of([inputs, by_name])
         if len(tensors) != len(self.shapes):
             raise ValueError(f"The ONNX model takes {list(self.shapes)}, and got {len(tensors)} tensors.")
         given = by_name if by_name.keys() == self.shapes.keys() else dict(zip(self.shapes, tensors, strict=True))
         arrays = {name: _as_array(each) for name, each in given.items()}
         try:
-            found = trees.as_tensors(list(map(_from_runtime, self._session.run(None, arrays))))
+            found = batch_trees.as_tensors(list(map(_from_runtime, self._session.run(None, arrays))))
         except Exception as error:
             raise ValueError(f"ONNX Runtime refuses the input: {' '.join(str(error).split()):.400}") from None
         return found[0] if len(found) == 1 else dict(zip(self.outputs, found, strict=True))
 
 
 def _zeros(shape: list[int], dtype: str) -> Any:
-    return trees.Texts.of(np.full(shape, "text")) if dtype == "string" else torch.from_numpy(np.zeros(shape, dtype))
+    return (
+        batch_trees.Texts.of(np.full(shape, "text")) if dtype == "string" else torch.from_numpy(np.zeros(shape, dtype))
+    )
 
 
 def _as_array(input: Any) -> Any:
-    return np.asarray(input) if isinstance(input, trees.Texts) else np.ascontiguousarray(input.detach().cpu().numpy())
+    return (
+        np.asarray(input)
+        if isinstance(input, batch_trees.Texts)
+        else np.ascontiguousarray(input.detach().cpu().numpy())
+    )
 
 
 def _from_runtime(output: Any) -> Any:
-    return output.view(trees.Texts) if getattr(output, "dtype", None) == np.dtype(object) else output
+    return output.view(batch_trees.Texts) if getattr(output, "dtype", None) == np.dtype(object) else output
 
 
 class ExportedProgram(nn.Module):
@@ -115,7 +121,7 @@ class ExportedProgram(nn.Module):
     def forward(self, *inputs: Any, **by_name: Any) -> Any:
         if not (names := self.card.get("inputs")):
             return self.graph(*inputs, **by_name)
-        given = trees.named(by_name or inputs, "input")  # Our own exports take the tensors in a row.
+        given = batch_trees.named(by_name or inputs, "input")  # Our own exports take the tensors in a row.
         if by_name and given.keys() != set(names):
             raise ValueError(f"The exported model takes {names}, and got {list(given)}.")
         return self.graph(*(map(given.get, names) if by_name else given.values()))

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from outsize.data.collating import Mismatch
 from outsize.data.errors import DataError
-from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras
-from outsize.serving import trees
+from outsize.runtime.trees import moved
+from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.exported import ExportedProgram, OnnxModel
 from outsize.serving.geometry.grid_map import GridMap
@@ -106,29 +106,33 @@ class Predictor:
         """Run one batch from the host to the host, onto the grid that it came on. Call it inside `evaluating`."""
         parts = []
         for outputs, layout, count in self.run(inputs):
-            if not any(map(layout.is_grid, trees.tensors_of(outputs))) or (count == 1 and not _has_one_row(outputs)):
+            if not any(map(layout.is_grid, batch_trees.tensors_of(outputs))) or (
+                count == 1 and not _has_one_row(outputs)
+            ):
                 parts.append(outputs)
             else:
                 parts += layout.restored(outputs, [None] * count)
-        return trees.joined(parts)
+        return batch_trees.joined(parts)
 
     def run(self, inputs: Any, affines: list[Any] | None = None) -> list[tuple[Any, Layout, int]]:
         """The model's own outputs, how they lie, and their number of samples. In parts, if they cannot go as one."""
-        count, preprocessing = trees.row_count(inputs), self.preprocessing
+        count, preprocessing = batch_trees.row_count(inputs), self.preprocessing
         affines = affines or [None] * count
         with suppress(Mismatch) if count > 1 else nullcontext():
             prepared = self._transformed(inputs, affines)
             outputs, layout = self._outputs(inputs, prepared, affines)
             if (
                 preprocessing
-                and any(map(layout.is_grid, trees.tensors_of(outputs)))
+                and any(map(layout.is_grid, batch_trees.tensors_of(outputs)))
                 and preprocessing.leave_out_crops()
             ):
                 whole = self._transformed(inputs, affines)
                 if whole.input.shape != prepared.input.shape or not torch.equal(whole.input, prepared.input):
                     outputs, layout = self._outputs(inputs, whole, affines)
             return [(outputs, layout, count)]
-        return [part for at in range(count) for part in self.run(trees.rows(inputs, slice(at, at + 1)), [affines[at]])]
+        return [
+            part for at in range(count) for part in self.run(batch_trees.rows(inputs, slice(at, at + 1)), [affines[at]])
+        ]
 
     def _outputs(self, inputs: Any, prepared: Prepared, affines: list[Any]) -> tuple[Any, Layout]:
         own, spatial = prepared.input, self._spatial
@@ -145,10 +149,10 @@ class Predictor:
             padding = GridMap.padding(seen, unpadded)
             if not self.preprocessing or self.preprocessing.is_idle:
                 return padding
-            place = self.preprocessing.locate(trees.rows(inputs, at), prepared, at, affines[at], self.device)
+            place = self.preprocessing.locate(batch_trees.rows(inputs, at), prepared, at, affines[at], self.device)
             return padding.then(place) if place and place.shape == unpadded else None
 
-        outputs = trees.map_tensors(finished, trees.with_texts(outputs))
+        outputs = batch_trees.map_tensors(finished, batch_trees.with_texts(outputs))
         return outputs, Layout(seen, self.has_channels_last or _are_tokens(own), locate)
 
     def _called(self, inputs: Any) -> tuple[Any, Any]:
@@ -187,11 +191,11 @@ def padded(inputs: Any, multiple: int, *, has_channels_last: bool) -> Any:
 
 def _are_tokens(inputs: Any) -> bool:
     """Their scores have the classes last."""
-    return any(each.dtype in (torch.int64, torch.int32) for each in trees.tensors_of(inputs)[:1])
+    return any(each.dtype in (torch.int64, torch.int32) for each in batch_trees.tensors_of(inputs)[:1])
 
 
 def _has_one_row(outputs: Any) -> bool:
-    return all(each.shape[:1] == (1,) for each in trees.tensors_of(outputs))
+    return all(each.shape[:1] == (1,) for each in batch_trees.tensors_of(outputs))
 
 
 def module_of(predictor: Predictor, purpose: str) -> nn.Module:

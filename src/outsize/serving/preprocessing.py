@@ -17,11 +17,11 @@ from outsize.data.derandomizing.library_steps import allowing_missing_keys
 from outsize.data.formats.files import is_sample
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.steps import Failure, SeedKeys, Step
-from outsize.data.moving import moved
+from outsize.data.samples import copied, input_of, target_of, with_input, with_target
 from outsize.data.sources import samples_of
-from outsize.data.trees import copied, input_of, target_of, with_input, with_target
 from outsize.runtime.rng import Generators, generator_of
-from outsize.serving import trees
+from outsize.runtime.trees import moved
+from outsize.serving import batch_trees
 from outsize.serving.geometry.grid_map import GridMap
 from outsize.serving.geometry.locating import Locator, on_its_file
 from outsize.training.evaluation_data import PLAIN_LOADING, first_sample, unaugmented, without_randomness
@@ -58,17 +58,17 @@ class Preprocessing:
     def __init__(self, job: Job, device: torch.device | None = None, *, has_channels_last: bool = False) -> None:
         self._given, self._has_channels_last = dataclasses.replace(unaugmented(job), device=device), has_channels_last
         sample = first_sample(self._given)
-        self.template = trees.rows(sample, 0) if self._given.are_batches else sample
+        self.template = batch_trees.rows(sample, 0) if self._given.are_batches else sample
         own = input_of(self.template)
         self.takes_paths = isinstance(own, str | os.PathLike) and is_sample(os.fspath(own))
         has_masks = self.locator.has_mask if self.locator else isinstance(target_of(self.template), str | os.PathLike)
         self.keeps_crops = not (has_masks and (self.locator or self.takes_paths))
 
     def example(self) -> Any:
-        return trees.as_batch(input_of(self.template))
+        return batch_trees.as_batch(input_of(self.template))
 
     def target(self) -> Tensor | None:
-        found = trees.as_tensors(copied(target_of(self.template)))
+        found = batch_trees.as_tensors(copied(target_of(self.template)))
         return found if isinstance(found, Tensor) else None
 
     def sample(self, input: Any, target: Tensor | None = None, affine: Any = None) -> Any:
@@ -84,7 +84,7 @@ class Preprocessing:
 
     def settings_for(self, samples: list[Any], like: Settings, **changes: Any) -> Settings:
         if like.are_batches:  # Its transform takes batches.
-            samples = [trees.rows(each, None) for each in samples]
+            samples = [batch_trees.rows(each, None) for each in samples]
         source = dataclasses.replace(samples_of(samples), are_batches=like.are_batches)
         plain: dict[str, Any] = PLAIN_LOADING | {"is_evaluating": like.is_evaluating}
         return dataclasses.replace(like, samples=source, **plain | changes)
@@ -107,7 +107,7 @@ class Preprocessing:
     @functools.cached_property
     def locator(self) -> Locator | None:
         """`None` unless an input is one array."""
-        if not isinstance(input := trees.as_tensors(input_of(self.template)), Tensor):
+        if not isinstance(input := batch_trees.as_tensors(input_of(self.template)), Tensor):
             return None
         return Locator(input, self.target(), has_channels_last=self._has_channels_last)
 
@@ -122,7 +122,7 @@ class Preprocessing:
         is_fixed = isinstance(own.transform, FixedDraw) or isinstance(own.batch_transform, EachAlone)
         if self.keeps_crops or not self.locator or not is_fixed:
             return None
-        example = trees.rows(self.example(), 0)
+        example = batch_trees.rows(self.example(), 0)
         found = self._prepared([self.sample(example, self.locator.mask_for(example))], own.device)
         return getattr(found.input, "shape", None)
 
@@ -136,7 +136,7 @@ class Preprocessing:
         return True
 
     def __call__(self, inputs: Any, device: torch.device | None, affines: list[Any] | None = None) -> Prepared:
-        rows = [trees.rows(inputs, at) for at in range(trees.row_count(inputs))]
+        rows = [batch_trees.rows(inputs, at) for at in range(batch_trees.row_count(inputs))]
         masks = [self.locator.mask_for(each) if self.locator else None for each in rows]
         affines = affines or [None] * len(rows)
         found = self._prepared(list(map(self.sample, rows, masks, affines)), device)
@@ -176,7 +176,7 @@ class Preprocessing:
 
     def _prepared(self, samples: list[Any], device: torch.device | None) -> Prepared:
         are_batches = self._given.are_batches
-        samples = self._run("transform", [trees.rows(each, None) for each in samples] if are_batches else samples)
+        samples = self._run("transform", [batch_trees.rows(each, None) for each in samples] if are_batches else samples)
         if "collate_fn" in self._steps:
             (batch,) = self._run("collate_fn", [samples])
         else:

@@ -14,12 +14,12 @@ from torch.utils.data import default_collate
 from outsize.data.arrays import read_in
 from outsize.data.errors import DataError, check_count
 from outsize.data.loading.autotune import usable_cores
-from outsize.data.moving import moved
 from outsize.data.picking import Picker, Picks
 from outsize.data.shaping import Shaping
 from outsize.memory.budget import budget
 from outsize.memory.sizes import parse_limit
 from outsize.nn.keras_models import is_keras
+from outsize.runtime.trees import moved
 from outsize.spark import shipping
 from outsize.spark.columns import numbered, picks_of, quoted
 

@@ -13,7 +13,7 @@ from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
 from outsize.data.derandomizing.trials import derandomized, makes_the_task, sample_to_try
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import input_of, size_of
+from outsize.data.samples import input_of, size_of
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from outsize.data.trees import leaves
+from outsize.data.samples import leaves
 from outsize.nn.keras_models import is_keras
 
 

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from outsize.data.moving import moved
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.runtime.reachable import is_users_code
+from outsize.runtime.trees import moved
 from outsize.training.losses import takes_target_first
 from outsize.training.metric_inputs import refuse
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of

@@ -19,14 +19,14 @@ from outsize.data.buffers import Buffers
 from outsize.data.collating import Collation
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
-from outsize.data.moving import moved
-from outsize.data.trees import map_leaves
+from outsize.data.samples import map_leaves
 from outsize.memory.budget import Budget
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
 from outsize.nn.keras_models import is_keras
-from outsize.runtime import private
+from outsize.runtime import private, trees
+from outsize.runtime.trees import moved
 from outsize.training.attributes.undoing import tensors_of, undone, writes_undone
 from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
@@ -193,5 +193,5 @@ def _size(sample: Any) -> int:
     def note(leaf: Any) -> None:
         sizes.append(getattr(leaf, "nbytes", None) or (len(leaf) if isinstance(leaf, str | bytes) else 1))
 
-    private.map_leaves(note, dict(sample) if hasattr(sample, "keys") else sample, is_leaf=lambda _: False)
+    trees.map_leaves(note, dict(sample) if hasattr(sample, "keys") else sample)
     return sum(sizes)

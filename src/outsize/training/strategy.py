@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.training.history import History
 from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals

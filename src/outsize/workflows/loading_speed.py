@@ -14,8 +14,8 @@ from outsize.data.loading.autotune import usable_cores
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.packing.pack import pack
+from outsize.data.samples import size_of
 from outsize.data.sources import samples_of
-from outsize.data.trees import size_of
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import disk
 

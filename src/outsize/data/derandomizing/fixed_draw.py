@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from outsize.data.trees import has_rows, leaves, rows_of
+from outsize.data.samples import has_rows, leaves, rows_of
 from outsize.runtime.rng import Generators, generator_of
 
 # A loop that draws until it is content would never end.

@@ -14,7 +14,7 @@ from torch.nn.functional import interpolate
 
 from outsize.data.derandomizing.fixed_draw import FixedDraw
 from outsize.data.derandomizing.library_steps import without_random_steps
-from outsize.data.trees import copied, input_of, leaves, target_of, with_input
+from outsize.data.samples import copied, input_of, leaves, target_of, with_input
 from outsize.runtime.reachable import is_users_file
 from outsize.runtime.rng import Generators, generator_of
 

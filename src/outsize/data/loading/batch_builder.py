@@ -19,7 +19,7 @@ from outsize.data.loading.sharding import DataShard
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
 from outsize.data.order import Indices
 from outsize.data.padding import why_not_padded
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 
 Runner = Callable[[list[Step], list[Any], SeedKeys], tuple[list[Any], list[StepTime]]]
 

@@ -17,8 +17,8 @@ from outsize.data.loading.sample_cache import EchoedSamples
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.worker_threads import one_torch_thread, stack_of
 from outsize.data.order import Order
+from outsize.data.samples import copied, size_of
 from outsize.data.sources import Chooser
-from outsize.data.trees import copied, size_of
 from outsize.memory import room
 from outsize.memory.sizes import MIB
 from outsize.runtime.reachable import is_users_code, names_in, objects_in

@@ -12,7 +12,7 @@ from outsize.data.loading.batch_requests import BatchRequests
 from outsize.data.loading.steps import SeedKeys, Step, StepTime
 from outsize.data.loading.worker_pool import WorkerPool
 from outsize.data.loading.worker_threads import Task, one_torch_thread
-from outsize.data.trees import size_of
+from outsize.data.samples import size_of
 from outsize.runtime import private
 from outsize.runtime.rng import DrawRefused, unguarded_states
 

@@ -24,10 +24,10 @@ from outsize.data.loading.report import LoaderReport
 from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.sharding import LocalBatch
 from outsize.data.loading.worker_pool import WorkerPool
-from outsize.data.moving import moved
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
 from outsize.runtime.rng import Generators, generator_of
+from outsize.runtime.trees import moved
 
 _STATE_VERSION = 1
 _MOST_ERRORS = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from outsize.data.arrays import read_in
 from outsize.data.loading.steps import Failure
-from outsize.data.trees import size_of
+from outsize.data.samples import size_of
 from outsize.memory.offload.reservations import Reservation
 
 

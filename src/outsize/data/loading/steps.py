@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.runtime.rng import Generators, seed_of
 
 # Comparing the generators' states is slow, so it is done for this many samples only.

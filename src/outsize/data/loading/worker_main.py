@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.memory.tiers import system
 from outsize.runtime import module_settings, pickling, processes
 

@@ -17,7 +17,7 @@ from outsize.data.loading.steps import SeedKeys, Step, StepTime
 from outsize.data.loading.worker_processes import TASKS_EACH, WorkerProcesses
 from outsize.data.loading.worker_threads import Task, WorkerThreads, no_drawing
 from outsize.data.order import BATCHES_TO_ECHO
-from outsize.data.trees import leaves, size_of
+from outsize.data.samples import leaves, size_of
 from outsize.memory import room
 from outsize.memory.offload.reservations import Reservation, reservations
 from outsize.memory.sizes import MIB

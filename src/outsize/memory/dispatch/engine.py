@@ -21,7 +21,8 @@ from outsize.memory.errors import NoRoom
 from outsize.memory.offload.pager import Pager, Pagers
 from outsize.memory.offload.recompute import Recomputer
 from outsize.memory.offload.transfers import TransferQueue
-from outsize.memory.ops import addresses, data_dependent, foreach
+from outsize.memory.operators import describe
+from outsize.memory.ops import addresses, foreach
 from outsize.memory.ops.addresses import Loan, Use
 from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.forecast import Forecast, forecast
@@ -33,8 +34,8 @@ from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
-from outsize.memory.tiling import table
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.executor import Executor
+from outsize.memory.tiling.plan import CannotTile, Plan, can_tile
 from outsize.memory.timeline import timeline
 from outsize.runtime import private, signals
 
@@ -118,12 +119,15 @@ class Engine:
             return results
         with self.exclusively(call):
             started, pager = time.perf_counter(), self.pagers[expected.device]
-            if expected.depends_on_data:
-                counted_bytes = data_dependent.counted_bytes(call, self.run)
+            if expected.depends_on_data and call.op.count_results:
+                counted_bytes = call.op.count_results(call, self._reduce)
                 expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
             results, was_tiled = self._run_and_record(call, expected, tiling)
             timeline.add(call.op.name + " (tiled)" * was_tiled, started, pager.used_bytes(), is_operation=True)
             return results
+
+    def _reduce(self, name: str, tensor: Tensor) -> int:
+        return int(self.run(Call(describe(getattr(torch.ops.aten, name).default), [tensor], {})).abs())
 
     def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, bool]:
         pager = self.pagers[expected.device]
@@ -163,11 +167,12 @@ class Engine:
         """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""
         is_large = tiling and expected.total_bytes > tiling.whole_bytes
         wants_tiles = is_large or not UntiledCall(self.pagers, call, expected, blocks).fits()
-        if tiling and wants_tiles and (rule := table.rule_for(call, expected)):
+        if tiling and wants_tiles and can_tile(call, expected):
 
             def tile() -> tuple[Any, int]:
-                tiler = Tiler(self.pagers, call, expected, blocks, tiling.slab_bytes)
-                return rule(tiler, tiler.with_small_arguments_at_hand(call)), tiler.slab_bytes
+                executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
+                plan = Plan.of(executor.with_small_arguments_at_hand(call), expected, executor.slab_bytes)
+                return executor.run(plan), plan.slab_bytes
 
             try:
                 # One that has begun to write cannot start again.
@@ -202,7 +207,7 @@ class Engine:
     # Recomputing
 
     def _note_recipe_inputs(self, call: Call, expected: Forecast) -> dict[str, Any] | None:
-        if self.pagers.are_all_resident() or not (torch.is_grad_enabled() and table.is_repeatable(call, expected)):
+        if self.pagers.are_all_resident() or not (torch.is_grad_enabled() and _is_repeatable(call, expected)):
             return None
         return self.recomputer.note_recipe_inputs(call, sum(result.nbytes for result in tensors_in(expected.results)))
 
@@ -291,15 +296,15 @@ class Engine:
     def _whole_bytes(self, call: Call) -> int:
         """Of an operation that has to run in one piece."""
         expected = _forecast(call)
-        if self._tiling_for(call, expected) and table.rule_for(call, expected):
+        if self._tiling_for(call, expected) and can_tile(call, expected):
             return 0
-        return sum(tensor.nbytes for tensor in table.tensors_read(call)) + expected.new_bytes + expected.workspace_bytes
+        return sum(tensor.nbytes for tensor in call.read()) + expected.new_bytes + expected.workspace_bytes
 
     def _advice(self, call: Call) -> str:
         expected = _forecast(call)
         if expected.is_small:
             return ", or free some of what cannot be moved out: NumPy arrays, Python objects and tensors under 128 KiB"
-        if not table.rule_for(call, expected):
+        if not can_tile(call, expected):
             return ", or make this operation smaller, since it cannot be tiled"
         return "" if self._tiling_for(call, expected) else ", or allow tiling with exact=False"
 
@@ -308,6 +313,12 @@ def _forecast(call: Call) -> Forecast:
     expected = forecast(call)
     device = cuda.with_index(expected.device)
     return expected if device is expected.device else replace(expected, device=device)
+
+
+def _is_repeatable(call: Call, expected: Forecast) -> bool:
+    """Whether running the call again on equal inputs gives equal bits, and changes nothing else."""
+    is_pure = call.op.is_repeatable and not call.op.is_random
+    return is_pure and bool(tensors_in(expected.results)) and can_tile(call, expected)
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -14,7 +14,6 @@ from outsize.memory.offload.pager import Pager, Pagers
 from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.sizes import SMALLEST_BLOCK
-from outsize.memory.tiling import table
 
 # Memory is read again after this long. Little can be taken behind torch's back in so short a time.
 _SECONDS_BETWEEN_READINGS = 1e-3
@@ -65,7 +64,7 @@ class FastPath:
             or expected.results is None
             or expected.depends_on_data
             or op.takes_all_parameters
-            or op.name in table.UNINITIALISED
+            or not op.fills_results
             or any(tensor.device != expected.device and tensor.dim() for tensor in call.tensors)
         ):
             return False

@@ -10,8 +10,9 @@ from torch import Tensor
 from outsize.memory.dispatch import compiling
 from outsize.memory.dispatch.engine import Engine, engine
 from outsize.memory.dispatch.fast_path import BLOCKED
+from outsize.memory.operators import describe
 from outsize.memory.ops import addresses
-from outsize.memory.ops.calls import NEW_OWNERS, Call, Operator, describe
+from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.threads import membership
 from outsize.runtime import private
 
@@ -44,7 +45,7 @@ class DispatchMode(private.Mode):
             return op.kernel(*args, **kwargs)
         if op.is_view:
             result = op.kernel(*args, **kwargs)
-            if op.name in NEW_OWNERS:
+            if op.makes_new_owner:
                 self._engine.notice(op, args, kwargs, result)
             return result
         if private.is_faking():

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from outsize.memory.blocks import Block
 from outsize.memory.offload.pager import Pagers
-from outsize.memory.ops.calls import Call, replace, tensors_in
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.runs import Runs
-from outsize.memory.tiling import table
+from outsize.runtime import trees
 
 
 class UntiledCall:
@@ -23,7 +23,7 @@ class UntiledCall:
         self._to_fetch: list[Block] = []
         self._to_stage: list[tuple[Block, Tensor]] = []
         views: dict[Block, dict[int, Tensor]] = {}
-        for tensor in table.tensors_read(call) + call.hidden_tensors():
+        for tensor in call.read() + call.hidden_tensors():
             if block := pagers.find(tensor):
                 views.setdefault(block, {})[id(tensor)] = tensor
         for block, own in views.items():
@@ -43,9 +43,9 @@ class UntiledCall:
         before, incoming = pager.used_bytes(), pager.transfers.incoming_bytes
         with self._pagers.writing_parts_of(call.written() if self._to_stage else []):
             results = self._run_staged() if self._to_stage else call.run()
-        if not any(block.offloaded or not block.movable for block in self._blocks):
+        if not any(block.is_offloaded or not block.state.is_movable for block in self._blocks):
             expected.learn(pager.used_bytes() - before - incoming)
-        if call.op.name in table.UNINITIALISED:
+        if not call.op.fills_results:
             for result in tensors_in(results):
                 pager.tier.touch(result.untyped_storage())
         return results
@@ -58,7 +58,7 @@ class UntiledCall:
             cost = sum(Runs(view.shape, view.stride(), view.itemsize).staged_bytes for view in views)
         else:
             cost = min(block.nbytes, sum(filter(None, in_place)))
-        if not block.offloaded:
+        if not block.is_offloaded:
             return cost
         # A glance at a large storage is not worth fetching it.
         needs_storage = self._needs_the_storage(views)
@@ -76,13 +76,7 @@ class UntiledCall:
         op, expected = self._call.op, self._expected
         may_resize = bool(op.written) and (expected.results is None or expected.new_bytes > 0)
         is_marked = any(view.is_conj() or view.is_neg() or view.is_quantized for view in views)
-        return (
-            may_resize
-            or is_marked
-            or bool(self._call.unusual)
-            or op.is_collective
-            or op.name.startswith(("as_strided", "resize"))
-        )
+        return may_resize or is_marked or bool(self._call.unusual) or op.needs_storage
 
     def _run_staged(self) -> Any:
         staged = {id(view): self._pagers[block.device].tier.stage(block, view) for block, view in self._to_stage}
@@ -90,9 +84,9 @@ class UntiledCall:
         for copy in staged.values():
             copy.load()
         call = self._call
-        arguments = replace(call.named(), Tensor, lambda t: staged[id(t)].tensor if id(t) in staged else t)
+        arguments = trees.map_only(Tensor, lambda t: staged[id(t)].tensor if id(t) in staged else t, call.named())
         results = call.run(**arguments)
         for target in call.written():
             if id(target) in staged:
                 staged[id(target)].store()
-        return replace(results, Tensor, lambda result: originals.get(id(result), result))
+        return trees.map_only(Tensor, lambda result: originals.get(id(result), result), results)

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory.blocks import Block
+from outsize.memory.blocks import Block, Place
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.registry import BlockRegistry
 from outsize.memory.offload.reservations import reservations
@@ -95,7 +95,7 @@ class Pager:
             return None
         block = self.registry.find(storage) or self.registry.adopt(storage)
         self.transfers.receive(block)
-        if block.unread:
+        if block.state.place is Place.MAPPED:
             self._read_in(block, storage)
         self._note_use(block)
         return block
@@ -104,20 +104,20 @@ class Pager:
         """Autograd watches this storage for writes, so it may be moved in the background."""
         block.version_source = private.version_source(activation)
         self._note_use(block)
-        if block.offloaded:
+        if block.is_offloaded:
             self.transfers.note_evicted(block)
 
     def prepare_to_write(self, block: Block) -> None:
         for dropped in list(block.dependents):
             dropped.restore()
         self.transfers.forget(block)
-        if block.offloaded:
+        if block.is_offloaded:
             self.tier.prepare_to_write(block)
-        block.recipe, block.writes = None, block.writes + 1
+        block.mark_written()
         self._note_use(block)
 
     def leave_in_place(self, block: Block) -> None:
-        block.movable = False
+        block.mark_immovable()
         self._note_use(block)
 
     # What happens to them outside any operation
@@ -139,7 +139,8 @@ class Pager:
         assert block
         if use is not Use.SAVING:
             self.prepare_to_write(block)
-            block.version_source, block.is_exposed = None, True
+            block.version_source = None
+            block.mark_exposed()
         if self.tier.keeps_addresses:
             return
         if use is Use.ADDRESS and self.tier.can_move(block):
@@ -158,12 +159,12 @@ class Pager:
                 self.fetch(block)
             else:
                 self.tier.put_within_reach(block)
-        elif self.tier.device.type == "cpu" and not block.offloaded and not self.can_fit(spare_bytes, [block]):
+        elif self.tier.device.type == "cpu" and not block.is_offloaded and not self.can_fit(spare_bytes, [block]):
             self.evict(block)
 
     def give_up(self, block: Block, *, keep_bytes: bool) -> None:
         """The storage is about to get other memory."""
-        if block.offloaded and keep_bytes:
+        if block.is_offloaded and keep_bytes:
             self.make_room(2 * block.nbytes)
             self.fetch(block)
         self.prepare_to_write(block)
@@ -171,7 +172,7 @@ class Pager:
 
     def note_if_all_resident(self) -> None:
         self.is_all_resident = not any(
-            block.offloaded or block.dependents for block in list(self.registry.blocks.values())
+            block.is_offloaded or block.dependents for block in list(self.registry.blocks.values())
         )
         for block in list(self.registry.blocks.values()) if self.is_all_resident else []:
             block.stop_tracking()  # Operations are going to take the fast path.
@@ -185,7 +186,7 @@ class Pager:
             self._admit(block)
 
     def _note_use(self, block: Block) -> None:
-        is_evictable = not block.offloaded and self.tier.can_move(block)
+        is_evictable = not block.is_offloaded and self.tier.can_move(block)
         self._policy.use(block, block.nbytes, is_evictable=is_evictable)
         block.last_use = self._policy.clock
         self.transfers.unwritten.pop(block, None)
@@ -193,7 +194,7 @@ class Pager:
             self.transfers.unwritten[block] = None
 
     def _admit(self, block: Block) -> None:
-        if not block.offloaded and block not in self._policy and self.tier.can_move(block):
+        if not block.is_offloaded and block not in self._policy and self.tier.can_move(block):
             self._policy.admit(block, block.nbytes, block.last_use)
 
     def _catch_up(self, *, adopt: bool = True) -> None:
@@ -215,9 +216,9 @@ class Pager:
         if self.can_fit(2 * block.nbytes):
             self.make_room(block.nbytes)
             Geometry(torch.uint8, 0, [block.nbytes // PAGE], [PAGE]).on(storage).max()
+            block.mark_resident()
         else:
             self.evict(block)
-        block.unread = False
 
     # How much room there is
 
@@ -441,6 +442,8 @@ class Pagers(dict[torch.device, Pager]):
     def writing_parts_of(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
         """A staged view goes back with the bytes around it, to which another thread may be writing."""
         parts = [
-            block for each in tensors if (block := self.find(each)) and block.offloaded and each.nbytes < block.nbytes
+            block
+            for each in tensors
+            if (block := self.find(each)) and block.is_offloaded and each.nbytes < block.nbytes
         ]
         return safepoint.paused(members_too=not all(map(Block.is_private, parts))) if parts else nullcontext()

@@ -14,10 +14,10 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.ops.calls import Call, Operator, replace, tensors_in
+from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.geometry import Geometry, copy_of
 from outsize.memory.policy.eviction import RecomputeCost
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 _LONGEST_CHAIN = 4
 _VISITED = "outsize.visited"
@@ -25,7 +25,7 @@ _VISITED = "outsize.visited"
 
 @dataclass(frozen=True)
 class Recipe:
-    """The call that gave a storage its present contents. Each tensor among its arguments is an `RecipeInput`."""
+    """The call that gave a storage its present contents. Each tensor among its arguments is a `RecipeInput`."""
 
     op: Operator
     arguments: dict[str, Any]
@@ -89,7 +89,7 @@ class Dropped:
 
 
 class Recomputer:
-    """Records recipes, and is the pagers' `Dropper`.
+    """Records recipes, and is the pagers' `Rematerializer`.
 
     Attributes:
         roots: Tensors from which the autograd graph can be reached.
@@ -122,14 +122,14 @@ class Recomputer:
             recipe = block.recipe if trusted else None
             return RecipeInput(Geometry.of(tensor), block=block, writes=block.writes, recipe=recipe)
 
-        arguments: dict[str, Any] = replace(call.named(), Tensor, note)
+        arguments: dict[str, Any] = trees.map_only(Tensor, note, call.named())
         return arguments
 
     def record(
         self, op: Operator, arguments: dict[str, Any], results: Any, slab: int | None, seconds: Callable[[], float]
     ) -> None:
         recipe_inputs: list[RecipeInput] = []
-        replace(arguments, RecipeInput, recipe_inputs.append)
+        trees.map_only(RecipeInput, recipe_inputs.append, arguments)
         depth = 1 + max((item.recipe.depth for item in recipe_inputs if item.recipe), default=0)
         for index, result in enumerate(tensors_in(results)):
             if block := self._find(result):
@@ -179,7 +179,7 @@ class Recomputer:
         with self._exclusively():
             if not dropped.sources and not dropped.handles:  # Another thread came first.
                 return
-            result = self._cook(dropped.recipe, dropped.sources)
+            result = self._recompute(dropped.recipe, dropped.sources)
             block = self._find(result)
             for handle in list(dropped.handles):
                 handle.hold(handle.geometry.on(result.untyped_storage()))
@@ -191,16 +191,16 @@ class Recomputer:
             dropped.sources.clear()
             dropped.handles.clear()
 
-    def _cook(self, recipe: Recipe, sources: dict[RecipeInput, SavedTensor]) -> Tensor:
+    def _recompute(self, recipe: Recipe, sources: dict[RecipeInput, SavedTensor]) -> Tensor:
         def prepare(recipe_input: RecipeInput) -> Tensor:
             if recipe_input.copy is not None:
                 return recipe_input.geometry.on(copy_of(recipe_input.copy))  # Batch norm writes to its arguments.
             if recipe_input in sources:
                 return recipe_input.geometry.on(sources[recipe_input].unpack().untyped_storage())
             assert recipe_input.recipe
-            return recipe_input.geometry.on(self._cook(recipe_input.recipe, sources).untyped_storage())
+            return recipe_input.geometry.on(self._recompute(recipe_input.recipe, sources).untyped_storage())
 
-        call = Call(recipe.op, (), replace(recipe.arguments, RecipeInput, prepare))
+        call = Call(recipe.op, (), trees.map_only(RecipeInput, prepare, recipe.arguments))
         results = self._replay(call, recipe.slab_bytes)
         self.recomputed_ops += 1
         return tensors_in(results)[recipe.result_index]

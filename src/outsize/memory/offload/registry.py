@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import UntypedStorage
 
-from outsize.memory.blocks import Block
+from outsize.memory.blocks import Block, Exposure
 from outsize.memory.tiers.tier import Tier
 from outsize.runtime import private, signals
 
@@ -54,8 +54,11 @@ class BlockRegistry:
         identity = private.storage_id(storage)
         reference = weakref.ref(storage, lambda _: self._on_death(identity))
         address, nbytes = private.address_of(storage), storage.nbytes()
-        block = Block(reference, identity, self._tier.device, address, nbytes, borrowed=not storage.resizable())
-        block.is_exposed = block.borrowed or storage in self.handed_out
+        block = Block(reference, identity, self._tier.device, address, nbytes)
+        if not storage.resizable():
+            block.mark_exposed(Exposure.BORROWED)
+        elif storage in self.handed_out:
+            block.mark_exposed()
         self._tier.inspect(block, storage)
         self.blocks[identity] = block
         return block
@@ -64,14 +67,14 @@ class BlockRegistry:
         self.blocks.pop(block.identity, None)
         self._dead.append(block)
         block.stop_tracking()
-        if block.offloaded:
+        if block.is_offloaded:
             with signals.deferred(deliver_at_end=False):
                 self._tier.discard(block, address_is_valid=address_is_valid)
         else:
             self._tier.discard(block, address_is_valid=address_is_valid)
 
     def offloaded_bytes(self) -> int:
-        return sum(block.nbytes for block in list(self.blocks.values()) if block.offloaded)
+        return sum(block.nbytes for block in list(self.blocks.values()) if block.is_offloaded)
 
     def take_dead(self) -> Iterator[Block]:
         while self._dead:

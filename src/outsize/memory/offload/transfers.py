@@ -63,7 +63,7 @@ class TransferQueue:
     def next_to_prefetch(self) -> Block | None:
         while self._waiting:
             block = self._waiting[0][-1]
-            if block.offloaded and block not in self._incoming and _stamp(block) and self._tier.can_move(block):
+            if block.is_offloaded and block not in self._incoming and _stamp(block) and self._tier.can_move(block):
                 return block
             heapq.heappop(self._waiting)
         return None
@@ -89,7 +89,7 @@ class TransferQueue:
         is_wanted = block.describes(storage) and pending.stamp == _stamp(block)
         if _settle(pending, "reading", is_wanted=is_wanted):
             _commit_if_unchanged(block, pending, lambda move: self._commit_fetch(block, move))
-        return is_wanted and not block.offloaded
+        return is_wanted and not block.is_offloaded
 
     # At once
 
@@ -98,7 +98,7 @@ class TransferQueue:
         self.unwritten.pop(block, None)
         if pending and _settle(pending, "writing", is_wanted=is_copied):
             _commit_if_unchanged(block, pending, lambda move: move.commit())
-        if not block.offloaded:
+        if not block.is_offloaded:
             _carry_out(block, self._tier.begin_evicting(block), "writing", lambda move: move.commit())
         self.note_evicted(block)
 
@@ -120,7 +120,7 @@ class TransferQueue:
     def close(self) -> None:
         for block in [*self._outgoing, *self._incoming]:
             self.forget(block)
-        self._waiting = [entry for entry in self._waiting if entry[-1].offloaded]
+        self._waiting = [entry for entry in self._waiting if entry[-1].is_offloaded]
         heapq.heapify(self._waiting)
         if self._thread:
             self._thread.shutdown()

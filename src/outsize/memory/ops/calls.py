@@ -11,12 +11,6 @@ from torch import Tensor
 from outsize.runtime import private
 from outsize.runtime.private import OpOverload
 
-# These allocate nothing, though their schemas do not say so.
-_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "is_pinned", "record_stream"}
-# These give a storage a tensor with a version counter of its own.
-NEW_OWNERS = frozenset({"set_", "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"})
-# These change their running statistics, though their schemas do not say so.
-_UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats"}
 _OVER_ALL_PARAMETERS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _SEQUENCES, _INEXACT = (list, tuple), (float, complex)
 _PLAIN = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -24,7 +18,22 @@ _PLAIN = (int, float, str, torch.dtype, torch.device, torch.memory_format, torch
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """What the schema and the tags say of an operator."""
+    """All that is known of an operator. `memory.operators.describe` gives it.
+
+    Attributes:
+        written: The arguments that it changes.
+        is_view: It allocates nothing, and touches no data.
+        makes_new_owner: It gives a storage a tensor with a version counter of its own.
+        takes_all_parameters: It is a `foreach` operation or a fused optimizer.
+        reads_data: False if it takes only a shape from its arguments.
+        fills_results: False if it leaves them uninitialised, and so not yet resident.
+        needs_storage: It may resize or keep a storage, or see more in it than its arguments' views.
+        is_repeatable: Equal arguments give equal bits, whatever the grad mode.
+        may_be_any_size: Even small arguments can give a large result.
+        count_results: For results whose size depends on the data, a function of `data_dependent`.
+        workspace: A `Workspace`, if its kernel is unlike the usual.
+        rule: Lays down the passes that tile it, and gives the results.
+    """
 
     func: OpOverload
     kernel: Callable[..., Any]
@@ -38,28 +47,39 @@ class Operator:
     is_collective: bool
     takes_tensors: bool
     takes_all_parameters: bool
+    makes_new_owner: bool = False
+    reads_data: bool = True
+    fills_results: bool = True
+    needs_storage: bool = False
+    is_repeatable: bool = True
+    may_be_any_size: bool = False
+    count_results: Callable[["Call", Callable[[str, Tensor], int]], int] | None = None
+    workspace: Any = None
+    rule: Callable[[Any, "Call"], Any] | None = None
 
 
 @functools.cache
-def describe(func: OpOverload) -> Operator:
+def from_schema(func: OpOverload) -> Operator:
+    """What the operator's schema and tags tell."""
     schema = private.schema(func)
     name = schema.name.removeprefix("aten::")
     written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
     changes_only_shape = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
-    is_composite = private.is_composite(func)
+    is_composite, is_collective = private.is_composite(func), "c10d" in func.namespace
     return Operator(
         func=func,
         kernel=private.kernel_of(func),
         name=name,
         positions={argument.name: position for position, argument in enumerate(schema.arguments)},
         defaults={argument.name: argument.default_value for argument in schema.arguments},
-        written=("running_mean", "running_var") if name in _UNDECLARED_WRITERS and not written else written,
-        is_view=not is_composite and (func.is_view or changes_only_shape or name in _UNDECLARED_VIEWS),
+        written=written,
+        is_view=not is_composite and (func.is_view or changes_only_shape),
         is_composite=is_composite,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
-        is_collective="c10d" in func.namespace,
+        is_collective=is_collective,
         takes_tensors=any("Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments),
         takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
+        needs_storage=is_collective or name.startswith(("as_strided", "resize")),
     )
 
 
@@ -101,6 +121,10 @@ class Call:
         """Those of them that are a single tensor."""
         return {name: value for name, value in self.named().items() if isinstance(value, Tensor)}
 
+    def read(self) -> list[Tensor]:
+        """The arguments whose data the kernel touches."""
+        return self.tensors if self.op.reads_data else []
+
     def written(self) -> list[Tensor]:
         if self.op.is_collective:  # Their schemas do not say which.
             return self.tensors
@@ -141,15 +165,3 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value] if private.has_plain_storage(value) else []
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
-
-
-def replace(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """The arguments or the result, with each value of that kind converted."""
-    if isinstance(value, kind):
-        return convert(value)
-    if isinstance(value, dict):
-        return {name: replace(item, kind, convert) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [replace(item, kind, convert) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value

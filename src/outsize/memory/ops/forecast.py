@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops import data_dependent, workspace
-from outsize.memory.ops.calls import Call, replace, tensors_in
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.runtime import trees
 
 _REMEMBERED = 4096
 
@@ -65,9 +66,7 @@ def _work_out(call: Call) -> Forecast:
     except Exception:  # No meta kernel, a size that depends on the data, or an error for the real kernel to raise.
         results, new_bytes = None, 0
     device = _device_of(call)
-    known, spare = (
-        workspace.estimate(call, results) if device.type == "cpu" else workspace.estimate_on_gpu(call, results)
-    )
+    known, spare = workspace.estimate(call, results, device)
     stored = sum({id(s): s.nbytes() for s in [tensor.untyped_storage() for tensor in call.tensors]}.values())
     return Forecast(
         device=device,
@@ -76,8 +75,8 @@ def _work_out(call: Call) -> Forecast:
         workspace_bytes=known,
         spare_bytes=spare,
         total_bytes=stored + new_bytes + known,
-        depends_on_data=not call.unusual and data_dependent.depends_on_data(call),
-        may_be_any_size=bool(call.unusual) or call.op.name in ("bincount", "repeat_interleave"),
+        depends_on_data=data_dependent.depends_on_data(call),
+        may_be_any_size=bool(call.unusual) or call.op.may_be_any_size,
     )
 
 
@@ -91,7 +90,7 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
         raise LookupError("the other processes would not take part")
     if call.op.takes_all_parameters and call.op.written:
         return (), 0
-    arguments = replace(call.named(), Tensor, to_meta)
+    arguments = trees.map_only(Tensor, to_meta, call.named())
     for name, value in {"device": torch.device("meta"), "generator": None, "pin_memory": None}.items():
         if name in call.op.positions and (name == "device" or name in arguments):
             arguments[name] = value

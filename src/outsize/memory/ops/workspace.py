@@ -1,7 +1,8 @@
 """The memory that kernels take besides their results, which meta kernels do not show."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,84 +10,88 @@ from torch import Tensor
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.runtime import private
 
-# These read any strides as they are, and keep nothing on the side.
-_LEAN = {
-    *("copy_", "clone", "_to_copy", "cat", "stack", "fill_", "zero_", "constant_pad_nd", "flip"),
-    *("sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "var", "std", "linalg_vector_norm"),
-    *("index", "index_select", "embedding", "gather", "scatter_", "uniform_", "normal_", "_local_scalar_dense"),
-}
-_MATRIX_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
-# The bytes that an operator takes for each element of its first argument, beyond a contiguous copy of it.
-_PER_ELEMENT = {"bernoulli_": 4, "sort": 16, "_unique2": 32, "unique_dim": 32, "median": 8, "kthvalue": 16}
 _ONEDNN_CHANNEL_BLOCK = 16
 RNN_VALUES_PER_UNIT = 20
 
+# Of a call and its results, the bytes that the kernel is known to take, and those that it may take besides.
+Estimate = Callable[[Call, Any], tuple[int, int]]
 
-def estimate(call: Call, results: Any) -> tuple[int, int]:
-    """The bytes that the kernel is known to take, and those that it may take besides."""
-    name, inputs, outputs = call.op.name, call.tensors, tensors_in(results)
-    if name in ("convolution", "convolution_backward") and results is not None:
-        known = _convolution(call, outputs)
-        return known, known // 4
-    if _is_lean(call):
-        return 0 if name in ("copy_", "_to_copy") else _casts(call, outputs), 0
-    if name.startswith("mkldnn_rnn_layer"):  # Its meta kernel leaves out the gates and states of every time step.
-        return inputs[0].nbytes // inputs[0].shape[-1] * call["hidden_size"] * RNN_VALUES_PER_UNIT, 0
-    if name in _MATRIX_PRODUCTS:
-        matrices = inputs[-2:]
-        return sum(m.nbytes for m in matrices if 1 not in m.stride()[-2:]), sum(t.nbytes for t in outputs) // 4
-    if _takes_only_a_shape(name):
+
+def _nothing(call: Call, results: Any) -> tuple[int, int]:
+    return 0, 0
+
+
+class Workspace(NamedTuple):
+    """What a kind of kernel takes. A GPU converts types as it reads, and refuses in time what is not foreseen."""
+
+    on_cpu: Estimate
+    on_gpu: Estimate = _nothing
+
+
+def estimate(call: Call, results: Any, device: torch.device) -> tuple[int, int]:
+    workspace: Workspace = (call.op.workspace or _USUAL) if call.tensors else LEAN
+    return (workspace.on_cpu if device.type == "cpu" else workspace.on_gpu)(call, results)
+
+
+def _contiguous_copies(call: Call, results: Any) -> tuple[int, int]:
+    return sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor)), 0
+
+
+def per_element(nbytes: int) -> Workspace:
+    """Contiguous copies of the arguments, and that much for each element of the first."""
+
+    def on_cpu(call: Call, results: Any) -> tuple[int, int]:
+        largest = max(tensor.nbytes for tensor in call.tensors + tensors_in(results))
+        known = _contiguous_copies(call, results)[0] + nbytes * call.tensors[0].numel()
+        return known, largest * (1 if results is not None else 4)
+
+    return Workspace(on_cpu, _contiguous_copies)
+
+
+def _product(call: Call, results: Any) -> tuple[int, int]:
+    copies = sum(matrix.nbytes for matrix in call.tensors[-2:] if 1 not in matrix.stride()[-2:])
+    return copies, sum(result.nbytes for result in tensors_in(results)) // 4
+
+
+def _recurrent(call: Call, results: Any) -> tuple[int, int]:
+    """Its meta kernel leaves out the gates and states of every time step."""
+    return call.tensors[0].nbytes // call.tensors[0].shape[-1] * call["hidden_size"] * RNN_VALUES_PER_UNIT, 0
+
+
+def _reduction_cast(call: Call, results: Any) -> tuple[int, int]:
+    """An input of another type than the sum's is converted whole beforehand."""
+    if results is None:
         return 0, 0
-    copies, largest = _contiguous_copies(call), max(tensor.nbytes for tensor in inputs + outputs)
-    return copies + _PER_ELEMENT.get(name, 0) * inputs[0].numel(), largest * (1 if results is not None else 4)
+    source, result = call.tensors[0], tensors_in(results)[0]
+    wide = max(result.itemsize, 4 if call.op.name == "mean" else 0)
+    return source.numel() * wide if source.dtype != result.dtype or wide > source.itemsize else 0, 0
 
 
-def estimate_on_gpu(call: Call, results: Any) -> tuple[int, int]:
-    """A GPU converts types as it reads, and its allocator refuses in time what is not foreseen here."""
-    name, tensors = call.op.name, call.tensors + tensors_in(results)
-    if _is_lean(call) or name in _MATRIX_PRODUCTS or _takes_only_a_shape(name):
-        return 0, 0
-    # With less room, cuDNN falls back to a slower algorithm.
-    return _contiguous_copies(call), sum(tensor.nbytes for tensor in tensors) if name.startswith("convolution") else 0
-
-
-def _is_lean(call: Call) -> bool:
-    op = call.op
-    return op.name in _LEAN or op.takes_all_parameters or torch.Tag.pointwise in op.func.tags or not call.tensors
-
-
-def _takes_only_a_shape(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("new_")
-
-
-def _contiguous_copies(call: Call) -> int:
-    return sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor))
-
-
-def _casts(call: Call, outputs: list[Tensor]) -> int:
-    """On a CPU, operands of another type than the computation's are converted whole beforehand."""
-    if not outputs:
-        return 0
-    if call.op.name in ("sum", "mean", "linalg_vector_norm"):
-        source = call.tensors[0]
-        wide = max(outputs[0].itemsize, 4 if call.op.name == "mean" else 0)
-        return source.numel() * wide if source.dtype != outputs[0].dtype or wide > source.itemsize else 0
-    if not outputs[0].dim() or torch.Tag.pointwise not in call.op.func.tags:
-        return 0
-    selects = call.op.name in ("where", "masked_fill", "masked_fill_")
+def _pointwise_casts(call: Call, results: Any, *, selects: bool = False) -> tuple[int, int]:
+    """Operands of another type than the computation's are converted whole beforehand, except a mask that selects."""
+    outputs = tensors_in(results)
     operands = [t for t in call.tensors + outputs if t.dim() and not (selects and t.dtype == torch.bool)]
-    if not operands:
-        return 0
-    common = operands[0].dtype
-    for tensor in operands:
-        if tensor.dtype != common:
-            common = max(common, tensor.dtype, key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
-    return sum(tensor.numel() * common.itemsize for tensor in operands if tensor.dtype != common)
+    if not outputs or not outputs[0].dim() or not operands:
+        return 0, 0
+    common = max((tensor.dtype for tensor in operands), key=lambda dtype: (dtype.is_floating_point, dtype.itemsize))
+    return sum(tensor.numel() * common.itemsize for tensor in operands if tensor.dtype != common), 0
 
 
 def _is_contiguous_in_some_format(tensor: Tensor) -> bool:
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim(), torch.contiguous_format)
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=layout)
+
+
+def _convolution_on_cpu(call: Call, results: Any) -> tuple[int, int]:
+    if results is None:
+        return _USUAL.on_cpu(call, results)
+    known = _convolution(call, tensors_in(results))
+    return known, known // 4
+
+
+def _convolution_on_gpu(call: Call, results: Any) -> tuple[int, int]:
+    """With less room, cuDNN falls back to a slower algorithm."""
+    return _contiguous_copies(call, results)[0], sum(tensor.nbytes for tensor in call.tensors + tensors_in(results))
 
 
 def _convolution(call: Call, outputs: list[Tensor]) -> int:
@@ -110,3 +115,14 @@ def _convolution(call: Call, outputs: list[Tensor]) -> int:
 def blocked_bytes(tensor: Tensor) -> int:
     channels = max(tensor.shape[1], 1)
     return tensor.nbytes // channels * (channels + -channels % _ONEDNN_CHANNEL_BLOCK)
+
+
+_USUAL = per_element(0)
+# It reads any strides as they are, and keeps nothing on the side.
+LEAN = Workspace(_nothing)
+POINTWISE = Workspace(_pointwise_casts)
+SELECTION = Workspace(lambda call, results: _pointwise_casts(call, results, selects=True))
+REDUCTION = Workspace(_reduction_cast)
+PRODUCT = Workspace(_product)
+RECURRENT = Workspace(_recurrent, _contiguous_copies)
+CONVOLUTION = Workspace(_convolution_on_cpu, _convolution_on_gpu)

@@ -1,19 +1,20 @@
 """Measuring each kind of operation on this machine, on made-up data. Of a large one, a single slab is run."""
 
+import functools
 import math
 import mmap
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.offload.pager import Pager
-from outsize.memory.ops.calls import Call, describe, replace
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.memory.ops.forecast import Forecast, forecast
 from outsize.memory.ops.geometry import Geometry, new_storage
 from outsize.memory.ops.runs import Runs
@@ -23,9 +24,11 @@ from outsize.memory.planning.trace import KernelStats
 from outsize.memory.policy.eviction import Link
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
-from outsize.memory.tiling import slabs, table
-from outsize.memory.tiling.executor import LEAST_SLAB, Access, CannotTile, Operand, Tiler
-from outsize.runtime import private
+from outsize.memory.tiling import slabs
+from outsize.memory.tiling.executor import LEAST_SLAB, Executor
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Pass, Plan, can_tile
+from outsize.memory.tiling.slabs import Grid
+from outsize.runtime import private, trees
 
 _LARGEST_WHOLE, _LARGEST_SLAB = 384 * MIB, 128 * MIB
 _LOADED = (Access.READ, Access.UPDATE)
@@ -38,12 +41,10 @@ def weigh(kernel: KernelStats, example: SampleCall) -> None:
         expected = forecast(call)
         kernel.workspace_bytes, kernel.spare_bytes = expected.workspace_bytes, expected.spare_bytes
         # A glance at a large storage does not bring all of it in.
-        arguments = sum(
-            min(2 * tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in table.tensors_read(call)
-        )
+        arguments = sum(min(2 * tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in call.read())
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
-        if not expected.is_small and (sampler := _sample(call, expected, LEAST_SLAB, None)):
-            kernel.least_bytes = max(sampler.most_bytes, LEAST_SLAB)
+        if not expected.is_small and (passes := _plan(call, expected, LEAST_SLAB)) is not None:
+            kernel.least_bytes = max([LEAST_SLAB, *(grid.nbytes for _, grid in passes)])
 
 
 def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, *, is_tight: bool) -> None:
@@ -69,9 +70,8 @@ def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, 
                 call = _call(example, with_data=False)
                 slab_bytes = min(tiling.slab_bytes if tiling else sys.maxsize, _LARGEST_SLAB)
                 pager.make_room(0, spare_bytes=slab_bytes)
-                if sampler := _sample(call, forecast(call), slab_bytes, timed):
-                    kernel.seconds, kernel.transfers = sampler.seconds, sampler.transfers
-                    kernel.rereads = sampler.read_bytes / max(1, sum(t.nbytes for t in call.tensors))
+                if (passes := _plan(call, forecast(call), slab_bytes)) is not None:
+                    _time_passes(kernel, call, passes, timed)
         elif kernel.total_bytes <= 2 * _LARGEST_WHOLE:
             with torch.no_grad():
                 kernel.seconds = timed(_call(example, with_data=True).run)
@@ -86,7 +86,7 @@ def measure_costs(device: torch.device) -> Costs:
         block = pager.use(tensor)
         assert block
         for _ in range(6):
-            if not block.offloaded:
+            if not block.is_offloaded:
                 pager.evict(block)
             pager.fetch(block)
     for own, total, (nbytes, spent) in zip(vars(link).values(), vars(pager.tier.link).values(), before, strict=True):
@@ -96,10 +96,9 @@ def measure_costs(device: torch.device) -> Costs:
     with engine().exclusively(), pager.tier.stopwatch() as seconds:
         part, visited = tensor[: 8 * MIB], []
         call = Call(describe(torch.ops.aten.neg_.default), [part], {})
-        tiler = Tiler(engine().pagers, call, forecast(call), {block}, LEAST_SLAB)
-        tiler.sweep(
-            part.shape, [Operand(part, [0], Access.UPDATE)], lambda box, piece: visited.append(piece.neg_().shape)
-        )
+        plan = Plan(forecast(call), LEAST_SLAB)
+        plan.add_pass(part.shape, [Operand(part, [0], Access.UPDATE)], lambda _, x: visited.append(x.neg_().shape))
+        Executor(engine().pagers, call, device, {block}, LEAST_SLAB).run(plan)
     return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
 
 
@@ -130,50 +129,32 @@ def _seconds_per_fresh_byte(pager: Pager, nbytes: int) -> float:
     return seconds() / nbytes
 
 
-class _Sampler(Tiler):
-    """Goes through a rule without its data. With `timed` it runs the first slab of each pass."""
-
-    def __init__(
-        self, expected: Forecast, slab_bytes: int, timed: Callable[[Callable[[], object]], float] | None
-    ) -> None:
-        self._expected, self.device, self.slab_bytes = expected, cuda.with_index(expected.device), slab_bytes
-        self.most_bytes, self.transfers, self.read_bytes, self.seconds = 0, 0.0, 0.0, 0.0
-        self._timed = timed
-
-    def empty_like(self, meta: Tensor) -> Tensor:
-        return Geometry.of(meta).on(_phantom(meta.untyped_storage().nbytes(), meta.dtype, self.device))
-
-    def sweep(
-        self,
-        sizes: Sequence[int],
-        operands: Sequence[Operand],
-        kernel: Callable[..., object],
-        *,
-        scratch: float = 1.0,
-        grains: Sequence[int] | None = None,
-    ) -> None:
-        if 0 in sizes:
-            return
-        grid = self._grid(sizes, operands, scratch, grains)
-        self.most_bytes = max(self.most_bytes, grid.nbytes)
-        count = math.prod(sizes) / math.prod(grid.extents)
-        if not self._timed:
-            return
-        box = next(iter(grid))
-        pieces = [None if t is None else _staged(t[slabs.index(tuple(cuts), box)]) for t, cuts, _ in operands]
-        self.seconds += count * self._timed(lambda: kernel(box, *pieces))
-        large = [p for p, o in zip(pieces, operands, strict=True) if p is not None and _is_large(o.tensor)]
-        self.transfers += count * sum(Runs(piece.shape, piece.stride(), piece.itemsize).count for piece in large)
-        read = [piece for piece, operand in zip(pieces, operands, strict=True) if operand.access in _LOADED]
-        self.read_bytes += count * sum(piece.nbytes for piece in read if piece is not None)
-
-
-def _sample(call: Call, expected: Forecast, slab_bytes: int, timed: Any) -> _Sampler | None:
-    if rule := table.rule_for(call, expected):
+def _plan(call: Call, expected: Forecast, slab_bytes: int) -> list[tuple[Pass, Grid]] | None:
+    """The passes of a tiled run, if there can be one."""
+    if can_tile(call, expected):
         with suppress(CannotTile):
-            rule(sampler := _Sampler(expected, slab_bytes, timed), call)
-            return sampler
+            plan = Plan.of(call, expected, slab_bytes)
+            return list(zip(plan.passes, plan.grids(), strict=True))
     return None
+
+
+def _time_passes(
+    kernel: KernelStats, call: Call, passes: list[tuple[Pass, Grid]], timed: Callable[[Callable[[], object]], float]
+) -> None:
+    """From the first slab of each."""
+    device, seconds, transfers, read_bytes = cuda.with_index(forecast(call).device), 0.0, 0.0, 0.0
+    for each, grid in passes:
+        count, box = math.prod(each.sizes) / math.prod(grid.extents), next(iter(grid))
+        pieces = [
+            None if t is None else _staged(t[slabs.index(tuple(cuts), box)], device) for t, cuts, _ in each.operands
+        ]
+        seconds += count * timed(functools.partial(each.kernel, box, *pieces))
+        for piece, (tensor, _, access) in zip(pieces, each.operands, strict=True):
+            if piece is not None:
+                transfers += count * Runs(piece.shape, piece.stride(), piece.itemsize).count * _is_large(tensor)
+                read_bytes += count * piece.nbytes * (access in _LOADED)
+    kernel.seconds, kernel.transfers = seconds, transfers
+    kernel.rereads = read_bytes / max(1, sum(tensor.nbytes for tensor in call.tensors))
 
 
 def _call(example: SampleCall, *, with_data: bool) -> Call:
@@ -187,7 +168,7 @@ def _call(example: SampleCall, *, with_data: bool) -> Call:
             storages[identity] = _phantom(nbytes, geometry.dtype, device)
         return geometry.on(storages[identity])
 
-    arguments = replace(example.arguments, TensorSpec, tensor)
+    arguments = trees.map_only(TensorSpec, tensor, example.arguments)
     if "generator" in arguments:  # The user's own must not move.
         arguments["generator"] = None
     first = [arguments.pop(next(iter(arguments)))] if example.op.takes_all_parameters else []
@@ -224,5 +205,5 @@ def _is_large(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.nbytes >= _LARGEST_SLAB // 32
 
 
-def _staged(piece: Tensor) -> Tensor:
-    return _filled_like(Geometry.of(piece), piece.device)
+def _staged(piece: Tensor, device: torch.device) -> Tensor:
+    return _filled_like(Geometry.of(piece), device if piece.is_meta else piece.device)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory.operators import describe
 from outsize.memory.ops import foreach
-from outsize.memory.ops.calls import Call, Operator, describe, replace, tensors_in
+from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.planning.trace import KernelStats, Operation, Purpose, StepTrace, Storage
 from outsize.memory.sizes import SMALLEST_BLOCK
-from outsize.memory.tiling import table
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 
 class TensorSpec(NamedTuple):
@@ -121,7 +121,7 @@ class Recorder(private.Mode):
             for storage in [t.untyped_storage() for t in call.tensors if not self.knows(t)]:
                 if storage.nbytes() >= SMALLEST_BLOCK and storage.resizable() and storage.device == self._device:
                     self.inputs[private.storage_id(storage)] = storage.nbytes()
-            reads, writes = self._known(table.tensors_read(call)), self._known(call.written())
+            reads, writes = self._known(call.read()), self._known(call.written())
             operation = Operation(
                 self._kernel(call), reads, writes, list(dict.fromkeys(makes)), private.is_in_backward()
             )
@@ -148,7 +148,7 @@ class Recorder(private.Mode):
             shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors[:3])
             kernel = self._kernels[call.signature] = KernelStats(f"{call.op.name}({shapes})")
             if not call.unusual:
-                self.examples[kernel] = SampleCall(call.op, replace(call.named(), Tensor, placeholder))
+                self.examples[kernel] = SampleCall(call.op, trees.map_only(Tensor, placeholder, call.named()))
         return self._kernels[call.signature]
 
 

@@ -96,7 +96,7 @@ class Gpu(SwappingTier):
         return self._gpu.stopwatch()
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int | None:
-        return None if block.offloaded else 0
+        return None if block.is_offloaded else 0
 
     def touch(self, storage: UntypedStorage) -> None:
         """Device memory counts from the moment that it is allocated."""
@@ -158,7 +158,7 @@ class Gpu(SwappingTier):
         return None
 
     def put_within_reach(self, block: Block) -> None:
-        if isinstance(block.offloaded.arena, FileArena) and (storage := block.storage()) is not None:
+        if isinstance(block.state.slot.arena, FileArena) and (storage := block.storage()) is not None:
             self._try_to_pin(block, storage, self._host.is_free)
 
     def upper_tier_bytes(self) -> int:
@@ -174,15 +174,15 @@ class Gpu(SwappingTier):
 
     def _vacate_an_arena(self) -> bool:
         self.wait(None)
-        offloaded = self._parked_storages()
+        offloaded = self._offloaded_storages()
         for arena in sorted(self._pinned, key=lambda arena: bool(arena.extents.end_of_taken())):
-            occupants = [(block, storage) for block, storage in offloaded if block.offloaded.arena is arena]
+            occupants = [(block, storage) for block, storage in offloaded if block.state.slot.arena is arena]
             if all(self.can_move(block) for block, _ in occupants):
                 for block, storage in occupants:
                     slot = self._files.take(block.nbytes)
                     assert isinstance(slot.arena, FileArena)
                     slot.arena.write(slot.offset, system.bytes_at(block.address, block.nbytes))
-                    self._park(block, storage, slot)
+                    self._point_at_slot(block, storage, slot)
                 self._pinned.remove(arena)
                 return True
         return False
@@ -192,10 +192,10 @@ class Gpu(SwappingTier):
     def _leave_readable(self) -> None:
         """Bring back what fits in the limit. Kernels cannot read the disk, so the rest has to be pinned."""
         on_host = on_disk = 0
-        for block, storage in sorted(self._parked_storages(), key=lambda pair: pair[0].nbytes):
+        for block, storage in sorted(self._offloaded_storages(), key=lambda pair: pair[0].nbytes):
             if self.can_move(block) and self._try_to_fetch(block):
                 continue
-            if isinstance(block.offloaded.arena, PinnedArena) or self._try_to_pin(block, storage, _machine_has_room):
+            if isinstance(block.state.slot.arena, PinnedArena) or self._try_to_pin(block, storage, _machine_has_room):
                 on_host += block.nbytes
             else:
                 private.forbid_access(storage, _ON_DISK)
@@ -223,8 +223,8 @@ class Gpu(SwappingTier):
         if slot:
             self.wait(None)  # A kernel may still be reading what lay there before.
             with self._bus:
-                block.offloaded.arena.read(block.offloaded.offset, system.bytes_at(slot.address, block.nbytes))
-            self._park(block, storage, slot)
+                block.state.slot.arena.read(block.state.slot.offset, system.bytes_at(slot.address, block.nbytes))
+            self._point_at_slot(block, storage, slot)
         return bool(slot)
 
 

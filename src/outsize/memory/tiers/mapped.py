@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory.blocks import Block
+from outsize.memory.blocks import Block, Exposure
 from outsize.memory.ops.geometry import first_byte
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.policy.eviction import Link
@@ -96,34 +96,38 @@ class MappedHost:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
             for block in list(self._blocks):
                 storage = block.storage()  # Held, so that it cannot die under the call.
-                if (block.offloaded or block in self._shared) and block.describes(storage):
+                if (block.is_offloaded or block in self._shared) and block.describes(storage):
                     linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
         self._file_bytes_when_swept = self._residency.total_and_file_bytes()[1]
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
-        block.borrowed |= storage.is_shared()
+        if storage.is_shared():
+            block.mark_exposed(Exposure.BORROWED)
         addresses = range(block.address, block.address + block.nbytes)
         # Of two storages on the same memory, only the first may move it.
-        is_alias = any(map(block.overlaps, list(self._blocks if block.borrowed else self._borrowed)))
-        block.movable = not is_alias and not host.is_pinned(storage)
+        is_alias = any(map(block.overlaps, list(self._blocks if block.is_borrowed else self._borrowed)))
+        if is_alias or host.is_pinned(storage):
+            block.mark_immovable()
         self._blocks.add(block)
-        if not block.borrowed:
+        if not block.is_borrowed:
             return
         self._borrowed.add(block)
         under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
         ours = {file.inode for file in list(self._files)}
         # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
         is_shared = [mapping.shared and mapping.inode not in ours for mapping in under]
-        block.movable &= not any(is_shared)
-        block.unread = block.movable and any(mapping.inode for mapping in under)
+        if any(is_shared):
+            block.mark_immovable()
+        if block.state.is_movable and any(mapping.inode for mapping in under):
+            block.mark_mapped()
         if all(is_shared):
             self._shared.add(block)
 
     def can_move(self, block: Block) -> bool:
-        return block.movable
+        return block.state.is_movable
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
-        return host.bytes_mapped_in(block, view) if block.offloaded or not block.movable else 0
+        return host.bytes_mapped_in(block, view) if block.is_offloaded or not block.state.is_movable else 0
 
     def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
         storage = UntypedStorage(nbytes)
@@ -134,7 +138,7 @@ class MappedHost:
     def begin_evicting(self, block: Block) -> Move:
         pages = _pages(block)
         extent = self._reserve(len(pages))
-        if block.borrowed or block in self._mapped_privately:
+        if block.is_borrowed or block in self._mapped_privately:
             return Move(lambda: None, lambda: self._evict_in_pieces(block, extent), lambda: extent.file.release(extent))
         return self._way_down(block, extent)
 
@@ -154,16 +158,17 @@ class MappedHost:
                 safepoint.copy_undisturbed(functools.partial(extent.file.write, extent.offset + done, piece))
             except OSError:
                 self._orphans.append((pages[:done], extent))
-                block.movable = not done
+                if done:
+                    block.mark_immovable()
                 raise
             linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
-        block.offloaded, block.unread = extent, False
+        block.mark_offloaded(extent)
         if before := self._mapped_privately.pop(block, None):
             before.file.release(before)
 
     def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
-        pages, extent = _pages(block), block.offloaded
+        pages, extent = _pages(block), block.state.slot
         start = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
         lead = (pages.start - start) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
         aside = start + lead
@@ -172,7 +177,7 @@ class MappedHost:
 
         def commit() -> Move:
             linux.move_pages(aside, len(pages), to=pages.start)
-            block.offloaded = None
+            block.mark_resident()
             return self._way_down(block, extent)
 
         def read() -> None:
@@ -184,7 +189,7 @@ class MappedHost:
         """It always is."""
 
     def prepare_to_write(self, block: Block) -> None:
-        old: Extent = block.offloaded
+        old: Extent = block.state.slot
         if not old.file.is_shared(old):
             return
         new = self._reserve(old.length)
@@ -203,22 +208,22 @@ class MappedHost:
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         for blocks in (self._blocks, self._borrowed, self._shared):
             blocks.discard(block)
-        pages, extent = _pages(block), block.offloaded or self._mapped_privately.pop(block, None)
+        pages, extent = _pages(block), block.state.slot or self._mapped_privately.pop(block, None)
         if not extent:
-            if address_is_valid and not block.borrowed and not self._heap.trims:
+            if address_is_valid and not block.is_borrowed and not self._heap.trims:
                 linux.advise(pages.start, len(pages), linux.MADV_DONTNEED)
-        elif address_is_valid and not block.borrowed:
+        elif address_is_valid and not block.is_borrowed:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
         # A finalizer cannot pause the threads that may be writing to the array which stays.
-        elif address_is_valid and block.offloaded and safepoint.is_alone() and self._has_room_for(block.nbytes):
+        elif address_is_valid and block.is_offloaded and safepoint.is_alone() and self._has_room_for(block.nbytes):
             (fetching := self.begin_fetching(block)).run()
             fetching.commit()
             extent.file.release(extent)
         else:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))
-        block.offloaded = None
+        block.mark_resident()
 
     def _has_room_for(self, nbytes: int) -> bool:
         system.trim_allocator()
@@ -234,7 +239,7 @@ class MappedHost:
 
     def _map(self, block: Block, extent: Extent, *, shared: bool = True) -> None:
         linux.map_file(extent.file.descriptor, extent.offset, extent.length, at=_pages(block).start, shared=shared)
-        block.offloaded = extent
+        block.mark_offloaded(extent)
 
     def _release_orphans(self) -> None:
         """Take back the extents whose addresses have been unmapped since."""
@@ -254,7 +259,7 @@ class MappedHost:
     def prepare_to_fork(self) -> None:
         if not self.has_spilled():
             return
-        offloaded = [block for block in list(self._blocks) if block.offloaded and block.describes(block.storage())]
+        offloaded = [block for block in list(self._blocks) if block.is_offloaded and block.describes(block.storage())]
         # A write that the engine does not see would reach the child through the file.
         for block in [block for block in offloaded if block.is_exposed]:
             self._map_privately(block)
@@ -271,13 +276,14 @@ class MappedHost:
         for file in list(self._files):
             file.is_inherited = True
         for block in list(self._blocks):
-            if block.offloaded and block.describes(block.storage()):
+            if block.is_offloaded and block.describes(block.storage()):
                 self._map_privately(block)
 
     def _map_privately(self, block: Block) -> None:
         """It then counts as resident, like any storage that is mapped from a file."""
-        self._map(block, extent := block.offloaded, shared=False)
-        self._mapped_privately[block], block.offloaded, block.unread = extent, None, True
+        self._map(block, extent := block.state.slot, shared=False)
+        self._mapped_privately[block] = extent
+        block.mark_mapped()
 
 
 def _pages(block: Block) -> range:

@@ -57,17 +57,18 @@ class PortableHost(SwappingTier):
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         super().inspect(block, storage)
-        block.movable &= not (storage.is_shared() or host.is_pinned(storage))
+        if storage.is_shared() or host.is_pinned(storage):
+            block.mark_immovable()
 
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
-        return host.bytes_mapped_in(block, view) if block.offloaded or block.borrowed else 0
+        return host.bytes_mapped_in(block, view) if block.is_offloaded or block.is_borrowed else 0
 
-    def _park(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
-        super()._park(block, storage, slot)
+    def _point_at_slot(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
+        super()._point_at_slot(block, storage, slot)
         system.trim_allocator()
 
     def prepare_to_write(self, block: Block) -> None:
-        old: ArenaSlot = block.offloaded
+        old: ArenaSlot = block.state.slot
         if not old.is_shared() or not self.can_move(block) or (storage := block.storage()) is None:
             return
         new, buffer = self._take_slot(block.nbytes), torch.empty(_CHUNK, dtype=torch.uint8, device="cpu")
@@ -76,7 +77,7 @@ class PortableHost(SwappingTier):
                 for slot in (old, new):
                     transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done), None)
                     self.move(transfer, outwards=slot is new)
-            self._park(block, storage, new)
+            self._point_at_slot(block, storage, new)
 
     def copy(self, transfer: Transfer, *, outwards: bool) -> None:
         arena, address = transfer.slot.arena, private.address_of(transfer.buffer.untyped_storage())
@@ -99,20 +100,23 @@ class PortableHost(SwappingTier):
 
     def prepare_to_fork(self) -> None:
         """A write to what is lent cannot go to a copy elsewhere, so it has to stay out of the file."""
-        for block, _ in self._parked_storages():
+        for block, _ in self._offloaded_storages():
             if block.is_exposed and not self.can_move(block):
                 with suppress(OSError):
-                    block.offloaded.arena.set_private(block.offloaded, True)
-                    self._mapped_privately[block], block.offloaded, block.movable = block.offloaded, None, False
+                    (slot := block.state.slot).arena.set_private(slot, True)
+                    self._mapped_privately[block] = slot
+                    block.mark_resident()
+                    block.mark_immovable()
                     self._offloaded.discard(block)
 
     def detach_from_parent(self) -> None:
-        for block, storage in self._parked_storages():
+        for block, storage in self._offloaded_storages():
             if self.can_move(block):
                 private.point_at(
-                    storage, block.offloaded.arena.private_address() + block.offloaded.offset, block.nbytes
+                    storage, block.state.slot.arena.private_address() + block.state.slot.offset, block.nbytes
                 )
-            block.offloaded, block.movable, block.address = None, False, private.address_of(storage)
+            block.mark_resident(private.address_of(storage))
+            block.mark_immovable()
         self._offloaded.clear()
         self._inherited += self._files.arenas
         self._files.arenas = []

@@ -18,7 +18,7 @@ class StagedFromFile:
 
     def __init__(self, block: Block, view: Tensor) -> None:
         self._runs = Runs(view.shape, view.stride(), view.itemsize)
-        self._extent: Extent = block.offloaded
+        self._extent: Extent = block.state.slot
         self._first = first_byte(view)
         self._in_file = linux.whole_pages(block.address, block.nbytes)
         # The first and last bytes share their pages with other allocations, so they never left.

@@ -77,20 +77,21 @@ class SwappingTier(ABC):
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         # `torch.load` gives unresizable storages, as NumPy does. But an array would hold a tensor of its own.
-        if block.borrowed and private.tensors_on(storage) == 1 and private.is_from_cpu_allocator(storage):
+        if block.is_borrowed and private.tensors_on(storage) == 1 and private.is_from_cpu_allocator(storage):
             private.make_resizable(storage)
-            block.borrowed = False
-        aliases = [other for other in list(self._blocks if block.borrowed else self._borrowed) if block.overlaps(other)]
-        block.movable = not (block.borrowed or aliases)
-        for other in aliases:
-            other.movable = False
+            block.mark_owned()
+        aliases = [
+            other for other in list(self._blocks if block.is_borrowed else self._borrowed) if block.overlaps(other)
+        ]
+        for each in [block, *aliases] if block.is_borrowed or aliases else []:
+            each.mark_immovable()
         self._blocks.add(block)
-        if block.borrowed:
+        if block.is_borrowed:
             self._borrowed.add(block)
 
     def can_move(self, block: Block) -> bool:
         storage = block.storage()
-        return block.movable and storage is not None and storage.resizable() and not block.is_lent()
+        return block.state.is_movable and storage is not None and storage.resizable() and not block.is_lent()
 
     def allocate_evicted(self, nbytes: int, adopt: Callable[[UntypedStorage], Block]) -> UntypedStorage:
         slot, storage = self._take_slot(nbytes), new_storage(0, self.device)
@@ -107,18 +108,18 @@ class SwappingTier(ABC):
 
         def commit() -> None:
             self.wait(None)  # Kernels on any stream may still be reading the memory that is freed here.
-            self._park(block, _storage_of(block), slot)
+            self._point_at_slot(block, _storage_of(block), slot)
 
         return Move(write, commit, slot.release)
 
     def begin_fetching(self, block: Block) -> Move:
-        slot, memory = block.offloaded, [new_storage(block.nbytes, self.device)]
+        slot, memory = block.state.slot, [new_storage(block.nbytes, self.device)]
 
         def commit() -> Move:
             with block.still_watched():
                 private.swap_memory(storage := _storage_of(block), memory.pop())
             self._offloaded.discard(block)
-            block.offloaded, block.address = None, private.address_of(storage)
+            block.mark_resident(private.address_of(storage))
             return self._way_down(block, slot)
 
         return Move(lambda: self._move_whole(memory[0], slot, outwards=False), commit, memory.clear)
@@ -134,7 +135,7 @@ class SwappingTier(ABC):
         pass
 
     def stage(self, block: Block, view: Tensor) -> "StagedFromSlot":
-        return StagedFromSlot(self, block.offloaded, view)
+        return StagedFromSlot(self, block.state.slot, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         self._blocks.discard(block)
@@ -143,8 +144,8 @@ class SwappingTier(ABC):
 
     def _leave_slot(self, block: Block) -> None:
         self._offloaded.discard(block)
-        if slot := block.offloaded:
-            block.offloaded = None
+        if slot := block.state.slot:
+            block.mark_resident()
             slot.release()
 
     def move(self, transfer: Transfer, *, outwards: bool) -> None:
@@ -158,19 +159,19 @@ class SwappingTier(ABC):
     def _take_slot(self, nbytes: int) -> ArenaSlot:
         return self._files.take(nbytes)
 
-    def _parked_storages(self) -> list[tuple[Block, UntypedStorage]]:
+    def _offloaded_storages(self) -> list[tuple[Block, UntypedStorage]]:
         """Held by the caller, so that none can die half moved."""
         pairs = [(block, block.storage()) for block in list(self._offloaded)]
         return [(block, storage) for block, storage in pairs if storage is not None and block.describes(storage)]
 
-    def _park(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
+    def _point_at_slot(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         with block.still_watched():
             private.point_at(storage, slot.address, block.nbytes)
         self._note_place(block, storage, slot)
 
     def _note_place(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         self._leave_slot(block)
-        block.offloaded, block.address = slot, private.address_of(storage)
+        block.mark_offloaded(slot, private.address_of(storage))
         self._offloaded.add(block)
 
 

@@ -90,7 +90,7 @@ class Tier(Protocol):
         """Give back memory that holds nothing needed, such as an allocator's cache."""
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
-        """Set `borrowed`, `movable` and `unread` for a storage that is seen for the first time."""
+        """Mark a storage that is seen for the first time, if it is borrowed, immovable or mapped."""
 
     def can_move(self, block: Block) -> bool:
         """Whether it may be evicted or fetched now."""
@@ -105,10 +105,10 @@ class Tier(Protocol):
         """A new storage that starts out evicted, however large it is."""
 
     def begin_evicting(self, block: Block) -> Move:
-        """Its commit sets `block.offloaded`."""
+        """Its commit marks the block as offloaded."""
 
     def begin_fetching(self, block: Block) -> Move:
-        """Its commit clears `block.offloaded`."""
+        """Its commit marks the block as resident."""
 
     def put_within_reach(self, block: Block) -> None:
         """If possible, move an evicted storage to where a kernel that the engine does not see can read it."""

@@ -1,5 +1,5 @@
 """Running an operation slab by slab, so that its own tensors need not fit.
 
-`table` says which rule tiles which operator. A rule describes its passes to the `executor`, which has
-`slabs` choose their shape and then moves each slab in and out.
+A rule turns a call into a `Plan`, and touches no large tensor. The `executor` runs plans: it has `slabs` choose
+their shape, and moves each slab in and out. `memory/operators.py` says which rule an operator has.
 """

@@ -6,15 +6,15 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.plan import CannotTile, Plan
 
 
-def attention(tiler: Tiler, call: Call) -> Any:
+def attention(plan: Plan, call: Call) -> Any:
     """The forward or the backward kernel."""
     if call["key"].shape[:2] != call["query"].shape[:2] or call["dropout_p"] or not call["query"].numel():
         raise CannotTile
     arguments = call.named_tensors()
-    results = layouts.results_as_plain(tiler, call, always_ask=True)
+    results = layouts.results_as_plain(plan, call, always_ask=True)
 
     def kernel(*pieces: Tensor) -> None:
         inputs = {
@@ -25,7 +25,7 @@ def attention(tiler: Tiler, call: Call) -> Any:
             out.copy_(_by_head(result))
 
     reads = [_by_head(tensor) if name == "logsumexp" else tensor for name, tensor in arguments.items()]
-    passes.elementwise(tiler, kernel, reads, [_by_head(result) for result in results], whole_dims=[-2, -1], scratch=2)
+    passes.elementwise(plan, kernel, reads, [_by_head(result) for result in results], whole_dims=[-2, -1], scratch=2)
     return results
 
 

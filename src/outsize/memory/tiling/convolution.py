@@ -17,7 +17,7 @@ from outsize.memory.ops.calls import Call
 from outsize.memory.ops.workspace import blocked_bytes
 from outsize.memory.tiling import convolution_kernels as kernels
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
 from outsize.runtime import private
@@ -27,39 +27,39 @@ _BATCH, _CHANNELS, _SPACE = 0, 1, 2
 _CHANNELS_PER_VECTOR = 16
 
 
-def forward(tiler: Tiler, call: Call) -> Tensor:
-    meta = tiler.expected_results
-    result = _empty_like(tiler, meta, _result_format(call))
+def forward(plan: Plan, call: Call) -> Tensor:
+    meta = plan.expected.results
+    result = _empty_like(plan, meta, _result_format(call))
     if call["transposed"]:
-        _Sides.of(tiler, call, wide=result, narrow=call["input"]).fill_wide(call["bias"])
+        _Sides.of(plan, call, wide=result, narrow=call["input"]).fill_wide(call["bias"])
     else:
-        _Sides.of(tiler, call, wide=call["input"], narrow=result).fill_narrow(call["bias"])
+        _Sides.of(plan, call, wide=call["input"], narrow=result).fill_narrow(call["bias"])
     return result
 
 
-def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
+def backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
     gradient, source, weight, transposed = call["grad_output"], call["input"], call["weight"], call["transposed"]
     wants_input, wants_weight, wants_bias = call["output_mask"]
     layout = _result_format(call)
     grad_input = grad_weight = grad_bias = None
-    bias_sum = passes.accumulator(tiler, [gradient.shape[1]], gradient.dtype) if wants_bias else None
+    bias_sum = passes.accumulator(plan, [gradient.shape[1]], gradient.dtype) if wants_bias else None
     sums_bias_on_the_way = wants_weight and not transposed
 
     if wants_weight:
         wide, narrow = (gradient, source) if transposed else (source, gradient)
-        total = _Sides.of(tiler, call, wide, narrow).weight_gradient(bias_sum if sums_bias_on_the_way else None)
-        grad_weight = passes.copy(tiler, _empty_like(tiler, weight, layout), total.view(weight.shape))
+        total = _Sides.of(plan, call, wide, narrow).weight_gradient(bias_sum if sums_bias_on_the_way else None)
+        grad_weight = passes.copy(plan, _empty_like(plan, weight, layout), total.view(weight.shape))
     if bias_sum is not None:
         if not sums_bias_on_the_way:
             per_channel = bias_sum.view(-1, *[1] * (gradient.dim() - 2))
-            passes.elementwise(tiler, lambda g, s: passes.add_sum(s, passes.widen(g)), [gradient], [], [per_channel])
-        grad_bias = passes.copy(tiler, tiler.empty(bias_sum.shape, weight.dtype), bias_sum)
+            passes.elementwise(plan, lambda g, s: passes.add_sum(s, passes.widen(g)), [gradient], [], [per_channel])
+        grad_bias = passes.copy(plan, plan.empty(bias_sum.shape, weight.dtype), bias_sum)
     if wants_input:
-        grad_input = _empty_like(tiler, source, layout)
+        grad_input = _empty_like(plan, source, layout)
         if transposed:
-            _Sides.of(tiler, call, wide=gradient, narrow=grad_input).fill_narrow(None)
+            _Sides.of(plan, call, wide=gradient, narrow=grad_input).fill_narrow(None)
         else:
-            _Sides.of(tiler, call, wide=grad_input, narrow=gradient).fill_wide(None)
+            _Sides.of(plan, call, wide=grad_input, narrow=gradient).fill_wide(None)
     return grad_input, grad_weight, grad_bias
 
 
@@ -70,10 +70,10 @@ def _result_format(call: Call) -> torch.memory_format:
     return private.convolution_format(source, weight, *(call[name] for name in private.CONVOLUTION_SETTINGS))
 
 
-def _empty_like(tiler: Tiler, like: Tensor, layout: torch.memory_format) -> Tensor:
+def _empty_like(plan: Plan, like: Tensor, layout: torch.memory_format) -> Tensor:
     if like.dim() == 3:  # Torch runs 1D as 2D, so it can come out channels-last.
-        return tiler.empty(like.unsqueeze(2).shape, like.dtype, layout).squeeze(2)
-    return tiler.empty(like.shape, like.dtype, layout)
+        return plan.empty(like.unsqueeze(2).shape, like.dtype, layout).squeeze(2)
+    return plan.empty(like.shape, like.dtype, layout)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class _Channels:
 class _Sides:
     """Both sides of a convolution. The weight's first dimension is the narrow side's channels."""
 
-    tiler: Tiler
+    plan: Plan
     wide: Tensor
     narrow: Tensor
     weight: Tensor
@@ -98,13 +98,13 @@ class _Sides:
     slides: list[Slide]
 
     @classmethod
-    def of(cls, tiler: Tiler, call: Call, wide: Tensor, narrow: Tensor) -> "_Sides":
+    def of(cls, plan: Plan, call: Call, wide: Tensor, narrow: Tensor) -> "_Sides":
         weight, settings = call["weight"], [call[name] for name in ("stride", "padding", "dilation")]
         sliding = slides(wide.shape[2:], narrow.shape[2:], weight.shape[2:], *settings)
         if len(sliding) == 1:  # The fast kernels start at 2D.
             wide, narrow, weight = wide.unsqueeze(2), narrow.unsqueeze(2), weight.unsqueeze(2)
             sliding.insert(0, Slide(wide=1, narrow=1, kernel=1, stride=1, padding=0, dilation=1))
-        return cls(tiler, wide, narrow, weight, call["groups"], sliding)
+        return cls(plan, wide, narrow, weight, call["groups"], sliding)
 
     def fill_narrow(self, bias: Tensor | None) -> None:
         def kernel(box: Box, wide: Tensor, weight: Tensor, bias: Any, out: Tensor) -> None:
@@ -112,7 +112,7 @@ class _Sides:
 
         own = self._channels(self.narrow, is_result=True)
         operands = [self._wide_halo(), self._weight(self.weight), Operand(bias, [own])]
-        self._sweep(self.narrow, [*operands, self._tiles(self.narrow, Access.WRITE)], kernel, copies=1)
+        self._add_pass(self.narrow, [*operands, self._tiles(self.narrow, Access.WRITE)], kernel, copies=1)
 
     def fill_wide(self, bias: Tensor | None) -> None:
         def kernel(box: Box, narrow: Tensor, weight: Tensor, bias: Any, out: Tensor) -> None:
@@ -123,7 +123,7 @@ class _Sides:
         halo = [Window(axis, slide.seeing) for axis, slide in enumerate(self.slides, _SPACE)]
         weight = Operand(self.weight, [other, own if self.groups == 1 else None, *[None] * len(halo)])
         operands = [Operand(self.narrow, [_BATCH, other, *halo]), weight, Operand(bias, [own])]
-        self._sweep(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel, copies=1.25)
+        self._add_pass(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel, copies=1.25)
 
     def weight_gradient(self, bias_sum: Tensor | None) -> Tensor:
         def kernel(box: Box, wide: Tensor, narrow: Tensor, total: Tensor, bias_sum: Any) -> None:
@@ -131,12 +131,12 @@ class _Sides:
             if bias_sum is not None:
                 bias_sum += passes.widen(narrow).sum([0, *range(2, narrow.dim())])
 
-        total = passes.accumulator(self.tiler, self.weight.shape, self.weight.dtype)
+        total = passes.accumulator(self.plan, self.weight.shape, self.weight.dtype)
         sums = [
             self._weight(total)._replace(access=Access.UPDATE),
             Operand(bias_sum, [self._channels(self.narrow, is_result=True)], Access.UPDATE),
         ]
-        self._sweep(self.narrow, [self._wide_halo(), self._tiles(self.narrow, Access.READ), *sums], kernel, copies=2)
+        self._add_pass(self.narrow, [self._wide_halo(), self._tiles(self.narrow, Access.READ), *sums], kernel, copies=2)
         return total
 
     def _channels(self, side: Tensor, *, is_result: bool) -> Cut:
@@ -154,13 +154,15 @@ class _Sides:
     def _weight(self, weight: Tensor) -> Operand:
         return Operand(weight, [self._channels(self.narrow, is_result=True), *[None] * (weight.dim() - 1)])
 
-    def _sweep(self, side: Tensor, operands: list[Operand], kernel: Callable[..., None], copies: float) -> None:
+    def _add_pass(self, side: Tensor, operands: list[Operand], kernel: Callable[..., None], copies: float) -> None:
         sizes = [side.shape[0], self.groups if self.groups > 1 else side.shape[1], *side.shape[2:]]
         grains = [1, _CHANNELS_PER_VECTOR, *[1] * len(self.slides)]
         scratch = copies
-        if private.onednn_takes(side):  # Besides dense copies, it makes ones with channels padded to whole vectors.
+        if private.onednn_takes(
+            self.weight
+        ):  # Besides dense copies, it makes ones with channels padded to whole vectors.
             sides = (self.wide, self.narrow)
             scratch = max(copies, 1 + sum(map(blocked_bytes, sides)) / sum(each.nbytes for each in sides))
-        elif side.is_cpu:  # The fallback unfolds every window.
+        elif self.weight.is_cpu:  # The fallback unfolds every window.
             scratch += 1 + math.prod(self.weight.shape[2:]) / math.prod(slide.stride for slide in self.slides)
-        self.tiler.sweep(sizes, operands, kernel, scratch=scratch, grains=grains)
+        self.plan.add_pass(sizes, operands, kernel, scratch=scratch, grains=grains)

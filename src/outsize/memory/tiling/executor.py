@@ -1,59 +1,37 @@
-"""The one executor of every tiled operation."""
+"""The executor, which runs every plan within the limit."""
 
-from collections.abc import Callable, Sequence
-from enum import Enum
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
 from outsize.memory.offload.pager import Pager, Pagers
-from outsize.memory.ops.calls import Call, replace
-from outsize.memory.ops.forecast import Forecast
+from outsize.memory.ops.calls import Call
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.double_buffering import Slab, run_double_buffered
-from outsize.memory.tiling.slabs import Box, Cut, Grid, OperandLayout
-from outsize.runtime import signals
+from outsize.memory.tiling.plan import Access, Operand, Pass, Plan
+from outsize.memory.tiling.slabs import Box, Grid
+from outsize.runtime import private, signals, trees
 
 LEAST_SLAB = MIB
 
 
-class CannotTile(Exception):
-    """A rule declines a call, before it has changed any argument. The operation then runs whole."""
+class Executor:
+    """Runs the plan of one call. It gives the buffers memory, which need not fit, and makes the passes."""
 
-
-class Access(Enum):
-    """What a kernel does with an operand's piece."""
-
-    READ = "read"
-    WRITE = "write"  # The kernel fills the whole piece, and does not read it.
-    UPDATE = "update"
-    SUM = "sum"  # The first slab that meets a piece fills it, and any later one updates it.
-
-
-class Operand(NamedTuple):
-    """A tensor of a pass, and how its dimensions follow the pass's axes."""
-
-    tensor: Tensor | None
-    cuts: Sequence[Cut]
-    access: Access = Access.READ
-
-
-class Tiler:
-    """What a rule works with: it allocates tensors that need not fit, and makes passes over them."""
-
-    def __init__(self, pagers: Pagers, call: Call, expected: Forecast, blocks: set[Block], slab_bytes: int) -> None:
-        self._pagers, self._pager, self._expected = pagers, pagers[expected.device], expected
+    def __init__(self, pagers: Pagers, call: Call, device: torch.device, blocks: set[Block], slab_bytes: int) -> None:
+        self._pagers, self._pager = pagers, pagers[device]
         # A copy between devices holds slabs on both. The host comes last, since a GPU may take some of its room.
-        devices = {expected.device, *(block.device for block in blocks)}
+        devices = {device, *(block.device for block in blocks)}
         self._involved = [pager for device, pager in reversed(pagers.items()) if device in devices]
         self._blocks = set(blocks)
+        self._buffers: dict[int, UntypedStorage] = {}
         self._written, self._may_stop_midway = call.written(), not call.op.written
-        self.device = expected.device
         # The one place where a reading of memory can change the rounding. The other choice is to fail.
         while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
@@ -73,47 +51,28 @@ class Tiler:
 
         if all(pager.tier.device.type == "cpu" for pager in self._involved):
             return call
-        return Call(call.op, replace(call.args, Tensor, at_hand), replace(call.kwargs, Tensor, at_hand))
+        return Call(call.op, trees.map_only(Tensor, at_hand, call.args), trees.map_only(Tensor, at_hand, call.kwargs))
 
-    def results(self) -> Any:
-        """Empty results, with the shapes and strides that plain PyTorch gives them."""
-        return replace(self._expected.results, Tensor, self.empty_like)
+    def run(self, plan: Plan) -> Any:
+        grids = plan.grids()
+        results = trees.map_only(Tensor, self._with_memory, plan.results)
+        for each, grid in zip(plan.passes, grids, strict=True):
+            self._run_pass(each, grid)
+        return results
 
-    @property
-    def expected_results(self) -> Any:
-        return self._expected.results
+    def _with_memory(self, tensor: Tensor) -> Tensor:
+        """An argument as it is, or a view of a buffer on that buffer's storage."""
+        if not tensor.is_meta:
+            return tensor
+        if (key := private.storage_id(meta := tensor.untyped_storage())) not in self._buffers:
+            self._buffers[key] = self._pager.allocate(meta.nbytes(), self._blocks, self.slab_bytes)
+            self._blocks |= self._pagers.use([Geometry.of(tensor).on(self._buffers[key])])
+        return Geometry.of(tensor).on(self._buffers[key])
 
-    def empty_like(self, meta: Tensor) -> Tensor:
-        storage = self._pager.allocate(meta.untyped_storage().nbytes(), self._blocks, self.slab_bytes)
-        tensor = Geometry.of(meta).on(storage)
-        if block := self._pager.use(tensor):
-            self._blocks.add(block)
-        return tensor
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format | None = None) -> Tensor:
-        return self.empty_like(torch.empty(shape, dtype=dtype, device="meta", memory_format=layout))
-
-    def sweep(
-        self,
-        sizes: Sequence[int],
-        operands: Sequence[Operand],
-        kernel: Callable[..., object],
-        *,
-        scratch: float = 1.0,
-        grains: Sequence[int] | None = None,
-    ) -> None:
-        """Call `kernel(box, *pieces)` for each slab, where `box` has the slab's range on each axis.
-
-        Args:
-            sizes: The length of each axis.
-            operands: The tensors, and how their dimensions follow the axes. `None` gives a piece of `None`.
-            kernel: Reads and writes its pieces in place, whatever their strides.
-            scratch: What the kernel allocates, as a multiple of its pieces.
-            grains: Each axis is cut only at multiples of this.
-        """
-        if 0 in sizes:
-            return
-        grid = self._grid(sizes, operands, scratch, grains)
+    def _run_pass(self, planned: Pass, grid: Grid) -> None:
+        operands = [
+            Operand(t if t is None else self._with_memory(t), cuts, access) for t, cuts, access in planned.operands
+        ]
         blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in operands]
         for pager in self._involved:
             self._make_room(pager, grid, [block for block in blocks if block and block.device == pager.tier.device])
@@ -122,7 +81,7 @@ class Tiler:
         def compute(slab: Slab) -> None:
             # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
             self._pager.is_free(grid.scratch_bytes)
-            kernel(slab.box, *slab.pieces)
+            planned.kernel(slab.box, *slab.pieces)
             self._pager.is_free(grid.nbytes - grid.scratch_bytes)
             if self._may_stop_midway:
                 signals.deliver()
@@ -131,23 +90,10 @@ class Tiler:
             run_double_buffered((self._gather(grid, box, operands, blocks) for box in grid), compute)
         self._pager.used_bytes()
 
-    def _grid(
-        self, sizes: Sequence[int], operands: Sequence[Operand], scratch: float, grains: Sequence[int] | None
-    ) -> Grid:
-        layouts = tuple(
-            OperandLayout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
-            for tensor, cuts, _ in operands
-            if tensor is not None
-        )
-        grid = slabs.choose_grid(tuple(sizes), tuple(grains or [1] * len(sizes)), layouts, scratch, self.slab_bytes)
-        if grid.nbytes > max(self.slab_bytes, self._expected.total_bytes):
-            raise CannotTile  # It cannot be cut far enough to take less than running whole.
-        return grid
-
     def _make_room(self, pager: Pager, grid: Grid, blocks: list[Block]) -> None:
         # Weights and statistics are needed by slab after slab, so they come back once.
         small = {block for block in blocks if block.nbytes <= grid.nbytes // 8}
-        to_fetch = [block for block in small if block.offloaded and pager.tier.can_move(block)]
+        to_fetch = [block for block in small if block.is_offloaded and pager.tier.can_move(block)]
         needed = grid.nbytes + sum(block.nbytes for block in to_fetch)
         if not pager.can_fit(needed, small):
             small, to_fetch, needed = set(), [], grid.nbytes
@@ -172,7 +118,7 @@ class Tiler:
         written = {block for block, operand in zip(blocks, operands, strict=True) if operand.access is not Access.READ}
         for (tensor, cuts, access), block in zip(operands, blocks, strict=True):
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
-            if piece is not None and block and block.offloaded and piece.numel():
+            if piece is not None and block and block.is_offloaded and piece.numel():
                 staged = self._stage(block, piece, blocks)
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, replace, tensors_in
-from outsize.memory.tiling.executor import Tiler
+from outsize.memory.ops.calls import Call, tensors_in
+from outsize.memory.tiling.plan import Plan
+from outsize.runtime import trees
 
 
-def results_as_plain(tiler: Tiler, call: Call, *, always_ask: bool = False) -> Any:
+def results_as_plain(plan: Plan, call: Call, *, always_ask: bool = False) -> Any:
     """Empty results, for an operator that takes any sizes so long as they broadcast."""
-    if not always_ask and all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(tiler.expected_results)):
-        return tiler.results()
-    samples = iter(tensors_in(call.op.func(**replace(call.named(), Tensor, miniature))))
-    return replace(tiler.expected_results, Tensor, lambda meta: tiler.empty_like(laid_out_like(next(samples), meta)))
+    if not always_ask and all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(plan.expected.results)):
+        return plan.empty_results()
+    samples = iter(tensors_in(call.op.func(**trees.map_only(Tensor, miniature, call.named()))))
+    return trees.map_only(
+        Tensor, lambda meta: plan.empty_like(laid_out_like(next(samples), meta)), plan.expected.results
+    )
 
 
 def miniature(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:

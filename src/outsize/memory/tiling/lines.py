@@ -7,13 +7,13 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes, reductions
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.plan import CannotTile, Plan
 
 # A line is kept whole if this many of it fit in a slab.
 _LINES_PER_SLAB = 16
 
 
-def by_lines(tiler: Tiler, call: Call) -> Any:
+def by_lines(plan: Plan, call: Call) -> Any:
     """Run the kernel itself on bundles of whole lines."""
     dim = call.get("dim", -1)
     arguments = call.named_tensors()
@@ -23,7 +23,7 @@ def by_lines(tiler: Tiler, call: Call) -> Any:
         target = arguments.pop("self")
         results, outputs, names = target, [], [*arguments, "self"]
     else:
-        results = tiler.results()
+        results = plan.empty_results()
         outputs, names = tensors_in(results), list(arguments)
 
     def kernel(*pieces: Tensor) -> None:
@@ -31,7 +31,7 @@ def by_lines(tiler: Tiler, call: Call) -> Any:
         for output, result in zip(pieces[len(names) :], tensors_in(computed), strict=False):
             output.copy_(result)
 
-    passes.elementwise(tiler, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=2)
+    passes.elementwise(plan, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=2)
     return results
 
 
@@ -41,14 +41,14 @@ def _shape_across(tensor: Tensor, dim: int) -> tuple[int, ...]:
     return tuple(passes.kept_shape(tensor.shape, [dim % tensor.dim()]))
 
 
-def softmax(tiler: Tiler, call: Call) -> Any:
+def softmax(plan: Plan, call: Call) -> Any:
     source, dim = call["self"], call["dim"]
-    if _line_fits(tiler, source, dim):
-        return by_lines(tiler, call)
-    result, shape = tiler.results(), _shape_across(source, dim)
-    peak = tiler.empty(shape, source.dtype)
-    reductions.fold_into(tiler, peak, source, [dim % source.dim()], torch.amax, torch.maximum)
-    total = passes.accumulator(tiler, shape, source.dtype)
+    if _line_fits(plan, source, dim):
+        return by_lines(plan, call)
+    result, shape = plan.empty_results(), _shape_across(source, dim)
+    peak = plan.empty(shape, source.dtype)
+    reductions.fold_into(plan, peak, source, [dim % source.dim()], torch.amax, torch.maximum)
+    total = passes.accumulator(plan, shape, source.dtype)
 
     def add(piece: Tensor, peak: Tensor, total: Tensor) -> None:
         passes.add_sum(total, (passes.widen(piece) - peak).exp_())
@@ -60,17 +60,17 @@ def softmax(tiler: Tiler, call: Call) -> Any:
         else:
             out.copy_(shifted.exp_().div_(total.to(shifted.dtype)))
 
-    passes.elementwise(tiler, add, [source, peak], updates=[total], scratch=2)
-    passes.elementwise(tiler, normalise, [source, peak, total], [result])
+    passes.elementwise(plan, add, [source, peak], updates=[total], scratch=2)
+    passes.elementwise(plan, normalise, [source, peak, total], [result])
     return result
 
 
-def softmax_backward(tiler: Tiler, call: Call) -> Any:
+def softmax_backward(plan: Plan, call: Call) -> Any:
     gradient, output, dim = call["grad_output"], call["output"], call["dim"]
-    if _line_fits(tiler, output, dim):
-        return by_lines(tiler, call)
+    if _line_fits(plan, output, dim):
+        return by_lines(plan, call)
     is_log = call.op.name == "_log_softmax_backward_data"
-    result, total = tiler.results(), passes.accumulator(tiler, _shape_across(output, dim), output.dtype)
+    result, total = plan.empty_results(), passes.accumulator(plan, _shape_across(output, dim), output.dtype)
 
     def add(gradient: Tensor, output: Tensor, total: Tensor) -> None:
         passes.add_sum(total, passes.widen(gradient) if is_log else passes.widen(gradient) * output)
@@ -80,10 +80,10 @@ def softmax_backward(tiler: Tiler, call: Call) -> Any:
         total = total.to(output.dtype)
         out.copy_(gradient - output.exp().mul_(total) if is_log else (gradient - total).mul_(output))
 
-    passes.elementwise(tiler, add, [gradient, output], updates=[total])
-    passes.elementwise(tiler, finish, [gradient, output, total], [result])
+    passes.elementwise(plan, add, [gradient, output], updates=[total])
+    passes.elementwise(plan, finish, [gradient, output, total], [result])
     return result
 
 
-def _line_fits(tiler: Tiler, tensor: Tensor, dim: int) -> bool:
-    return not tensor.dim() or tensor.shape[dim] * tensor.itemsize * _LINES_PER_SLAB <= tiler.slab_bytes
+def _line_fits(plan: Plan, tensor: Tensor, dim: int) -> bool:
+    return not tensor.dim() or tensor.shape[dim] * tensor.itemsize * _LINES_PER_SLAB <= plan.slab_bytes

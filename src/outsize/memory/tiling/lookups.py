@@ -4,36 +4,36 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box
 
 # The axes are the table's rows, the lookups, and then whatever a row is made of.
 _ROWS, _LOOKUPS, _REST = 0, 1, 2
 
 
-def embedding(tiler: Tiler, call: Call) -> Tensor:
-    table, indices = call["weight"], _checked(tiler, call["indices"], len(call["weight"]))
-    result = tiler.empty(tiler.expected_results.shape, table.dtype)
-    _take(tiler, table, indices, result.view(len(indices), *table.shape[1:]))
+def embedding(plan: Plan, call: Call) -> Tensor:
+    table, indices = call["weight"], _checked(plan, call["indices"], len(call["weight"]))
+    result = plan.empty(plan.expected.results.shape, table.dtype)
+    _take(plan, table, indices, result.view(len(indices), *table.shape[1:]))
     return result
 
 
-def index_select(tiler: Tiler, call: Call) -> Tensor:
+def index_select(plan: Plan, call: Call) -> Tensor:
     table, dim = call["self"], call["dim"]
     if not table.dim():
         raise CannotTile
-    indices = _checked(tiler, call["index"], table.shape[dim])
-    result = tiler.empty(tiler.expected_results.shape, table.dtype)
-    _take(tiler, table.movedim(dim, 0), indices, result.movedim(dim, 0))
+    indices = _checked(plan, call["index"], table.shape[dim])
+    result = plan.empty(plan.expected.results.shape, table.dtype)
+    _take(plan, table.movedim(dim, 0), indices, result.movedim(dim, 0))
     return result
 
 
-def embedding_backward(tiler: Tiler, call: Call) -> Tensor:
-    gradient, indices = call["grad_output"], _checked(tiler, call["indices"], call["num_weights"])
+def embedding_backward(plan: Plan, call: Call) -> Tensor:
+    gradient, indices = call["grad_output"], _checked(plan, call["indices"], call["num_weights"])
     if call["scale_grad_by_freq"] or not gradient.is_contiguous():
         raise CannotTile
     gradient = gradient.view(len(indices), gradient.shape[-1])
-    result = tiler.empty([call["num_weights"], gradient.shape[-1]], gradient.dtype)
+    result = plan.empty([call["num_weights"], gradient.shape[-1]], gradient.dtype)
 
     def kernel(box: Box, indices: Tensor, gradient: Tensor, table: Tensor) -> None:
         if not box[_LOOKUPS].start:
@@ -43,21 +43,21 @@ def embedding_backward(tiler: Tiler, call: Call) -> Tensor:
 
     operands = [Operand(indices, [_LOOKUPS]), Operand(gradient, [_LOOKUPS, _REST])]
     sizes = [len(result), *gradient.shape]
-    tiler.sweep(sizes, [*operands, Operand(result, [_ROWS, _REST], Access.UPDATE)], kernel)
+    plan.add_pass(sizes, [*operands, Operand(result, [_ROWS, _REST], Access.UPDATE)], kernel)
     return result
 
 
-def _take(tiler: Tiler, table: Tensor, indices: Tensor, result: Tensor) -> None:
+def _take(plan: Plan, table: Tensor, indices: Tensor, result: Tensor) -> None:
     def kernel(box: Box, indices: Tensor, table: Tensor, out: Tensor) -> None:
         here = _among(indices, box[_ROWS])
         out[here] = table[indices[here] - box[_ROWS].start]
 
     rest = range(_REST, table.dim() + 1)
     operands = [Operand(indices, [_LOOKUPS]), Operand(table, [_ROWS, *rest])]
-    tiler.sweep([len(table), *result.shape], [*operands, Operand(result, [_LOOKUPS, *rest], Access.UPDATE)], kernel)
+    plan.add_pass([len(table), *result.shape], [*operands, Operand(result, [_LOOKUPS, *rest], Access.UPDATE)], kernel)
 
 
-def _checked(tiler: Tiler, indices: Tensor, rows: int) -> Tensor:
+def _checked(plan: Plan, indices: Tensor, rows: int) -> Tensor:
     """The indices, flat. No slab would claim one that is out of range, so torch's own kernel gets to report it."""
 
     def check(piece: Tensor) -> None:
@@ -66,7 +66,7 @@ def _checked(tiler: Tiler, indices: Tensor, rows: int) -> Tensor:
 
     if not indices.numel() or not indices.is_contiguous() or indices.is_floating_point():
         raise CannotTile
-    passes.elementwise(tiler, check, [indices])
+    passes.elementwise(plan, check, [indices])
     return indices.view(-1)
 
 

@@ -2,38 +2,39 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.plan import CannotTile, Plan
 from outsize.memory.tiling.pointwise import pointwise
 
 _NONE, _MEAN, _SUM = 0, 1, 2
 
 
-def elementwise_loss(tiler: Tiler, call: Call) -> Any:
+def elementwise_loss(plan: Plan, call: Call) -> Any:
     if call["reduction"] == _NONE:
-        return pointwise(tiler, call)
+        return pointwise(plan, call)
     arguments, count = _tensor_arguments(call), _count(call)
-    total = passes.accumulator(tiler, [], call["self"].dtype)
+    total = passes.accumulator(plan, [], call["self"].dtype)
 
     def add(*pieces: Tensor) -> None:
         losses = call.run(**dict(zip(arguments, pieces, strict=False)), reduction=_NONE)
         passes.add_sum(pieces[-1], passes.widen(losses))
 
-    passes.elementwise(tiler, add, list(arguments.values()), updates=[total], scratch=2)
-    return (total / count).to(tiler.expected_results.dtype)
+    passes.elementwise(plan, add, list(arguments.values()), updates=[total], scratch=2)
+    return _quotient(plan, total, count, plan.expected.results.dtype)
 
 
-def elementwise_loss_backward(tiler: Tiler, call: Call) -> Any:
-    arguments, count, result = _tensor_arguments(call), _count(call), layouts.results_as_plain(tiler, call)
+def elementwise_loss_backward(plan: Plan, call: Call) -> Any:
+    arguments, count, result = _tensor_arguments(call), _count(call), layouts.results_as_plain(plan, call)
 
     def kernel(*pieces: Tensor) -> None:
         wide = {name: passes.widen(piece) for name, piece in zip(arguments, pieces, strict=False)}
         pieces[-1].copy_(call.run(**wide, reduction=_NONE).div_(count))
 
-    passes.elementwise(tiler, kernel, list(arguments.values()), [result], scratch=2)
+    passes.elementwise(plan, kernel, list(arguments.values()), [result], scratch=2)
     return result
 
 
@@ -47,10 +48,10 @@ def _count(call: Call) -> int:
     return int(call["self"].numel()) if call["reduction"] == _MEAN else 1
 
 
-def nll_loss(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
+def nll_loss(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
     scores, target = _scores_and_target(call)
-    losses = tiler.results()[0] if call["reduction"] == _NONE else None
-    total, total_weight = (passes.accumulator(tiler, [], scores.dtype) for _ in range(2))
+    losses = plan.empty_results()[0] if call["reduction"] == _NONE else None
+    total, total_weight = (passes.accumulator(plan, [], scores.dtype) for _ in range(2))
 
     def kernel(scores: Tensor, target: Tensor, weight: Any, out: Any, total: Tensor, total_weight: Tensor) -> None:
         pieces = {"self": passes.widen(scores), "target": target.squeeze(1), "weight": _flat(weight)}
@@ -62,15 +63,24 @@ def nll_loss(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
             out.copy_(call.run(**pieces)[0].unsqueeze(1))
 
     reads, writes = [scores, target, _class_weights(call)], [None if losses is None else losses.unsqueeze(1)]
-    passes.elementwise(tiler, kernel, reads, writes, [total, total_weight], whole_dims=[1])
+    passes.elementwise(plan, kernel, reads, writes, [total, total_weight], whole_dims=[1])
     if losses is None:
-        losses = (total / total_weight if call["reduction"] == _MEAN else total).to(scores.dtype)
-    return losses, total_weight.to(scores.dtype)
+        losses = _quotient(plan, total, total_weight if call["reduction"] == _MEAN else 1, scores.dtype)
+    return losses, _quotient(plan, total_weight, 1, scores.dtype)
 
 
-def nll_loss_backward(tiler: Tiler, call: Call) -> Tensor:
+def _quotient(plan: Plan, total: Tensor, divisor: Tensor | int, dtype: torch.dtype) -> Tensor:
+    result = plan.empty([], dtype)
+    if isinstance(divisor, Tensor):
+        passes.elementwise(plan, lambda total, divisor, out: out.copy_(total / divisor), [total, divisor], [result])
+    else:
+        passes.elementwise(plan, lambda total, out: out.copy_(total / divisor), [total], [result])
+    return result
+
+
+def nll_loss_backward(plan: Plan, call: Call) -> Tensor:
     (scores, target), gradient = _scores_and_target(call), call["grad_output"]
-    result = tiler.empty(scores.shape, scores.dtype)
+    result = plan.empty(scores.shape, scores.dtype)
     per_element = call["reduction"] == _NONE
 
     def kernel(target: Tensor, gradient: Tensor, weight: Any, out: Tensor) -> None:
@@ -79,7 +89,7 @@ def nll_loss_backward(tiler: Tiler, call: Call) -> Tensor:
         out.copy_(call.run(**pieces, self=out, weight=None if weight is None else weight.flatten()))
 
     reads = [target, gradient.unsqueeze(1) if per_element else gradient, _class_weights(call)]
-    passes.elementwise(tiler, kernel, reads, [result], whole_dims=[1], scratch=2)
+    passes.elementwise(plan, kernel, reads, [result], whole_dims=[1], scratch=2)
     return result
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box, Window
 from outsize.memory.tiling.windows import Slide, slides, within
 
@@ -27,10 +27,10 @@ class _InStep:
         return range(first * self.slide.stride, self.slide.wide if is_last else self.slide.seen_by(windows).stop)
 
 
-def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
+def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
     source = call["self"]
-    sliding = _slides(call, tiler.expected_results[0])
-    values, indices = tiler.results()
+    sliding = _slides(call, plan.expected.results[0])
+    values, indices = plan.empty_results()
     lead, halos = source.dim() - len(sliding), [_InStep(slide) for slide in sliding]
 
     def kernel(box: Box, piece: Tensor, values: Tensor, indices: Tensor) -> None:
@@ -42,14 +42,14 @@ def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor]:
 
     cuts = [*range(lead), *(Window(axis, halo) for axis, halo in enumerate(halos, lead))]
     results = [Operand(result, range(source.dim()), Access.WRITE) for result in (values, indices)]
-    tiler.sweep(values.shape, [Operand(source, cuts), *results], kernel, scratch=3)
+    plan.add_pass(values.shape, [Operand(source, cuts), *results], kernel, scratch=3)
     return values, indices
 
 
-def backward(tiler: Tiler, call: Call) -> Tensor:
+def backward(plan: Plan, call: Call) -> Tensor:
     gradient = call["grad_output"]
     sliding = _slides(call, gradient)
-    result: Tensor = tiler.results()
+    result: Tensor = plan.empty_results()
     lead = result.dim() - len(sliding)
 
     def kernel(box: Box, gradient: Tensor, indices: Tensor, out: Tensor) -> None:
@@ -62,14 +62,14 @@ def backward(tiler: Tiler, call: Call) -> Tensor:
 
     cuts = [*range(lead), *(Window(axis, slide.seeing) for axis, slide in enumerate(sliding, lead))]
     reads = [Operand(gradient, cuts), Operand(call["indices"], cuts)]
-    tiler.sweep(result.shape, [*reads, Operand(result, range(result.dim()), Access.WRITE)], kernel, scratch=3)
+    plan.add_pass(result.shape, [*reads, Operand(result, range(result.dim()), Access.WRITE)], kernel, scratch=3)
     return result
 
 
-def adaptive(tiler: Tiler, call: Call) -> Any:
+def adaptive(plan: Plan, call: Call) -> Any:
     """Adaptive max pooling and its gradient, by whole channels."""
     arguments = call.named_tensors()
-    results = tiler.results()
+    results = plan.empty_results()
 
     def kernel(*pieces: Tensor) -> None:
         # The 3D kernel takes its indices to be contiguous.
@@ -78,7 +78,7 @@ def adaptive(tiler: Tiler, call: Call) -> Any:
             out.copy_(result)
 
     space = range(-_rank(call), 0)
-    passes.elementwise(tiler, kernel, list(arguments.values()), tensors_in(results), whole_dims=space)
+    passes.elementwise(plan, kernel, list(arguments.values()), tensors_in(results), whole_dims=space)
     return results
 
 

@@ -6,14 +6,15 @@ only in how the input is viewed, and in the shapes of the statistics and of the 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.plan import CannotTile, Plan
 from outsize.runtime.private import suggested_format
 
 
@@ -55,27 +56,28 @@ def _statistics_dtype(call: Call) -> torch.dtype:
     return dtype if call["input"].is_cpu else torch.promote_types(dtype, torch.float32)
 
 
-def library_forward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
+def library_forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
     """Batch norm as cuDNN and MIOpen take it. It differs only in its names, and in a reserve that can be empty."""
     given = [call[name] for name in call.op.positions]
-    results = forward(tiler, Call(describe(torch.ops.aten.native_batch_norm.default), given, {}))
-    return (*results, tiler.empty([0], torch.uint8))[: len(tiler.expected_results)]
+    native = replace(from_schema(torch.ops.aten.native_batch_norm.default), written=call.op.written)
+    results = forward(plan, Call(native, given, {}))
+    return (*results, plan.empty([0], torch.uint8))[: len(plan.expected.results)]
 
 
-def library_backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
+def library_backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
     names = ("grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var")
     given = [*(call[name] for name in names), True, call["epsilon"], [True] * 3]
-    return backward(tiler, Call(describe(torch.ops.aten.native_batch_norm_backward.default), given, {}))
+    return backward(plan, Call(from_schema(torch.ops.aten.native_batch_norm_backward.default), given, {}))
 
 
-def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     norm, eps = _describe(call), call["eps"]
     source = norm.view(call["input"])
-    output = _empty_like_input(tiler, call, tiler.expected_results[0])
-    saved_mean, saved_rstd = (tiler.empty(meta.shape, _statistics_dtype(call)) for meta in tiler.expected_results[1:3])
+    output = _empty_like_input(plan, call, plan.expected.results[0])
+    saved_mean, saved_rstd = (plan.empty(meta.shape, _statistics_dtype(call)) for meta in plan.expected.results[1:3])
     is_live = call.get("training", True)
     if is_live:
-        mean, squares = passes.moments(tiler, source, norm.dims)
+        mean, squares = passes.moments(plan, source, norm.dims)
         count = source.numel() // mean.numel()
     else:
         mean, squares, count = norm.statistic(call["running_mean"]), norm.statistic(call["running_var"]), 1
@@ -100,16 +102,16 @@ def forward(tiler: Tiler, call: Call) -> tuple[Tensor, Tensor, Tensor]:
                 running.copy_(call["momentum"] * new + (1 - call["momentum"]) * running.to(new.dtype))
 
     parameters = [norm.parameter(call["weight"]), norm.parameter(call["bias"])]
-    passes.elementwise(tiler, normalise, [source, mean, squares, *parameters], [norm.view(output)])
+    passes.elementwise(plan, normalise, [source, mean, squares, *parameters], [norm.view(output)])
     if is_live:
-        passes.elementwise(tiler, save, [mean, squares], [norm.statistic(saved_mean), norm.statistic(saved_rstd)])
+        passes.elementwise(plan, save, [mean, squares], [norm.statistic(saved_mean), norm.statistic(saved_rstd)])
     if is_live and call.written():
         running = [None if call[name] is None else norm.statistic(call[name]) for name in call.op.written]
-        passes.elementwise(tiler, update, [mean, squares], updates=running)
+        passes.elementwise(plan, update, [mean, squares], updates=running)
     return output, saved_mean, saved_rstd
 
 
-def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
+def backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
     norm, wanted = _describe(call), call["output_mask"]
     source, gradient, weight = norm.view(call["input"]), norm.view(call["grad_out"]), norm.parameter(call["weight"])
     is_live = call.get("train", True)
@@ -145,20 +147,20 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor | None, ...]:
         result -= (g_sum * rstd / count).to(g.dtype)
         out.copy_(result.addcmul_(g, scale))
 
-    parameter_sums = [passes.accumulator(tiler, norm.weight_shape, source.dtype) if w else None for w in wanted[1:]]
+    parameter_sums = [passes.accumulator(plan, norm.weight_shape, source.dtype) if w else None for w in wanted[1:]]
     needs_sums = wanted[0] and is_live
-    sums = [passes.accumulator(tiler, norm.statistics_shape, source.dtype) if needs_sums else None for _ in range(2)]
+    sums = [passes.accumulator(plan, norm.statistics_shape, source.dtype) if needs_sums else None for _ in range(2)]
     reads = [gradient, source, mean, rstd, weight]
-    passes.elementwise(tiler, reduce, reads, updates=[*parameter_sums, *sums], scratch=2)
+    passes.elementwise(plan, reduce, reads, updates=[*parameter_sums, *sums], scratch=2)
 
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
-        results[0] = grad_input = _empty_like_input(tiler, call, tiler.expected_results[0])
-        passes.elementwise(tiler, finish, [*reads, *sums], [norm.view(grad_input)])
+        results[0] = grad_input = _empty_like_input(plan, call, plan.expected.results[0])
+        passes.elementwise(plan, finish, [*reads, *sums], [norm.view(grad_input)])
     for position, total in enumerate(parameter_sums, 1):
         if total is not None:
             shape = call.get("normalized_shape", [total.numel()])
-            results[position] = passes.copy(tiler, tiler.empty(shape, _parameter_dtype(call)), total.view(shape))
+            results[position] = passes.copy(plan, plan.empty(shape, _parameter_dtype(call)), total.view(shape))
     return tuple(results)
 
 
@@ -167,8 +169,8 @@ def _parameter_dtype(call: Call) -> torch.dtype:
     return dtype
 
 
-def _empty_like_input(tiler: Tiler, call: Call, meta: Tensor) -> Tensor:
+def _empty_like_input(plan: Plan, call: Call, meta: Tensor) -> Tensor:
     """Layer norm gives contiguous results, and the others keep channels-last. Their meta kernels differ."""
     source = call["input"]
     keeps_layout = "normalized_shape" not in call.op.positions and not source.is_contiguous()
-    return tiler.empty(meta.shape, source.dtype, suggested_format(source) if keeps_layout else None)
+    return plan.empty(meta.shape, source.dtype, suggested_format(source) if keeps_layout else None)

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from outsize.memory.tiling.executor import Access, Operand, Tiler
+from outsize.memory.tiling.plan import Access, Operand, Plan
 
 # An accumulator up to this many elements is kept in fp64. A larger one sums few slabs, and would be costly.
 _WIDE_ACCUMULATOR = 2**18
 
 
 def elementwise(
-    tiler: Tiler,
+    plan: Plan,
     kernel: Callable[..., object],
     reads: Sequence[Tensor | None] = (),
     writes: Sequence[Tensor | None] = (),
@@ -41,25 +41,25 @@ def elementwise(
 
     groups = {Access.READ: reads, Access.WRITE: writes, Access.UPDATE: updates}
     operands = [operand(tensor, access) for access, group in groups.items() for tensor in group]
-    tiler.sweep(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch)
+    plan.add_pass(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch)
 
 
-def copy(tiler: Tiler, target: Tensor, source: Tensor) -> Tensor:
-    elementwise(tiler, lambda piece, out: out.copy_(piece), [source], [target], scratch=0)
+def copy(plan: Plan, target: Tensor, source: Tensor) -> Tensor:
+    elementwise(plan, lambda piece, out: out.copy_(piece), [source], [target], scratch=0)
     return target
 
 
-def fill(tiler: Tiler, target: Tensor, value: complex | Tensor) -> Tensor:
-    elementwise(tiler, lambda out: out.fill_(value), writes=[target], scratch=0)
+def fill(plan: Plan, target: Tensor, value: complex | Tensor) -> Tensor:
+    elementwise(plan, lambda out: out.fill_(value), writes=[target], scratch=0)
     return target
 
 
-def accumulator(tiler: Tiler, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def accumulator(plan: Plan, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeros to sum slabs of that type in, without the error growing with their number."""
     if dtype.is_floating_point or dtype.is_complex:
         is_small = torch.Size(shape).numel() <= _WIDE_ACCUMULATOR
         dtype = torch.promote_types(dtype, torch.float64 if is_small else torch.float32)
-    return fill(tiler, tiler.empty(shape, dtype), 0)
+    return fill(plan, plan.empty(shape, dtype), 0)
 
 
 def add_sum(total: Tensor | None, piece: Tensor) -> None:
@@ -77,10 +77,10 @@ def kept_shape(shape: Sequence[int], dims: Sequence[int]) -> list[int]:
     return [1 if dim in dims else size for dim, size in enumerate(shape)]
 
 
-def moments(tiler: Tiler, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(plan: Plan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean over `dims` and the sum of squared deviations from it, merged by Chan's pairwise formula."""
     shape = kept_shape(tensor.shape, dims)
-    count, mean, squares = (accumulator(tiler, shape, tensor.dtype) for _ in range(3))
+    count, mean, squares = (accumulator(plan, shape, tensor.dtype) for _ in range(3))
 
     def merge(piece: Tensor, count: Tensor, mean: Tensor, squares: Tensor) -> None:
         piece, added = widen(piece), piece.numel() // mean.numel()
@@ -93,5 +93,5 @@ def moments(tiler: Tiler, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, 
         mean += shift * share
         count += added
 
-    elementwise(tiler, merge, [tensor], updates=[count, mean, squares], scratch=3)
+    elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3)
     return mean, squares

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe, tensors_in
+from outsize.memory.ops.calls import Call, from_schema, tensors_in
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.executor import CannotTile, Tiler
+from outsize.memory.tiling.plan import CannotTile, Plan
 from outsize.runtime import private
 from outsize.runtime.private import OpOverload
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
 
 
-def pointwise(tiler: Tiler, call: Call) -> Any:
+def pointwise(plan: Plan, call: Call) -> Any:
     reads = {name: tensor for name, tensor in call.named_tensors().items() if name not in call.op.written}
     if call.op.written:
-        return _in_place(tiler, call, reads)
-    results = layouts.results_as_plain(tiler, call)
+        return _in_place(plan, call, reads)
+    results = layouts.results_as_plain(plan, call)
     writer = _out_overload(call.op.func) if isinstance(results, Tensor) else None
 
     def kernel(*pieces: Tensor) -> None:
@@ -30,13 +30,13 @@ def pointwise(tiler: Tiler, call: Call) -> Any:
             for output, result in zip(outputs, tensors_in(call.run(**inputs)), strict=True):
                 output.copy_(result)
 
-    passes.elementwise(tiler, kernel, list(reads.values()), tensors_in(results))
+    passes.elementwise(plan, kernel, list(reads.values()), tensors_in(results))
     return results
 
 
-def _in_place(tiler: Tiler, call: Call, reads: dict[str, Tensor]) -> Any:
+def _in_place(plan: Plan, call: Call, reads: dict[str, Tensor]) -> Any:
     targets = call.written()
-    if [target.shape for target in targets] != [meta.shape for meta in tensors_in(tiler.expected_results)]:
+    if [target.shape for target in targets] != [meta.shape for meta in tensors_in(plan.expected.results)]:
         raise CannotTile  # An `out=` tensor that is going to be resized.
     if torch.broadcast_shapes(*(tensor.shape for tensor in call.tensors)) != targets[0].shape:
         raise CannotTile
@@ -46,11 +46,11 @@ def _in_place(tiler: Tiler, call: Call, reads: dict[str, Tensor]) -> Any:
 
     overwrites = call.op.name in _OVERWRITERS or "self" not in call.op.written
     writes, updates = (targets, []) if overwrites else ([], targets)
-    passes.elementwise(tiler, kernel, list(reads.values()), writes, updates)
+    passes.elementwise(plan, kernel, list(reads.values()), writes, updates)
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def one_parameter(tiler: Tiler, call: Call) -> Any:
+def one_parameter(plan: Plan, call: Call) -> Any:
     """A pointwise `foreach` operation or a fused optimizer, once its lists have been cut down to one entry."""
     lists = {name: value[0] for name, value in call.named().items() if isinstance(value, list) and tensors_in(value)}
     large = {name: tensor for name, tensor in lists.items() if name != "state_steps"}
@@ -60,7 +60,7 @@ def one_parameter(tiler: Tiler, call: Call) -> Any:
         raise CannotTile
     reads = {name: tensor for name, tensor in large.items() if name not in call.op.written}
     updates = {name: tensor for name, tensor in large.items() if name in call.op.written}
-    results = [] if call.op.written else layouts.results_as_plain(tiler, call)
+    results = [] if call.op.written else layouts.results_as_plain(plan, call)
 
     def kernel(*pieces: Tensor) -> None:
         inputs = [*pieces[: len(reads)], *pieces[len(reads) + len(results) :]]
@@ -70,7 +70,7 @@ def one_parameter(tiler: Tiler, call: Call) -> Any:
         for target, result in zip(pieces[len(reads) :], computed or packed[len(reads) :], strict=True):
             target.copy_(result)
 
-    passes.elementwise(tiler, kernel, list(reads.values()), results, list(updates.values()))
+    passes.elementwise(plan, kernel, list(reads.values()), results, list(updates.values()))
     return results or None
 
 
@@ -84,18 +84,18 @@ def _out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
     for overload in (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads()):
         outs = [each.name for each in private.schema(overload).arguments if each.is_out]
         if len(outs) == 1 and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
-            return overload, describe(overload).written[0]
+            return overload, from_schema(overload).written[0]
     return None
 
 
-def copy(tiler: Tiler, call: Call) -> Tensor:
-    return passes.copy(tiler, tiler.results(), call["self"])
+def copy(plan: Plan, call: Call) -> Tensor:
+    return passes.copy(plan, plan.empty_results(), call["self"])
 
 
-def uninitialised(tiler: Tiler, call: Call) -> Any:
-    return tiler.results()
+def uninitialised(plan: Plan, call: Call) -> Any:
+    return plan.empty_results()
 
 
-def constant(tiler: Tiler, call: Call) -> Tensor:
+def constant(plan: Plan, call: Call) -> Tensor:
     """`zeros`, `ones` and `full`, also as `*_like` and `new_*`."""
-    return passes.fill(tiler, tiler.results(), call.get("fill_value", int("ones" in call.op.name)))
+    return passes.fill(plan, plan.empty_results(), call.get("fill_value", int("ones" in call.op.name)))

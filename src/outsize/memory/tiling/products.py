@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box
 
 
-def matrix_product(tiler: Tiler, call: Call) -> Tensor:
+def matrix_product(plan: Plan, call: Call) -> Tensor:
     """`mm` and `bmm`, and `addmm` and `baddbmm`, which add a scaled term."""
     *terms, left, right = call.tensors
     if not left.numel() or not right.numel() or "out_dtype" in call.op.positions:
         raise CannotTile
-    result: Tensor = tiler.results()
+    result: Tensor = plan.empty_results()
     alpha, beta = call.get("alpha", 1), call.get("beta", 0)
     *batch, rows, columns, inner = range(result.dim() + 1)
     add_product = torch.baddbmm if batch else torch.addmm
@@ -33,5 +33,5 @@ def matrix_product(tiler: Tiler, call: Call) -> Tensor:
     ]
     # Partial sums kept in half precision would lose too much.
     grains = [1] * result.dim() + [1 if result.itemsize >= 4 else left.shape[-1]]
-    tiler.sweep([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains)
+    plan.add_pass([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains)
     return result

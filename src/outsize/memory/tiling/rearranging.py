@@ -6,41 +6,41 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, Operand, Tiler
+from outsize.memory.tiling.plan import Access, Operand, Plan
 from outsize.memory.tiling.slabs import Window
 
 
-def concatenate(tiler: Tiler, call: Call) -> Tensor:
-    result: Tensor = tiler.results()
+def concatenate(plan: Plan, call: Call) -> Tensor:
+    result: Tensor = plan.empty_results()
     dim, start = call["dim"], 0
     for part in call["tensors"]:
         if call.op.name == "stack":
             part = part.unsqueeze(dim)
         if part.numel():
-            passes.copy(tiler, result.narrow(dim, start, part.shape[dim]), part)
+            passes.copy(plan, result.narrow(dim, start, part.shape[dim]), part)
             start += part.shape[dim]
     return result
 
 
-def constant_pad(tiler: Tiler, call: Call) -> Tensor:
-    result: Tensor = tiler.results()
+def constant_pad(plan: Plan, call: Call) -> Tensor:
+    result: Tensor = plan.empty_results()
     source, middle, pad = call["self"], result, call["pad"]
     if any(width > 0 for width in pad):
-        passes.fill(tiler, result, call["value"])
+        passes.fill(plan, result, call["value"])
     for dim, before, after in zip(range(-1, -source.dim() - 1, -1), pad[::2], pad[1::2], strict=False):
         length = source.shape[dim] + min(before, 0) + min(after, 0)  # A negative width crops.
         if length <= 0:
             return result
         source, middle = source.narrow(dim, max(-before, 0), length), middle.narrow(dim, max(before, 0), length)
-    passes.copy(tiler, middle, source)
+    passes.copy(plan, middle, source)
     return result
 
 
-def slice_backward(tiler: Tiler, call: Call) -> Tensor:
+def slice_backward(plan: Plan, call: Call) -> Tensor:
     """The gradient of `slice` or `select`."""
-    result = passes.fill(tiler, tiler.results(), 0)
+    result = passes.fill(plan, plan.empty_results(), 0)
     where = call["index"] if "index" in call.op.positions else slice(call["start"], call["end"], call["step"])
-    passes.copy(tiler, result[(slice(None),) * (call["dim"] % result.dim()) + (where,)], call["grad_output"])
+    passes.copy(plan, result[(slice(None),) * (call["dim"] % result.dim()) + (where,)], call["grad_output"])
     return result
 
 
@@ -54,10 +54,10 @@ class _Mirrored:
         return range(self.size - stretch.stop, self.size - stretch.start)
 
 
-def flip(tiler: Tiler, call: Call) -> Tensor:
-    source, result = call["self"], tiler.results()
+def flip(plan: Plan, call: Call) -> Tensor:
+    source, result = call["self"], plan.empty_results()
     dims = [dim % max(source.dim(), 1) for dim in call["dims"]]
     cuts = [Window(dim, _Mirrored(size)) if dim in dims else dim for dim, size in enumerate(source.shape)]
     operands = [Operand(source, cuts), Operand(result, range(source.dim()), Access.WRITE)]
-    tiler.sweep(source.shape, operands, lambda _, piece, out: out.copy_(piece.flip(dims)))
+    plan.add_pass(source.shape, operands, lambda _, piece, out: out.copy_(piece.flip(dims)))
     return result

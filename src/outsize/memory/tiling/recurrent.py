@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.ops.workspace import RNN_VALUES_PER_UNIT
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box
 from outsize.runtime import private
 
 _SETTINGS = "reverse batch_sizes mode hidden_size num_layers has_biases bidirectional batch_first train".split()
 
 
-def forward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
+def forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_workspace()
     reads = _tensor_arguments(call)
-    results = [tiler.empty_like(meta) for meta in tiler.expected_results[:3]]
+    results = [plan.empty_like(meta) for meta in plan.expected.results[:3]]
 
     def kernel(_: Box, *pieces: Tensor) -> None:
         with torch.no_grad():
@@ -31,17 +31,17 @@ def forward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
         for out, result in zip(pieces[len(reads) :], computed, strict=False):
             out.copy_(result)
 
-    _sweep(tiler, call, reads, [_by_batch(result, Access.WRITE) for result in results], kernel)
-    return (*results, tiler.empty([0], torch.uint8))
+    _add_pass(plan, call, reads, [_by_batch(result, Access.WRITE) for result in results], kernel)
+    return (*results, plan.empty([0], torch.uint8))
 
 
-def backward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
+def backward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_workspace()
     reads = _tensor_arguments(call)
-    grad_input, *weights, grad_hidden, grad_cell = tiler.expected_results
+    grad_input, *weights, grad_hidden, grad_cell = plan.expected.results
     weights[2:] = [grad_input.new_empty(len(weights[0]))] * 2  # Without biases, torch 2.11 forecasts another shape.
-    states = [tiler.empty_like(meta) for meta in (grad_input, grad_hidden, grad_cell)]
-    totals = [passes.accumulator(tiler, meta.shape, meta.dtype) for meta in weights]
+    states = [plan.empty_like(meta) for meta in (grad_input, grad_hidden, grad_cell)]
+    totals = [passes.accumulator(plan, meta.shape, meta.dtype) for meta in weights]
 
     def kernel(_: Box, *pieces: Tensor) -> None:
         inputs = {name: piece.contiguous() for name, piece in zip(reads, pieces, strict=False)}
@@ -52,8 +52,8 @@ def backward(tiler: Tiler, call: Call) -> tuple[Tensor, ...]:
             total += result
 
     sums = [Operand(total, [None] * total.dim(), Access.UPDATE) for total in totals]
-    _sweep(tiler, call, reads, [*(_by_batch(state, Access.WRITE) for state in states), *sums], kernel)
-    grad_weights = [passes.copy(tiler, tiler.empty_like(meta), t) for meta, t in zip(weights, totals, strict=True)]
+    _add_pass(plan, call, reads, [*(_by_batch(state, Access.WRITE) for state in states), *sums], kernel)
+    grad_weights = [passes.copy(plan, plan.empty_like(meta), t) for meta, t in zip(weights, totals, strict=True)]
     return states[0], *grad_weights, *states[1:]
 
 
@@ -67,7 +67,7 @@ def _by_batch(tensor: Tensor, access: Access) -> Operand:
     return Operand(tensor, [*[None] * (tensor.dim() - 2), 0, None], access)
 
 
-def _sweep(tiler: Tiler, call: Call, reads: dict[str, Tensor], results: list[Operand], kernel: Any) -> None:
+def _add_pass(plan: Plan, call: Call, reads: dict[str, Tensor], results: list[Operand], kernel: Any) -> None:
     operands = [
         Operand(tensor, [None] * tensor.dim()) if name.startswith("weight") else _by_batch(tensor, Access.READ)
         for name, tensor in reads.items()
@@ -75,13 +75,13 @@ def _sweep(tiler: Tiler, call: Call, reads: dict[str, Tensor], results: list[Ope
     _, batch, features = call["input"].shape
     units = call["hidden_size"]
     scratch = 1 + RNN_VALUES_PER_UNIT * max(units, features) / (units + features)
-    tiler.sweep([batch], [*operands, *results], kernel, scratch=scratch)
+    plan.add_pass([batch], [*operands, *results], kernel, scratch=scratch)
 
 
 @functools.cache
 def _let_backward_make_its_workspace() -> object:
     """For good, since backward may come after the budget has ended. The cache keeps the registration alive."""
-    operator = describe(torch.ops.aten.mkldnn_rnn_layer_backward.default)
+    operator = from_schema(torch.ops.aten.mkldnn_rnn_layer_backward.default)
 
     def with_workspace(*args: Any) -> tuple[Any, ...]:
         call = Call(operator, args, {})

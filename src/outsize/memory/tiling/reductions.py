@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box
 
 # How to reduce one slab, and how to merge that with the slabs before it.
@@ -33,37 +33,37 @@ def _reduced(call: Call) -> tuple[Tensor, list[int], list[int]]:
     return source, dims, passes.kept_shape(source.shape, dims)
 
 
-def total(tiler: Tiler, call: Call) -> Tensor:
+def total(plan: Plan, call: Call) -> Tensor:
     """`sum`, `nansum`, `mean` and `count_nonzero`."""
     source, dims, shape = _reduced(call)
-    result: Tensor = tiler.results()
-    sums = passes.accumulator(tiler, shape, result.dtype)
+    result: Tensor = plan.empty_results()
+    sums = passes.accumulator(plan, shape, result.dtype)
 
     def add(piece: Tensor, sums: Tensor) -> None:
         piece = passes.widen((piece != 0 if call.op.name == "count_nonzero" else piece).to(result.dtype))
         sums += (torch.nansum if call.op.name == "nansum" else torch.sum)(piece, dims, keepdim=True).to(sums.dtype)
 
-    passes.elementwise(tiler, add, [source], updates=[sums], scratch=3 if source.dtype != result.dtype else 1)
+    passes.elementwise(plan, add, [source], updates=[sums], scratch=3 if source.dtype != result.dtype else 1)
 
     def finish(sums: Tensor, out: Tensor) -> None:
         out.copy_(sums / (source.numel() // result.numel()) if call.op.name == "mean" else sums)
 
-    passes.elementwise(tiler, finish, [sums], [result.view(shape)])
+    passes.elementwise(plan, finish, [sums], [result.view(shape)])
     return result
 
 
-def fold(tiler: Tiler, call: Call) -> Any:
+def fold(plan: Plan, call: Call) -> Any:
     """Reductions whose partial results merge pairwise: extremes, `any`, `all` and `logsumexp`."""
     source, dims, shape = _reduced(call)
-    results = tiler.results()
+    results = plan.empty_results()
     names = ["amin", "amax"] if call.op.name == "aminmax" else [call.op.name]
     for name, result in zip(names, tensors_in(results), strict=True):
-        fold_into(tiler, result.view(shape), source, dims, *_FOLDS[name])
+        fold_into(plan, result.view(shape), source, dims, *_FOLDS[name])
     return results
 
 
 def fold_into(
-    tiler: Tiler,
+    plan: Plan,
     result: Tensor,
     source: Tensor,
     dims: list[int],
@@ -75,22 +75,22 @@ def fold_into(
         so_far.copy_(partial if _is_first(box, dims) else merge(so_far, partial))
 
     operands = [Operand(source, range(source.dim())), _partial_result(result, dims)]
-    tiler.sweep(source.shape, operands, kernel, scratch=2)
+    plan.add_pass(source.shape, operands, kernel, scratch=2)
 
 
-def extreme(tiler: Tiler, call: Call) -> Any:
+def extreme(plan: Plan, call: Call) -> Any:
     """`max`, `min`, `argmax` and `argmin`. The first of equal values wins, and NaN beats every number."""
     if "other" in call.op.positions:
         raise CannotTile
     if "dim" not in call.op.positions:
-        return fold(tiler, call)
+        return fold(plan, call)
     source, dims, shape = _reduced(call)
     if len(dims) > 1:
         if not source.is_contiguous():
             raise CannotTile
         source, dims, shape = source.view(-1), [0], [1]
-    results = tiler.results()
-    values, indices = results if isinstance(results, tuple) else (tiler.empty(shape, source.dtype), results)
+    results = plan.empty_results()
+    values, indices = results if isinstance(results, tuple) else (plan.empty(shape, source.dtype), results)
     pick, beats = (torch.max, torch.gt) if call.op.name.endswith("max") else (torch.min, torch.lt)
 
     def kernel(box: Box, piece: Tensor, values: Tensor, indices: Tensor) -> None:
@@ -103,30 +103,30 @@ def extreme(tiler: Tiler, call: Call) -> Any:
         indices.copy_(index)
 
     partials = [_partial_result(result.view(shape), dims) for result in (values, indices)]
-    tiler.sweep(source.shape, [Operand(source, range(source.dim())), *partials], kernel, scratch=3)
+    plan.add_pass(source.shape, [Operand(source, range(source.dim())), *partials], kernel, scratch=3)
     return results
 
 
-def product(tiler: Tiler, call: Call) -> Tensor:
+def product(plan: Plan, call: Call) -> Tensor:
     source, dims, shape = _reduced(call)
-    result: Tensor = tiler.results()
+    result: Tensor = plan.empty_results()
 
     def multiply(piece: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         for dim in dims:
             piece = piece.prod(dim, keepdim, dtype=result.dtype)
         return piece
 
-    fold_into(tiler, result.view(shape), source, dims, multiply, torch.mul)
+    fold_into(plan, result.view(shape), source, dims, multiply, torch.mul)
     return result
 
 
-def variance(tiler: Tiler, call: Call) -> Any:
+def variance(plan: Plan, call: Call) -> Any:
     """`var` and `std`, with or without the mean."""
     source, dims, shape = _reduced(call)
     freedom = source.numel() // math.prod(shape) - (1 if call["correction"] is None else call["correction"])
     if source.is_complex() or freedom <= 0:
         raise CannotTile
-    results = tiler.results()
+    results = plan.empty_results()
 
     def finish(mean: Tensor, squares: Tensor, spread: Tensor, mean_out: Tensor | None = None) -> None:
         spread.copy_((squares / freedom).sqrt() if call.op.name.startswith("std") else squares / freedom)
@@ -134,16 +134,16 @@ def variance(tiler: Tiler, call: Call) -> Any:
             mean_out.copy_(mean)
 
     outputs = [result.view(shape) for result in tensors_in(results)]
-    passes.elementwise(tiler, finish, passes.moments(tiler, source, dims), outputs)
+    passes.elementwise(plan, finish, passes.moments(plan, source, dims), outputs)
     return results
 
 
-def vector_norm(tiler: Tiler, call: Call) -> Tensor:
+def vector_norm(plan: Plan, call: Call) -> Tensor:
     source, dims, shape = _reduced(call)
     # The meta kernel of torch 2.11 keeps a dimension of size 1 that is counted from the end.
     left = shape if call["keepdim"] else [size for dim, size in enumerate(shape) if dim not in dims]
-    result, order = tiler.empty(left, tiler.expected_results.dtype), call["ord"]
-    norms = passes.accumulator(tiler, shape, result.dtype)
+    result, order = plan.empty(left, plan.expected.results.dtype), call["ord"]
+    norms = passes.accumulator(plan, shape, result.dtype)
 
     def reduce(piece: Tensor, dims: list[int], keepdim: bool) -> Tensor:
         wide = torch.promote_types(piece.dtype, norms.dtype)
@@ -152,8 +152,8 @@ def vector_norm(tiler: Tiler, call: Call) -> Tensor:
     def merge(a: Tensor, b: Tensor) -> Tensor:
         return a + b if order == 0 else torch.linalg.vector_norm(torch.stack([a, b.to(a.dtype)]), order, 0)
 
-    fold_into(tiler, norms, source, dims, reduce, merge)
-    passes.copy(tiler, result.view(shape), norms)
+    fold_into(plan, norms, source, dims, reduce, merge)
+    passes.copy(plan, result.view(shape), norms)
     return result
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.executor import Access, CannotTile, Operand, Tiler
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.runtime.private import OpOverload
 
@@ -42,7 +42,7 @@ class _Map:
             values = list(values) * rank if len(values) == 1 else values
             return [values[dim] if dim in dims else neutral[dim] for dim in range(rank)]
 
-        if "output_size" in describe(self.forward).positions:
+        if "output_size" in from_schema(self.forward).positions:
             arguments["output_size"] = per_dim(self.outputs, sizes)
             scales = [name for name in arguments if name.startswith("scales")]
             arguments |= {name: None for dim, name in enumerate(scales) if dim not in dims}
@@ -58,7 +58,7 @@ class _Map:
 
     def comb_period(self, dim: int) -> int:
         """More than twice the distance from the centre of an output to the farthest input that it takes."""
-        name, shrink = describe(self.forward).name, math.ceil(self.inputs[dim] / self.outputs[dim])
+        name, shrink = from_schema(self.forward).name, math.ceil(self.inputs[dim] / self.outputs[dim])
         if "pad" in name or "nearest" in name:
             return 1
         if name.startswith("avg_pool"):
@@ -119,9 +119,9 @@ def _measure(mapping: _Map, dim: int, dtype: torch.dtype, transposed: bool) -> _
     return _Taps(rows, columns, weights, (mapping.outputs[dim], size))
 
 
-def resample(tiler: Tiler, call: Call) -> Tensor:
+def resample(plan: Plan, call: Call) -> Tensor:
     is_backward = call.op.name.endswith("_backward")
-    source, meta = call["grad_output" if is_backward else "self"], tiler.expected_results
+    source, meta = call["grad_output" if is_backward else "self"], plan.expected.results
     mapping = _describe(call, *((meta, source) if is_backward else (source, meta)))
     rank, lead = len(mapping.inputs), source.dim() - len(mapping.inputs)
     cuttable = [dim for dim in range(rank) if max(mapping.inputs[dim], mapping.outputs[dim]) <= _LONGEST_CUT_DIMENSION]
@@ -142,7 +142,7 @@ def resample(tiler: Tiler, call: Call) -> Tensor:
 
     like = call.get("self", source)
     sample = run_kernel([], layouts.miniature(source, like.shape), layouts.miniature(like))
-    result = tiler.empty_like(layouts.laid_out_like(sample, meta))
+    result = plan.empty_like(layouts.laid_out_like(sample, meta))
 
     def kernel(box: Box, piece: Tensor, out: Tensor) -> None:
         whole = [dim for dim in range(rank) if len(box[lead + dim]) == result.shape[lead + dim]]
@@ -159,7 +159,7 @@ def resample(tiler: Tiler, call: Call) -> Tensor:
     grains = [1] * lead + [1 if dim in taps else result.shape[lead + dim] for dim in range(rank)]
     operands = [Operand(source, cuts), Operand(result, range(result.dim()), Access.WRITE)]
     scratch = 2 + max((len(each.rows) / max(each.shape) for each in taps.values()), default=0)
-    tiler.sweep(result.shape, operands, kernel, scratch=scratch, grains=grains)
+    plan.add_pass(result.shape, operands, kernel, scratch=scratch, grains=grains)
     return result
 
 
@@ -169,7 +169,7 @@ def _describe(call: Call, source: Tensor, target: Tensor) -> _Map:
     name = call.op.name.removesuffix("_backward")
     rank = int(re.findall(r"(\d)d", name)[0])
     forward = getattr(torch.ops.aten, name).default
-    names = [name for name in describe(forward).positions if name not in ("self", "output_size")]
+    names = [name for name in from_schema(forward).positions if name not in ("self", "output_size")]
     settings = tuple((name, tuple(value) if isinstance(value := call[name], list) else value) for name in names)
     inputs, outputs = tuple(source.shape[-rank:]), tuple(target.shape[-rank:])
     scales = [value for name, value in settings if name.startswith("scales")]

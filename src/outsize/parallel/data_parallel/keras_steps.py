@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from outsize.data.loading.sharding import LocalBatch
-from outsize.data.moving import moved
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import seeds_of
 from outsize.parallel.all_gather import NotConcatenable, all_gather
@@ -27,8 +26,9 @@ from outsize.parallel.separability.job_trials import JobState
 from outsize.parallel.separability.trial import Trial
 from outsize.parallel.separability.verdict import Separability, tried
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
-from outsize.runtime import private
+from outsize.runtime import trees
 from outsize.runtime.rng import Generators
+from outsize.runtime.trees import moved
 from outsize.training.losses import reads_input
 
 Step = Callable[[Any], Any]
@@ -236,6 +236,6 @@ def _is_keras_own(model: Any, method: str) -> bool:
 
 def _needs_no_gathering(model: Any) -> bool:
     """A metric of the user's may compare samples too."""
-    metrics = private.leaves_of(getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None))
+    metrics = trees.leaves(getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None))
     are_usual = all(each is None or isinstance(each, str) or each.__module__.startswith("keras.") for each in metrics)
     return are_usual and has_per_sample_loss(model)

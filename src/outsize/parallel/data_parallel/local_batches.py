@@ -12,7 +12,7 @@ from torch import Tensor
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard, LocalBatch
-from outsize.data.trees import copied, rows_of
+from outsize.data.samples import copied, rows_of
 from outsize.nn.augment import Augment
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.data_parallel.row_exchange import (
@@ -24,7 +24,7 @@ from outsize.parallel.data_parallel.row_exchange import (
     with_all_rows,
 )
 from outsize.parallel.slicing import RowRange, first_rows, local_batch_of
-from outsize.runtime import private
+from outsize.runtime import trees
 
 
 def for_sharding(settings: Settings) -> Settings:
@@ -161,9 +161,7 @@ class LocalBatches:
 
 
 def _tensors(batch: Any) -> list[Tensor]:
-    return [
-        torch.as_tensor(each) for each in private.leaves_of(batch) if isinstance(each, Tensor) or _has_numbers(each)
-    ]
+    return [torch.as_tensor(each) for each in trees.leaves(batch) if isinstance(each, Tensor) or _has_numbers(each)]
 
 
 def _has_numbers(value: Any) -> bool:

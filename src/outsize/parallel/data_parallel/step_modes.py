@@ -12,7 +12,7 @@ from torch import nn
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.separability.counting import SAMPLES, STATED
 from outsize.parallel.separability.verdict import Separability, agreed
-from outsize.runtime import private
+from outsize.runtime import trees
 from outsize.training.losses import reads_input
 
 _MOST_DOUBTS = 10
@@ -111,4 +111,4 @@ def is_per_sample(loss: Any) -> bool:
 
 def has_per_sample_loss(model: Any) -> bool:
     """Whether a Keras model was compiled with only such losses."""
-    return not reads_input(model) and all(map(is_per_sample, private.leaves_of(getattr(model, "loss", None))))
+    return not reads_input(model) and all(map(is_per_sample, trees.leaves(getattr(model, "loss", None))))

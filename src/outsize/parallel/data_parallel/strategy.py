@@ -12,7 +12,7 @@ from torch import Tensor
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard, LocalBatch
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.parallel.all_gather import NotConcatenable, all_gather
 from outsize.parallel.data_parallel.local_batches import LocalBatches, for_sharding
 from outsize.parallel.data_parallel.replica import InDoubt, Replica

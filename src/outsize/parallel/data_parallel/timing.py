@@ -11,7 +11,7 @@ from torch import nn
 
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.sharding import DataShard, LocalBatch
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.memory.budget import Budget
 from outsize.parallel.comm.buckets import buckets_for
 from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe, replace
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.data_parallel.strategy import DataParallel
 from outsize.parallel.ownership import separable
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 
 class ShardedOptimizer(DataParallel):
@@ -86,8 +87,8 @@ class _Fetching(private.Mode):
             originals[id(found := Geometry.of(tensor).on(self._fetched[key].untyped_storage()))] = tensor
             return found
 
-        real_args, real_kwargs = replace((args, call.kwargs), Tensor, real)
-        return replace(func(*real_args, **real_kwargs), Tensor, lambda result: originals.get(id(result), result))
+        real_args, real_kwargs = trees.map_only(Tensor, real, (args, call.kwargs))
+        return trees.map_only(Tensor, lambda result: originals.get(id(result), result), func(*real_args, **real_kwargs))
 
     def _fetch(self, weight: Tensor, holder: int, values: Tensor | None) -> Tensor:
         if values is None:

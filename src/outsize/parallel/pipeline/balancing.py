@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, describe, tensors_in
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.parallel.pipeline.units import TRUNK, Units
 from outsize.runtime import private
 

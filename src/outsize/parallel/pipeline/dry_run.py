@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.runtime import private
 
 

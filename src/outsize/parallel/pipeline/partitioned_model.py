@@ -17,7 +17,7 @@ from outsize.parallel.ownership import Ownership, separable
 from outsize.parallel.pipeline import balancing
 from outsize.parallel.pipeline.remote_ops import Location, RemoteOps, location
 from outsize.parallel.pipeline.units import Units
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 # These read a tensor's memory with no operation.
 _READERS = {
@@ -114,12 +114,12 @@ class PartitionedModel:
 
     def everywhere(self, tree: Any) -> Any:
         """With values in place of its placeholders."""
-        if not any(isinstance(leaf, Tensor) and location(leaf) for leaf in private.leaves_of(tree)):
+        if not any(isinstance(leaf, Tensor) and location(leaf) for leaf in trees.leaves(tree)):
             return tree
         with ExitStack() as outside:
             if private.is_active(RemoteOps):
                 outside.enter_context(private.without_the_innermost_mode())
-            return private.map_leaves(
+            return trees.map_leaves(
                 lambda leaf: self._remote_ops.everywhere(leaf) if isinstance(leaf, Tensor) else leaf,
                 tree,
                 lambda _: False,

@@ -20,13 +20,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import room
-from outsize.memory.ops.calls import Call, describe, replace
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.memory.ops.geometry import Geometry, bytes_of
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.ownership import placeholder
 from outsize.parallel.pipeline import result_specs
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 _ADD = torch.ops.aten.add.Tensor
 _MOST_OUTLINES = 100_000
@@ -128,7 +129,9 @@ class RemoteOps(private.Mode):
             raise TypeError(f"A model that is split cannot resize a tensor, as {call.op.func} does. Make a new one.")
         with _drawing(call):
             if is_here:
-                args, kwargs = replace((call.args, call.kwargs), Tensor, lambda each: arguments.get(id(each), each))
+                args, kwargs = trees.map_only(
+                    Tensor, lambda each: arguments.get(id(each), each), (call.args, call.kwargs)
+                )
                 results = call.op.func(*args, **kwargs)
         for place in filter(None, map(location, written)):
             place.holders, place.values = {rank}, place.values if is_here else None
@@ -151,9 +154,9 @@ class RemoteOps(private.Mode):
         """It writes to a tensor that every process has."""
         reals = {id(each): self.everywhere(each) for each in call.tensors}
         originals = {id(reals[id(each)]): each for each in call.tensors}
-        args, kwargs = replace((call.args, call.kwargs), Tensor, lambda each: reals.get(id(each), each))
+        args, kwargs = trees.map_only(Tensor, lambda each: reals.get(id(each), each), (call.args, call.kwargs))
         with _drawing(call):
-            return replace(call.op.func(*args, **kwargs), Tensor, lambda each: originals.get(id(each), each))
+            return trees.map_only(Tensor, lambda each: originals.get(id(each), each), call.op.func(*args, **kwargs))
 
     def _deferred_sum(self, call: Call, places: list[Location]) -> Tensor | None:
         if len(places) != 2 or call["alpha"] != 1 or torch.is_grad_enabled() or not private.is_in_backward():

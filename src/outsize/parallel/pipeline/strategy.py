@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from outsize.data.loading.sharding import DataShard
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.memory.budget import Budget
 from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel.comm.communicator import Communicator

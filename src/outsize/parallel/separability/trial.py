@@ -21,7 +21,7 @@ from outsize.nn.keras_models import is_keras
 from outsize.parallel.all_gather import leaves_with_masks
 from outsize.parallel.separability import batch_norms
 from outsize.parallel.separability.counting import Counts, caller, is_a_divisor, nodes_from
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 # Applied to a total, these may act like a plain mean in one batch and not in the next.
 _KINKS = frozenset("abs clamp clamp_max clamp_min clip maximum minimum max min relu".split())
@@ -177,7 +177,7 @@ class Trial(Counts):
             return self._mark(self._batch_norm(norm, lambda: func(*args, **kwargs)))
         name, states = getattr(func, "__name__", ""), _random_states()
         result = super().__torch_function__(func, types, args, kwargs)
-        results = list(filter(_is_dense, private.leaves_of(result)))
+        results = list(filter(_is_dense, trees.leaves(result)))
         if has_drawn := kwargs.get("generator") is not None or states != _random_states():
             self._share_draw(name, args, results)
         if args and _is_dense(args[0]) and args[0].is_floating_point() and results:
@@ -186,7 +186,7 @@ class Trial(Counts):
             self._arguments = None
         if name == "__get__" or not any(each.grad_fn for each in results):
             return result
-        given = [each for each in private.leaves_of((args, kwargs)) if isinstance(each, Tensor)]
+        given = trees.tensors((args, kwargs))
         self._note_call(func, name, given, results[0])
         weights = [each for each in given if self._is_weight(each)]
         for each in results:
@@ -240,7 +240,7 @@ class Trial(Counts):
 
     def _note_output(self, output: Any) -> None:
         with private.without_function_modes():
-            for tensor in filter(_is_dense, private.leaves_of(output)):
+            for tensor in filter(_is_dense, trees.leaves(output)):
                 if tensor.dim() and tensor.is_floating_point():
                     self._outputs.append(tensor.detach().clone())
                     self._mark(tensor)

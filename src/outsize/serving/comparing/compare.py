@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from outsize.memory.budget import Budget, as_budget
 from outsize.runtime.notebooks import ShownAsPrinted
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.closeness import gaps, scale_of, usual_tolerance
 from outsize.serving.comparing.causes import Inquiry
 from outsize.serving.comparing.matching import distance, laid_out_as
@@ -147,7 +147,7 @@ def _compare(sides: dict[str, Side], rebatcher: Rebatcher, tolerance: float | No
     first_outputs: dict[str, list[Tensor]] = {}
     varying = set[str]()
     while chunk := rebatcher.peek():
-        size = _BATCH_BYTES * len(chunk) // max(1, sum(each.nbytes for each in trees.tensors_of(chunk.inputs)))
+        size = _BATCH_BYTES * len(chunk) // max(1, sum(each.nbytes for each in batch_trees.tensors_of(chunk.inputs)))
         batch = rebatcher.take(2**62 if is_one_batch else max(1, min(size, _MOST_IN_A_BATCH))).inputs
         if not count:
             turned = [name for name, side in sides.items() if side.find_layout(batch)]
@@ -155,16 +155,16 @@ def _compare(sides: dict[str, Side], rebatcher: Rebatcher, tolerance: float | No
         outputs = {name: side.outputs(batch) for name, side in sides.items()}
         if tolerance is None:
             tolerance = usual_tolerance([*outputs["a"], *outputs["b"]])
-        distances, changed = _by_sample(outputs["a"], outputs["b"], trees.row_count(batch))
+        distances, changed = _by_sample(outputs["a"], outputs["b"], batch_trees.row_count(batch))
         samples += (count + (distances > tolerance).nonzero()[:, 0]).tolist()
         other_class += (count + (changed & (distances > tolerance)).nonzero()[:, 0]).tolist()
         if float(distances.max()) > worst:
             worst, worst_batch = float(distances.max()), batch
-        for name, found in (outputs | {"inputs": trees.tensors_of(batch)}).items():
+        for name, found in (outputs | {"inputs": batch_trees.tensors_of(batch)}).items():
             firsts = first_outputs.setdefault(name, [each[:1] for each in found])
             if any(_varies(first, each) for first, each in zip(firsts, found, strict=True)):
                 varying.add(name)
-        count += trees.row_count(batch)
+        count += batch_trees.row_count(batch)
     if not count or tolerance is None:
         raise ValueError("`inputs` has no sample.")
     dead = [name for name in sides if name not in varying and "inputs" in varying]

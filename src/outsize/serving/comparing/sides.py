@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
 from outsize.data.errors import DataError, import_extra
-from outsize.data.moving import moved
 from outsize.nn.keras_models import is_keras, seeds_of, weights_of
-from outsize.serving import trees
+from outsize.runtime.trees import moved
+from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.exported import ExportedProgram, OnnxModel
 from outsize.serving.predictor import Predictor
@@ -59,7 +59,7 @@ class Function:
         self._predictor, self._turn = predictor, (1, 1)
 
     def outputs(self, inputs: Any) -> list[Tensor]:
-        return trees.tensors_of(moved(self._call(self._turned(inputs)), torch.device("cpu")))
+        return batch_trees.tensors_of(moved(self._call(self._turned(inputs)), torch.device("cpu")))
 
     def trace(self, inputs: Any) -> Trace:
         return Trace(self.outputs(inputs))
@@ -77,11 +77,11 @@ class Function:
 
     def _turned(self, inputs: Any) -> Any:
         turned = inputs if self._turn == (1, 1) else inputs.movedim(*self._turn).contiguous()
-        return self._predictor.prepared(trees.map_tensors(torch.clone, turned))
+        return self._predictor.prepared(batch_trees.map_tensors(torch.clone, turned))
 
     def _call(self, inputs: Any) -> Any:
         with seeded(0):
-            return trees.map_tensors(torch.detach, call(self._predictor.model, inputs))
+            return batch_trees.map_tensors(torch.detach, call(self._predictor.model, inputs))
 
 
 class Module(Function):
@@ -96,31 +96,31 @@ class Module(Function):
     def trace(self, inputs: Any) -> Trace:
         watcher, names = Layers(self.module), {id(layer): name for name, layer in self.module.named_modules()}
         inputs, found, outer = self._turned(inputs), list[Activation](), set[int]()
-        places, alive = {id(each): -1 for each in trees.tensors_of(inputs)}, []
+        places, alive = {id(each): -1 for each in batch_trees.tensors_of(inputs)}, []
 
         def note(layer: Any, arguments: Any, output: Any) -> None:
             if any(type(each).__name__ == "ParametrizationList" for each in watcher.running):
                 return
             outer.update(map(id, watcher.running[:-1]))
-            if id(layer) not in outer and (tensors := trees.tensors_of(output)) and tensors[0].dim():
+            if id(layer) not in outer and (tensors := batch_trees.tensors_of(output)) and tensors[0].dim():
                 name = layer.name if is_keras(layer) else names.get(id(layer)) or type(layer).__name__
-                source = next((places.get(id(each)) for each in trees.tensors_of(arguments)), None)
+                source = next((places.get(id(each)) for each in batch_trees.tensors_of(arguments)), None)
                 places[id(tensors[0])] = len(found)
                 alive.append(tensors[0])  # Or its id could come again.
-                grids = [each for each in [*trees.tensors_of(inputs), *alive] if each.dim() > 2]
+                grids = [each for each in [*batch_trees.tensors_of(inputs), *alive] if each.dim() > 2]
                 channels = (grids[-1].shape[1], grids[-1].shape[-1]) if grids else ()
                 value = tensors[0].to("cpu", copy=True)
                 found.append(Activation(name, type(layer).__name__, value, source, layer, channels))
 
         with watcher.watched(note):
             outputs = self._call(inputs)
-        return Trace([each.cpu() for each in trees.tensors_of(outputs)], found)
+        return Trace([each.cpu() for each in batch_trees.tensors_of(outputs)], found)
 
     def _call(self, inputs: Any) -> Any:
         with self._unchanged(), seeded(0):
             if is_keras(self.module):
-                return trees.as_tensors(self.module(inputs, training=self.keras_trains))
-            return trees.as_tensors(call(self.module, inputs))
+                return batch_trees.as_tensors(self.module(inputs, training=self.keras_trains))
+            return batch_trees.as_tensors(call(self.module, inputs))
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
@@ -154,7 +154,7 @@ class Onnx(Function):
         self._opened = OnnxModel(model.SerializeToString(), as_written=True)
 
     def trace(self, inputs: Any) -> Trace:
-        found = self._opened(*trees.tensors_of(self._turned(inputs)))
+        found = self._opened(*batch_trees.tensors_of(self._turned(inputs)))
         values = found if isinstance(found, dict) else {self._outputs[0]: found}
         places, layers = dict.fromkeys(self._opened.shapes, -1), list[Activation]()
         for node in self._nodes:
@@ -184,9 +184,9 @@ class Dump:
         return self._trace
 
     def find_layout(self, inputs: Any) -> bool:
-        if (rows := len(self._trace.outputs[0])) != trees.row_count(inputs):
+        if (rows := len(self._trace.outputs[0])) != batch_trees.row_count(inputs):
             raise ValueError(
-                f"The dump is of {rows} samples, and there are {trees.row_count(inputs)} inputs. Give the same."
+                f"The dump is of {rows} samples, and there are {batch_trees.row_count(inputs)} inputs. Give the same."
             )
         return False
 

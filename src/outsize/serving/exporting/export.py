@@ -20,7 +20,7 @@ from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel.comm import launching
 from outsize.parallel.errors import RankError
 from outsize.parallel.resources import for_all_sharers, own_terms
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.errors import ExportError
 from outsize.serving.exported import CARD_VERSION
 from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
@@ -113,7 +113,7 @@ def _write(
     tolerance: float | None,
     memory: int | str | Budget,
 ) -> Export:
-    inputs = trees.named(example := _checked_example(example, dynamic), "input")
+    inputs = batch_trees.named(example := _checked_example(example, dynamic), "input")
     card = card | {"inputs": list(inputs), "shapes": [list(each.shape) for each in inputs.values()]}
     path.parent.mkdir(parents=True, exist_ok=True)
     held = psutil.Process().memory_info().rss
@@ -145,7 +145,9 @@ def _terms_for_the_host(memory: int | str | Budget) -> BudgetOptions:
 
 
 def _checked_example(example: Any, dynamic: Sequence[int] | None) -> Any:
-    tensors = trees.tensors_of(example := trees.map_tensors(lambda each: each.detach().cpu().clone(), example))
+    tensors = batch_trees.tensors_of(
+        example := batch_trees.map_tensors(lambda each: each.detach().cpu().clone(), example)
+    )
     if not tensors or not tensors[0].dim() or not tensors[0].numel():
         raise ValueError("`example` is a small batch of inputs: a tensor or an array, or a tuple or a dict of them.")
     if dynamic is not None and not all(dim in range(tensors[0].dim()) for dim in dynamic):

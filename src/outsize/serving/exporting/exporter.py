@@ -20,7 +20,7 @@ from outsize.memory.budget import Budget, BudgetOptions
 from outsize.memory.errors import BudgetError
 from outsize.nn.keras_models import is_keras
 from outsize.runtime.notebooks import ShownAsPrinted
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
@@ -65,10 +65,10 @@ class _Flat(nn.Module):
 
     def __init__(self, model: nn.Module, example: Any) -> None:
         super().__init__()
-        self.model, self._outline = model, trees.map_tensors(lambda _: 0, example)
+        self.model, self._outline = model, batch_trees.map_tensors(lambda _: 0, example)
 
     def forward(self, *tensors: Tensor) -> Any:
-        found = trees.tensors_of(call(self.model, trees.rebuilt(self._outline, tensors)))
+        found = batch_trees.tensors_of(call(self.model, batch_trees.rebuilt(self._outline, tensors)))
         return found[0] if len(found) == 1 else tuple(found)
 
 
@@ -117,7 +117,7 @@ class Exporter:
         """Gives the dimensions that may vary."""
         call(self.model, self.example)  # A mistake in the example is the model's own error.
         dims = self.dynamic
-        if trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
+        if batch_trees.row_count(self.example) == 1 and (dims is None or 0 in dims):
             self.example = shapes.resized(self.example, {0: 2})  # The exporters take a size of 1 as fixed.
         if dims is None:
             dims = [0, *shapes.free_dims(lambda inputs: call(self.model, inputs), self.example, self.model)]
@@ -136,14 +136,14 @@ class Exporter:
 
     def _truths(self, dims: list[int]) -> Iterator[tuple[Any, list[Tensor]]]:
         """At each of the other shapes that the source takes, and that there is room for."""
-        shape, inner = trees.tensors_of(self.example)[0].shape, [dim for dim in dims if dim]
+        shape, inner = batch_trees.tensors_of(self.example)[0].shape, [dim for dim in dims if dim]
         changes = [{0: 1}, {0: shape[0] + 1}] * (0 in dims) + [{dim: 2 * shape[dim] for dim in inner}]
         changes += [{dim: max(2, shape[dim] // 2) for dim in inner}, *({dim: shape[dim] + 1} for dim in inner)]
-        yield self.example, trees.tensors_of(call(self.model, self.example))
+        yield self.example, batch_trees.tensors_of(call(self.model, self.example))
         for sizes in {str(each): each for each in [{}, *changes]}.values():
             inputs = shapes.varied(shapes.resized(self.example, sizes))
             try:
-                outputs = trees.tensors_of(call(self.model, inputs))
+                outputs = batch_trees.tensors_of(call(self.model, inputs))
                 if self._is_onnx:
                     fitting.require_room_for_the_runtime(self.model, inputs, self._scope)
             except Exception:
@@ -157,11 +157,11 @@ class Exporter:
         except ValueError as error:
             raise ExportError(f"The export does not load: {error}") from None
         for inputs, truth in truths:
-            shape = list(trees.tensors_of(inputs)[0].shape)
-            is_example = shape == list(trees.tensors_of(self.example)[0].shape)
+            shape = list(batch_trees.tensors_of(inputs)[0].shape)
+            is_example = shape == list(batch_trees.tensors_of(self.example)[0].shape)
             try:
                 with self._scope:
-                    found = trees.tensors_of(copy(*trees.tensors_of(inputs)))
+                    found = batch_trees.tensors_of(copy(*batch_trees.tensors_of(inputs)))
             except BudgetError:
                 raise
             except Exception as error:
@@ -184,7 +184,7 @@ class Exporter:
             raise ExportError(f"torch cannot export this model: {_gist(error)}") from error
 
     def _arguments(self, dims: list[int]) -> tuple[nn.Module, tuple[Tensor, ...], list[list[int]]]:
-        tensors = tuple(trees.tensors_of(self.example))
+        tensors = tuple(batch_trees.tensors_of(self.example))
         free = [shapes.dims_shared_with(tensors[0], each, dims) for each in tensors]
         return _Flat(self.model, self.example).eval(), tensors, free
 
@@ -195,7 +195,10 @@ class Exporter:
 
     def _names(self) -> dict[str, Any]:
         with self._scope:
-            inputs, outputs = trees.named(self.example, "input"), trees.named(call(self.model, self.example), "output")
+            inputs, outputs = (
+                batch_trees.named(self.example, "input"),
+                batch_trees.named(call(self.model, self.example), "output"),
+            )
         return {"input_names": list(inputs), "output_names": [name + "_out" * (name in inputs) for name in outputs]}
 
     def _write_program(self, dims: list[int]) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from outsize.memory.budget import Budget
 from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.exporting import shapes
 
@@ -30,7 +30,7 @@ def shrunk(model: nn.Module, example: Any, dims: list[int], scope: Budget) -> An
     """With its free sizes halved until there is room to check it at twice those sizes, or the model takes no less."""
     inner = [dim for dim in dims if dim]
     while True:
-        shape, peak = trees.tensors_of(example)[0].shape, runtime_peak_bytes(model, example, scope)
+        shape, peak = batch_trees.tensors_of(example)[0].shape, runtime_peak_bytes(model, example, scope)
         held = scope.held_bytes()
         sizes = {dim: shape[dim] // 2 for dim in inner if shape[dim] >= 2 * _SMALLEST_SIDE}
         sizes |= {0: 2} if 0 in dims and shape[0] > 2 else {}
@@ -46,7 +46,7 @@ def shrunk(model: nn.Module, example: Any, dims: list[int], scope: Budget) -> An
 
 def require_room_for_the_runtime(model: nn.Module, example: Any, scope: Budget) -> None:
     if (peak := runtime_peak_bytes(model, example, scope)) > scope.limit_bytes:
-        shape = list(trees.tensors_of(example)[0].shape)
+        shape = list(batch_trees.tensors_of(example)[0].shape)
         raise BudgetError(
             f"Checking an input of {shape} in ONNX Runtime may take {format_size(peak)}, which no budget can lower. "
             f'Give a smaller example, export to .pt2, or raise the limit to "{peak // MIB + 1}MiB".',

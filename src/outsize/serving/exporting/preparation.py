@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.data.trees import input_of, target_of, with_input, with_target
+from outsize.data.samples import input_of, target_of, with_input, with_target
 from outsize.runtime.rng import Generators
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
@@ -47,7 +47,7 @@ class _WithTransforms(nn.Module):
         spatial = slice(1, -1) if self._has_channels_last else slice(2, None)
         own = (slice(None),) * spatial.start + tuple(map(slice, inputs.shape[spatial]))
         outputs = call(self.model, padded(inputs, self._multiple, has_channels_last=self._has_channels_last))
-        return trees.map_tensors(lambda each: each[own] if each.dim() == inputs.dim() else each, outputs)
+        return batch_trees.map_tensors(lambda each: each[own] if each.dim() == inputs.dim() else each, outputs)
 
     def _transformed(self, input: Tensor) -> Tensor:
         assert self.transform is not None
@@ -70,18 +70,18 @@ def with_preparation(predictor: Predictor, example: Any) -> tuple[nn.Module, Any
     preprocessing = predictor.preprocessing
     assert preprocessing
     module, own = module_of(predictor, "Exporting"), preprocessing.example()
-    example = own if example is None else trees.as_tensors(example)
+    example = own if example is None else batch_trees.as_tensors(example)
     if preprocessing.settings.collate_fn is not None:
         raise ExportError("it has a `collate_fn`")
     if not preprocessing.is_idle and not (isinstance(example, Tensor) and example.dim() == getattr(own, "ndim", 0)):
         raise ExportError("the example is not one tensor like the job's inputs")
     try:
-        inputs = trees.map_tensors(torch.Tensor.cpu, shapes.varied(shapes.resized(example, {0: 3})))
-        truth = trees.tensors_of(predictor.forward(trees.map_tensors(torch.clone, inputs)))
+        inputs = batch_trees.map_tensors(torch.Tensor.cpu, shapes.varied(shapes.resized(example, {0: 3})))
+        truth = batch_trees.tensors_of(predictor.forward(batch_trees.map_tensors(torch.clone, inputs)))
         if preprocessing.is_idle:
             return module, example
         whole = _WithTransforms(predictor).eval()
-        found = trees.tensors_of(whole(inputs.to(predictor.device)))
+        found = batch_trees.tensors_of(whole(inputs.to(predictor.device)))
     except MemoryError:
         raise
     except Exception as error:

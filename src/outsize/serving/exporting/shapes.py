@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from outsize.nn.keras_models import is_keras
-from outsize.serving import trees
+from outsize.serving import batch_trees
 
 
 def resized(example: Any, sizes: dict[int, int]) -> Any:
     """Made of the example's own values, so that token ids stay valid. The dimensions are the first tensor's."""
-    first, generator = trees.tensors_of(example)[0], torch.Generator().manual_seed(0)
+    first, generator = batch_trees.tensors_of(example)[0], torch.Generator().manual_seed(0)
     picks = {dim: torch.randint(first.shape[dim], [size], generator=generator) for dim, size in sizes.items()}
 
     def resize(tensor: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def resized(example: Any, sizes: dict[int, int]) -> Any:
             tensor = tensor.index_select(dim, picks[dim].to(tensor.device))
         return tensor
 
-    return trees.map_tensors(resize, example)
+    return batch_trees.map_tensors(resize, example)
 
 
 def dims_shared_with(first: Tensor, tensor: Tensor, dims: Collection[int]) -> list[int]:
@@ -37,12 +37,12 @@ def varied(example: Any) -> Any:
         noise = torch.rand(tensor.shape, generator=generator).to(tensor)
         return tensor * (0.5 + noise) if tensor.any() else noise
 
-    return trees.map_tensors(vary, example)
+    return batch_trees.map_tensors(vary, example)
 
 
 def free_dims(forward: Callable[[Any], Any], example: Any, model: Any) -> list[int]:
     """Besides the batch's: those that the model also takes at twice their size, alone or with those of equal size."""
-    shape = trees.tensors_of(example)[0].shape
+    shape = batch_trees.tensors_of(example)[0].shape
 
     def takes(dims: list[int]) -> bool:
         try:
@@ -51,7 +51,7 @@ def free_dims(forward: Callable[[Any], Any], example: Any, model: Any) -> list[i
             raise
         except Exception:
             return False
-        return all(each.shape[:1] == shape[:1] for each in trees.tensors_of(outputs)[:1])
+        return all(each.shape[:1] == shape[:1] for each in batch_trees.tensors_of(outputs)[:1])
 
     declared = getattr(model, "input_shape", None) if is_keras(model) else None  # It may take others all the same.
     is_declared = isinstance(declared, tuple) and len(declared) == len(shape)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.data.errors import DataError
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.geometry.grid_map import GridMap, Shape
 from outsize.serving.geometry.resampling import restored
 
@@ -46,14 +46,16 @@ class Layout:
             labels: Give the highest channel's number. The outputs are then one tensor.
             as_masks: A grid that cannot be placed is an error, and one that is coarser than the input is enlarged.
         """
-        own = [self._on_the_input(each, as_masks=as_masks) for each in trees.tensors_of(outputs)]
+        own = [self._on_the_input(each, as_masks=as_masks) for each in batch_trees.tensors_of(outputs)]
         places = [self._on_the_origin(at, origin, as_masks) for at, origin in enumerate(origins) if any(own)]
         maps = [[each and place and each.then(place) for each in own] for place in places]
         if all(each is None or each.is_identity for row in maps for each in row):
             return [self._labels(outputs) if labels else outputs]
         move = functools.partial(self._moved, labels=labels)
-        samples = [trees.tensors_of(trees.rows(outputs, slice(at, at + 1))) for at in range(len(origins))]
-        return [trees.rebuilt(outputs, list(map(move, each, row))) for each, row in zip(samples, maps, strict=True)]
+        samples = [batch_trees.tensors_of(batch_trees.rows(outputs, slice(at, at + 1))) for at in range(len(origins))]
+        return [
+            batch_trees.rebuilt(outputs, list(map(move, each, row))) for each, row in zip(samples, maps, strict=True)
+        ]
 
     def _on_the_origin(self, at: int, origin: GridMap | None, as_masks: bool) -> GridMap | None:
         if (place := self.locate(at)) is None and as_masks:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
 from outsize.serving.inference.signature import Signature
@@ -132,10 +132,10 @@ class Batcher:
     def _predict(self, arrays: Arrays, count: int) -> Arrays:
         inputs, parts = self.signature.inputs_from(arrays), list[list[Any]]()
         for start in range(0, count, size := self._sizer.size_for(inputs)):
-            batch = trees.rows(inputs, slice(start, start + size)) if count > size else inputs
+            batch = batch_trees.rows(inputs, slice(start, start + size)) if count > size else inputs
             samples = min(size, count - start)
             self._metrics.batches.observe(samples)
-            for outputs in trees.with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
-                parts.append(list(map(as_array, trees.tensors_of(outputs))))
+            for outputs in batch_trees.with_rows(self.predictor.forward(batch), samples, self.signature.ranks):
+                parts.append(list(map(as_array, batch_trees.tensors_of(outputs))))
         columns = [each[0] if len(each) == 1 else np.concatenate(each) for each in zip(*parts, strict=True)]
         return {spec.name: column for spec, column in zip(self.signature.outputs, columns, strict=True)}

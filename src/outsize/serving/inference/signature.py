@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.exporting import shapes
 from outsize.serving.inference.protocol import DATATYPES, Arrays, Spec
 from outsize.serving.predicting.grids import as_array
@@ -26,12 +26,12 @@ class Signature:
 
     @staticmethod
     def of(predictor: Predictor, example: Any, sizer: Sizer) -> "Signature":
-        first = trees.tensors_of(example := trees.rows(example, slice(1)))[0]
-        probe = trees.rows(example, [0] * sizer.size_for(example))
-        outputs = trees.named(
-            trees.with_rows(sizer.run(predictor.forward, probe), trees.row_count(probe), [])[0], "output"
+        first = batch_trees.tensors_of(example := batch_trees.rows(example, slice(1)))[0]
+        probe = batch_trees.rows(example, [0] * sizer.size_for(example))
+        outputs = batch_trees.named(
+            batch_trees.with_rows(sizer.run(predictor.forward, probe), batch_trees.row_count(probe), [])[0], "output"
         )
-        is_text = isinstance(first, trees.Texts)
+        is_text = isinstance(first, batch_trees.Texts)
         if is_text:
             free = []
         elif first.nbytes <= _LARGEST_PROBE:
@@ -41,9 +41,11 @@ class Signature:
         larger = outputs
         if is_text or (free and first.nbytes <= _LARGEST_PROBE):
             sizes = {dim: 2 * first.shape[dim] for dim in free}
-            doubled = trees.map_tensors(_twice, probe) if is_text else shapes.resized(probe, sizes)
-            larger = trees.named(trees.with_rows(predictor.forward(doubled), trees.row_count(probe), [])[0], "output")
-        inputs = trees.named(example, "input")
+            doubled = batch_trees.map_tensors(_twice, probe) if is_text else shapes.resized(probe, sizes)
+            larger = batch_trees.named(
+                batch_trees.with_rows(predictor.forward(doubled), batch_trees.row_count(probe), [])[0], "output"
+            )
+        inputs = batch_trees.named(example, "input")
 
         def free_in(name: str, output: Tensor) -> list[int]:
             is_unknown = larger is outputs and output.dim() == first.dim()
@@ -61,23 +63,25 @@ class Signature:
         )
 
     def inputs_from(self, arrays: Arrays) -> Any:
-        pairs = zip(self.inputs, trees.tensors_of(self.example), strict=True)
-        return trees.as_tensors(trees.rebuilt(self.example, [_like(own, arrays[spec.name]) for spec, own in pairs]))
+        pairs = zip(self.inputs, batch_trees.tensors_of(self.example), strict=True)
+        return batch_trees.as_tensors(
+            batch_trees.rebuilt(self.example, [_like(own, arrays[spec.name]) for spec, own in pairs])
+        )
 
 
 def _like(own: Any, array: Any) -> Any:
     """A text comes as a string in JSON, and as bytes otherwise."""
-    if not isinstance(own, trees.Texts):
+    if not isinstance(own, batch_trees.Texts):
         return array
     kind = type(own.flat[0])
     texts = [
         each if isinstance(each, kind) else each.encode() if kind is bytes else each.decode() for each in array.flat
     ]
-    return trees.Texts.of(texts).reshape(array.shape)
+    return batch_trees.Texts.of(texts).reshape(array.shape)
 
 
 def _twice(input: Any) -> Any:
-    is_string = isinstance(input, trees.Texts) and isinstance(input.flat[0], str)
+    is_string = isinstance(input, batch_trees.Texts) and isinstance(input.flat[0], str)
     return input + " " + input if is_string else input
 
 

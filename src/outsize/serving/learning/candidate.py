@@ -12,9 +12,9 @@ from torch import Tensor
 
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
-from outsize.data.trees import rows_of
+from outsize.data.samples import rows_of
 from outsize.nn.keras_models import is_keras
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.preprocessing import Preprocessing
 from outsize.training.evaluation_data import for_validation
 from outsize.training.job import Job
@@ -111,8 +111,8 @@ def _set_rates(learner: Learner, rates: list[float]) -> None:
 
 def _joined(batches: list[Any]) -> Iterator[Any]:
     """As one if their shapes allow, so that batch norms see old and new together."""
-    shapes = [trees.sample_shapes(each) for each in batches]
-    return iter([trees.joined(batches)] if all(each == shapes[0] for each in shapes) else batches)
+    shapes = [batch_trees.sample_shapes(each) for each in batches]
+    return iter([batch_trees.joined(batches)] if all(each == shapes[0] for each in shapes) else batches)
 
 
 def _errors(output: Any, target: Any, *, has_channels_last: bool) -> Tensor | None:

@@ -16,7 +16,7 @@ import numpy as np
 from outsize.data.errors import some
 from outsize.memory import room
 from outsize.memory.budget import Budget
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
@@ -210,7 +210,7 @@ class OnlineTrainer:
 
     def _samples(self, examples: list[Arrays]) -> list[Any]:
         sample = self._candidate.preprocessing.sample
-        return [sample(self._signature.inputs_from(each), trees.as_tensors(each[TARGET])) for each in examples]
+        return [sample(self._signature.inputs_from(each), batch_trees.as_tensors(each[TARGET])) for each in examples]
 
     def _is_due(self) -> bool:
         return self._count(self._untried()) >= self._learning_options.every

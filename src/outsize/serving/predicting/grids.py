@@ -16,7 +16,7 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.formats import images, nifti, tiff
 from outsize.data.formats.volume import LPS_TO_RAS
 from outsize.data.storage.store import Store
-from outsize.serving.trees import Texts
+from outsize.serving.batch_trees import Texts
 
 SCAN_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha")
 SUFFIXES = (*SCAN_SUFFIXES, ".tif", ".tiff", ".png")

@@ -22,11 +22,11 @@ from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.opening import open_like
 from outsize.data.packing.packed import MANIFEST
 from outsize.data.records import Records
+from outsize.data.samples import input_of, size_of
 from outsize.data.shaping import Origin, Shaping
 from outsize.data.sources import samples_of
 from outsize.data.storage.names import Names
-from outsize.data.trees import input_of, size_of
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.geometry.grid_map import GridMap
 from outsize.training.card import Card
 
@@ -62,7 +62,7 @@ class Chunk:
         return len(self.places)
 
     def __getitem__(self, span: slice) -> "Chunk":
-        return Chunk(trees.rows(self.inputs, span), self.places[span])
+        return Chunk(batch_trees.rows(self.inputs, span), self.places[span])
 
     @staticmethod
     def of_batch(batch: Any) -> "Chunk":
@@ -72,8 +72,8 @@ class Chunk:
     @staticmethod
     def of(inputs: Any) -> "Chunk":
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OUS" and isinstance(inputs.flat[0], str | bytes):
-            inputs = trees.Texts.of(inputs)
-        tensors = trees.tensors_of(inputs := trees.as_tensors(inputs))
+            inputs = batch_trees.Texts.of(inputs)
+        tensors = batch_trees.tensors_of(inputs := batch_trees.as_tensors(inputs))
         if not tensors or any(not each.dim() or len(each) != len(tensors[0]) for each in tensors):
             raise TypeError("`inputs` are tensors or arrays of numbers, each with one row for each sample.")
         return Chunk(inputs, [Place()] * len(tensors[0]))
@@ -164,7 +164,7 @@ class Inputs:
             origin = Origin(tuple(found.voxels.shape[:3]), found.affine)
         elif isinstance(found, Encoded):
             origin = Origin(found.picture().size)
-        return Chunk(trees.Texts.of([path]), [Place(None, origin)])
+        return Chunk(batch_trees.Texts.of([path]), [Place(None, origin)])
 
     def _one(self, sample: Any) -> Chunk:
         if isinstance(sample, Volume):
@@ -175,7 +175,7 @@ class Inputs:
         input = input_of(sample := read_in(sample))
         if isinstance(input, list) and isinstance(input[0], int | float):
             input = torch.tensor(input)
-        if not trees.tensors_of(inputs := trees.as_batch(input)):
+        if not batch_trees.tensors_of(inputs := batch_trees.as_batch(input)):
             raise DataError(
                 f"A sample has no input of numbers or text: {sample!r:.100}. Say which field is the `input`."
             )
@@ -235,11 +235,11 @@ class Rebatcher:
     def take(self, size: int) -> Chunk:
         parts: list[Chunk] = []
         while size and (chunk := self.peek()):
-            if parts and trees.sample_shapes(chunk.inputs) != trees.sample_shapes(parts[0].inputs):
+            if parts and batch_trees.sample_shapes(chunk.inputs) != batch_trees.sample_shapes(parts[0].inputs):
                 break
             parts.append(chunk[:size])
             self._held, size = chunk[size:] or None, size - len(parts[-1])
         places = list(itertools.chain.from_iterable(each.places for each in parts))
-        inputs = trees.joined([each.inputs for each in parts])
+        inputs = batch_trees.joined([each.inputs for each in parts])
         # A model may work in place, and one part is a view of the caller's data.
-        return Chunk(trees.map_tensors(lambda each: each.clone(), inputs) if len(parts) == 1 else inputs, places)
+        return Chunk(batch_trees.map_tensors(lambda each: each.clone(), inputs) if len(parts) == 1 else inputs, places)

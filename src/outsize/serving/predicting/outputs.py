@@ -16,7 +16,7 @@ from outsize.data.formats.files import Files
 from outsize.data.records import Records
 from outsize.data.storage.store import Store
 from outsize.runtime.durable import whole_file
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.predicting import grids
 from outsize.serving.predicting.destinations import NAME, is_for_each, name_of, path_for
 from outsize.serving.predicting.inputs import Place
@@ -49,10 +49,10 @@ class Collected:
         self._batches.append(outputs)
 
     def result(self) -> Any:
-        first, *others = map(trees.sample_shapes, self._batches)
+        first, *others = map(batch_trees.sample_shapes, self._batches)
         if all(each == first for each in others):
-            return trees.with_lists(trees.joined(self._batches))
-        return [trees.rows(batch, at) for batch in self._batches for at in range(trees.row_count(batch))]
+            return batch_trees.with_lists(batch_trees.joined(self._batches))
+        return [batch_trees.rows(batch, at) for batch in self._batches for at in range(batch_trees.row_count(batch))]
 
 
 class _ArrayWriter:
@@ -110,7 +110,7 @@ class _TableWriter:
         columns = dict[str, Any](index=np.array(list(map(records.reader.row_of, indices)) if records else indices))
         if name_of(records, indices[0]):
             columns["file"] = [name_of(records, index) for index in indices]
-        for name, tensor in trees.named(outputs, "label" if about.are_labels else "output").items():
+        for name, tensor in batch_trees.named(outputs, "label" if about.are_labels else "output").items():
             if tensor[:1].numel() > _MOST_COLUMNS:
                 raise DataError(
                     f"A table takes {_MOST_COLUMNS:,} numbers for a sample, not {tensor[0].numel():,}. Use .npy."
@@ -155,7 +155,7 @@ class _FilesWriter:
             (path := path_for(self._pattern, self._about.records, index)).parent.mkdir(parents=True, exist_ok=True)
             with whole_file(path) as file:
                 if (name := path.name.lower()).endswith(".npy"):
-                    (array := _ArrayWriter(file)).add(0, trees.rows(output, None), [])
+                    (array := _ArrayWriter(file)).add(0, batch_trees.rows(output, None), [])
                     array.finish(is_one_sample=True)
                 else:
                     grid = self._channels_first(name, output, place)
@@ -187,7 +187,7 @@ def writer_for(path: Path, about: About) -> Iterator[_ArrayWriter | _TableWriter
 
 
 def _only_tensor(outputs: Any) -> Tensor:
-    if len(found := trees.named(outputs, "output")) != 1:
+    if len(found := batch_trees.named(outputs, "output")) != 1:
         raise DataError(
             f"The model gives {list(found)!r:.200}, and this format holds one. Wrap it in a function that picks."
         )

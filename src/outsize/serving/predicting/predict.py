@@ -14,7 +14,7 @@ from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, as_budget, checked_device
 from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions
 from outsize.runtime.signals import handling_signals
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.loading import Model, predictor_for
 from outsize.serving.predicting.destinations import checked_out, clear_the_way, is_for_each
 from outsize.serving.predicting.grids import SCAN_SUFFIXES
@@ -109,8 +109,8 @@ def _needs_all_of_an_image(predictor: Predictor, source: Inputs, as_masks: bool)
     """Whether the model gives a value for each point. Otherwise it gets the middle of what it saw random crops of."""
     if not (source.records and source.records.is_random):
         return False
-    ((outputs, layout, _),) = predictor.run(trees.as_batch(source.records.cropped_in_the_middle()[0]["input"]))
-    return any(layout.is_grid(each) or (as_masks and each.dim() > 3) for each in trees.tensors_of(outputs))
+    ((outputs, layout, _),) = predictor.run(batch_trees.as_batch(source.records.cropped_in_the_middle()[0]["input"]))
+    return any(layout.is_grid(each) or (as_masks and each.dim() > 3) for each in batch_trees.tensors_of(outputs))
 
 
 def _batches(
@@ -123,10 +123,10 @@ def _batches(
         parts = sizer.run(run, batch.inputs)
         while parts:
             outputs, layout, count = parts.pop(0)
-            own, outputs = list(itertools.islice(places, count)), trees.with_rows(outputs, count, ranks)
-            ranks = [each.dim() for each in trees.tensors_of(outputs[0])]
+            own, outputs = list(itertools.islice(places, count)), batch_trees.with_rows(outputs, count, ranks)
+            ranks = [each.dim() for each in batch_trees.tensors_of(outputs[0])]
             if labels:
-                outputs = [trees.tensors_of(each)[0] for each in outputs]
+                outputs = [batch_trees.tensors_of(each)[0] for each in outputs]
             if len(outputs) == 1:  # Otherwise a detector has given an item for each sample.
                 outputs = layout.restored(
                     outputs.pop(), [each.on_origin for each in own], labels=labels, as_masks=as_masks

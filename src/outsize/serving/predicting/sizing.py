@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from outsize.memory import room
 from outsize.memory.budget import Budget
 from outsize.memory.sizes import GIB, MIB
-from outsize.serving import trees
+from outsize.serving import batch_trees
 
 # A forward pass holds about this many tensors as large as its largest.
 _LIVE_TENSORS = 8
@@ -43,7 +43,7 @@ class Sizer:
         self.ratio: float | None = None
 
     def size_for(self, inputs: Any) -> int:
-        return self.size_for_bytes(_nbytes(inputs) // trees.row_count(inputs))
+        return self.size_for_bytes(_nbytes(inputs) // batch_trees.row_count(inputs))
 
     def size_for_bytes(self, sample_bytes: int) -> int:
         if self._stated:
@@ -66,4 +66,4 @@ class Sizer:
 
 
 def _nbytes(tree: Any) -> int:
-    return sum(each.nbytes for each in trees.tensors_of(tree))
+    return sum(each.nbytes for each in batch_trees.tensors_of(tree))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
-from outsize.data.moving import moved
 from outsize.memory.budget import Budget, budget
 from outsize.nn.keras_models import is_keras
 from outsize.parallel.comm.rank_info import RankInfo
@@ -20,7 +19,8 @@ from outsize.parallel.pipeline.partitioned_model import PartitionedModel
 from outsize.parallel.pipeline.units import WeightUses
 from outsize.parallel.rank_context import RankContext, Resources, launched
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
-from outsize.runtime import private
+from outsize.runtime import trees
+from outsize.runtime.trees import moved
 from outsize.training.model_setup import place_on_gpu
 from outsize.training.validating import evaluating
 from outsize.weights import safetensors_file, state_tree
@@ -104,15 +104,13 @@ def _output(model: nn.Module, batch: Tensor, gpu: torch.device | None) -> Any:
 
 
 def _map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
-    return private.map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, tree, lambda _: False)
+    return trees.map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def _joined(outputs: list[Any], size: int) -> Any:
     if len(outputs) == 1:
         return outputs[0]
-    if any(isinstance(each, Tensor) and each.shape[:1] != (size,) for each in private.leaves_of(outputs[0])):
+    if any(isinstance(each, Tensor) and each.shape[:1] != (size,) for each in trees.leaves(outputs[0])):
         raise ValueError("An output has no row for each sample, so batches cannot be joined. Leave out `batch_size`.")
-    columns = zip(
-        *([leaf for leaf in private.leaves_of(each) if isinstance(leaf, Tensor)] for each in outputs), strict=True
-    )
+    columns = zip(*(trees.tensors(each) for each in outputs), strict=True)
     return _map_tensors(lambda _: torch.cat(next(columns)), outputs[0])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from outsize.memory.budget import BudgetOptions
-from outsize.serving import trees
+from outsize.serving import batch_trees
 from outsize.serving.exported import OnnxModel
 from outsize.serving.loading import predictor_for
 from outsize.serving.predicting.inputs import Inputs
@@ -50,7 +50,7 @@ def timings(predictor: Predictor, inputs: Any, terms: BudgetOptions, batch_size:
                 raise
             with predictor.evaluating():
                 (sizer := Sizer(scope, batch_size)).run(predictor.forward, one)
-                batch = trees.rows(one, [0] * (size := sizer.size_for(one)))
+                batch = batch_trees.rows(one, [0] * (size := sizer.size_for(one)))
                 alone = _seconds(predictor.forward, one)
                 together = statistics.median(_seconds(predictor.forward, batch) if size > 1 else alone)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.memory.ops.calls import Call, describe
+from outsize.memory.operators import describe
+from outsize.memory.ops.calls import Call
 from outsize.memory.sizes import MIB
-from outsize.runtime import private
+from outsize.runtime import private, trees
 from outsize.training.attributes.holders import Holder
 from outsize.training.attributes.values import ABSENT, parts_in, refill
 from outsize.training.attributes.walk import Walk
@@ -54,7 +55,7 @@ class Operations(private.Mode):
                     self.before.append((tensor.detach(), tensor.clone()))
         results = func(*args, **kwargs or {})
         given = {private.storage_id(each.untyped_storage()) for each in call.tensors}
-        for each in private.leaves_of(results):
+        for each in trees.leaves(results):
             if isinstance(each, Tensor) and private.is_ordinary(each):
                 storage = private.storage_id(each.untyped_storage())
                 self.elements += each.numel() * (storage not in given)

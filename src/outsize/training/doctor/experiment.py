@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.nn.keras_models import is_keras
 from outsize.runtime.rng import Generators
 from outsize.training.attributes.undoing import undone

@@ -108,8 +108,9 @@ def _check_one_batch(experiment: Experiment, factor: float) -> list[Finding]:
     end = min(experiment.train(each, one)[1] for each in {1.0, factor, 10 * factor})
     if end < start - _LEARNS * abs(start):
         experiment.notes.append(
-            f"The model can overfit one batch, from {start:.3g} to {end:.3g}, but {experiment.steps} steps on new batches "
-            "hardly lower the loss. If a longer run does not either, check that the targets belong to their inputs."
+            f"The model can overfit one batch, from {start:.3g} to {end:.3g}, but {experiment.steps} steps on "
+            "new batches hardly lower the loss. If a longer run does not either, check that the targets belong to "
+            "their inputs."
         )
         return []
     message = (

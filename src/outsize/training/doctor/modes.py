@@ -47,8 +47,8 @@ def check_modes(experiment: Experiment) -> list[Finding]:
         return [Finding("train-eval-gap", f"{seen}.", fix)]
     if sluggish := next((norm for norm in norms if _share_of_a_batch(norm) <= _SLUGGISH), None):
         message = (
-            f"{seen}. With a momentum of {sluggish.momentum:g}, the statistics of {experiment.layers.name(sluggish)} lag "
-            f"behind by thousands of steps. Brought up to date, they give {settled:.3g}."
+            f"{seen}. With a momentum of {sluggish.momentum:g}, the statistics of {experiment.layers.name(sluggish)} "
+            f"lag behind by thousands of steps. Brought up to date, they give {settled:.3g}."
         )
         return [Finding("train-eval-gap", message, f"Set the momentum to {0.9 if is_keras(sluggish) else 0.1}.")]
     return []

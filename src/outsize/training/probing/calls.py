@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from outsize.runtime import private
+from outsize.runtime import private, trees
 from outsize.training.attributes.undoing import Operations
 from outsize.training.probing.sketches import are_close, sketch
 
@@ -100,10 +100,10 @@ class CallRecorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, RemovableHandle):
             self._hooks.append(result)
-        tensors = [each for each in private.leaves_of(result) if isinstance(each, Tensor)]
+        tensors = trees.tensors(result)
         if tensors or name == "__setitem__":
             calls, name = self._calls(), name.strip("_")
-            wiring = [self._note(leaf, name, key) for key, value in named for leaf in private.leaves_of(value)]
+            wiring = [self._note(leaf, name, key) for key, value in named for leaf in trees.leaves(value)]
             calls.order = zlib.crc32(name.encode(), calls.order)
             calls.wiring = zlib.crc32(repr(wiring).encode(), calls.wiring)
             calls.counts[name] += 1
@@ -114,7 +114,7 @@ class CallRecorder(TorchFunctionMode):
 
     def note_output(self, output: Any) -> None:
         """Of the part that is running. It may have computed that out of sight."""
-        for tensor in (each for each in private.leaves_of(output) if isinstance(each, Tensor)):
+        for tensor in trees.tensors(output):
             if tensor not in self._origins:
                 self._calls().is_complete, self._origins[tensor] = False, (self._part(),)
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from outsize.data.moving import moved
-from outsize.data.trees import leaves, map_leaves, rows_of
+from outsize.data.samples import leaves, map_leaves, rows_of
 from outsize.nn.keras_models import is_keras
 from outsize.runtime import private
 from outsize.runtime.rng import Generators
+from outsize.runtime.trees import moved
 from outsize.training.attributes.undoing import large_arrays_locked, tensors_of, undone, writes_undone
 from outsize.training.attributes.values import is_small
 from outsize.training.attributes.walk import Walk, walk, weights_in

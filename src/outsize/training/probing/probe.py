@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.data.trees import copied
+from outsize.data.samples import copied
 from outsize.memory.errors import BudgetError
 from outsize.runtime import private
 from outsize.runtime.reachable import reachable

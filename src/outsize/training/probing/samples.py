@@ -16,8 +16,8 @@ from outsize.data.arrays import read_in
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.order import shuffled
+from outsize.data.samples import copied, size_of
 from outsize.data.sources import Samples
-from outsize.data.trees import copied, size_of
 from outsize.memory import room
 from outsize.memory.sizes import MIB
 from outsize.runtime.reachable import is_array, is_users_code, reachable

@@ -16,7 +16,7 @@ from outsize.data.loading.feeders import protocol
 from outsize.data.loading.feeders.connection import Connection, FeederFailed, FeederLost, FeederRefused
 from outsize.data.loading.worker_pool import WorkerPool
 from outsize.data.order import Order
-from outsize.data.trees import size_of
+from outsize.data.samples import size_of
 from outsize.memory import room
 from outsize.memory.offload.reservations import Reservation, reservations
 from outsize.runtime.urls import shown

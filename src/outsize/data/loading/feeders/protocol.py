@@ -15,7 +15,7 @@ from outsize.data.errors import DataError, import_extra
 from outsize.data.loading.batch_builder import BuiltBatch
 from outsize.data.loading.settings import Settings
 from outsize.data.packing.fingerprint import fingerprint
-from outsize.data.trees import leaves
+from outsize.data.samples import leaves
 
 PROTOCOL_VERSION, JOB_HEADER, TOKEN_VARIABLE = 1, "Outsize-Job", "OUTSIZE_TOKEN"
 # Another processor's vector instructions may round a transform differently, in the last digits.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.data.arrays import as_tensor
+from outsize.runtime import trees
 
 
 class Texts(np.ndarray[Any, Any]):
@@ -60,13 +61,14 @@ def as_batch(input: Any) -> Any:
 
 def map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:
     """Arrays and numbers count as tensors. A library's own kind of dict becomes a plain one."""
-    if isinstance(tree, Mapping):
-        return {key: map_tensors(convert, each) for key, each in tree.items()}
-    if isinstance(tree, list | tuple):
-        items = [map_tensors(convert, each) for each in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items) if isinstance(tree, tuple) else items
-    leaf = torch.as_tensor(tree) if isinstance(tree, int | float | np.number | np.bool_) else as_tensor(tree)
-    return convert(leaf) if isinstance(leaf, Tensor | Texts) else leaf  # type: ignore[arg-type]
+
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):
+            return map_tensors(convert, dict(leaf))
+        leaf = torch.as_tensor(leaf) if isinstance(leaf, int | float | np.number | np.bool_) else as_tensor(leaf)
+        return convert(leaf) if isinstance(leaf, Tensor | Texts) else leaf  # type: ignore[arg-type]
+
+    return trees.map_leaves(one, tree, is_leaf=lambda node: isinstance(node, Mapping) and type(node) is not dict)
 
 
 def as_tensors(tree: Any) -> Any:

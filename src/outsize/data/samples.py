@@ -1,4 +1,7 @@
-"""A sample as a tree of dicts, lists and tuples, with arrays and plain values as its leaves."""
+"""A sample as a tree of dicts, lists and tuples, with arrays and plain values as its leaves.
+
+Worker processes use this module. It does without torch's pytree, since torch would cost each of them 200 MiB.
+"""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping

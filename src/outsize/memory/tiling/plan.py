@@ -1,0 +1,134 @@
+"""How to compute one operation in slabs: which region of each tensor a slab needs, and the kernel for it."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.memory.ops.calls import Call
+from outsize.memory.ops.forecast import Forecast
+from outsize.memory.ops.geometry import Geometry, first_byte, may_overlap
+from outsize.memory.tiling import slabs
+from outsize.memory.tiling.slabs import Cut, Grid, OperandLayout
+from outsize.runtime import trees
+
+
+class CannotTile(Exception):
+    """A rule declines a call, before any argument has changed. The operation then runs whole."""
+
+
+class Access(Enum):
+    """What a kernel does with an operand's piece."""
+
+    READ = "read"
+    WRITE = "write"  # The kernel fills the whole piece, and does not read it.
+    UPDATE = "update"
+    SUM = "sum"  # The first slab that meets a piece fills it, and any later one updates it.
+
+
+class Operand(NamedTuple):
+    """A tensor of a pass, and how its dimensions follow the pass's axes. `None` gives a piece of `None`."""
+
+    tensor: Tensor | None
+    cuts: Sequence[Cut]
+    access: Access = Access.READ
+
+
+class Pass(NamedTuple):
+    """One loop over slabs, which calls `kernel(box, *pieces)`, where `box` has the slab's range on each axis.
+
+    Attributes:
+        sizes: The length of each axis.
+        kernel: Reads and writes its pieces in place, whatever their strides.
+        scratch: What the kernel allocates, as a multiple of its pieces.
+        grains: Each axis is cut only at multiples of this.
+    """
+
+    sizes: tuple[int, ...]
+    operands: tuple[Operand, ...]
+    kernel: Callable[..., object]
+    scratch: float
+    grains: tuple[int, ...]
+
+    def grid(self, slab_bytes: int) -> Grid:
+        layouts = tuple(
+            OperandLayout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
+            for tensor, cuts, _ in self.operands
+            if tensor is not None
+        )
+        return slabs.choose_grid(self.sizes, self.grains, layouts, self.scratch, slab_bytes)
+
+
+class Plan:
+    """The passes of one call, in order, as its rule lays them down.
+
+    What they write is a buffer: a meta tensor, which gets memory only when the plan is executed.
+
+    Attributes:
+        results: What the call returns, as buffers and arguments.
+    """
+
+    def __init__(self, expected: Forecast, slab_bytes: int) -> None:
+        self.expected, self.slab_bytes = expected, slab_bytes
+        self.passes: list[Pass] = []
+        self.results: Any = None
+
+    @classmethod
+    def of(cls, call: Call, expected: Forecast, slab_bytes: int) -> "Plan":
+        """For a call that `can_tile`."""
+        assert call.op.rule
+        plan = cls(expected, slab_bytes)
+        plan.results = call.op.rule(plan, call)
+        return plan
+
+    def empty_results(self) -> Any:
+        """Buffers with the shapes and strides that plain PyTorch gives the results."""
+        return trees.map_only(Tensor, self.empty_like, self.expected.results)
+
+    def empty_like(self, meta: Tensor) -> Tensor:
+        return Geometry.of(meta).on(torch.UntypedStorage(meta.untyped_storage().nbytes(), device="meta"))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
+
+    def add_pass(
+        self,
+        sizes: Sequence[int],
+        operands: Sequence[Operand],
+        kernel: Callable[..., object],
+        *,
+        scratch: float = 1.0,
+        grains: Sequence[int] | None = None,
+    ) -> None:
+        if 0 not in sizes:
+            self.passes.append(Pass(tuple(sizes), tuple(operands), kernel, scratch, tuple(grains or [1] * len(sizes))))
+
+    def grids(self) -> list[Grid]:
+        grids = [each.grid(self.slab_bytes) for each in self.passes]
+        if any(grid.nbytes > max(self.slab_bytes, self.expected.total_bytes) for grid in grids):
+            raise CannotTile  # It cannot be cut far enough to take less than running whole.
+        return grids
+
+
+def can_tile(call: Call, expected: Forecast) -> bool:
+    """Whether the operator has a rule, and the arguments are of a kind that rules take."""
+    if not call.op.rule or expected.results is None or call.get("pin_memory") or call.unusual:
+        return False
+    if call.get("layout") not in (None, torch.strided):
+        return False
+    if any(tensor.is_conj() or tensor.is_neg() or tensor.is_quantized for tensor in call.tensors):
+        return False
+    return not any(_is_unsafe_target(target, call) for target in call.written())
+
+
+def _is_unsafe_target(target: Tensor, call: Call) -> bool:
+    """Whether one slab's writes could reach what another reads or writes."""
+    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
+        return True
+    return any(may_overlap(tensor, target) and not _is_same_view(tensor, target) for tensor in call.tensors)
+
+
+def _is_same_view(a: Tensor, b: Tensor) -> bool:
+    return (first_byte(a), a.dtype, a.shape, a.stride()) == (first_byte(b), b.dtype, b.shape, b.stride())
