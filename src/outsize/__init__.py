@@ -20,9 +20,8 @@ if TYPE_CHECKING:
     from outsize.serving.errors import ExportError
     from outsize.serving.exporting.export import export
     from outsize.serving.exporting.exporter import Export
-    from outsize.serving.loading import load
     from outsize.serving.predicting.predict import predict
-    from outsize.serving.predictor import Predictor
+    from outsize.serving.predictor import Predictor, load
     from outsize.training.job import Job
     from outsize.training.run import Run
     from outsize.weights.averaging.files import Average
@@ -101,7 +100,7 @@ _HOMES = {
     "doctor": "outsize.workflows.doctor",
     "export": "outsize.serving.exporting.export",
     "fit": "outsize.workflows.fit",
-    "load": "outsize.serving.loading",
+    "load": "outsize.serving.predictor",
     "load_weights": "outsize.weights.loading",
     "mine": "outsize.workflows.mining.mine",
     "plan": "outsize.workflows.plan",

@@ -12,7 +12,7 @@ from PIL import Image
 
 from outsize import data
 from outsize.data import DataError
-from outsize.data.packing.fingerprint import fingerprint
+from outsize.data.fingerprint import fingerprint
 
 SAMPLE = {
     "image": (torch.arange(1024) % 256 / 255).view(1, 32, 32),

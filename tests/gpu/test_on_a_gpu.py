@@ -103,11 +103,11 @@ def test_the_process_keeps_its_own_limit_by_going_on_to_disk(gpu):
     with outsize.budget(room(gpu, 64 * MIB), device=gpu, host_limit="+700MiB") as budget:
         kept = [torch.full([8 * MIB], float(n), device=gpu) for n in range(40)]
         assert {place_of(tensor) for tensor in kept if is_spilled(tensor)} == {PinnedArena, FileArena}
-        pinned = engine().tier(gpu).guest_bytes()
+        pinned = engine().tier(gpu).upper_tier_bytes()
         host = engine().pagers[torch.device("cpu")]
         with engine().exclusively():
             host.make_room(host.free_bytes() + 100 * MIB)
-        assert engine().tier(gpu).guest_bytes() <= pinned - 100 * MIB
+        assert engine().tier(gpu).upper_tier_bytes() <= pinned - 100 * MIB
         assert [tensor.mean().item() for tensor in kept] == list(range(40))
         del kept
     assert budget.report().host_peak_bytes <= budget.report().host_limit_bytes

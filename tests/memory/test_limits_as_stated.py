@@ -49,7 +49,10 @@ def test_an_unreadable_limit_names_the_cause_and_shows_the_forms(limit, cause):
 
 
 def test_a_limit_below_what_is_held_says_what_would_do_and_leaves_nothing_active():
-    with pytest.raises(outsize.BudgetError, match=r"already holds .* Raise it to") as caught, outsize.budget("20MiB"):
+    with (
+        pytest.raises(outsize.BudgetError, match=r"already holds .* Raise the limit to") as caught,
+        outsize.budget("20MiB"),
+    ):
         pass
     assert torch.ones(30 * MIB).sum() == 30 * MIB
     with outsize.budget(caught.value.needed_bytes):

@@ -22,9 +22,9 @@ from torch.utils.checkpoint import checkpoint
 
 import outsize
 from outsize import Job, Loader
+from outsize.keras_adapter.distributed_steps import SharedSteps
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.comm.rendezvous import joined
-from outsize.parallel.data_parallel.keras_steps import SharedSteps
 from outsize.parallel.strategy import weights_and_buffers
 
 FOLDER = Path()

@@ -18,20 +18,20 @@ import outsize
 from outsize.data.loading.loader import loader_with, settings_of
 from outsize.data.loading.sharding import DataShard
 from outsize.data.samples import rows_of
-from outsize.parallel.data_parallel.keras_fit import _whole_or_not_at_all
+from outsize.keras_adapter.distributed_fit import _whole_or_not_at_all
 from outsize.parallel.pipeline.balancing import Cost, balanced
 from outsize.parallel.pipeline.units import TRUNK
 from outsize.parallel.scaling import Network, Scaling, StepCost
 from outsize.parallel.separability import counting
 from outsize.parallel.separability.verdict import tried
-from outsize.parallel.slicing import first_rows, portion_of
+from outsize.parallel.slicing import first_rows, local_batch_of
 
 
 @given(samples=st.integers(1, 40), batch_size=st.integers(1, 9), size=st.integers(1, 5), is_stream=st.booleans())
 def test_the_parts_make_up_each_batch_with_its_random_numbers(samples, batch_size, size, is_stream):
     source = (lambda: range(samples)) if is_stream else range(samples)
     whole = outsize.Loader(source, batch_size, shuffle=True, transform=lambda n: n + torch.rand(()), num_workers=0)
-    parts = [loader_with(settings_of(whole), hand=DataShard(rank, size)) for rank in range(size)]
+    parts = [loader_with(settings_of(whole), data_shard=DataShard(rank, size)) for rank in range(size)]
     for batch, *portions in zip(whole, *parts, strict=True):
         assert torch.cat([each.batch[: each.samples] for each in portions]).equal(batch)
         assert all(len(each.batch) for each in portions)
@@ -114,9 +114,9 @@ def test_a_term_that_is_faint_or_switched_off_is_not_taken_on_trust(weight):
 
 def test_a_batch_that_cannot_be_cut_is_refused():
     with pytest.raises(ValueError, match="an array of 3"):
-        portion_of([torch.ones(2), torch.ones(3)], DataShard(0, 2))
+        local_batch_of([torch.ones(2), torch.ones(3)], DataShard(0, 2))
     with pytest.raises(ValueError, match="an array of 2"):  # Two images, and not three samples.
-        portion_of([[torch.ones(3, 4, 4), torch.ones(3, 5, 5)], [0, 1]], DataShard(0, 2))
+        local_batch_of([[torch.ones(3, 4, 4), torch.ones(3, 5, 5)], [0, 1]], DataShard(0, 2))
 
 
 @given(sizes=st.lists(st.integers(1, 1000), min_size=4, max_size=9), count=st.integers(2, 4))

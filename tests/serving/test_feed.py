@@ -87,7 +87,7 @@ def test_batches_stay_the_same_as_feeders_hang_and_die(tmp_path, monkeypatch):
         np.testing.assert_array_equal(run.losses, outsize.fit(local, epochs=2).losses)
         assert run.loading.fed == run.step - 2
 
-        shares = [list(loader_with(each.loading[0], hand=DataShard(2, 3))) for each in (job, local)]
+        shares = [list(loader_with(each.loading[0], data_shard=DataShard(2, 3))) for each in (job, local)]
         assert [each.samples for each in shares[0]] == [each.samples for each in shares[1]]
         assert_same(*([each.batch for each in share] for share in shares))
 

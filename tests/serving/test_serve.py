@@ -26,8 +26,8 @@ from tritonclient.utils import InferenceServerException
 from outsize import Exchange, fit, predict
 from outsize.cli.job_file import load_job
 from outsize.serving.inference import protocol
-from outsize.serving.learning.examples import Examples
-from outsize.serving.learning.online_trainer import read_progress
+from outsize.serving.inference.learning.examples import Examples
+from outsize.serving.inference.learning.online_trainer import read_progress
 
 JOB = """
 import os, time, torch, outsize

@@ -125,9 +125,3 @@ def test_an_earlier_model_is_never_overwritten(tmp_path):
 def test_a_wrong_call_names_the_cause(changes, options, message):
     with pytest.raises((TypeError, ValueError, OSError), match=message):
         outsize.fit(make_job(**changes), **{"steps": 1} | options)
-
-
-def test_a_job_gives_its_loss_on_a_batch():
-    model, batch = nn.Linear(2, 1), (torch.rand(3, 2), torch.rand(3, 1))
-    job = outsize.Job(model, batch, loss=F.mse_loss, optimizer=torch.optim.Adam)
-    assert job.mean_loss(model, batch) == F.mse_loss(model(batch[0]), batch[1])

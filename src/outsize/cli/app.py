@@ -14,6 +14,7 @@ import typer
 from outsize.cli import using
 from outsize.cli.job_file import load_job
 from outsize.cli.options import (
+    FLAGS,
     AsJson,
     Device,
     Exact,
@@ -32,6 +33,7 @@ from outsize.cli.options import (
     steps_or_time,
 )
 from outsize.cli.running import budget_for, plain_failures
+from outsize.runtime.log import logger
 from outsize.runtime.startup import import_torch_for_good
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -295,7 +297,7 @@ def average(
             device=device,
         )
     for note in result.notes:
-        print(f"Warning: {note}", file=sys.stderr)
+        logger.warning(f"Warning: {note}")
     print(json.dumps(dataclasses.asdict(result), default=str) if as_json else average_as_text(result))
 
 
@@ -337,21 +339,24 @@ def run(
     if processes > 1:
         with as_wrong_call():
             (spread := ParallelOptions(processes, timeout=timeout)).rank_info()
-            terms = BudgetOptions(memory, exact, device, host_limit, spill_dir)
-            means = Resources.of(terms, device or usual_device(), None, take_turns=False, timeout=spread.seconds)
+            budget_options = BudgetOptions(memory, exact, device, host_limit, spill_dir)
+            machine = Resources.of(
+                budget_options, device or usual_device(), None, take_turns=False, timeout=spread.seconds
+            )
         with plain_failures():
-            exit_code, report = run_in_processes(script, arguments or [], means, processes, is_module=is_module)
+            exit_code, report = run_in_processes(script, arguments or [], machine, processes, is_module=is_module)
         if report:
-            print(report, file=sys.stderr)
+            logger.info(report)
         raise typer.Exit(exit_code)
     with plain_failures(), budget_for(memory, device, host_limit, spill_dir, exact) as scope:
         exit_code = run_as_main(script, arguments or [], is_module=is_module)
-    print(scope.report(), file=sys.stderr)
+    logger.info(scope.report())
     raise typer.Exit(exit_code)
 
 
 for command in (using.predict, using.export, using.compare, using.serve):
     app.command()(command)
+FLAGS.update(flag for each in typer.main.get_group(app).commands.values() for p in each.params for flag in p.opts)
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """`outsize feed`."""
 
 import signal
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from outsize.cli.job_file import load_job
 from outsize.cli.options import as_wrong_call
 from outsize.data.loading.feeders import protocol
 from outsize.data.loading.settings import Settings
+from outsize.runtime.log import logger
 
 
 def feed_from(file: Path, host: str, port: int) -> None:
@@ -37,5 +37,5 @@ def feed_from(file: Path, host: str, port: int) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), listening.serving(feeder_app(batch_server, token), socket):
         print(listening.url_of(socket), flush=True)
-        print(f"Feeding {batch_server.batches:,} batches an epoch. Ctrl-C stops.", file=sys.stderr)
+        logger.info(f"Feeding {batch_server.batches:,} batches an epoch. Ctrl-C stops.")
         batch_server.run()

@@ -12,6 +12,9 @@ import typer
 from outsize.memory.sizes import parse_limit
 from outsize.training.durations import seconds_of
 
+# Those of all commands. The app fills it in.
+FLAGS: set[str] = set()
+
 
 def _checked_limit(limit: str) -> str:
     try:
@@ -76,14 +79,8 @@ def as_wrong_call() -> Iterator[None]:
 
 def _as_flag(argument: re.Match[str]) -> str:
     """An argument of the library keeps its name where no command has a flag for it."""
-    from outsize.cli.app import app
-
-    flag, group = "--" + argument[1].replace("_", "-"), typer.main.get_group(app)
-    return (
-        flag
-        if any(flag in each.opts for command in group.commands.values() for each in command.params)
-        else argument[0]
-    )
+    flag = "--" + argument[1].replace("_", "-")
+    return flag if flag in FLAGS else argument[0]
 
 
 JobFile = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python file that defines `job`.")]

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from outsize import data
 from outsize.cli.job_file import load_job
-from outsize.data.packing.packed import MANIFEST
+from outsize.data.formats.packed import MANIFEST
 from outsize.data.sources import samples_of
 
 

@@ -1,6 +1,5 @@
 """What the commands run inside: a budget, and failures that need no traceback."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 from outsize.data.errors import DataError, WorkerError
 from outsize.memory.errors import BudgetError, SpillError
 from outsize.parallel.errors import RankError
+from outsize.runtime.log import logger
 from outsize.runtime.startup import import_torch_for_good
 from outsize.serving.errors import ExportError
 from outsize.weights.errors import ExchangeError, RunFolderError, WeightsError
@@ -52,5 +52,5 @@ def plain_failures() -> Iterator[None]:
         if isinstance(error, ImportError) and 'pip install "outsize[' not in str(error):
             raise
         notes = [note for note in getattr(error, "__notes__", ()) if not note.startswith("In rank ")]
-        print(f"Error: {error}", *notes, sep="\n", file=sys.stderr)
+        logger.error("\n".join([f"Error: {error}", *notes]))
         raise typer.Exit(1) from None

@@ -62,7 +62,7 @@ def predict(
         with budget_for(memory, device, host_limit, spill_dir) as scope:
             predictor = _loaded(model, job, trust_code, device, scope)
             count = out and predictor(inputs, out=out, labels=labels, batch_size=batch_size, memory=scope)
-        found = timings(predictor, inputs, scope.terms, batch_size) if benchmark else []
+        found = timings(predictor, inputs, scope.options, batch_size) if benchmark else []
     if as_json:
         result = {"samples": count, "out": out, "report": dataclasses.asdict(scope.report())}
         print(json.dumps(list(map(dataclasses.asdict, found)) if benchmark else result))
@@ -162,7 +162,7 @@ def serve(
         from outsize.data.loading.feeders.protocol import token
         from outsize.serving import listening
         from outsize.serving.inference import server
-        from outsize.serving.learning.online_trainer import LearningOptions
+        from outsize.serving.inference.learning.online_trainer import LearningOptions
     except ImportError:
         raise typer.BadParameter('Serving needs: pip install "outsize[serve]"') from None
     with as_wrong_call():

@@ -12,10 +12,10 @@ from outsize.data.formats.csv_layout import Dialect, Style
 from outsize.data.formats.files import Files, below, is_sample
 from outsize.data.formats.json_lines import JsonLines
 from outsize.data.formats.lists import open_list
+from outsize.data.formats.packed import MANIFEST, PROGRESS, Packed
+from outsize.data.formats.picking import Picks
 from outsize.data.formats.reader import Joined, Reader
 from outsize.data.formats.tfrecord import TFRecord
-from outsize.data.packing.packed import MANIFEST, PROGRESS, Packed
-from outsize.data.picking import Picks
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store, is_hidden
 from outsize.runtime.urls import is_url, shown

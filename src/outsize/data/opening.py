@@ -14,10 +14,10 @@ from outsize.data.formats import dicom, images, itk, nifti, tiff
 from outsize.data.formats.csv_layout import Dialect, Style
 from outsize.data.formats.files import SERIES_SEPARATOR, read_file
 from outsize.data.formats.folders import samples_among
+from outsize.data.formats.packed import Packed
+from outsize.data.formats.picking import Fields, Picker, Picks
 from outsize.data.formats.volume import Volume
-from outsize.data.packing.packed import Packed
 from outsize.data.padding import Padding
-from outsize.data.picking import Fields, Picker, Picks
 from outsize.data.records import Records
 from outsize.data.shaping import Shaping
 from outsize.data.storage.cache import Cache

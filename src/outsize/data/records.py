@@ -13,10 +13,10 @@ from outsize.data.arrays import as_tensor, read_in
 from outsize.data.classes import Renumbering
 from outsize.data.formats.csv_layout import Style
 from outsize.data.formats.files import Files
+from outsize.data.formats.picking import Picker
 from outsize.data.formats.reader import Reader
 from outsize.data.order import Indices
 from outsize.data.padding import Padding
-from outsize.data.picking import Picker
 from outsize.data.shaping import Shaping
 from outsize.data.storage.store import Store
 

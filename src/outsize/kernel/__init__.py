@@ -6,8 +6,8 @@ except ImportError:
     raise ImportError('Kernel methods need scikit-learn: pip install "outsize[kernel]"') from None
 
 from outsize.kernel.kmeans import KernelKMeans
+from outsize.kernel.loading import load
 from outsize.kernel.nystroem import Nystroem
 from outsize.kernel.regressor import KernelRegressor
-from outsize.kernel.saving import load
 
 __all__ = ["KernelKMeans", "KernelRegressor", "Nystroem", "load"]

@@ -12,6 +12,7 @@ from sklearn.metrics.pairwise import kernel_metrics
 from sklearn.utils.validation import check_is_fitted
 
 from outsize.kernel.kernels import Kernel
+from outsize.kernel.saving import save
 from outsize.kernel.workspace import Workspace, workspace
 
 
@@ -26,8 +27,6 @@ class KernelEstimator(BaseEstimator):  # type: ignore[misc]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As safetensors, for `outsize.kernel.load`. Nothing is pickled."""
-        from outsize.kernel.saving import save
-
         check_is_fitted(self)
         save(self, Path(path).expanduser())
 

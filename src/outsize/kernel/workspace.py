@@ -1,6 +1,5 @@
 """Where a kernel method works: on a device, inside a limit, a block at a time, and telling how far it is."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +14,7 @@ from outsize.memory.budget import Budget, budget, checked_device
 from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size
 from outsize.runtime import private
+from outsize.runtime.log import logger
 
 # On a CPU, a block that stays in the cache is the fastest.
 _CPU_BLOCK_BYTES, _GPU_BLOCK_BYTES = 4 * MIB, 256 * MIB
@@ -37,9 +37,7 @@ class Workspace:
             room.make_room(nbytes + _BLOCKS_AT_ONCE * self._block_bytes)
         elif (free := self._scope.limit_bytes - self._scope.held_bytes() - nbytes) < _BLOCKS_AT_ONCE * MIB:
             needed = self._scope.limit_bytes - free + _BLOCKS_AT_ONCE * MIB
-            raise BudgetError(
-                f'{purpose} needs {format_size(nbytes)}. Raise the limit to "{-(-needed // MIB)}MiB"{advice}.', needed
-            )
+            raise BudgetError(f"{purpose} needs {format_size(nbytes)}.", needed, alternatives=advice)
         else:
             self._block_bytes = min(self._block_bytes, free // _BLOCKS_AT_ONCE)
 
@@ -60,7 +58,7 @@ class Workspace:
     def _show(self, detail: str) -> None:
         if (now := time.monotonic()) >= self._next_line:
             self._next_line = now + _SECONDS_BETWEEN_LINES
-            print("  ".join(filter(None, [self._name, self._stage, detail])), file=sys.stderr, flush=True)
+            logger.info("  ".join(filter(None, [self._name, self._stage, detail])))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage
 from outsize.runtime import private
 
 
-class Place(Enum):
+class BlockPlace(Enum):
     """Where a storage's bytes are."""
 
     RESIDENT = auto()
@@ -38,7 +38,7 @@ class BlockState(NamedTuple):
         is_watched: Since its last operation, torch notes whether anything asks for writable data.
     """
 
-    place: Place = Place.RESIDENT
+    place: BlockPlace = BlockPlace.RESIDENT
     slot: Any = None
     exposure: Exposure = Exposure.PRIVATE
     is_movable: bool = True
@@ -79,7 +79,7 @@ class Block:
 
     @property
     def is_offloaded(self) -> bool:
-        return self._state.place is Place.OFFLOADED
+        return self._state.place is BlockPlace.OFFLOADED
 
     @property
     def is_borrowed(self) -> bool:
@@ -93,15 +93,15 @@ class Block:
 
     def mark_offloaded(self, slot: Any, address: int | None = None) -> None:
         """Its bytes lie in a slot of the tier below. Some tiers give it another address for that."""
-        self._move(Place.OFFLOADED, slot, address)
+        self._move(BlockPlace.OFFLOADED, slot, address)
 
     def mark_resident(self, address: int | None = None) -> None:
-        self._move(Place.RESIDENT, None, address)
+        self._move(BlockPlace.RESIDENT, None, address)
 
     def mark_mapped(self) -> None:
-        self._move(Place.MAPPED, None, None)
+        self._move(BlockPlace.MAPPED, None, None)
 
-    def _move(self, place: Place, slot: Any, address: int | None) -> None:
+    def _move(self, place: BlockPlace, slot: Any, address: int | None) -> None:
         self._state = self._state._replace(place=place, slot=slot)
         self.address = self.address if address is None else address
 

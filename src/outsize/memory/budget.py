@@ -14,14 +14,13 @@ from outsize.memory.dispatch.limits import Bound
 from outsize.memory.dispatch.mode import DispatchMode, reach_past_the_mode
 from outsize.memory.dispatch.scopes import USE_THE_CPU, Scope, active
 from outsize.memory.errors import BudgetError
-from outsize.memory.keras_backend import keras_on_torch
 from outsize.memory.report import Report
 from outsize.memory.sizes import MIB, format_size, parse_limit
 from outsize.memory.threads import membership
 from outsize.memory.tiers import cuda
 from outsize.memory.tiers.disk import choose_folder
 from outsize.memory.timeline import ACTIVITIES, timeline
-from outsize.runtime import private, signals
+from outsize.runtime import frameworks, private, signals
 
 LEAST_ROOM = 8 * MIB
 
@@ -88,15 +87,16 @@ class BudgetOptions(NamedTuple):
     host_limit: int | str = "auto"
     spill_dir: str | os.PathLike[str] | None = None
 
+    @classmethod
+    def of(cls, memory: "int | str | Budget | BudgetOptions", device: torch.device | None = None) -> "BudgetOptions":
+        """What a public call's `memory=` stands for. A bare limit bounds the named device."""
+        if isinstance(memory, Budget | BudgetOptions):
+            return memory.options if isinstance(memory, Budget) else memory
+        parse_limit(memory)
+        return cls(memory, device=device)
+
     def budget(self) -> "Budget":
         return Budget(**self._asdict())
-
-
-def as_budget(memory: "int | str | Budget | BudgetOptions", named: torch.device | None = None) -> "Budget":
-    """A bare limit bounds the named device. A budget or its terms have a device of their own."""
-    if isinstance(memory, Budget):
-        return memory
-    return (memory if isinstance(memory, BudgetOptions) else BudgetOptions(memory, device=named)).budget()
 
 
 class Budget:
@@ -111,7 +111,7 @@ class Budget:
         host_limit: int | str,
         spill_dir: str | os.PathLike[str] | None,
     ) -> None:
-        self.terms = BudgetOptions(limit, exact, device, host_limit, spill_dir)
+        self.options = BudgetOptions(limit, exact, device, host_limit, spill_dir)
         stated, on_host = parse_limit(limit), parse_limit(host_limit)
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
@@ -158,7 +158,7 @@ class Budget:
 
     def __enter__(self) -> "Budget":
         with signals.deferred(deliver_at_end=False), ExitStack() as undo:
-            undo.enter_context(keras_on_torch())
+            undo.enter_context(frameworks.in_all(lambda each: each.on_torch()))
             active.add(self._scope)
             undo.callback(active.remove, self._scope)
             for device in self._scope.bounds:
@@ -206,11 +206,14 @@ class Budget:
         if device == CPU:
             cause = f"this process already holds {held}, and the limit counts all of it, Python and torch too"
         may_mean_gpu = self.device == CPU and self._scope.limit and torch.cuda.is_available()
-        raise BudgetError(
-            f'{limit} is too low: {cause}. Raise it to "{needed // MIB}MiB" or more, state it as room above what is '
-            'held ("+1GiB"), or load large things inside the budget.'
-            + ' If it is meant for the GPU, say device="cuda".'
-            * bool(may_mean_gpu),
-            needed,
-            option,
-        )
+        others = ' or more, state it as room above what is held ("+1GiB"), or load large things inside the budget'
+        others += '. If it is meant for the GPU, say device="cuda"' * bool(may_mean_gpu)
+        raise BudgetError(f"{limit} is too low: {cause}.", needed, option, others)
+
+
+def resolve(
+    memory: int | str | Budget | BudgetOptions, device: str | torch.device | None = None
+) -> tuple[Budget, torch.device | None]:
+    """A public call's `memory=` and `device=`, checked. Nothing below the call sees them in any other form."""
+    named = None if device is None else checked_device(device)
+    return memory if isinstance(memory, Budget) else BudgetOptions.of(memory, named).budget(), named

@@ -20,12 +20,19 @@ class BudgetError(MemoryError):
         option: Which limit that is: `"limit"` or `"host_limit"`.
     """
 
-    def __init__(self, message: str, needed_bytes: int, option: str = "limit") -> None:
-        super().__init__(message, needed_bytes, option)
-        self.needed_bytes, self.option = needed_bytes, option
+    def __init__(self, cause: str, needed_bytes: int, option: str = "limit", alternatives: str = "") -> None:
+        super().__init__(cause, needed_bytes, option, alternatives)
+        self.cause, self.option, self.alternatives = cause, option, alternatives
+        self.needed_bytes = _whole_mib(needed_bytes)
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        gap = " " * (not self.cause.endswith("\n"))
+        return f'{self.cause}{gap}Raise the {self.option} to "{self.needed_bytes // MIB}MiB"{self.alternatives}.'
+
+    def amended(self, needed_bytes: int, context: str = "", alternative: str = "") -> "BudgetError":
+        """The same error, advising another limit."""
+        error = BudgetError(context + self.cause, needed_bytes, self.option, alternative + self.alternatives)
+        return error.with_traceback(self.__traceback__)
 
 
 class SpillError(OSError):
@@ -51,18 +58,11 @@ class NoRoom(Exception):
             f"{operation} needs {format_size(self.wanted_bytes)} at once, and a {self.option} of "
             f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out. "
             f"It alone would run in {format_size(self.least_bytes)}, but what follows tends to need more.\n"
-            f"{_user_line()}"
-            f'Raise the {self.option} to "{advised // MIB}MiB"{advice}.',
+            f"{_user_line()}",
             advised,
             self.option,
+            advice,
         )
-
-
-def with_advice(error: BudgetError, needed_bytes: int) -> BudgetError:
-    """The same error, advising another limit."""
-    needed_bytes = _whole_mib(needed_bytes)
-    message = str(error).replace(f'"{error.needed_bytes // MIB}MiB"', f'"{needed_bytes // MIB}MiB"')
-    return BudgetError(message, needed_bytes, error.option).with_traceback(error.__traceback__)
 
 
 def _whole_mib(nbytes: int) -> int:

@@ -1,1 +1,1 @@
-"""Plain torch: samples that differ in size, augmenting a batch, and recognising Keras's models."""
+"""Plain torch: samples that differ in size, and augmenting a batch."""

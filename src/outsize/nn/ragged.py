@@ -14,6 +14,7 @@ from torch.nn.functional import dropout, pad
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from outsize.nn import recurrent
+from outsize.runtime.frameworks import framework_of
 
 State = Tensor | tuple[Tensor, Tensor]
 # A call costs about as much as this many steps of one sequence. The LSTM's kernel rearranges its weights in each.
@@ -41,7 +42,14 @@ def ragged(rnn: nn.Module, sequences: Sequence[Tensor], state: State | None = No
     """
     sequences = _checked(sequences)
     features = sequences[0].shape[1]
-    layer = recurrent.of_torch(rnn) if isinstance(rnn, nn.RNNBase) else recurrent.of_keras(rnn, features)
+    layer = (
+        recurrent.of_torch(rnn) if isinstance(rnn, nn.RNNBase) else framework_of(rnn).recurrent_weights(rnn, features)
+    )
+    if layer is None:
+        raise TypeError(
+            "`ragged` takes torch's LSTM, GRU or RNN, or on the torch backend Keras's LSTM, GRU, SimpleRNN or "
+            f"Bidirectional, not an object of type {type(rnn).__name__}."
+        )
     if features != (wanted := layer.layers[0][0][0].shape[1]):
         raise ValueError(f"The sequences have {features} features, and the layer takes {wanted}.")
     if isinstance(rnn, nn.RNNBase) and (sequences[0].is_cuda or not _is_plain(rnn, layer)):

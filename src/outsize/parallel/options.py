@@ -7,6 +7,7 @@ from outsize.data.errors import check_choice, check_count
 from outsize.memory.budget import Budget
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.comm.rank_info import RankInfo
+from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
 from outsize.parallel.data_parallel.diloco import DiLoCo, LocalSgd
 from outsize.parallel.data_parallel.strategy import DataParallel
 from outsize.parallel.data_parallel.zero import ShardedOptimizer, ShardedWeights
@@ -16,7 +17,6 @@ from outsize.parallel.strategy import DistributedStrategy
 from outsize.training.durations import Duration, seconds_of
 
 MOST_PROCESSES = 256
-USUAL_TIMEOUT = "10min"
 Shard = Literal["optimizer", "weights"]
 
 

@@ -12,14 +12,14 @@ import torch
 
 from outsize.memory import room
 from outsize.memory.budget import Budget, BudgetOptions, checked_device
-from outsize.memory.sizes import MIB, parse_limit
+from outsize.memory.sizes import MIB
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel import resources
 from outsize.parallel.comm import launching
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.comm.rendezvous import joined
-from outsize.runtime import private
+from outsize.runtime import private, shipping
 
 # The share of each process decides its tiles, and so must not follow every change in what the starter holds.
 _GRAIN = 32 * MIB
@@ -41,7 +41,7 @@ class Resources:
         taken_bytes: Of the limit, by the process that started them.
     """
 
-    terms: BudgetOptions
+    budget_options: BudgetOptions
     first_gpu: torch.device | None
     take_turns: bool
     timeout: float
@@ -49,25 +49,24 @@ class Resources:
 
     @staticmethod
     def of(
-        memory: int | str | Budget | BudgetOptions,
+        budget_options: BudgetOptions,
         device: str | torch.device | None,
         model: object,
         *,
         take_turns: bool,
         timeout: float,
     ) -> "Resources":
-        terms = _terms_of(memory)
         if device is not None:
             checked_device(device)
-        on_gpu = None if str(terms.device) == "cpu" else terms.device
-        return Resources(terms, resources.first_gpu(model, device, on_gpu), take_turns, timeout)
+        on_gpu = None if str(budget_options.device) == "cpu" else budget_options.device
+        return Resources(budget_options, resources.first_gpu(model, device, on_gpu), take_turns, timeout)
 
     @staticmethod
     def on_other_machines(
-        memory: int | str | Budget, device: str | torch.device | None, *, timeout: float
+        budget_options: BudgetOptions, device: str | torch.device | None, *, timeout: float
     ) -> "Resources":
         """What this one has says nothing about those."""
-        return Resources(_terms_of(memory), resources.first_gpu(None, device or "cpu"), False, timeout)
+        return Resources(budget_options, resources.first_gpu(None, device or "cpu"), False, timeout)
 
     @contextmanager
     def share_for(self, rank_info: RankInfo) -> Iterator[tuple[Budget, torch.device | None]]:
@@ -76,7 +75,7 @@ class Resources:
             resources.own_threads(rank_info, take_turns=self.take_turns),
             resources.explaining_the_share(gpu, rank_info.local_size, self.taken_bytes),
         ):
-            yield resources.own_terms(self.terms, gpu, rank_info.local_size, self.taken_bytes).budget(), gpu
+            yield resources.own_share(self.budget_options, gpu, rank_info.local_size, self.taken_bytes).budget(), gpu
 
     @contextmanager
     def taking(self, rank_info: RankInfo) -> Iterator[RankContext]:
@@ -85,39 +84,27 @@ class Resources:
             yield RankContext(group, scope, gpu)
 
 
-def _terms_of(memory: int | str | Budget | BudgetOptions) -> BudgetOptions:
-    terms = (
-        memory.terms
-        if isinstance(memory, Budget)
-        else memory
-        if isinstance(memory, BudgetOptions)
-        else BudgetOptions(memory)
-    )
-    parse_limit(terms.limit)
-    return terms
-
-
 @contextmanager
 def launched(
     task: Callable[[Resources, RankInfo, Path], Any],
-    means: Resources,
+    machine: Resources,
     count: int,
     *,
     all_hear_signals: bool = False,
     are_independent: bool = False,
 ) -> Iterator[tuple[Any, Path]]:
     """Run the task in new processes. Gives the first one's result, and a folder in which they may have left more."""
-    resources.check_gpus(means.first_gpu, count)
-    option = "host_limit" if means.first_gpu else "limit"
-    if getattr(means.terms, option) == "auto" and (enclosing := room.enclosing_limit()):
-        means = replace(means, terms=means.terms._replace(**{option: enclosing}))  # type: ignore[arg-type]
-    with launching.private_folder(choose_folder(means.terms.spill_dir)) as folder:
-        launching.write_task(_RankTask(task, means, folder), folder)
+    resources.check_gpus(machine.first_gpu, count)
+    option = "host_limit" if machine.first_gpu else "limit"
+    if getattr(machine.budget_options, option) == "auto" and (enclosing := room.enclosing_limit()):
+        machine = replace(machine, budget_options=machine.budget_options._replace(**{option: enclosing}))  # type: ignore[arg-type]
+    with launching.private_folder(choose_folder(machine.budget_options.spill_dir)) as folder:
+        shipping.write_task(_RankTask(task, machine, folder), folder)
         held = psutil.Process().memory_info().rss + _GRAIN // 2
         (folder / "taken").write_text(str(math.ceil(held / _GRAIN) * _GRAIN))
         all_hear = all_hear_signals or are_independent
         result = launching.launch(
-            folder, count, take_turns=means.take_turns, all_hear_signals=all_hear, are_independent=are_independent
+            folder, count, take_turns=machine.take_turns, all_hear_signals=all_hear, are_independent=are_independent
         )
         yield result, folder
 
@@ -127,12 +114,12 @@ class _RankTask:
     """What a launched rank runs."""
 
     task: Callable[[Resources, RankInfo, Path], Any]
-    means: Resources
+    machine: Resources
     folder: Path
 
     def __call__(self) -> Any:
         rank_info = RankInfo.from_environment()
         assert rank_info
         return self.task(
-            replace(self.means, taken_bytes=int((self.folder / "taken").read_text())), rank_info, self.folder
+            replace(self.machine, taken_bytes=int((self.folder / "taken").read_text())), rank_info, self.folder
         )

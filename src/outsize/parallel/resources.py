@@ -1,8 +1,6 @@
 """What each process gets of its machine: memory, cores and a GPU."""
 
 import os
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,8 +11,8 @@ from outsize.data.loading.autotune import usable_cores
 from outsize.memory.budget import BudgetOptions
 from outsize.memory.errors import BudgetError
 from outsize.memory.sizes import MIB, format_size, parse_limit
-from outsize.nn.keras_models import is_keras
 from outsize.parallel.comm.rank_info import RankInfo
+from outsize.runtime import frameworks
 
 
 def first_gpu(model: object, *named: str | torch.device | None) -> torch.device | None:
@@ -23,8 +21,7 @@ def first_gpu(model: object, *named: str | torch.device | None) -> torch.device 
         return None if torch.device(device).type == "cpu" else torch.device(device)
     if isinstance(model, nn.Module):
         return next((torch.device("cuda") for each in model.parameters() if each.is_cuda), None)
-    may_be_keras = is_keras(model) or "keras" in sys.modules
-    picks_gpu = may_be_keras and os.environ.get("KERAS_TORCH_DEVICE", "cuda").startswith("cuda")
+    picks_gpu = any(each.picks_a_gpu() for each in frameworks.installed())
     return torch.device("cuda") if picks_gpu and torch.cuda.is_available() else None
 
 
@@ -49,7 +46,9 @@ def own_gpu(first: torch.device | None, rank_info: RankInfo) -> torch.device | N
     return gpu
 
 
-def own_terms(terms: BudgetOptions, gpu: torch.device | None, sharers: int, taken_bytes: int = 0) -> BudgetOptions:
+def own_share(
+    budget_options: BudgetOptions, gpu: torch.device | None, sharers: int, taken_bytes: int = 0
+) -> BudgetOptions:
     """A GPU's limit is for each GPU. The host's is divided, less what the process that started them has taken."""
 
     def share(limit: int | str) -> int | str:
@@ -59,11 +58,15 @@ def own_terms(terms: BudgetOptions, gpu: torch.device | None, sharers: int, take
         each = max(MIB, int(amount - taken_bytes * (kind == "total")) // sharers)
         return f"+{each}" if kind == "extra" else each
 
-    on_gpu = gpu is not None and str(terms.device) != "cpu"
-    host_limit = terms.host_limit if terms.host_limit == "auto" and not on_gpu else share(terms.host_limit)
+    on_gpu = gpu is not None and str(budget_options.device) != "cpu"
+    host_limit = (
+        budget_options.host_limit
+        if budget_options.host_limit == "auto" and not on_gpu
+        else share(budget_options.host_limit)
+    )
     if on_gpu:
-        return terms._replace(device=gpu, host_limit=host_limit)
-    return terms._replace(limit=share(terms.limit), host_limit=host_limit)
+        return budget_options._replace(device=gpu, host_limit=host_limit)
+    return budget_options._replace(limit=share(budget_options.limit), host_limit=host_limit)
 
 
 @contextmanager
@@ -74,17 +77,16 @@ def explaining_the_share(gpu: torch.device | None, sharers: int, taken_bytes: in
         if gpu or sharers == 1:
             raise
         summary = f"{sharers} processes share the limit"
-        raise for_all_sharers(error, sharers, taken_bytes, summary).with_traceback(error.__traceback__) from None
+        raise for_all_sharers(error, sharers, taken_bytes, summary) from None
 
 
 def for_all_sharers(error: BudgetError, sharers: int, taken_bytes: int, summary: str) -> BudgetError:
     """One process's error, with the limit that all of them need together."""
     needed = sharers * error.needed_bytes + taken_bytes
     starter = f", after {format_size(taken_bytes)} for the one that started them" * bool(taken_bytes)
-    total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB"', str(error))
     if sharers == 1:
-        return BudgetError(f"{summary}, which holds {format_size(taken_bytes)}. In its share: {total}", needed)
-    return BudgetError(f"{summary}{starter}. In one of them: {total}", needed)
+        return error.amended(needed, f"{summary}, which holds {format_size(taken_bytes)}. In its share: ")
+    return error.amended(needed, f"{summary}{starter}. In one of them: ")
 
 
 @contextmanager

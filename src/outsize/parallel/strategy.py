@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from outsize.data.loading.loader import loader_with
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import is_keras, weights_of
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.errors import RankError
 from outsize.parallel.ownership import Ownership
 from outsize.parallel.rank_times import RankTimes
+from outsize.runtime.frameworks import framework_of
 from outsize.training.history import History
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
 from outsize.training.strategy import ControlRequests, Strategy, T
 from outsize.training.validating import evaluating
@@ -61,32 +60,18 @@ class DistributedStrategy(Strategy):
 
     def shard_the_optimizer(self, updaters: dict[int, int]) -> None:
         """An optimizer passes over parameters with no gradient, so each process's stays the user's own."""
-        self.updaters, self.is_split, optimizer = updaters, True, self.learner.optimizer
-        if isinstance(optimizer, KerasOptimizer):
-            joint = [
-                name
-                for name in ("global_clipnorm", "use_ema", "inner_optimizer", "gradient_accumulation_steps")
-                if getattr(optimizer.inner, name, None)
-            ]
-            optimizer.expects_gaps = True
-        else:
-            joint = ["L-BFGS"] * isinstance(optimizer, torch.optim.LBFGS)
-        if joint:
+        self.updaters, self.is_split = updaters, True
+        if joint := self.learner.adapter.joint_feature():
             raise ValueError(
-                f"An optimizer with {joint[0].replace('inner_optimizer', 'loss scaling')} needs all parameters in one "
-                "process. Use `processes` with no `shard`. A job's `clip_norm` and `precision` work everywhere."
+                f"An optimizer with {joint} needs all parameters in one process. Use `processes` with no `shard`. "
+                "A job's `clip_norm` and `precision` work everywhere."
             )
-        if isinstance(optimizer, KerasOptimizer):
-            for slot, parameter in optimizer.slots():
-                self.ownership.give(slot, updaters[id(parameter)])
-        else:
-            for parameter in [each for each in optimizer.state if not self.updates(each)]:
-                del optimizer.state[parameter]
+        for slot, parameter in self.learner.adapter.shard(self.updates):
+            self.ownership.give(slot, updaters[id(parameter)])
 
     def make_whole(self) -> None:
-        if self.is_split and not isinstance(optimizer := self.learner.optimizer, KerasOptimizer):
-            optimizer.zero_grad()
-            optimizer.state.clear()
+        if self.is_split:
+            self.learner.adapter.drop_state()
         self.ownership.share_all()
 
     def holder_of(self, tensor: Any) -> int | None:
@@ -140,7 +125,7 @@ class DistributedStrategy(Strategy):
 
 def weights_and_buffers(model: nn.Module) -> list[Tensor]:
     """In an order that is the same in each process."""
-    return distinct(weights_of(model).values() if is_keras(model) else [*model.parameters(), *model.buffers()])
+    return distinct(framework_of(model).state(model))
 
 
 def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:

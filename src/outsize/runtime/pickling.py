@@ -1,4 +1,4 @@
-"""Messages between a loader and its own worker processes. Arrays cross without a copy on either side."""
+"""The one pickler for what goes to another process, and messages over a pipe, whose arrays cross without a copy."""
 
 import io
 import marshal
@@ -20,15 +20,27 @@ _APART = 2**16
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Takes lambdas and what a notebook defines, and opens mapped arrays and HDF5 files anew on the other side."""
+    """A pickler that takes lambdas and what a notebook defines, and opens mapped arrays and HDF5 files anew.
 
-    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], bool] | None) -> None:
+    Args:
+        reduce: Is asked first. It gives what `__reduce__` would, or `None`.
+    """
+
+    def __init__(
+        self,
+        file: Any,
+        buffer_callback: Callable[[pickle.PickleBuffer], bool] | None,
+        reduce: Callable[[Any], Any] | None = None,
+    ) -> None:
         super().__init__(file, 5, buffer_callback)
+        self._reduce = reduce
         if getattr(main := sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__":
             cloudpickle.register_pickle_by_value(main)  # The script, in a process that `multiprocessing` has started.
         self._globals = {id(generator): name for name, generator in global_generators().items()}
 
     def reducer_override(self, value: Any) -> Any:
+        if self._reduce and (reduced := self._reduce(value)):
+            return reduced
         kind, torch = type(value), sys.modules.get("torch")
         if kind is np.ndarray:
             return NotImplemented

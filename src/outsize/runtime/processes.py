@@ -1,51 +1,81 @@
-"""What a fresh process needs to run the user's code as its parent would, and to end with it."""
+"""Starting and ending child processes: a loader's workers, ranks, the miner and the exporter.
 
-import ctypes
+Each is started afresh and never forked, so it inherits no lock and runs no script again. It ends with its parent.
+"""
+
+import json
 import os
 import signal
+import subprocess
 import sys
-import threading
-import time
-import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-import psutil
+import torch
 
-from outsize.runtime import pickling
+from outsize.runtime import frameworks
 
-_PR_SET_PDEATHSIG = 1
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
-
-def environment(threads: int) -> dict[str, str]:
-    variables = os.environ | dict.fromkeys(_THREAD_COUNTS, str(threads))
-    variables["PYTHONPATH"] = os.pathsep.join(str(folder) or "." for folder in sys.path)
-    if backend := getattr(sys.modules.get("keras"), "backend", None):
-        variables["KERAS_BACKEND"] = backend.backend()
-    return variables
+Process = subprocess.Popen[bytes]
 
 
-def sendable(error: BaseException, place: str) -> Any:
-    """With its traceback as a note."""
-    where = f"In {place}:\n" + "".join(traceback.format_exception(error)).rstrip()
+def start(
+    main: Callable[..., None],
+    *arguments: Any,
+    threads: int,
+    cores: tuple[int, int] | None = None,
+    device: torch.device | None = None,
+    variables: Mapping[str, str] | None = None,
+    has_pipes: bool = False,
+    files: Sequence[int] = (),
+) -> Process:
+    """Call `main(*arguments)` in a new process. Linux ends it with the calling thread, so that has to stay.
+
+    Args:
+        arguments: Plain values, since they travel as JSON.
+        cores: The span of this process's cores that it is to keep to.
+        device: Where frameworks are to put new models.
+        variables: More for its environment.
+        has_pipes: Its standard input and output are pipes to this process.
+        files: Descriptors that it inherits.
+    """
+    environment = os.environ | dict.fromkeys(_THREAD_COUNTS, str(threads)) | frameworks.environment(device)
+    environment["PYTHONPATH"] = os.pathsep.join(str(folder) or "." for folder in sys.path)
+    order = json.dumps([os.getpid(), cores, main.__module__, main.__name__, arguments])
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", "from outsize.runtime.child import main; main()", order],
+        stdin=subprocess.PIPE if has_pipes else subprocess.DEVNULL,
+        stdout=subprocess.PIPE if has_pipes else None,
+        env=environment | dict(variables or {}),
+        pass_fds=files,
+        start_new_session=True,  # Ctrl-C is for the parent to handle.
+    )
+
+
+def end(*processes: Process) -> None:
+    """With whatever they have started."""
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+    for process in processes:
+        process.wait()
+
+
+def how_it_ended(exit_code: int, doing: str = "") -> str:
+    how = f"was ended by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with {exit_code}"
+    return f"{how} {doing}".strip() + ". The system does that when it is out of memory" * (how.endswith("SIGKILL"))
+
+
+@contextmanager
+def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
+    """In the block, the environment has those of them that it lacked."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
     try:
-        error = pickling.decode(pickling.encode(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(where)
-    return error
-
-
-def die_with(parent: int) -> None:
-    if sys.platform == "linux":  # This holds even if the user's code never lets go of the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> None:
-        with suppress(psutil.Error):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

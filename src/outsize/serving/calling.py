@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.serving import batch_trees
 from outsize.serving.exported import OnnxModel
 
@@ -14,14 +14,15 @@ from outsize.serving.exported import OnnxModel
 _TARGETS = frozenset("label labels target start_positions end_positions next_sentence_label mc_labels".split())
 
 
-def call(model: Any, inputs: Any) -> Any:
+def call(model: Any, inputs: Any, training: bool | None = None) -> Any:
     """A job gives its model one argument. A model that takes several gets the parts of a tuple or a dict."""
+    framework = framework_of(model)
     if isinstance(inputs, Tensor):
-        return model(inputs, training=model.training) if is_keras(model) else model(inputs)
+        return framework.call(model, inputs, training)
     if not isinstance(model, OnnxModel):
         inputs = batch_trees.with_lists(inputs)
-    if is_keras(model):
-        return model(inputs, training=model.training)
+    if not framework.is_plain_torch:
+        return framework.call(model, inputs, training)
     parameters = inspect.signature(getattr(model, "forward", model)).parameters
     if [each.kind for each in parameters.values()] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]:
         return _without_loss(model(inputs))

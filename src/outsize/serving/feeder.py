@@ -2,13 +2,13 @@
 
 import asyncio
 import queue
-import sys
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Header, HTTPException, Path, Query, Request, Response
 
 from outsize.data.loading.feeders import protocol
 from outsize.data.loading.sharding import DataShard
+from outsize.runtime.log import logger
 from outsize.serving import listening
 from outsize.serving.batch_server import BatchServer
 
@@ -45,7 +45,7 @@ def feeder_app(batch_server: BatchServer, token: str) -> FastAPI:
             return Response(await asyncio.wrap_future(made), media_type="application/octet-stream")
         except Exception as error:
             cause = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-            print(f"Batch {number} of epoch {epoch} failed. {cause!a}", file=sys.stderr)
+            logger.warning(f"Batch {number} of epoch {epoch} failed. {cause!a}")
             raise HTTPException(422, cause[:2000]) from None
 
     return app

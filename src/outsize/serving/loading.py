@@ -1,19 +1,18 @@
-"""`load`: from a run folder or a file to a predictor."""
+"""From a run folder or a file to a model in memory."""
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.nn.keras_models import is_keras
+from outsize.memory.budget import Budget
+from outsize.runtime import frameworks
 from outsize.serving.exported import CARD_VERSION, ExportedProgram, OnnxModel
-from outsize.serving.predictor import Predictor
+from outsize.serving.loaded_model import LoadedModel
 from outsize.training.attributes import saving
 from outsize.training.card import Card
 from outsize.training.job import Job
@@ -27,66 +26,49 @@ from outsize.weights.model_state import STEP
 from outsize.weights.sources import file_for
 
 _TRUST = "trust_code=True (--trust-code)"
-Model = Predictor | Callable[..., Any] | str | os.PathLike[str]
+Loaded = TypeVar("Loaded", bound=LoadedModel)
+Model = LoadedModel | Callable[..., Any] | str | os.PathLike[str]
 
 
-def load(
+def open_model(
+    kind: type[Loaded],
     path: str | os.PathLike[str],
+    scope: Budget,
+    named: torch.device | None = None,
     *,
     job: Job | None = None,
     model: nn.Module | None = None,
     trust_code: bool = False,
-    device: str | torch.device | None = None,
-    memory: int | str | Budget = "auto",
-) -> Predictor:
-    """A predictor that stays in memory, with a run's best weights, its preprocessing and its class names.
-
-    ```python
-    predictor = outsize.load("runs/pets", trust_code=True)
-    labels = predictor("new-photos/", labels=True)
-    ```
-
-    Args:
-        path: A run folder, a file of weights, or a `.keras`, `.onnx` or `.pt2` file.
-        job: Gives the model and the preprocessing.
-        model: In place of `job`: a module, which gets the weights.
-        trust_code: Run the Python file that the run names to get its job, or read a `.pt2` file, which has pickles.
-        device: Where to run, whichever device the weights come from.
-        memory: The limit while it is loaded.
-
-    Raises:
-        WeightsError: Something is missing or damaged, does not fit, or would need code that is not trusted.
-    """
-    named = None if device is None else checked_device(device)
-    with as_budget(memory, named) as scope:
-        if not (path := Path(path).expanduser()).exists():
-            raise WeightsError(f"{path} does not exist. Check the path.")
-        if path.suffix in (".onnx", ".pt2"):
-            return _exported(path, job, named, trust_code=trust_code)
-        card = Card.read(path if path.is_dir() else path.parent)
-        if job is None and model is None and trust_code and card.job_file:
-            job = _job_at(Path(card.job_file))
-        if job is None and card.has_transform and model is None:
-            raise _needs_code(path, card)
-        if job is not None:
-            own = Card.of(job)
-            stored = {name: value for name in ("classes", "opening", "table") if (value := getattr(card, name))}
-            card = dataclasses.replace(own, **stored)
-        if model is None and job is not None:
-            with seeded(job.seed):
-                model = prepared_model(job, scope, named)[0]
-        model = _saved_by_keras(path, card) if model is None else model
-        file = weights_in(path)
-        load_weights(model, file)
-        gpu = _placed(model, named, scope)
-        saving.give_to_the_model(model, saving.changes_for(file), gpu)
-        return Predictor(model.eval(), card, job, gpu, version_of(file))
+) -> Loaded:
+    """As `load`, inside a budget that has been entered."""
+    if not (path := Path(path).expanduser()).exists():
+        raise WeightsError(f"{path} does not exist. Check the path.")
+    if path.suffix in (".onnx", ".pt2"):
+        return _exported(kind, path, job, named, trust_code=trust_code)
+    card = Card.read(path if path.is_dir() else path.parent)
+    if job is None and model is None and trust_code and card.job_file:
+        job = _job_at(Path(card.job_file))
+    if job is None and card.has_transform and model is None:
+        raise _needs_code(path, card)
+    if job is not None:
+        own = Card.of(job)
+        stored = {name: value for name in ("classes", "opening", "table") if (value := getattr(card, name))}
+        card = dataclasses.replace(own, **stored)
+    if model is None and job is not None:
+        with seeded(job.seed):
+            model = prepared_model(job, scope, named)[0]
+    model = _whole_model(path, card) if model is None else model
+    file = weights_in(path)
+    load_weights(model, file)
+    gpu = _placed(model, named, scope)
+    saving.give_to_the_model(model, saving.changes_for(file), gpu)
+    return kind(model.eval(), card, job, gpu, version_of(file))
 
 
-def predictor_for(model: Model, device: torch.device | None, scope: Budget, *, trust_code: bool = False) -> Predictor:
+def predictor_for(model: Model, device: torch.device | None, scope: Budget, *, trust_code: bool = False) -> LoadedModel:
     if isinstance(model, str | os.PathLike):
-        return load(model, trust_code=trust_code, device=device, memory=scope)
-    if isinstance(model, Predictor):
+        return open_model(LoadedModel, model, scope, device, trust_code=trust_code)
+    if isinstance(model, LoadedModel):
         if device and device != (model.device or torch.device("cpu")):
             if isinstance(model.model, OnnxModel):
                 model.model = OnnxModel(model.model.source, device)
@@ -94,7 +76,7 @@ def predictor_for(model: Model, device: torch.device | None, scope: Budget, *, t
         return model
     if not callable(model):
         raise TypeError(f"The model is a module, a function or a path, not an object of type {type(model).__name__}.")
-    return Predictor(model, device=_placed(model, device, scope))
+    return LoadedModel(model, device=_placed(model, device, scope))
 
 
 def weights_in(path: Path) -> Path:
@@ -113,7 +95,9 @@ def _placed(model: Any, named: torch.device | None, scope: Budget) -> torch.devi
     return place_on_gpu(model, named, scope.device)
 
 
-def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust_code: bool) -> Predictor:
+def _exported(
+    kind: type[Loaded], path: Path, job: Job | None, device: torch.device | None, *, trust_code: bool
+) -> Loaded:
     if path.suffix == ".pt2" and not trust_code:
         raise WeightsError(f"Reading {path} unpickles parts of it, which can run code. If you trust it, say {_TRUST}.")
     model = OnnxModel(path, device) if path.suffix == ".onnx" else ExportedProgram(path, device)
@@ -121,7 +105,7 @@ def _exported(path: Path, job: Job | None, device: torch.device | None, *, trust
         raise WeightsError(f"{path} was exported by a newer outsize. Upgrade, or export it again.")
     names = ("classes", "opening", "has_transform", "table", "has_pack_transform")
     card = Card(**{name: model.card[name] for name in names if name in model.card})
-    return Predictor(model, card, job, device=device if path.suffix == ".pt2" else None)
+    return kind(model, card, job, device=device if path.suffix == ".pt2" else None)
 
 
 def _job_at(file: Path) -> Job:
@@ -133,18 +117,16 @@ def _job_at(file: Path) -> Job:
     return job
 
 
-def _saved_by_keras(path: Path, card: Card) -> nn.Module:
-    if (file := path / run_folder.KERAS if path.is_dir() else path).suffix != ".keras" or not file.is_file():
-        raise _needs_code(path, card)
-    import keras
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            model = keras.saving.load_model(file, compile=False, safe_mode=True)
-    except Exception as error:  # Such as a layer of the user's own.
-        raise WeightsError(f"Keras cannot build {file} by itself ({error!s:.150}). {_needs_code(path, card)}") from None
-    assert is_keras(model)
-    return model
+def _whole_model(path: Path, card: Card) -> nn.Module:
+    """From a file in a framework's own format, which needs no code of the user's."""
+    for framework in frameworks.installed():
+        file = path / str(framework.model_file) if path.is_dir() else path
+        if framework.model_file and file.suffix == Path(framework.model_file).suffix and file.is_file():
+            try:
+                return framework.load_model(file)
+            except WeightsError as error:
+                raise WeightsError(error.cause, str(_needs_code(path, card))) from None
+    raise _needs_code(path, card)
 
 
 def _needs_code(path: Path, card: Card) -> WeightsError:

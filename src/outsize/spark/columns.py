@@ -6,7 +6,7 @@ from typing import Any
 from pyspark.sql import functions
 
 from outsize.data.errors import DataError, some
-from outsize.data.picking import Fields, Picks
+from outsize.data.formats.picking import Fields, Picks
 
 
 def picks_of(frame: Any, input: Any, target: Any = None, weight: Any = None) -> Picks:

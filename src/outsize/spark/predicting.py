@@ -13,14 +13,15 @@ from torch.utils.data import default_collate
 
 from outsize.data.arrays import read_in
 from outsize.data.errors import DataError, check_count
+from outsize.data.formats.picking import Picker, Picks
 from outsize.data.loading.autotune import usable_cores
-from outsize.data.picking import Picker, Picks
 from outsize.data.shaping import Shaping
 from outsize.memory.budget import budget
 from outsize.memory.sizes import parse_limit
-from outsize.nn.keras_models import is_keras
+from outsize.runtime import shipping
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.trees import moved
-from outsize.spark import shipping
+from outsize.spark import executors
 from outsize.spark.columns import numbered, picks_of, quoted
 
 _FOR_IMAGES = ("size", "channels", "channels_last", "raw")
@@ -94,9 +95,9 @@ def _scored(
     cores: tuple[int, int],
     batches: Iterator[Any],
 ) -> Iterator[Any]:
-    place = torch.device("cpu") if str(device) == "cpu" else shipping.task_gpu() or torch.device(device or "cpu")
+    place = torch.device("cpu") if str(device) == "cpu" else executors.task_gpu() or torch.device(device or "cpu")
     if memory == "auto" and place.type == "cpu":
-        memory = shipping.task_limit() or f"{80 * min(1, cores[1] / (cores[0] or usable_cores())):.6f}%"
+        memory = executors.task_limit() or f"{80 * min(1, cores[1] / (cores[0] or usable_cores())):.6f}%"
     scope, picker = budget(memory, device=place), Picker(picks, None, unwraps=False)
     with scope:
         model.eval().to(place)
@@ -107,7 +108,7 @@ def _scored(
                 rows = part.select(names).rename_columns(picks.fields).to_pylist()
                 samples = [read_in(shaping.shape(picker.pick(row, "a row"), "a row", None)) for row in rows]
                 inputs = moved(_collated(list(map(transform, samples)) if transform else samples, collate_fn), place)
-                column = _as_column(model(inputs, training=False) if is_keras(model) else model(inputs), len(part))
+                column = _as_column(framework_of(model).call(model, inputs, training=False), len(part))
             yield part.drop_columns(names).append_column("scores", column)
 
 

@@ -16,10 +16,10 @@ from outsize import data
 from outsize.data.classes import Renumbering
 from outsize.data.errors import DataError
 from outsize.data.formats.files import is_sample
+from outsize.data.formats.picking import Picks
 from outsize.data.formats.reader import Reader
 from outsize.data.loading.sharding import DataShard
 from outsize.data.order import Indices
-from outsize.data.picking import Picks
 from outsize.data.records import Records
 from outsize.parallel.comm.communicator import Communicator
 from outsize.spark import columns
@@ -138,6 +138,7 @@ class _RenumberedRows(Reader):
 
     def __init__(self, own: Any, numbers: Indices, total: int) -> None:
         self._own, self._numbers, self._total = own, numbers, total
+        own.is_a_copy = True
 
     def __len__(self) -> int:
         return self._total

@@ -5,7 +5,6 @@ import functools
 import os
 import pickle
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,19 @@ from pyspark.sql import SparkSession
 
 from outsize import data
 from outsize.data.errors import check_count
-from outsize.data.picking import Picks
-from outsize.memory.budget import Budget, budget
+from outsize.data.formats.picking import Picks
+from outsize.memory.budget import Budget, BudgetOptions, budget
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel.comm.launching import private_folder
+from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
 from outsize.parallel.data_parallel.diloco import DiLoCo
 from outsize.parallel.errors import RankError
-from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions, Shard
+from outsize.parallel.options import ParallelOptions, Shard
 from outsize.parallel.pipeline.units import Branches
 from outsize.parallel.rank_context import Resources
-from outsize.spark import rows, shipping, worker
+from outsize.runtime import shipping
+from outsize.runtime.log import logger
+from outsize.spark import rows, worker
 from outsize.spark.columns import picks_of
 from outsize.training.durations import Duration
 from outsize.training.job import Job
@@ -128,13 +130,13 @@ def fit(
         picks, *_ = [picks_of(each, input, target, weight) for each in (dataframe, *frames[1:])]
         order = [order_by] if isinstance(order_by, str) else order_by
         stage = rows.sharded(frames, picks, order, _workers(dataframe.sparkSession, workers, job), shuffles=job.shuffle)
-    means = Resources.on_other_machines(memory, device, timeout=spread.seconds)
+    machine = Resources.on_other_machines(BudgetOptions.of(memory), device, timeout=spread.seconds)
     sent = dataclasses.replace(job, validation=0.5) if frames[1:] else job  # The worker puts its rows in that place.
     assignment = worker.Assignment(
         job=sent,
         fit_options=fit_distributed.handing_on(fit_distributed.restartable(fit_options)),
         spread=spread,
-        means=means,
+        machine=machine,
         wants_cpu=str(device) == "cpu",
         picks=[picks] * len(frames) if picks else [],
         options=options,
@@ -185,7 +187,7 @@ def _run_until_done(results: Any, restarts: int) -> Any:
                     "A worker was lost. With a `run_dir`, and `restarts` left, the run goes on by itself."
                 ) from error
         restarts -= 1
-        print(f"A worker was lost, so the run goes on from its checkpoint. Restarts left: {restarts}.", file=sys.stderr)
+        logger.warning(f"A worker was lost, so the run goes on from its checkpoint. Restarts left: {restarts}.")
 
 
 def _with_one_row(job: Job, frame: Any, picks: Picks, options: dict[str, Any], folder: Path) -> Job:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import pickle
-import re
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ import torch.distributed as dist
 from pyspark import BarrierTaskContext
 
 from outsize.data.errors import DataError, some
+from outsize.data.formats.picking import Picks
 from outsize.data.loading.loader import Loader, loader_with
-from outsize.data.picking import Picks
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel.comm.launching import private_folder
@@ -23,7 +22,8 @@ from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo, host_store
 from outsize.parallel.errors import RankError
 from outsize.parallel.options import ParallelOptions
 from outsize.parallel.rank_context import RankContext, Resources
-from outsize.spark import shipping
+from outsize.runtime import shipping
+from outsize.spark import executors
 from outsize.spark.rows import Spool
 from outsize.training.job import FOR_THE_LOADER, Job
 from outsize.weights.checkpoints import WEIGHTS
@@ -46,7 +46,7 @@ class Assignment:
     job: Job
     fit_options: FitOptions
     spread: ParallelOptions
-    means: Resources
+    machine: Resources
     wants_cpu: bool
     picks: list[Picks]
     options: dict[str, Any]
@@ -60,25 +60,26 @@ def work(parts: list[bytes], batches: Iterator[Any]) -> Iterator[Any]:
             yield pa.record_batch({"piece": pa.array([piece], pa.binary())})
     except RankError:
         raise
-    except DataError as error:  # The worker's own file and the advice for a Loader would only mislead.
-        cause = re.sub(r"\S*rows-\d\.parquet, row \d+", "a row", str(error))
-        raise RankError(f"Rank {context.partitionId()} has failed:\n{cause}") from None
+    except DataError as error:  # Its notes, with advice for a Loader, would only mislead.
+        raise RankError(f"has failed:\n{error}", context.partitionId()) from None
     except Exception:
-        raise RankError(f"Rank {context.partitionId()} has failed:\n{traceback.format_exc()}") from None
+        raise RankError(f"has failed:\n{traceback.format_exc()}", context.partitionId()) from None
 
 
 def _train(assignment: Assignment, batches: Iterator[Any], context: Any) -> Iterator[bytes]:
-    with private_folder(choose_folder(assignment.means.terms.spill_dir)) as folder:
+    with private_folder(choose_folder(assignment.machine.budget_options.spill_dir)) as folder:
         spools = [
             Spool(folder / f"rows-{number}.parquet", number, picks) for number, picks in enumerate(assignment.picks)
         ]
         for batch in batches:
             for spool in spools:
                 spool.add(batch)
-        rank_info, means = _rank_info(context, wants_cpu=assignment.wants_cpu), assignment.means
-        if means.terms.limit == "auto" and not rank_info.gpu and (limit := shipping.task_limit()):
-            means = dataclasses.replace(means, terms=means.terms._replace(limit=limit * rank_info.local_size))
-        with means.taking(rank_info) as member:
+        rank_info, machine = _rank_info(context, wants_cpu=assignment.wants_cpu), assignment.machine
+        if machine.budget_options.limit == "auto" and not rank_info.gpu and (limit := executors.task_limit()):
+            machine = dataclasses.replace(
+                machine, budget_options=machine.budget_options._replace(limit=limit * rank_info.local_size)
+            )
+        with machine.taking(rank_info) as member:
             job = _with_rows(assignment, spools, member) if spools else assignment.job
             run = fit_distributed.train_as_rank(job, assignment.fit_options, assignment.spread, member)
         if spools and (classes := job.loading[0].samples.source.classes):
@@ -103,7 +104,7 @@ def _rank_info(context: Any, *, wants_cpu: bool) -> RankInfo:
         return hosted or dist.TCPStore(address, port, timeout=timeout, wait_for_workers=False)
 
     local = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
-    return RankInfo(rank, len(hosts), *local, address, connect, None if wants_cpu else shipping.task_gpu())
+    return RankInfo(rank, len(hosts), *local, address, connect, None if wants_cpu else executors.task_gpu())
 
 
 def _with_rows(assignment: Assignment, spools: list[Spool], member: RankContext) -> Job:

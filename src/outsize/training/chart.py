@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outsize.memory.sizes import MIB
+from outsize.runtime.durable import whole_file
 from outsize.training.history import History
 
 _WIDTH, _HEIGHT, _COLUMNS = 460, 280, 2
@@ -46,9 +47,8 @@ def draw(history: History, limit_bytes: int, path: Path) -> None:
     ]
     size = f'width="{_COLUMNS * _WIDTH}" height="{-(-len(panels) // _COLUMNS) * _HEIGHT}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text("\n".join([start, f'<rect {size} fill="white"/>', *shapes, "</svg>"]), "utf-8")
-    partial.replace(path)
+    with whole_file(path) as file:
+        file.write("\n".join([start, f'<rect {size} fill="white"/>', *shapes, "</svg>"]).encode())
 
 
 def _smoothed(history: History) -> list[tuple[float, float]]:

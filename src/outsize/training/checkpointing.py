@@ -10,8 +10,8 @@ from torch import Tensor
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import Loader
-from outsize.nn.keras_models import is_keras
 from outsize.runtime.durable import link_or_copy
+from outsize.runtime.frameworks import framework_of
 from outsize.training import chart
 from outsize.training.attributes import saving
 from outsize.training.attributes.tracking import Attributes, Change
@@ -22,7 +22,7 @@ from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
 from outsize.training.resuming import Resumption
 from outsize.training.run_log import RunLog
-from outsize.weights import keras_files, run_folder
+from outsize.weights import run_folder
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints, open_checkpoint
 from outsize.weights.errors import RunFolderError, WeightsError
 from outsize.weights.model_state import Weights
@@ -209,11 +209,11 @@ class FolderCheckpointer(Checkpointer):
         with self._timed():
             if _moment(history) == self._saved_at:
                 self._link_results()
-            is_missing = not (self._run_dir / run_folder.KERAS).exists()
-            is_due = bool(self.weights_path) and is_keras(self._learner.model, "Model") and (is_new or is_missing)
+            name = framework_of(self._learner.model).model_file
+            is_due = bool(name and self.weights_path and (is_new or not (self._run_dir / name).exists()))
             if self._strategy.by_leader(lambda: is_due):
                 self._strategy.make_whole()
-                self._strategy.by_leader(self._save_as_keras)
+                self._strategy.by_leader(lambda: self._save_whole_model(self._run_dir / str(name)))
 
     def give_up(self, history: History, cause: str) -> None:
         self._run_log.note_end(history, "non-finite", cause)
@@ -293,20 +293,21 @@ class FolderCheckpointer(Checkpointer):
                 self._strategy.by_leader(functools.partial(link_or_copy, self.weights_path, self._run_dir / WEIGHTS))
                 self.weights_path = self._run_dir / WEIGHTS
 
-    def _save_as_keras(self) -> None:
+    def _save_whole_model(self, path: Path) -> None:
+        """In its framework's own format."""
         try:
             with self._learner.averaged():
-                keras_files.save(self._learner.model, self._run_dir / run_folder.KERAS)
+                framework_of(model := self._learner.model).save(model, path)
         except Exception as error:  # Such as a layer with no `get_config`.
-            (self._run_dir / run_folder.KERAS).unlink(missing_ok=True)  # It would be of an earlier step.
-            self.say(f"The model could not be saved as .keras, but `load_weights` reads the run: {error!s:.300}")
+            path.unlink(missing_ok=True)  # It would be of an earlier step.
+            self.say(f"The model could not be saved as {path.suffix}, but `load_weights` reads the run: {error!s:.300}")
 
     def _set_aside(self, folder: Path, error: WeightsError) -> None:
         aside = self._checkpoints.set_aside(folder)
         with suppress(FileNotFoundError):  # It may be the same file.
             (self._run_dir / WEIGHTS).rename(aside / f"published-{WEIGHTS}")
         instead = "The one before it is tried" if self._checkpoints.folders() else "The run starts anew"
-        self.say(f"{str(error).removesuffix(' Copy it again.')} That checkpoint is now {aside}. {instead}.")
+        self.say(f"{error.cause} That checkpoint is now {aside}. {instead}.")
 
     @contextmanager
     def _timed(self) -> Iterator[None]:

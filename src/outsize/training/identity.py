@@ -1,6 +1,5 @@
 """The settings and the parameters by which two jobs are the same, so that one may go on from the other's checkpoint."""
 
-import json
 import re
 import zlib
 from collections import Counter
@@ -10,9 +9,8 @@ from typing import Any
 from torch import nn
 
 from outsize.data.loading.loader import Loader
-from outsize.nn.keras_models import is_keras, weights_of
+from outsize.runtime.frameworks import framework_of
 from outsize.training.history import Monitor
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
 
 # These choose a kernel, and a run may move to another device.
@@ -25,17 +23,14 @@ OPTIMIZER, SCHEDULER, TRAINED = "the optimizer", "the scheduler", "the tensors t
 def identity_of(learner: Learner, batches: Loader, watched: Monitor) -> dict[str, Any]:
     """Taken before the first step, while the optimizer has its first settings."""
     job, model, optimizer = learner.job, learner.model, learner.optimizer
-    parameters = weights_of(model) if is_keras(model) else dict(model.named_parameters())
+    parameters = framework_of(model).named_weights(model)
     places = {id(each): at for at, each in enumerate(parameters.values())}
     trained = [[places.get(id(each)) for each in group["params"]] for group in optimizer.param_groups]
-    if isinstance(optimizer, KerasOptimizer):
-        optimizer, groups = optimizer.inner, [optimizer.inner.get_config()]
-    else:
-        groups = optimizer.param_groups
+    kind, groups = learner.adapter.described()
     order = {key: value for key, value in batches.state_dict().items() if key not in ("version", "epoch", "batch")}
     loading, held_out = job.loading
     facts = {
-        OPTIMIZER: type(optimizer).__name__,
+        OPTIMIZER: kind,
         TRAINED: list(map(len, trained)),
         f"{TRAINED}, as a checksum,": f"{zlib.crc32(repr(trained).encode()):08x}",
         SCHEDULER: learner.scheduler and type(learner.scheduler).__name__,
@@ -49,11 +44,7 @@ def identity_of(learner: Learner, batches: Loader, watched: Monitor) -> dict[str
     }
     facts["seed"] = " and ".join(dict.fromkeys(map(str, [job.seed, order["seed"]])))
     for number, group in enumerate(groups):
-        for name, value in group.items():
-            if name not in _KERNEL_OPTIONS and (
-                text := _as_text(value, is_of_keras=is_keras(optimizer, "BaseOptimizer"))
-            ):
-                facts[setting_name(name, number, len(groups))] = text
+        facts |= {setting_name(k, number, len(groups)): v for k, v in group.items() if k not in _KERNEL_OPTIONS}
     facts |= _settings_of(learner.scheduler.state_dict() if learner.scheduler else {}, f"{SCHEDULER}'s ")
     shapes = {name: None if nn.parameter.is_lazy(each) else list(each.shape) for name, each in parameters.items()}
     return {"facts": facts, "parameters": {re.sub(r"\b_orig_mod\.", "", name): each for name, each in shapes.items()}}
@@ -94,16 +85,6 @@ def listed(lines: list[str]) -> list[str]:
 
 def _count(settings: Any) -> str:
     return f"{settings.order().samples:,} samples" + " that are held out" * bool(settings.share)
-
-
-def _as_text(value: Any, *, is_of_keras: bool) -> str | None:
-    """Keras gives a schedule, and the optimizer inside one that scales the loss, as a dict."""
-    if isinstance(value, dict) and is_of_keras:
-        config = {name: each for name, each in value.get("config", {}).items() if name != "name"}
-        return json.dumps(config, sort_keys=True, default=lambda each: type(each).__name__)
-    if isinstance(value, tuple | int | float | str):
-        return repr(value)
-    return "None" if value is None and is_of_keras else None
 
 
 def _settings_of(state: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,5 @@
 """Going on from a checkpoint with other settings. Loading it as it is would bring the old ones back."""
 
-import copy
 import warnings
 from typing import Any
 
@@ -11,23 +10,12 @@ from outsize.data.loading.loader import Loader
 from outsize.training.attributes.walk import weights_in
 from outsize.training.history import History
 from outsize.training.identity import OPTIMIZER, SCHEDULER, TRAINED, setting_name
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
-
-
-def as_built(learner: Learner) -> dict[str, Any]:
-    """What the settings made of the optimizer, before any step."""
-    if isinstance(optimizer := learner.optimizer, KerasOptimizer):
-        return {"kind": [type(optimizer.inner).__name__, len(optimizer.inner.variables)]}
-    groups = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    amsgrad = [group.get("amsgrad") for group in groups]  # It has a state of its own.
-    return {"kind": [type(optimizer).__name__, sizes, amsgrad], "groups": copy.deepcopy(groups)}
 
 
 def built_before(learner: Learner, state: dict[str, Any], differing: set[str]) -> dict[str, Any]:
     """`as_built` for the job that saved that state, as far as the names of the facts that differ tell it."""
-    built, is_rescheduled = as_built(learner), any(name.startswith(SCHEDULER) for name in differing)
+    built, is_rescheduled = learner.adapter.as_built(), any(name.startswith(SCHEDULER) for name in differing)
     has_other_slots = "groups" not in built and len(state["optimizer"].get("variables", ())) != built["kind"][1]
     if has_other_slots or any(name == OPTIMIZER or name.startswith(TRAINED) or "amsgrad" in name for name in differing):
         built["kind"] = None
@@ -53,7 +41,7 @@ def fit_position(history: History, batches: Loader) -> None:
 
 def keep_own_settings(state: dict[str, Any], built: dict[str, Any], learner: Learner, step: int) -> None:
     """Amend a learner's saved state. `built` is what `as_built` gave for the job that saved it."""
-    is_same_kind = as_built(learner)["kind"] == built["kind"]
+    is_same_kind = learner.adapter.as_built()["kind"] == built["kind"]
     is_scheduled = bool(learner.scheduler) and not isinstance(learner.scheduler, ReduceLROnPlateau)
     with warnings.catch_warnings(action="ignore"):  # That no step of the optimizer came first.
         for _ in range(step * is_scheduled):
@@ -62,12 +50,5 @@ def keep_own_settings(state: dict[str, Any], built: dict[str, Any], learner: Lea
     state["scheduler"], state["scaler"] = own["scheduler"], own["scaler"] and state["scaler"]
     if not is_same_kind:
         state["optimizer"] = own["optimizer"]
-    elif isinstance(learner.optimizer, KerasOptimizer):
-        for at, variable in enumerate(learner.optimizer.inner.variables):
-            if variable.name == "learning_rate":  # Its other settings are plain attributes.
-                state["optimizer"]["variables"][at] = None
     else:
-        groups = zip(state["optimizer"]["param_groups"], own["optimizer"]["param_groups"], built["groups"], strict=True)
-        for saved, now, before in groups:  # Some optimizers keep counts and estimates there, which are to stay.
-            is_new = {key: repr(value) != repr(before.get(key)) for key, value in now.items()}
-            saved |= {key: value for key, value in now.items() if is_new[key] or (is_scheduled and key == "lr")}
+        learner.adapter.keep_own_settings(state["optimizer"], built, is_scheduled=is_scheduled)

@@ -15,11 +15,11 @@ from outsize.data.errors import check_choice, check_count
 from outsize.data.loading.loader import Loader
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import Source, is_columns
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
+from outsize.runtime.optimizers import OptimizerAdapter
 from outsize.runtime.reachable import is_users_file
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.loaders import training_settings, with_augment, with_validation
-from outsize.training.losses import kind_of, outcome_of
+from outsize.training.losses import kind_of
 from outsize.training.metrics import Metrics, named_metrics
 
 Loss = Tensor | tuple[Tensor, Any] | Mapping[str, Any]
@@ -81,11 +81,12 @@ class Job:
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"`model` is a torch module or a function that builds one, not {kind_of(self.model)}.")
-        may_be_compiled = is_keras(self.model) or not isinstance(self.model, nn.Module)
+        may_be_compiled = not framework_of(self.model).is_plain_torch or not isinstance(self.model, nn.Module)
         if (self.loss is None) == (self.step is None) and (self.loss is not None or not may_be_compiled):
             raise TypeError("Give a job either `loss(output, target)` or `step(model, batch)`, and not both.")
-        is_left_to_keras = is_keras(self.optimizer, "BaseOptimizer") or (self.optimizer is None and may_be_compiled)
-        if not callable(self.optimizer) and not is_left_to_keras:
+        is_an_object = framework_of(self.optimizer).kind_of(self.optimizer) == "optimizer"
+        needs_no_function = is_an_object or (self.optimizer is None and may_be_compiled)
+        if not callable(self.optimizer) and not needs_no_function:
             raise TypeError(
                 f"`optimizer` is a function of the parameters, not {kind_of(self.optimizer)}. {_AN_OPTIMIZER}"
             )
@@ -147,25 +148,24 @@ class Job:
             model: Its parameters that require gradients are trained.
             apart: Make a fresh optimizer like a compiled Keras model's own, and leave that one untouched.
         """
+        adapter, scheduler = self.adapted_optimizer(model, apart=apart)
+        return adapter.optimizer, scheduler
+
+    def adapted_optimizer(self, model: nn.Module, *, apart: bool) -> tuple[OptimizerAdapter, LRScheduler | None]:
+        framework = framework_of(model)
         if self.optimizer is None:
-            if (own := getattr(model, "optimizer", None) if is_keras(model) else None) is None:
+            if (own := getattr(framework.compiled(model), "optimizer", None)) is None:
                 raise TypeError(f"Give the job an `optimizer`, or compile its Keras model with one. {_AN_OPTIMIZER}")
-            return KerasOptimizer.like(own, model) if apart else KerasOptimizer(own, model), None
+            return framework.adapter_for(own, model, fresh=apart), None
         made: Any = self.optimizer
         if callable(made):
-            # Keras's own `parameters()` come in the order of their names, which differ from process to process.
-            parameters = [v.value for v in model.trainable_variables] if is_keras(model) else model.parameters()  # type: ignore[union-attr]
-            made = made([parameter for parameter in parameters if parameter.requires_grad])
-        if is_keras(made, "BaseOptimizer") and is_keras(model):
-            return KerasOptimizer.like(made, model), None
+            made = made([parameter for _, parameter in framework.trainable(model) if parameter.requires_grad])
+        if framework.kind_of(made) == "optimizer":
+            return framework.adapter_for(made, model, fresh=True), None
         optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"`optimizer` gives {kind_of(made)}. It has to give an optimizer, or it and a scheduler. "
                 "One of Keras needs a Keras model."
             )
-        return optimizer, scheduler
-
-    def mean_loss(self, model: nn.Module, batch: Any) -> Tensor:
-        """The job's loss on one batch."""
-        return outcome_of(self, model, batch).required_loss()
+        return OptimizerAdapter(optimizer), scheduler

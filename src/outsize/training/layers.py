@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from outsize.data.samples import leaves
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 
 
 class Layers:
@@ -24,7 +24,7 @@ class Layers:
         self.running: list[nn.Module] = []
 
     def name(self, layer: nn.Module) -> str:
-        own = layer.name if is_keras(layer) else self._names.get(id(layer))
+        own = framework_of(layer).layer_name(layer) or self._names.get(id(layer))
         return f"{own!r} ({type(layer).__name__})" if own else type(layer).__name__
 
     @property
@@ -61,11 +61,7 @@ class Layers:
 
 def named_weights(model: Any) -> dict[str, Tensor]:
     """Those that are trained, in the order of their layers."""
-    if is_keras(model):
-        return {variable.path: variable.value for variable in model.trainable_variables}
-    return {
-        name: each for name, each in model.named_parameters() if each.requires_grad and not nn.parameter.is_lazy(each)
-    }
+    return {name: each for name, each in framework_of(model).trainable(model) if not nn.parameter.is_lazy(each)}
 
 
 def floats_in(tree: Any) -> list[Tensor]:

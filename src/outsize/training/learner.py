@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,34 +11,17 @@ from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from outsize.memory import room
-from outsize.nn.keras_models import global_seed, is_keras, layers_of, seeds_of, weights_of
+from outsize.runtime import frameworks
+from outsize.runtime.frameworks import framework_of, hidden_layers
 from outsize.runtime.reachable import reachable
 from outsize.runtime.rng import Generators
 from outsize.training.history import Monitor
 from outsize.training.job import Job
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.losses import Outcome, outcome_of
-from outsize.training.strategy import Strategy
+from outsize.training.strategy import StepResult, Strategy
 from outsize.weights.model_state import Weights
 
 _COPIES_IN_AN_UPDATE = 12
-
-
-class StepResult(NamedTuple):
-    """The loss of one step, and its parts.
-
-    Attributes:
-        is_finite: If not, the optimizer has left the weights as they were.
-    """
-
-    loss: float
-    parts: dict[str, Tensor]
-    is_finite: bool
-
-    @staticmethod
-    def of_numbers(loss: float, parts: dict[str, float]) -> "StepResult":
-        tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
-        return StepResult(loss, tensors, math.isfinite(loss))
 
 
 class Learner:
@@ -59,30 +42,36 @@ class Learner:
     ) -> None:
         """With `apart`, a compiled Keras model's own optimizer is left untouched."""
         self.job, self.model, self.gpu, self.strategy = job, model, gpu, strategy or Strategy()
-        self.optimizer: Any
-        self.optimizer, self.scheduler = job.build_optimizer(model, apart=apart)
+        self.adapter, self.scheduler = job.adapted_optimizer(model, apart=apart)
         self._device_type = gpu.type if gpu else "cpu"
         self._scaler = torch.GradScaler(self._device_type, enabled=job.precision == "float16")
         own = {}
         if gpu and gpu.type == "cuda" and torch.cuda.is_initialized():
             own["gpu"] = torch.cuda.default_generators[gpu.index or 0]
-        if is_keras(model):
-            self.generators = Generators(besides=own | _held_beside_keras(model, job))
+        if not framework_of(model).is_plain_torch:
+            self.generators = Generators(besides=own | _held_by_hidden_layers(model, job))
         else:
             self.generators = Generators((model, job.loss, job.step), besides=own)
-        self._global_seeds = [global_seed()] if layers_of(model) else []
+        self._global_seeds = [
+            seed for each in frameworks.installed() if each.hidden_layers(model) for seed in each.global_seeds()
+        ]
         self.torch_generators = [torch.default_generator, *own.values()]
         self._random_before: list[Tensor] = []
 
     @property
     def learning_rate(self) -> float | None:
-        is_keras_own = isinstance(self.optimizer, KerasOptimizer)
-        rate = self.optimizer.inner.learning_rate if is_keras_own else self.optimizer.param_groups[0].get("lr")
-        return None if rate is None else float(rate)
+        return self.adapter.learning_rate
+
+    @property
+    def optimizer(self) -> Any:
+        return self.adapter.optimizer
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return self.adapter.parameters
+
+    def drop_schedule(self) -> None:
+        self.adapter, self.scheduler = self.adapter.without_schedule(), None
 
     def precision(self) -> AbstractContextManager[Any]:
         named = self.job.precision
@@ -128,7 +117,7 @@ class Learner:
         return StepResult(value := float(loss.detach()), parts, math.isfinite(value))
 
     def scaled(self, loss: Tensor) -> Tensor:
-        scale = self._keras_scale()
+        scale = self.adapter.loss_scale
         return self._scaler.scale(loss * scale if scale else loss)
 
     def _for_the_update(self) -> AbstractContextManager[None]:
@@ -146,20 +135,17 @@ class Learner:
         self._scaler.unscale_(self.optimizer)
         norm = self.strategy.total_norm([each.grad for each in self.parameters if each.grad is not None])
         if is_sound := self.scales_loss or math.isfinite(float(norm)):
-            nn.utils.clip_grads_with_norm_(self.parameters, self.job.clip_norm * (self._keras_scale() or 1), norm)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.job.clip_norm * (self.adapter.loss_scale or 1), norm)
         return is_sound
 
     @property
     def scales_loss(self) -> bool:
-        return self._scaler.is_enabled() or self._keras_scale() is not None
-
-    def _keras_scale(self) -> float | None:
-        return self.optimizer.loss_scale if isinstance(self.optimizer, KerasOptimizer) else None
+        return self._scaler.is_enabled() or self.adapter.loss_scale is not None
 
     @contextmanager
     def random_numbers_apart(self, key: str) -> Iterator[None]:
         """What is drawn in the block follows from the key, and the training's own numbers go on afterwards."""
-        seeds = [(seed, seed.detach().clone()) for seed in self.keras_seeds()]
+        seeds = [(seed, seed.detach().clone()) for seed in self.framework_seeds()]
         try:
             with self.generators.seeded(key):
                 yield
@@ -184,13 +170,16 @@ class Learner:
 
     def weights(self, step: int) -> Weights:
         """Those to save and to predict with: where the optimizer keeps moving averages, these."""
-        own, averages = Weights.of(self.model, step), {id(weight): average for weight, average in self._averages()}
+        own, averages = (
+            Weights.of(self.model, step),
+            {id(weight): average for weight, average in self.adapter.averages()},
+        )
         return Weights({name: averages.get(id(each), each) for name, each in own.tensors.items()}, own.metadata)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """In the block, the model has those weights."""
-        before = [(weight, weight.data, average) for weight, average in self._averages()]
+        before = [(weight, weight.data, average) for weight, average in self.adapter.averages()]
         try:
             for weight, _, average in before:
                 weight.data = average.data
@@ -201,11 +190,8 @@ class Learner:
 
     def keep_averages(self) -> None:
         """No step follows, so the model gets those weights for good, as after Keras's own `fit`."""
-        for weight, average in self._averages():
+        for weight, average in self.adapter.averages():
             weight.detach().copy_(average.detach())
-
-    def _averages(self) -> list[tuple[Tensor, Tensor]]:
-        return self.optimizer.averages() if isinstance(self.optimizer, KerasOptimizer) else []
 
     def state_dict(self) -> dict[str, Any]:
         """All but the `weights`. What another process has is missing, or `None`."""
@@ -213,35 +199,25 @@ class Learner:
         def held(tensors: list[Tensor]) -> list[Tensor | None]:
             return [each if self.strategy.holds(each) else None for each in tensors]
 
-        optimizer = self.optimizer.state_dict()
-        if isinstance(self.optimizer, KerasOptimizer):
-            optimizer["variables"] = held(optimizer["variables"])
         return {
-            "optimizer": optimizer,
+            "optimizer": self.adapter.state_dict(self.strategy.holds),
             "scheduler": self.scheduler.state_dict() if self.scheduler else None,
             "scaler": self._scaler.state_dict(),
             "random": self.generators.state_dict(),
             "other_tensors": held(self._other_tensors()),
-            "unaveraged": [weight for weight, _ in self._averages()],
+            "unaveraged": [weight for weight, _ in self.adapter.averages()],
             **self.strategy.state_dict(),
         }
 
     def state_of_others(self) -> list[str]:
         """The paths in `state_dict` that this process has no use for."""
-        if isinstance(self.optimizer, KerasOptimizer):
-            variables = enumerate(self.optimizer.state_dict()["variables"])
-            return [f"optimizer/variables/{at}" for at, each in variables if not self.strategy.holds(each)]
-        return [f"optimizer/state/{at}" for at, each in enumerate(self.parameters) if not self.strategy.updates(each)]
+        return [
+            f"optimizer/{path}" for path in self.adapter.state_of_others(self.strategy.holds, self.strategy.updates)
+        ]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.strategy.load_state_dict(state)
-        if not isinstance(self.optimizer, KerasOptimizer):
-            parameters, saved = self.parameters, state["optimizer"]["state"]
-            for number in [at for at in saved if isinstance(at, int) and not self.strategy.updates(parameters[at])]:
-                del saved[number]
-        self.optimizer.load_state_dict(state["optimizer"])
-        if not isinstance(self.optimizer, KerasOptimizer):
-            self._restore_types(state["optimizer"]["state"])
+        self.adapter.load_state_dict(state["optimizer"], self.strategy.updates)
         if self.scheduler:
             self.scheduler.load_state_dict(state["scheduler"])
         if state["scaler"]:
@@ -256,23 +232,16 @@ class Learner:
 
     def _other_tensors(self) -> list[Tensor]:
         """What is trained outside the model, such as a loss's own parameters, and Keras's seeds."""
-        in_model = set(map(id, weights_of(self.model).values() if is_keras(self.model) else self.model.parameters()))
-        return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self.keras_seeds()
+        in_model = set(map(id, framework_of(self.model).named_weights(self.model).values()))
+        return [parameter for parameter in self.parameters if id(parameter) not in in_model] + self.framework_seeds()
 
-    def keras_seeds(self) -> list[Tensor]:
-        return (seeds_of(self.model) if is_keras(self.model) else []) + self._global_seeds
-
-    def _restore_types(self, saved: dict[int, dict[str, Any]]) -> None:
-        """Torch casts a state to its parameter's type, which would round an fp32 copy of a half-precision weight."""
-        for number, parameter in enumerate(self.parameters):
-            for name, value in saved.get(number, {}).items():
-                if isinstance(value, Tensor) and (loaded := self.optimizer.state[parameter][name]).dtype != value.dtype:
-                    self.optimizer.state[parameter][name] = value.to(loaded.device)
+    def framework_seeds(self) -> list[Tensor]:
+        return framework_of(self.model).seeds(self.model) + self._global_seeds
 
 
-def _held_beside_keras(model: nn.Module, job: Job) -> dict[str, Any]:
+def _held_by_hidden_layers(model: nn.Module, job: Job) -> dict[str, Any]:
     """What may be a generator, by a name that is the same in every process. Keras's own are among its variables."""
-    layers = {f"layer {at}": vars(layer) for at, layer in enumerate(layers_of(model))}
+    layers = {f"layer {at}": vars(layer) for at, layer in enumerate(hidden_layers(model))}
     found = {f"{way}.{name}": each for way, attributes in layers.items() for name, each in attributes.items()}
     found |= dict(reachable((None, job.loss, job.step)))
-    return {way: each for way, each in found.items() if not is_keras(each, "SeedGenerator")}
+    return {way: each for way, each in found.items() if framework_of(each).kind_of(each) != "generator"}

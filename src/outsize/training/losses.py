@@ -1,22 +1,32 @@
 """From a batch to its loss, in whichever form a job gives that."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from outsize.data.loading.settings import Settings
 from outsize.data.padding import Padding
 from outsize.nn.extents import loss_without_padding
-from outsize.nn.keras_models import is_keras
 from outsize.runtime import private
-
-if TYPE_CHECKING:
-    from outsize.training.job import Job
+from outsize.runtime.frameworks import framework_of, framework_of_function
 
 _NOT_LOSSES = ("count", "output", "target")
+
+
+class Objective(Protocol):
+    """The part of a `Job` that gives its loss."""
+
+    @property
+    def loss(self) -> Any: ...
+
+    @property
+    def step(self) -> Any: ...
+
+    @property
+    def loading(self) -> tuple[Settings, Settings | None]: ...
 
 
 @dataclass
@@ -48,15 +58,14 @@ class Outcome:
         return {name: part.detach() for name, part in self.parts.items()}
 
 
-def outcome_of(job: "Job", model: nn.Module, batch: Any, join: Callable[[Any], Any] = lambda own: own) -> Outcome:
+def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any], Any] = lambda own: own) -> Outcome:
     """`join` gets the arguments of the loss as a list, and gives those to take it on."""
     if job.step:
         return _understood(job.step(model, batch))
     input, target, *weight = parts_of(batch)
-    # A Keras model pays no heed to `train()` and `eval()`.
-    output = model(input, training=model.training) if is_keras(model) else model(input)
+    output = (framework := framework_of(model)).call(model, input)
     seen, output, target, *weight = join(
-        [input if reads_input(model) and not job.loss else None, output, target, *weight]
+        [input if framework.loss_reads_input(model) and not job.loss else None, output, target, *weight]
     )
     loss, padding = _loss_function(job, model, input if seen is None else seen), _padding(job, output, target)
     if padding:
@@ -64,16 +73,11 @@ def outcome_of(job: "Job", model: nn.Module, batch: Any, join: Callable[[Any], A
         outcome = Outcome(loss_without_padding(total, output, target, *weight, channels_last=padding.channels_last))
     else:
         outcome = _understood(loss(output, target, *weight))
-    if job.loss and is_keras(model) and (penalties := model.losses):
-        outcome.loss = outcome.required_loss() + sum(each.sum() for each in penalties)  # type: ignore[union-attr]
+    if job.loss and (penalties := framework.penalties(model)):
+        outcome.loss = outcome.required_loss() + sum(each.sum() for each in penalties)
     outcome.input, outcome.output, outcome.target, outcome.padding = input, output, target, padding
     outcome.weight = weight[0] if weight else None
     return outcome
-
-
-def reads_input(model: Any) -> bool:
-    """Whether a Keras model has a `compute_loss` of its own, which is given the input too."""
-    return is_keras(model, "Model") and not type(model).compute_loss.__module__.startswith("keras.")
 
 
 def parts_of(batch: Any) -> list[Any]:
@@ -92,30 +96,17 @@ def kind_of(value: object) -> str:
     return "None" if value is None else f"an object of type {type(value).__name__}"
 
 
-def takes_target_first(function: object) -> bool:
-    """Keras's own losses and metrics do."""
-    return is_keras(function, "Loss") or str(getattr(function, "__module__", "")).startswith("keras.")
+def _loss_function(job: Objective, model: Any, input: Any) -> Callable[..., Any]:
+    if job.loss is not None:
+        return framework_of_function(job.loss).as_loss(job.loss)
+    if not (framework := framework_of(model)).compiled(model):
+        raise TypeError(
+            "Give the job either `loss(output, target)` or `step(model, batch)`, or compile its Keras model."
+        )
+    return framework.own_loss(model, input)
 
 
-def _loss_function(job: "Job", model: Any, input: Any) -> Callable[..., Any]:
-    loss: Any = job.loss
-    if loss is None:
-        if not getattr(model, "compiled", False):
-            raise TypeError(
-                "Give the job either `loss(output, target)` or `step(model, batch)`, or compile its Keras model."
-            )
-        if not type(model).train_step.__module__.startswith("keras."):
-            raise TypeError("The Keras model has a `train_step` of its own. Give the job that loss as its `step`.")
-        options = {"training": model.training} if "training" in inspect.signature(model.compute_loss).parameters else {}
-        return lambda output, target, weight=None: model.compute_loss(input, target, output, weight, **options)
-    if is_keras(loss, "Loss"):
-        return lambda output, target, *weight: loss(target, output, *weight)
-    if takes_target_first(loss):
-        return lambda output, target, weight=1: (loss(target, output).movedim(0, -1) * weight).mean()
-    return loss
-
-
-def _padding(job: "Job", output: Any, target: Any) -> Padding | None:
+def _padding(job: Objective, output: Any, target: Any) -> Padding | None:
     paddings = [each.samples.padding for each in job.loading if each]
     are_grids = any(paddings) and all(isinstance(each, Tensor) and each.dim() > 2 for each in (output, target))
     return next(filter(None, paddings)) if are_grids and not private.is_fake(output) else None

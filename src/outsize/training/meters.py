@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from outsize.data.samples import copied
+from outsize.runtime.frameworks import framework_of_function
 from outsize.runtime.reachable import is_users_code
 from outsize.runtime.trees import moved
-from outsize.training.losses import takes_target_first
 from outsize.training.metric_inputs import refuse
 
 
@@ -71,7 +71,7 @@ class FunctionMeter:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._means, self._takes_weight = function, NamedMeans(), _takes_weight(function)
         first = [parameter.name for parameter in _positional(function)[:1]]
-        self._is_target_first = takes_target_first(function) or first == ["y_true"]
+        self._is_target_first = framework_of_function(function).takes_target_first(function) or first == ["y_true"]
         self._is_monais = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(
             "monai.metrics"
         )

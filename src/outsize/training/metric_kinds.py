@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.meters import FunctionMeter, KerasMeter, Meter, MonaiMeter, StatefulMeter, torchmetrics_in
 from outsize.training.metric_inputs import (
     Interpretation,
@@ -45,7 +45,7 @@ def monai_classes(metric: Any) -> set[str]:
 
 def meter_for(metric: Any, *, channels_last: bool, are_logits: bool) -> Meter:
     """With `are_logits`, the loss has shown that the output is not probabilities."""
-    if is_keras(metric, "Metric"):
+    if framework_of(metric).kind_of(metric) == "metric":
         return KerasMeter(metric)
     if "CumulativeIterationMetric" in monai_classes(metric):
         arguments = _for_monai

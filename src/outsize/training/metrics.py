@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from outsize.data.padding import Padding
 from outsize.nn.extents import is_padding, without_padding
-from outsize.nn.keras_models import has_channels_last, is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.losses import Outcome, kind_of
 from outsize.training.meters import NamedMeans, add_to_variables, torchmetrics_in
 from outsize.training.metric_inputs import AmbiguousInput, applies_a_sigmoid
@@ -44,7 +44,8 @@ def named_metrics(metrics: Metrics | None) -> dict[str, Any]:
 
 
 def _name_of(metric: Any) -> str:
-    return getattr(metric, "__name__", None) or (metric.name if is_keras(metric, "Metric") else type(metric).__name__)
+    has_name = framework_of(metric).kind_of(metric) == "metric"
+    return getattr(metric, "__name__", None) or (metric.name if has_name else type(metric).__name__)
 
 
 def can_be_merged(metrics: dict[str, Any]) -> bool:
@@ -72,13 +73,13 @@ class MetricTotals:
         padding: Padding | None = None,
     ) -> None:
         self._losses, self._padding, self.samples = NamedMeans(), padding, 0
-        self._compiled: Any = model if is_keras(model, "Model") and getattr(model, "compiled", False) else None
+        self._compiled = (framework := framework_of(model)).compiled(model)
         self._reset_compiled()
         for metric in metrics.values():
             if gpu and isinstance(metric, nn.Module):
                 metric.to(gpu)
         options = {
-            "channels_last": padding.channels_last if padding else has_channels_last(model),
+            "channels_last": padding.channels_last if padding else framework.has_channels_last(model),
             "are_logits": applies_a_sigmoid(getattr(self._compiled, "loss", None) if loss is None else loss),
         }
         self._meters = {name: meter_for(metric, **options) for name, metric in metrics.items()}

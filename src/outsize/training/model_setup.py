@@ -5,7 +5,7 @@ from torch import nn
 
 from outsize.data.loading.loader import loader_with
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of
 from outsize.training.validating import evaluating
@@ -14,7 +14,7 @@ from outsize.training.validating import evaluating
 def prepared_model(job: Job, scope: Budget, named: torch.device | None) -> tuple[nn.Module, torch.device | None]:
     """And the GPU that it is on."""
     model = job.build_model()
-    if is_keras(model) and not model.built:  # It has no weights until it has seen a batch.
+    if not framework_of(model).is_built(model):
         with loader_with(job.loading[0], num_workers=0, data_shard=None) as loader, evaluating(model), torch.no_grad():
             outcome_of(job, model, next(iter(loader)))
     gpu = place_on_gpu(model, named, scope.device)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from outsize.data.samples import rows_of
-from outsize.nn.keras_models import is_keras, layers_of
+from outsize.runtime.frameworks import framework_of, hidden_layers
 from outsize.training.job import Job
 from outsize.training.losses import outcome_of
 
@@ -15,9 +15,8 @@ from outsize.training.losses import outcome_of
 def batch_norms(model: nn.Module) -> list[Any]:
     """Those that training would update. The model is left in training mode."""
     model.train()
-    of_torch = [each for each in model.modules() if getattr(each, "running_var", None) is not None and each.training]
-    of_keras = [each for each in layers_of(model) if is_keras(each, "BatchNormalization") and each.trainable]
-    return [each for each in of_torch if hasattr(each, "momentum")] + of_keras
+    layers = {id(each): each for each in (*model.modules(), *hidden_layers(model))}.values()
+    return [each for each in layers if framework_of(each).updates_statistics(each)]
 
 
 def refresh(job: Job, model: nn.Module, batches: Iterable[Any]) -> None:
@@ -34,8 +33,8 @@ def average(
         with torch.no_grad():
             for batch in batches:
                 total += (weight := weight_of(batch))
-                for norm in norms:  # Keras's momentum is the share of the old, and torch's that of the new.
-                    norm.momentum = 1 - weight / total if is_keras(norm) else weight / total
+                for norm in norms:
+                    norm.momentum = framework_of(norm).momentum(weight / total)
                 forward(batch)
     finally:
         for norm, momentum in zip(norms, momenta, strict=True):

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from outsize.memory.report import Report
 from outsize.memory.sizes import format_size
+from outsize.runtime.log import logger
 from outsize.training.durations import format_duration
 from outsize.training.history import History
 from outsize.training.stopping import Stopping
@@ -65,7 +66,8 @@ class Display:
     def say(self, note: str) -> None:
         if note not in self.notes:
             self.notes.append(note)
-            self._console.out(note, highlight=False)
+            if not self._console.quiet:
+                logger.warning(note)
 
     @contextmanager
     def following(self, history: History) -> Iterator[None]:
@@ -96,7 +98,8 @@ class Display:
 
     def _print(self) -> None:
         ranks = self._strategy.ranks if any(rank.samples for rank in self._strategy.ranks) else []
-        self._console.out(self._line(), *rank_lines(ranks), sep="\n", highlight=False)
+        if not self._console.quiet:
+            logger.info("\n".join([self._line(), *rank_lines(ranks)]))
 
     def _read_validation(self) -> None:
         latest = next(reversed(self._history.validations.values()), {})

@@ -2,13 +2,11 @@
 
 import copy
 import functools
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +22,8 @@ from outsize.memory.budget import Budget
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.planning.recorder import Recorder, Recording
 from outsize.memory.planning.trace import Purpose
-from outsize.nn.keras_models import is_keras
-from outsize.runtime import private, trees
+from outsize.runtime import frameworks, private, trees
+from outsize.runtime.frameworks import framework_of, hidden_layers
 from outsize.runtime.trees import moved
 from outsize.training.attributes.undoing import tensors_of, undone, writes_undone
 from outsize.training.attributes.walk import walk
@@ -88,11 +86,11 @@ def record_on_fake_tensors(job: Job, sample: Any, device: torch.device) -> Recor
         with (
             _as_it_was(job),
             warnings.catch_warnings(action="ignore"),
-            _without_keras(),
+            frameworks.in_all(lambda each: each.refusing_variables(_KeepsState)),
             private.fake_tensors() as copy_as_fake,
         ):
             return _record(job, make_batch, device, copy_as_fake, is_real=False)
-    except _UsesKeras:
+    except _KeepsState:
         raise _NeedsRealValues("Keras keeps state that fake tensors would spoil") from None
 
 
@@ -112,21 +110,9 @@ def _as_it_was(job: Job) -> Iterator[None]:
 class _NeedsRealValues(Exception):
     """The step reads a value, which a fake tensor lacks."""
 
-    pass
 
-
-class _UsesKeras(BaseException):
-    """Keras would swallow an `Exception` while it builds a layer."""
-
-
-@contextmanager
-def _without_keras() -> Iterator[None]:
-    """Stop before it makes a variable, such as that of its global seed, which would stay fake."""
-    if (keras := sys.modules.get("keras")) is None:
-        yield
-        return
-    with mock.patch.object(keras.Variable, "__init__", side_effect=_UsesKeras):
-        yield
+class _KeepsState(BaseException):
+    """A framework has state that would stay fake. Keras would swallow an `Exception` while it builds a layer."""
 
 
 def _record(
@@ -140,14 +126,16 @@ def _record(
     recorder, gpu = Recorder(device), None if device.type == "cpu" else device
     with recorder:
         model = job.build_model()
-    if not is_real and any(map(is_keras, model.modules())):
-        raise _UsesKeras
+    if not is_real and hidden_layers(model):
+        raise _KeepsState
     existing = [
         (private.weak_reference(tensor)[1], tensor.nbytes * (tensor.device.type == device.type))
         for tensor in _state(model)
         if not recorder.knows(tensor) and not private.is_fake(tensor)
     ]
-    if is_keras(model):  # Keras copies a model by saving it, which fails for many. So its writes are undone.
+    if not framework_of(
+        model
+    ).is_plain_torch:  # Keras copies a model by saving it, which fails for many. So its writes are undone.
         existing *= model is job.model
     elif existing:  # The user may hold these too.
         model = duplicate(model)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from outsize.nn.keras_models import new_global_seed
+from outsize.runtime import frameworks
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def seeded(seed: int) -> Iterator[None]:
     # A GPU that has not started has no state to keep, and is seeded when it does.
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
-        with torch.random.fork_rng(devices=gpus), new_global_seed():
+        with torch.random.fork_rng(devices=gpus), frameworks.in_all(lambda each: each.new_global_seeds()):
             random.seed(int(seed))
             np.random.seed(seed % 2**32)
             torch.default_generator.manual_seed(int(seed) % 2**64)

@@ -1,10 +1,12 @@
 """The processes that train together, as the loop sees them. This one is alone, and `outsize.parallel` has others."""
 
+import math
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from outsize.data.loading.loader import Loader, settings_of
@@ -14,10 +16,9 @@ from outsize.training.history import History
 from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals
 
-if TYPE_CHECKING:
-    from outsize.training.learner import Learner, StepResult
-
 T = TypeVar("T")
+# A `Learner`, whose module is built on this one.
+AnyLearner = Any
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,23 @@ class Rank:
     limit_bytes: int
 
 
+class StepResult(NamedTuple):
+    """The loss of one step, and its parts.
+
+    Attributes:
+        is_finite: If not, the optimizer has left the weights as they were.
+    """
+
+    loss: float
+    parts: dict[str, Tensor]
+    is_finite: bool
+
+    @staticmethod
+    def of_numbers(loss: float, parts: dict[str, float]) -> "StepResult":
+        tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
+        return StepResult(loss, tensors, math.isfinite(loss))
+
+
 class ControlRequests(NamedTuple):
     """Whether to stop, and whether to save.
 
@@ -75,11 +93,11 @@ class Strategy:
 
     # Before and after
 
-    def loading(self, settings: Settings, learner: "Learner") -> Settings:
+    def loading(self, settings: Settings, learner: AnyLearner) -> Settings:
         """For this process's part of the data."""
         return settings
 
-    def begin(self, learner: "Learner") -> None:
+    def begin(self, learner: AnyLearner) -> None:
         """The model is built, and may now be partitioned."""
 
     def make_whole(self) -> None:
@@ -101,11 +119,11 @@ class Strategy:
 
     # A step
 
-    def differentiate(self, learner: "Learner", batch: Any) -> "StepResult":
+    def differentiate(self, learner: AnyLearner, batch: Any) -> StepResult:
         """Leave the whole batch's gradients on the parameters that this process updates."""
         return learner.differentiate_alone(batch)
 
-    def evaluate(self, learner: "Learner", batch: Any) -> Outcome:
+    def evaluate(self, learner: AnyLearner, batch: Any) -> Outcome:
         return learner.evaluate_alone(batch)
 
     def total_norm(self, gradients: list[Tensor]) -> Tensor:

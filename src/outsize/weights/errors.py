@@ -1,7 +1,9 @@
 """What goes wrong with saved weights and runs."""
 
+from outsize.runtime.errors import ErrorWithFix
 
-class WeightsError(ValueError):
+
+class WeightsError(ErrorWithFix, ValueError):
     """A file of weights is missing or damaged, or does not suit the model."""
 
 

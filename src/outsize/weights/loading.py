@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from outsize.nn.keras_models import is_keras, weights_of
 from outsize.runtime import private
-from outsize.weights import keras_files
+from outsize.runtime.frameworks import framework_of, framework_of_file
 from outsize.weights.errors import WeightsError
 from outsize.weights.safetensors_file import StoredTensor
 from outsize.weights.sources import file_for, open_saved
@@ -42,10 +41,10 @@ def load_weights(model: nn.Module, path: str | os.PathLike[str], *, strict: bool
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`load_weights` takes a model and then a path, not an object of type {type(model).__name__}.")
-    if is_keras(model) and not model.built:
+    if not framework_of(model).is_built(model):
         raise WeightsError("The Keras model has no weights yet. Give it an `Input`, or call it on a batch first.")
-    if (file := file_for(Path(path).expanduser())).name.lower().endswith(keras_files.SUFFIXES):
-        return keras_files.load(model, file, strict=strict)
+    if framework := framework_of_file(file := file_for(Path(path).expanduser())):
+        return framework.load_weights(model, file, strict=strict)
     own, pairs, skipped = _paired(model, file)
     if strict and skipped:
         raise _does_not_fit(file, skipped)
@@ -65,8 +64,8 @@ def load_some(model: nn.Module, file: Path, is_wanted: Callable[[Any], bool]) ->
 
 def _paired(model: nn.Module, file: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     saved, keras_names = open_saved(file)
-    if keras_names is not None and is_keras(model):
-        own: dict[str, Any] = weights_of(model)
+    if keras_names is not None and not (framework := framework_of(model)).is_plain_torch:
+        own: dict[str, Any] = framework.named_weights(model)
         saved = {lasting: saved[name] for lasting, name in keras_names.items() if name in saved}
     else:
         own = dict(model.state_dict(keep_vars=True))
@@ -104,7 +103,7 @@ def _place(value: Any) -> Any:
 
 
 def _copy(model: nn.Module, own: Mapping[str, Any], pairs: Mapping[str, Any]) -> None:
-    live = [*model.parameters(), *model.buffers(), *(weights_of(model).values() if is_keras(model) else ())]
+    live = [*model.parameters(), *model.buffers(), *framework_of(model).state(model)]
     direct, done, computed = set(map(id, live)), set(), {}
     for name, saved in pairs.items():
         if _is_lazy(tensor := own[name]):

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
-from outsize.nn.keras_models import is_keras, weights_of
+from outsize.runtime.frameworks import framework_of
 from outsize.weights import safetensors_file
 
-# For a Keras model: the name in the file for each of those in `weights_of`.
+# For a Keras model: the name in the file for each of its `named_weights`.
 KERAS_NAMES = "outsize.keras_names"
 STEP = "outsize.step"
 
@@ -25,8 +25,8 @@ class Weights:
     @staticmethod
     def of(model: nn.Module, step: int) -> "Weights":
         tensors, metadata = dict(model.state_dict(keep_vars=True)), {STEP: str(step)}
-        if is_keras(model):
-            own, weights = {id(tensor): name for name, tensor in tensors.items()}, weights_of(model)
+        if not (framework := framework_of(model)).is_plain_torch:
+            own, weights = {id(tensor): name for name, tensor in tensors.items()}, framework.named_weights(model)
             names = {lasting: own.get(id(tensor), lasting) for lasting, tensor in weights.items()}
             tensors |= {names[lasting]: tensor for lasting, tensor in weights.items()}
             metadata[KERAS_NAMES] = json.dumps(names)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.weights.errors import WeightsError
 
 
 def state_of(optimizer: Any) -> dict[str, Any]:
-    if is_keras(optimizer, "BaseOptimizer"):
+    if framework_of(optimizer).kind_of(optimizer) == "optimizer":
         return {"variables": [variable.value for variable in optimizer.variables]}
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(f"`optimizer` is one of torch or Keras, not an object of type {type(optimizer).__name__}.")
@@ -19,8 +19,7 @@ def state_of(optimizer: Any) -> dict[str, Any]:
 
 def restorer(optimizer: Any, model: nn.Module, saved: dict[str, Any]) -> Callable[[], None]:
     """What gives the optimizer that state. If it does not fit, that is raised now, before anything has changed."""
-    if is_keras(optimizer, "BaseOptimizer") and not optimizer.built:
-        optimizer.build(model.trainable_variables)
+    framework_of(optimizer).adapter_for(optimizer, model)  # This makes the slots of one that is not yet built.
     own = state_of(optimizer)
     if _outline(own) != _outline(saved):
         raise WeightsError("The saved state is of another kind of optimizer, or of other parameters. Leave it out.")

@@ -164,7 +164,7 @@ class StoredTensor:
             for piece in _pieces(tensor):
                 read = torch.empty(piece.shape, dtype=self.dtype, device="cpu")
                 if file.readinto(bytes_of(read)) != read.nbytes:
-                    raise WeightsError(f"{self.path} was cut short while it was read. Copy it again.")
+                    raise WeightsError(f"{self.path} was cut short while it was read.", "Copy it again.")
                 if _PAIRS in (piece.dtype, read.dtype) and piece.dtype != read.dtype:
                     raise WeightsError(f"{self.path} has {read.dtype}, which torch cannot convert to {piece.dtype}.")
                 _copyable(piece).copy_(_copyable(read))
@@ -184,7 +184,7 @@ class File:
             raise WeightsError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = str(error) if type(error) is ValueError else "its header is not that of safetensors"
-            raise WeightsError(f"{path} is damaged: {cause}. Copy it again.") from None
+            raise WeightsError(f"{path} is damaged: {cause}.", "Copy it again.") from None
 
     @property
     def checksum(self) -> str | None:
@@ -203,7 +203,7 @@ class File:
             while data := file.read(_PIECE_BYTES):
                 found = zlib.crc32(data, found)
         if f"{found:08x}" != expected:
-            raise WeightsError(f"{self.path} is damaged: it fails its checksum. Copy it again.")
+            raise WeightsError(f"{self.path} is damaged: it fails its checksum.", "Copy it again.")
 
     def _read_header(self) -> None:
         size = self.path.stat().st_size

@@ -12,12 +12,12 @@ import torch
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import loader_with
-from outsize.memory.budget import Budget, as_budget, checked_device
+from outsize.memory.budget import Budget, checked_device, resolve
+from outsize.runtime.frameworks import framework_of
 from outsize.training import norm_statistics
 from outsize.training.job import Job
 from outsize.training.model_setup import prepared_model
 from outsize.training.seeding import seeded
-from outsize.weights import keras_files
 from outsize.weights.averaging.files import Average, average_files, replace_keras_weights
 from outsize.weights.averaging.inputs import is_of_keras
 from outsize.weights.loading import load_weights
@@ -71,7 +71,7 @@ def average(
     files, patterns = [Path(path).expanduser() for path in paths], [copy] if isinstance(copy, str) else copy
     out = Path(out).expanduser()
     if refresh:
-        scope = as_budget(memory, named)
+        scope, named = resolve(memory, device)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".average-") as draft:
             result = average_files(files, Path(draft, out.name), weights, patterns)
@@ -94,7 +94,7 @@ def _refresh(mean: Average, job: Job, most_batches: int, scope: Budget, device: 
         with loader_with(settings := job.loading[0], device=gpu or settings.device) as batches:
             norm_statistics.refresh(job, model, itertools.islice(batches, most_batches))
         if is_of_keras(path):
-            keras_files.save(model, refreshed := path.with_name(f"refreshed-{path.name}"))
+            framework_of(model).save(model, refreshed := path.with_name(f"refreshed-{path.name}"))
             replace_keras_weights(path, refreshed, mean.averaged)
         else:
             Weights.of(model, 0).save(path)

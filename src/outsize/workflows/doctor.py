@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.budget import Budget, as_budget, checked_device
+from outsize.memory.budget import Budget, resolve
 from outsize.training.doctor.examination import examine
 from outsize.training.doctor.findings import Findings
 from outsize.training.doctor.past_run import judge_run
@@ -47,8 +47,7 @@ def doctor(
         raise TypeError(f"`doctor` takes an outsize.Job or a run's folder, not an object of type {type(job).__name__}.")
     seconds = seconds_of("max_time", max_time)
     past = Findings() if run_dir is None else judge_run(Path(run_dir).expanduser())
-    named = None if device is None else checked_device(device)
-    scope = as_budget(memory, named)
+    scope, named = resolve(memory, device)
     with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
         found = examine(job, *prepared_model(job, scope, named), seconds)
     return Findings([*found, *past], [*found.notes, *past.notes])

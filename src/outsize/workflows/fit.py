@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.budget import Budget, BudgetOptions, as_budget, checked_device
+from outsize.memory.budget import Budget, BudgetOptions, resolve
 from outsize.memory.errors import BudgetError
+from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
 from outsize.parallel.data_parallel.diloco import DiLoCo
-from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions, Shard
+from outsize.parallel.options import ParallelOptions, Shard
 from outsize.parallel.pipeline.units import Branches
 from outsize.parallel.rank_context import Resources
 from outsize.training.durations import Duration
@@ -113,13 +114,14 @@ def fit(
     fit_options.check(job.validation)
     spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout)
     if (rank_info := spread.rank_info()) or spread.count > 1:
-        means = Resources.of(memory, device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds)
+        machine = Resources.of(
+            BudgetOptions.of(memory), device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds
+        )
         if not rank_info:
-            return fit_distributed.train_in_new_processes(job, fit_options, spread, means)
-        with means.taking(rank_info) as member:
-            return fit_distributed.train_as_rank(job, fit_distributed.restartable(fit_options), spread, member)
-    named = None if device is None else checked_device(device)
-    scope = as_budget(memory, named)
+            return fit_distributed.train_in_new_processes(job, fit_options, spread, machine)
+        with machine.taking(rank_info) as context:
+            return fit_distributed.train_as_rank(job, fit_distributed.restartable(fit_options), spread, context)
+    scope, named = resolve(memory, device)
     try:
         return train(job, fit_options, scope, named, Strategy())
     except BudgetError as error:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from outsize.memory.budget import Budget, checked_device
-from outsize.nn.keras_models import is_keras
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.options import ParallelOptions
 from outsize.parallel.rank_context import RankContext, Resources, launched
+from outsize.runtime.frameworks import framework_of
 from outsize.training.attributes import saving
 from outsize.training.attributes.tracking import apply
 from outsize.training.attributes.walk import walk
@@ -30,8 +30,8 @@ _SECONDS_FOR_THE_FOLDER = 30
 _OPTIMIZER = "outsize.optimizer"
 
 
-def train_as_rank(job: Job, fit_options: FitOptions, spread: ParallelOptions, member: RankContext) -> Run:
-    return train(job, fit_options, member.scope, member.gpu, spread.strategy(member.group, member.scope))
+def train_as_rank(job: Job, fit_options: FitOptions, spread: ParallelOptions, context: RankContext) -> Run:
+    return train(job, fit_options, context.scope, context.gpu, spread.strategy(context.group, context.scope))
 
 
 def restartable(fit_options: FitOptions) -> FitOptions:
@@ -42,21 +42,21 @@ def handing_on(fit_options: FitOptions) -> FitOptions:
     return dataclasses.replace(fit_options, returns_model=True)
 
 
-def train_in_new_processes(job: Job, fit_options: FitOptions, spread: ParallelOptions, means: Resources) -> Run:
-    with launched(functools.partial(_train, job, handing_on(fit_options), spread), means, spread.count) as (
+def train_in_new_processes(job: Job, fit_options: FitOptions, spread: ParallelOptions, machine: Resources) -> Run:
+    with launched(functools.partial(_train, job, handing_on(fit_options), spread), machine, spread.count) as (
         run,
         folder,
     ):
-        on_gpu = means.terms._replace(device=means.terms.device or means.first_gpu)
-        return with_model(run, job, folder / WEIGHTS, on_gpu.budget(), means.first_gpu)
+        on_gpu = machine.budget_options._replace(device=machine.budget_options.device or machine.first_gpu)
+        return with_model(run, job, folder / WEIGHTS, on_gpu.budget(), machine.first_gpu)
 
 
 def _train(
-    job: Job, fit_options: FitOptions, spread: ParallelOptions, means: Resources, rank_info: RankInfo, folder: Path
+    job: Job, fit_options: FitOptions, spread: ParallelOptions, machine: Resources, rank_info: RankInfo, folder: Path
 ) -> Run:
-    with means.taking(rank_info) as member:
-        run = train_as_rank(job, fit_options, spread, member)
-    return without_model(run, folder / WEIGHTS, member.scope) if rank_info.rank == 0 else run
+    with machine.taking(rank_info) as context:
+        run = train_as_rank(job, fit_options, spread, context)
+    return without_model(run, folder / WEIGHTS, context.scope) if rank_info.rank == 0 else run
 
 
 def without_model(run: Run, path: Path, scope: Budget, *, has_weights: bool = True) -> Run:
@@ -86,5 +86,5 @@ def with_model(
 
 
 def _optimizer_variables(model: Any) -> list[Any]:
-    optimizer = getattr(model, "optimizer", None) if is_keras(model) else None
+    optimizer = getattr(framework_of(model).compiled(model), "optimizer", None)
     return optimizer.variables if optimizer and optimizer.built else []

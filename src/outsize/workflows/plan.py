@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.memory.errors import BudgetError, with_advice
+from outsize.memory.budget import Budget, resolve
+from outsize.memory.errors import BudgetError
 from outsize.memory.planning.projection import DeviceUsage, Projection, least_limit
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
@@ -58,8 +58,7 @@ def plan(
     Network.parse(network)
     if workers is not None:
         check_count("workers", workers, least=1)
-    named = None if device is None else checked_device(device)
-    scope = as_budget(memory, named)
+    scope, named = resolve(memory, device)
     before, loading = DeviceUsage.now(), job.loading[0]
     with seeded(job.seed):
         sample, samples_seen = largest_sample(loading)
@@ -115,7 +114,7 @@ def for_the_whole_step(error: BudgetError, job: Job, scope: Budget, named: torch
             least = least_limit(recording, exact=scope.exact)
     except Exception:  # The model needs real values.
         return error
-    return with_advice(error, max(error.needed_bytes, least))
+    return error.amended(max(error.needed_bytes, least))
 
 
 def _limits(least_bytes: int, plain_bytes: int) -> list[int]:

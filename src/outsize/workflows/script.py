@@ -14,8 +14,9 @@ import torch
 from outsize.memory.report import Report
 from outsize.parallel.comm import rendezvous
 from outsize.parallel.comm.rank_info import RankInfo
-from outsize.parallel.data_parallel.keras_fit import share_keras_fits
 from outsize.parallel.rank_context import Resources, launched
+from outsize.runtime import frameworks
+from outsize.runtime.log import logger
 from outsize.training.seeding import seeded
 
 
@@ -25,15 +26,15 @@ def usual_device() -> str:
 
 
 def run_in_processes(
-    target: str, arguments: list[str], means: Resources, count: int, *, is_module: bool
+    target: str, arguments: list[str], machine: Resources, count: int, *, is_module: bool
 ) -> tuple[int, Report | None]:
     """The exit code, and the first process's report. Under `torchrun`, this process is one of them."""
     script = functools.partial(run_as_main, target, arguments, is_module=is_module)
     try:
         if rank_info := RankInfo.from_environment():
-            return 0, _run_as_one(script, 0, means, rank_info, Path())
+            return 0, _run_as_one(script, 0, machine, rank_info, Path())
         with launched(
-            functools.partial(_run_as_one, script, secrets.randbits(31)), means, count, all_hear_signals=True
+            functools.partial(_run_as_one, script, secrets.randbits(31)), machine, count, all_hear_signals=True
         ) as (report, _):
             return 0, report
     except SystemExit as stop:
@@ -41,20 +42,20 @@ def run_in_processes(
 
 
 def _run_as_one(
-    script: Callable[[], int], seed: int, means: Resources, rank_info: RankInfo, folder: Path
+    script: Callable[[], int], seed: int, machine: Resources, rank_info: RankInfo, folder: Path
 ) -> Report | None:
     """All start from one seed, so that a script which splits its data at random does so alike in each."""
     if rank_info.rank:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    with means.share_for(rank_info) as (scope, _), scope, seeded(seed):
-        share_keras_fits(rank_info, scope, means.timeout)
+    with machine.share_for(rank_info) as (scope, _), scope, seeded(seed):
+        for framework in frameworks.installed():
+            framework.share_own_fits(rank_info, scope, machine.timeout)
         if exit_code := script():
             raise SystemExit(exit_code)
     if not rendezvous.meetings and not rank_info.rank:
-        print(
+        logger.warning(
             "The script called none of Keras's `fit`, outsize.fit and outsize.replicas. Unless it uses "
-            "torch.distributed itself, each process did all of the work alone.",
-            file=sys.stderr,
+            "torch.distributed itself, each process did all of the work alone."
         )
     return None if rank_info.rank else scope.report()
 

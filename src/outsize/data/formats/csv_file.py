@@ -15,10 +15,10 @@ from outsize.data.formats import csv_layout
 from outsize.data.formats.cells import Cells, typed
 from outsize.data.formats.csv_layout import LINES_TO_SNIFF, Dialect, Style, is_blank
 from outsize.data.formats.numerals import is_number
+from outsize.data.formats.picking import Picks
 from outsize.data.formats.reader import parsing
 from outsize.data.formats.tables import RowGroup
 from outsize.data.formats.text import LONGEST_LINE, lines_of, open_text
-from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import shown

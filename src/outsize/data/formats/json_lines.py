@@ -10,10 +10,10 @@ from typing import Any
 
 from outsize.data.errors import DataError
 from outsize.data.formats.files import below, is_sample, read_file
+from outsize.data.formats.picking import Picks
 from outsize.data.formats.reader import Reader, parsing
 from outsize.data.formats.rows import chosen
 from outsize.data.formats.text import MOST_CLASSES, classes_of, lines_of, open_text
-from outsize.data.picking import Picks
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import shown

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from outsize.data.errors import DataError, some
 from outsize.data.formats.files import below, is_sample, read_file
+from outsize.data.formats.picking import Picks, are_numbers
 from outsize.data.formats.reader import Reader
 from outsize.data.formats.rows import chosen
 from outsize.data.formats.text import MOST_CLASSES, classes_of
 from outsize.data.order import Indices
-from outsize.data.picking import Picks, are_numbers
 from outsize.data.storage.scratch import Scratch
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import shown
@@ -54,6 +54,7 @@ class Table(Reader):
     """
 
     is_portable = False
+    is_a_copy = False  # Of data from elsewhere, so that its file and row numbers would only mislead.
 
     def __init__(
         self, store: Store, schema: Any, parts: list[RowGroup], picks: Picks, notes: Mapping[str, str]
@@ -92,7 +93,7 @@ class Table(Reader):
 
     def locate(self, index: int) -> str:
         part = self._parts[at := self._part_of(index)]
-        return f"{shown(part.name)}, row {part.row(index - self._starts[at])}"
+        return "a row" if self.is_a_copy else f"{shown(part.name)}, row {part.row(index - self._starts[at])}"
 
     def row_of(self, index: int) -> int:
         part = self._parts[at := self._part_of(index)]

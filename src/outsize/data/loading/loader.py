@@ -148,6 +148,10 @@ class Loader:
                 "at a time, so make a second one to look at other batches."
             )
 
+    def reduce_for_shipping(self) -> Any:
+        """Another process gets a new loader with the same settings."""
+        return loader_with, (settings_of(self),)
+
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batch that come next, and the options that fix the order, as plain data."""
         return {"version": _STATE_VERSION, "epoch": self._epoch, "batch": self._batch, **self._what_fixes_the_order()}

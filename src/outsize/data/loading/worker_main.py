@@ -1,10 +1,9 @@
-"""A worker process. It is started afresh and never forked, so it inherits no lock and runs no script again."""
+"""The inside of a loader's worker process."""
 
 import faulthandler
 import mmap
 import os
 import pickle
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -15,7 +14,7 @@ import psutil
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
 from outsize.data.samples import copied
 from outsize.memory.tiers import system
-from outsize.runtime import module_settings, pickling, processes
+from outsize.runtime import child, module_settings, pickling
 
 _SECONDS_BETWEEN_READINGS = 0.5
 
@@ -107,8 +106,7 @@ class _StepRunner:
             values, cost = self._steps[stage].run(values, message.keys, owns_generators=True)
             spent.append(cost)
         return [
-            Failure(processes.sendable(v.error, "a worker process"), v.stage) if type(v) is Failure else v
-            for v in values
+            Failure(child.sendable(v.error, "a worker process"), v.stage) if type(v) is Failure else v for v in values
         ], spent
 
     def _notice_torch(self) -> bool:
@@ -130,12 +128,9 @@ class _StepRunner:
         return self._held_bytes
 
 
-def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None:
-    processes.die_with(parent)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all, and the parent may still need a batch.
-    inbox, outbox = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+def main(timeout: float, shared_file: int, crash_file: int) -> None:
+    inbox, outbox = os.fdopen(os.dup(0), "rb"), child.become_helper()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # What the user's code prints must not mix with the replies.
     faulthandler.enable(crash_file)
     worker = _StepRunner(timeout, shared_file, crash_file)
     with suppress(EOFError, BrokenPipeError):
@@ -145,7 +140,7 @@ def main(parent: int, timeout: float, shared_file: int, crash_file: int) -> None
                 reply = pickling.encode(Reply(worker.answer(parts), None, worker.held_bytes(is_due=served < 3)))
             except Exception as error:
                 reply = pickling.encode(
-                    Reply(None, processes.sendable(error, "a worker process"), worker.held_bytes(is_due=False))
+                    Reply(None, child.sendable(error, "a worker process"), worker.held_bytes(is_due=False))
                 )
             pickling.send(outbox, reply)
             del parts, reply

@@ -1,8 +1,5 @@
 """The worker processes, as the loader's threads see them: a call that blocks, and never for ever."""
 
-import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -13,7 +10,7 @@ import torch
 
 from outsize.data.errors import WorkerError
 from outsize.data.loading.steps import SeedKeys, Step, StepTime
-from outsize.data.loading.worker_main import LoadMessage, PickledStep, RunMessage
+from outsize.data.loading.worker_main import LoadMessage, PickledStep, RunMessage, main
 from outsize.memory.sizes import MIB
 from outsize.runtime import module_settings, pickling, processes
 
@@ -31,15 +28,7 @@ class _Process:
         self._sending, self._receiving, self._reading_crash = threading.Lock(), threading.Lock(), threading.Lock()
         self._crash_file = tempfile.TemporaryFile()  # noqa: SIM115
         files = [shared_file.fileno(), self._crash_file.fileno()] if shared_file else []
-        call = f"main({os.getpid()}, {timeout}, *{files or [-1, 2]})"
-        self._popen = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from outsize.data.loading.worker_main import main; {call}"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=processes.environment(threads=1),
-            pass_fds=files,
-            start_new_session=True,  # Ctrl-C is for the parent to handle.
-        )
+        self._popen = processes.start(main, timeout, *files or [-1, 2], threads=1, has_pipes=True, files=files)
         if sys.platform == "linux":
             import fcntl
 
@@ -70,25 +59,21 @@ class _Process:
         self._popen.wait()
 
     def stop(self) -> None:
-        self._popen.kill()
-        self._popen.wait()
+        processes.end(self._popen)
         for file in filter(None, (self._popen.stdin, self._popen.stdout, self._crash_file)):
             with suppress(OSError):
                 file.close()
 
     def _death(self, doing: str) -> WorkerError:
-        self._popen.kill()
-        code, stack = self._popen.wait(), ""
+        processes.end(self._popen)
+        code, stack = self._popen.returncode, ""
         with self._reading_crash, suppress(OSError, ValueError):  # Each call under way reads it.
             self._crash_file.seek(0)
             stack = self._crash_file.read(2**16).decode(errors="replace").strip()
         if stack.startswith("Timeout"):
             cause = f"hung for {self._timeout:g} s {doing}. If it is only slow, raise the loader's `timeout`"
-        elif code < 0:
-            cause = f"was ended by {signal.Signals(-code).name} {doing}"
-            cause += ". The system does that when it is out of memory" * (-code == signal.SIGKILL)
         else:
-            cause = f"exited with {code} {doing}"
+            cause = processes.how_it_ended(code, doing)
         return WorkerError(
             f"A worker process {cause}. With num_workers=0 the same runs in this process.\n{stack}".strip()
         )

@@ -16,11 +16,11 @@ import numpy as np
 
 from outsize.data import opening
 from outsize.data.errors import DataError, check_choice, some
+from outsize.data.fingerprint import fingerprint
+from outsize.data.formats.pack_encoding import encode, in_tar
+from outsize.data.formats.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.loading.loader import Loader, loader_with, settings_of
-from outsize.data.packing.encoding import encode, in_tar
-from outsize.data.packing.fingerprint import fingerprint
 from outsize.data.packing.opened_files import Noted, changed_file, opened_files, read_noting, save_stamps, stream_noting
-from outsize.data.packing.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
 from outsize.data.storage.store import Store, is_hidden

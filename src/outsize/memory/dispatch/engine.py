@@ -35,7 +35,7 @@ from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
 from outsize.memory.tiling.executor import Executor
-from outsize.memory.tiling.plan import CannotTile, Plan, can_tile
+from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.memory.timeline import timeline
 from outsize.runtime import private, signals
 
@@ -171,7 +171,7 @@ class Engine:
 
             def tile() -> tuple[Any, int]:
                 executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
-                plan = Plan.of(executor.with_small_arguments_at_hand(call), expected, executor.slab_bytes)
+                plan = TilePlan.of(executor.with_small_arguments_at_hand(call), expected, executor.slab_bytes)
                 return executor.run(plan), plan.slab_bytes
 
             try:

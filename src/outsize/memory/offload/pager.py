@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory.blocks import Block, Place
+from outsize.memory.blocks import Block, BlockPlace
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.registry import BlockRegistry
 from outsize.memory.offload.reservations import reservations
@@ -95,7 +95,7 @@ class Pager:
             return None
         block = self.registry.find(storage) or self.registry.adopt(storage)
         self.transfers.receive(block)
-        if block.state.place is Place.MAPPED:
+        if block.state.place is BlockPlace.MAPPED:
             self._read_in(block, storage)
         self._note_use(block)
         return block

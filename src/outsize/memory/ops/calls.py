@@ -31,7 +31,7 @@ class Operator:
         is_repeatable: Equal arguments give equal bits, whatever the grad mode.
         may_be_any_size: Even small arguments can give a large result.
         count_results: For results whose size depends on the data, a function of `data_dependent`.
-        workspace: A `Workspace`, if its kernel is unlike the usual.
+        workspace: A `WorkspaceModel`, if its kernel is unlike the usual.
         rule: Lays down the passes that tile it, and gives the results.
     """
 

@@ -21,7 +21,7 @@ def _nothing(call: Call, results: Any) -> tuple[int, int]:
     return 0, 0
 
 
-class Workspace(NamedTuple):
+class WorkspaceModel(NamedTuple):
     """What a kind of kernel takes. A GPU converts types as it reads, and refuses in time what is not foreseen."""
 
     on_cpu: Estimate
@@ -29,7 +29,7 @@ class Workspace(NamedTuple):
 
 
 def estimate(call: Call, results: Any, device: torch.device) -> tuple[int, int]:
-    workspace: Workspace = (call.op.workspace or _USUAL) if call.tensors else LEAN
+    workspace: WorkspaceModel = (call.op.workspace or _USUAL) if call.tensors else LEAN
     return (workspace.on_cpu if device.type == "cpu" else workspace.on_gpu)(call, results)
 
 
@@ -37,7 +37,7 @@ def _contiguous_copies(call: Call, results: Any) -> tuple[int, int]:
     return sum(tensor.nbytes for tensor in call.tensors if not _is_contiguous_in_some_format(tensor)), 0
 
 
-def per_element(nbytes: int) -> Workspace:
+def per_element(nbytes: int) -> WorkspaceModel:
     """Contiguous copies of the arguments, and that much for each element of the first."""
 
     def on_cpu(call: Call, results: Any) -> tuple[int, int]:
@@ -45,7 +45,7 @@ def per_element(nbytes: int) -> Workspace:
         known = _contiguous_copies(call, results)[0] + nbytes * call.tensors[0].numel()
         return known, largest * (1 if results is not None else 4)
 
-    return Workspace(on_cpu, _contiguous_copies)
+    return WorkspaceModel(on_cpu, _contiguous_copies)
 
 
 def _product(call: Call, results: Any) -> tuple[int, int]:
@@ -119,10 +119,10 @@ def blocked_bytes(tensor: Tensor) -> int:
 
 _USUAL = per_element(0)
 # It reads any strides as they are, and keeps nothing on the side.
-LEAN = Workspace(_nothing)
-POINTWISE = Workspace(_pointwise_casts)
-SELECTION = Workspace(lambda call, results: _pointwise_casts(call, results, selects=True))
-REDUCTION = Workspace(_reduction_cast)
-PRODUCT = Workspace(_product)
-RECURRENT = Workspace(_recurrent, _contiguous_copies)
-CONVOLUTION = Workspace(_convolution_on_cpu, _convolution_on_gpu)
+LEAN = WorkspaceModel(_nothing)
+POINTWISE = WorkspaceModel(_pointwise_casts)
+SELECTION = WorkspaceModel(lambda call, results: _pointwise_casts(call, results, selects=True))
+REDUCTION = WorkspaceModel(_reduction_cast)
+PRODUCT = WorkspaceModel(_product)
+RECURRENT = WorkspaceModel(_recurrent, _contiguous_copies)
+CONVOLUTION = WorkspaceModel(_convolution_on_cpu, _convolution_on_gpu)

@@ -26,7 +26,7 @@ from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.executor import LEAST_SLAB, Executor
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Pass, Plan, can_tile
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Pass, TilePlan, can_tile
 from outsize.memory.tiling.slabs import Grid
 from outsize.runtime import private, trees
 
@@ -96,7 +96,7 @@ def measure_costs(device: torch.device) -> Costs:
     with engine().exclusively(), pager.tier.stopwatch() as seconds:
         part, visited = tensor[: 8 * MIB], []
         call = Call(describe(torch.ops.aten.neg_.default), [part], {})
-        plan = Plan(forecast(call), LEAST_SLAB)
+        plan = TilePlan(forecast(call), LEAST_SLAB)
         plan.add_pass(part.shape, [Operand(part, [0], Access.UPDATE)], lambda _, x: visited.append(x.neg_().shape))
         Executor(engine().pagers, call, device, {block}, LEAST_SLAB).run(plan)
     return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
@@ -133,7 +133,7 @@ def _plan(call: Call, expected: Forecast, slab_bytes: int) -> list[tuple[Pass, G
     """The passes of a tiled run, if there can be one."""
     if can_tile(call, expected):
         with suppress(CannotTile):
-            plan = Plan.of(call, expected, slab_bytes)
+            plan = TilePlan.of(call, expected, slab_bytes)
             return list(zip(plan.passes, plan.grids(), strict=True))
     return None
 

@@ -49,14 +49,14 @@ class DeviceUsage(NamedTuple):
     @classmethod
     def now(cls) -> "DeviceUsage":
         gc.collect()
-        ownership = cls(Counter(), Counter())
+        holdings = cls(Counter(), Counter())
         for device, pager in engine().pagers.items():
             pager.tier.release_unused()
-            ownership.resident[device], ownership.offloaded[device] = (
+            holdings.resident[device], holdings.offloaded[device] = (
                 pager.used_bytes(),
                 pager.registry.offloaded_bytes(),
             )
-        return ownership
+        return holdings
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import CannotTile, Plan
+from outsize.memory.tiling.plan import CannotTile, TilePlan
 
 
-def attention(plan: Plan, call: Call) -> Any:
+def attention(plan: TilePlan, call: Call) -> Any:
     """The forward or the backward kernel."""
     if call["key"].shape[:2] != call["query"].shape[:2] or call["dropout_p"] or not call["query"].numel():
         raise CannotTile

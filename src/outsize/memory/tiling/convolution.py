@@ -17,7 +17,7 @@ from outsize.memory.ops.calls import Call
 from outsize.memory.ops.workspace import blocked_bytes
 from outsize.memory.tiling import convolution_kernels as kernels
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
 from outsize.runtime import private
@@ -27,7 +27,7 @@ _BATCH, _CHANNELS, _SPACE = 0, 1, 2
 _CHANNELS_PER_VECTOR = 16
 
 
-def forward(plan: Plan, call: Call) -> Tensor:
+def forward(plan: TilePlan, call: Call) -> Tensor:
     meta = plan.expected.results
     result = _empty_like(plan, meta, _result_format(call))
     if call["transposed"]:
@@ -37,7 +37,7 @@ def forward(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
+def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     gradient, source, weight, transposed = call["grad_output"], call["input"], call["weight"], call["transposed"]
     wants_input, wants_weight, wants_bias = call["output_mask"]
     layout = _result_format(call)
@@ -70,7 +70,7 @@ def _result_format(call: Call) -> torch.memory_format:
     return private.convolution_format(source, weight, *(call[name] for name in private.CONVOLUTION_SETTINGS))
 
 
-def _empty_like(plan: Plan, like: Tensor, layout: torch.memory_format) -> Tensor:
+def _empty_like(plan: TilePlan, like: Tensor, layout: torch.memory_format) -> Tensor:
     if like.dim() == 3:  # Torch runs 1D as 2D, so it can come out channels-last.
         return plan.empty(like.unsqueeze(2).shape, like.dtype, layout).squeeze(2)
     return plan.empty(like.shape, like.dtype, layout)
@@ -90,7 +90,7 @@ class _Channels:
 class _Sides:
     """Both sides of a convolution. The weight's first dimension is the narrow side's channels."""
 
-    plan: Plan
+    plan: TilePlan
     wide: Tensor
     narrow: Tensor
     weight: Tensor
@@ -98,7 +98,7 @@ class _Sides:
     slides: list[Slide]
 
     @classmethod
-    def of(cls, plan: Plan, call: Call, wide: Tensor, narrow: Tensor) -> "_Sides":
+    def of(cls, plan: TilePlan, call: Call, wide: Tensor, narrow: Tensor) -> "_Sides":
         weight, settings = call["weight"], [call[name] for name in ("stride", "padding", "dilation")]
         sliding = slides(wide.shape[2:], narrow.shape[2:], weight.shape[2:], *settings)
         if len(sliding) == 1:  # The fast kernels start at 2D.

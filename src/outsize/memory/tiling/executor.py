@@ -14,7 +14,7 @@ from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import Staged
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.double_buffering import Slab, run_double_buffered
-from outsize.memory.tiling.plan import Access, Operand, Pass, Plan
+from outsize.memory.tiling.plan import Access, Operand, Pass, TilePlan
 from outsize.memory.tiling.slabs import Box, Grid
 from outsize.runtime import private, signals, trees
 
@@ -53,7 +53,7 @@ class Executor:
             return call
         return Call(call.op, trees.map_only(Tensor, at_hand, call.args), trees.map_only(Tensor, at_hand, call.kwargs))
 
-    def run(self, plan: Plan) -> Any:
+    def run(self, plan: TilePlan) -> Any:
         grids = plan.grids()
         results = trees.map_only(Tensor, self._with_memory, plan.results)
         for each, grid in zip(plan.passes, grids, strict=True):

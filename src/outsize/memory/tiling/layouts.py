@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
-from outsize.memory.tiling.plan import Plan
+from outsize.memory.tiling.plan import TilePlan
 from outsize.runtime import trees
 
 
-def results_as_plain(plan: Plan, call: Call, *, always_ask: bool = False) -> Any:
+def results_as_plain(plan: TilePlan, call: Call, *, always_ask: bool = False) -> Any:
     """Empty results, for an operator that takes any sizes so long as they broadcast."""
     if not always_ask and all(tensor.is_contiguous() for tensor in call.tensors + tensors_in(plan.expected.results)):
         return plan.empty_results()

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes, reductions
-from outsize.memory.tiling.plan import CannotTile, Plan
+from outsize.memory.tiling.plan import CannotTile, TilePlan
 
 # A line is kept whole if this many of it fit in a slab.
 _LINES_PER_SLAB = 16
 
 
-def by_lines(plan: Plan, call: Call) -> Any:
+def by_lines(plan: TilePlan, call: Call) -> Any:
     """Run the kernel itself on bundles of whole lines."""
     dim = call.get("dim", -1)
     arguments = call.named_tensors()
@@ -41,7 +41,7 @@ def _shape_across(tensor: Tensor, dim: int) -> tuple[int, ...]:
     return tuple(passes.kept_shape(tensor.shape, [dim % tensor.dim()]))
 
 
-def softmax(plan: Plan, call: Call) -> Any:
+def softmax(plan: TilePlan, call: Call) -> Any:
     source, dim = call["self"], call["dim"]
     if _line_fits(plan, source, dim):
         return by_lines(plan, call)
@@ -65,7 +65,7 @@ def softmax(plan: Plan, call: Call) -> Any:
     return result
 
 
-def softmax_backward(plan: Plan, call: Call) -> Any:
+def softmax_backward(plan: TilePlan, call: Call) -> Any:
     gradient, output, dim = call["grad_output"], call["output"], call["dim"]
     if _line_fits(plan, output, dim):
         return by_lines(plan, call)
@@ -85,5 +85,5 @@ def softmax_backward(plan: Plan, call: Call) -> Any:
     return result
 
 
-def _line_fits(plan: Plan, tensor: Tensor, dim: int) -> bool:
+def _line_fits(plan: TilePlan, tensor: Tensor, dim: int) -> bool:
     return not tensor.dim() or tensor.shape[dim] * tensor.itemsize * _LINES_PER_SLAB <= plan.slab_bytes

@@ -4,21 +4,21 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box
 
 # The axes are the table's rows, the lookups, and then whatever a row is made of.
 _ROWS, _LOOKUPS, _REST = 0, 1, 2
 
 
-def embedding(plan: Plan, call: Call) -> Tensor:
+def embedding(plan: TilePlan, call: Call) -> Tensor:
     table, indices = call["weight"], _checked(plan, call["indices"], len(call["weight"]))
     result = plan.empty(plan.expected.results.shape, table.dtype)
     _take(plan, table, indices, result.view(len(indices), *table.shape[1:]))
     return result
 
 
-def index_select(plan: Plan, call: Call) -> Tensor:
+def index_select(plan: TilePlan, call: Call) -> Tensor:
     table, dim = call["self"], call["dim"]
     if not table.dim():
         raise CannotTile
@@ -28,7 +28,7 @@ def index_select(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def embedding_backward(plan: Plan, call: Call) -> Tensor:
+def embedding_backward(plan: TilePlan, call: Call) -> Tensor:
     gradient, indices = call["grad_output"], _checked(plan, call["indices"], call["num_weights"])
     if call["scale_grad_by_freq"] or not gradient.is_contiguous():
         raise CannotTile
@@ -47,7 +47,7 @@ def embedding_backward(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def _take(plan: Plan, table: Tensor, indices: Tensor, result: Tensor) -> None:
+def _take(plan: TilePlan, table: Tensor, indices: Tensor, result: Tensor) -> None:
     def kernel(box: Box, indices: Tensor, table: Tensor, out: Tensor) -> None:
         here = _among(indices, box[_ROWS])
         out[here] = table[indices[here] - box[_ROWS].start]
@@ -57,7 +57,7 @@ def _take(plan: Plan, table: Tensor, indices: Tensor, result: Tensor) -> None:
     plan.add_pass([len(table), *result.shape], [*operands, Operand(result, [_LOOKUPS, *rest], Access.UPDATE)], kernel)
 
 
-def _checked(plan: Plan, indices: Tensor, rows: int) -> Tensor:
+def _checked(plan: TilePlan, indices: Tensor, rows: int) -> Tensor:
     """The indices, flat. No slab would claim one that is out of range, so torch's own kernel gets to report it."""
 
     def check(piece: Tensor) -> None:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import CannotTile, Plan
+from outsize.memory.tiling.plan import CannotTile, TilePlan
 from outsize.memory.tiling.pointwise import pointwise
 
 _NONE, _MEAN, _SUM = 0, 1, 2
 
 
-def elementwise_loss(plan: Plan, call: Call) -> Any:
+def elementwise_loss(plan: TilePlan, call: Call) -> Any:
     if call["reduction"] == _NONE:
         return pointwise(plan, call)
     arguments, count = _tensor_arguments(call), _count(call)
@@ -27,7 +27,7 @@ def elementwise_loss(plan: Plan, call: Call) -> Any:
     return _quotient(plan, total, count, plan.expected.results.dtype)
 
 
-def elementwise_loss_backward(plan: Plan, call: Call) -> Any:
+def elementwise_loss_backward(plan: TilePlan, call: Call) -> Any:
     arguments, count, result = _tensor_arguments(call), _count(call), layouts.results_as_plain(plan, call)
 
     def kernel(*pieces: Tensor) -> None:
@@ -48,7 +48,7 @@ def _count(call: Call) -> int:
     return int(call["self"].numel()) if call["reduction"] == _MEAN else 1
 
 
-def nll_loss(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
+def nll_loss(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
     scores, target = _scores_and_target(call)
     losses = plan.empty_results()[0] if call["reduction"] == _NONE else None
     total, total_weight = (passes.accumulator(plan, [], scores.dtype) for _ in range(2))
@@ -69,7 +69,7 @@ def nll_loss(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
     return losses, _quotient(plan, total_weight, 1, scores.dtype)
 
 
-def _quotient(plan: Plan, total: Tensor, divisor: Tensor | int, dtype: torch.dtype) -> Tensor:
+def _quotient(plan: TilePlan, total: Tensor, divisor: Tensor | int, dtype: torch.dtype) -> Tensor:
     result = plan.empty([], dtype)
     if isinstance(divisor, Tensor):
         passes.elementwise(plan, lambda total, divisor, out: out.copy_(total / divisor), [total, divisor], [result])
@@ -78,7 +78,7 @@ def _quotient(plan: Plan, total: Tensor, divisor: Tensor | int, dtype: torch.dty
     return result
 
 
-def nll_loss_backward(plan: Plan, call: Call) -> Tensor:
+def nll_loss_backward(plan: TilePlan, call: Call) -> Tensor:
     (scores, target), gradient = _scores_and_target(call), call["grad_output"]
     result = plan.empty(scores.shape, scores.dtype)
     per_element = call["reduction"] == _NONE

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box, Window
 from outsize.memory.tiling.windows import Slide, slides, within
 
@@ -27,7 +27,7 @@ class _InStep:
         return range(first * self.slide.stride, self.slide.wide if is_last else self.slide.seen_by(windows).stop)
 
 
-def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
+def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
     source = call["self"]
     sliding = _slides(call, plan.expected.results[0])
     values, indices = plan.empty_results()
@@ -46,7 +46,7 @@ def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
-def backward(plan: Plan, call: Call) -> Tensor:
+def backward(plan: TilePlan, call: Call) -> Tensor:
     gradient = call["grad_output"]
     sliding = _slides(call, gradient)
     result: Tensor = plan.empty_results()
@@ -66,7 +66,7 @@ def backward(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def adaptive(plan: Plan, call: Call) -> Any:
+def adaptive(plan: TilePlan, call: Call) -> Any:
     """Adaptive max pooling and its gradient, by whole channels."""
     arguments = call.named_tensors()
     results = plan.empty_results()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import CannotTile, Plan
+from outsize.memory.tiling.plan import CannotTile, TilePlan
 from outsize.runtime.private import suggested_format
 
 
@@ -56,7 +56,7 @@ def _statistics_dtype(call: Call) -> torch.dtype:
     return dtype if call["input"].is_cpu else torch.promote_types(dtype, torch.float32)
 
 
-def library_forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
+def library_forward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
     """Batch norm as cuDNN and MIOpen take it. It differs only in its names, and in a reserve that can be empty."""
     given = [call[name] for name in call.op.positions]
     native = replace(from_schema(torch.ops.aten.native_batch_norm.default), written=call.op.written)
@@ -64,13 +64,13 @@ def library_forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
     return (*results, plan.empty([0], torch.uint8))[: len(plan.expected.results)]
 
 
-def library_backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
+def library_backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     names = ("grad_output", "input", "weight", "running_mean", "running_var", "save_mean", "save_var")
     given = [*(call[name] for name in names), True, call["epsilon"], [True] * 3]
     return backward(plan, Call(from_schema(torch.ops.aten.native_batch_norm_backward.default), given, {}))
 
 
-def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     norm, eps = _describe(call), call["eps"]
     source = norm.view(call["input"])
     output = _empty_like_input(plan, call, plan.expected.results[0])
@@ -111,7 +111,7 @@ def forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return output, saved_mean, saved_rstd
 
 
-def backward(plan: Plan, call: Call) -> tuple[Tensor | None, ...]:
+def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     norm, wanted = _describe(call), call["output_mask"]
     source, gradient, weight = norm.view(call["input"]), norm.view(call["grad_out"]), norm.parameter(call["weight"])
     is_live = call.get("train", True)
@@ -169,7 +169,7 @@ def _parameter_dtype(call: Call) -> torch.dtype:
     return dtype
 
 
-def _empty_like_input(plan: Plan, call: Call, meta: Tensor) -> Tensor:
+def _empty_like_input(plan: TilePlan, call: Call, meta: Tensor) -> Tensor:
     """Layer norm gives contiguous results, and the others keep channels-last. Their meta kernels differ."""
     source = call["input"]
     keeps_layout = "normalized_shape" not in call.op.positions and not source.is_contiguous()

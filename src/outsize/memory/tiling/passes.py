@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from outsize.memory.tiling.plan import Access, Operand, Plan
+from outsize.memory.tiling.plan import Access, Operand, TilePlan
 
 # An accumulator up to this many elements is kept in fp64. A larger one sums few slabs, and would be costly.
 _WIDE_ACCUMULATOR = 2**18
 
 
 def elementwise(
-    plan: Plan,
+    plan: TilePlan,
     kernel: Callable[..., object],
     reads: Sequence[Tensor | None] = (),
     writes: Sequence[Tensor | None] = (),
@@ -44,17 +44,17 @@ def elementwise(
     plan.add_pass(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch)
 
 
-def copy(plan: Plan, target: Tensor, source: Tensor) -> Tensor:
+def copy(plan: TilePlan, target: Tensor, source: Tensor) -> Tensor:
     elementwise(plan, lambda piece, out: out.copy_(piece), [source], [target], scratch=0)
     return target
 
 
-def fill(plan: Plan, target: Tensor, value: complex | Tensor) -> Tensor:
+def fill(plan: TilePlan, target: Tensor, value: complex | Tensor) -> Tensor:
     elementwise(plan, lambda out: out.fill_(value), writes=[target], scratch=0)
     return target
 
 
-def accumulator(plan: Plan, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def accumulator(plan: TilePlan, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Zeros to sum slabs of that type in, without the error growing with their number."""
     if dtype.is_floating_point or dtype.is_complex:
         is_small = torch.Size(shape).numel() <= _WIDE_ACCUMULATOR
@@ -77,7 +77,7 @@ def kept_shape(shape: Sequence[int], dims: Sequence[int]) -> list[int]:
     return [1 if dim in dims else size for dim, size in enumerate(shape)]
 
 
-def moments(plan: Plan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean over `dims` and the sum of squared deviations from it, merged by Chan's pairwise formula."""
     shape = kept_shape(tensor.shape, dims)
     count, mean, squares = (accumulator(plan, shape, tensor.dtype) for _ in range(3))

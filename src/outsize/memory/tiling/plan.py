@@ -61,7 +61,7 @@ class Pass(NamedTuple):
         return slabs.choose_grid(self.sizes, self.grains, layouts, self.scratch, slab_bytes)
 
 
-class Plan:
+class TilePlan:
     """The passes of one call, in order, as its rule lays them down.
 
     What they write is a buffer: a meta tensor, which gets memory only when the plan is executed.
@@ -76,7 +76,7 @@ class Plan:
         self.results: Any = None
 
     @classmethod
-    def of(cls, call: Call, expected: Forecast, slab_bytes: int) -> "Plan":
+    def of(cls, call: Call, expected: Forecast, slab_bytes: int) -> "TilePlan":
         """For a call that `can_tile`."""
         assert call.op.rule
         plan = cls(expected, slab_bytes)

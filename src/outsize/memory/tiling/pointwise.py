@@ -8,14 +8,14 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, from_schema, tensors_in
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import CannotTile, Plan
+from outsize.memory.tiling.plan import CannotTile, TilePlan
 from outsize.runtime import private
 from outsize.runtime.private import OpOverload
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
 
 
-def pointwise(plan: Plan, call: Call) -> Any:
+def pointwise(plan: TilePlan, call: Call) -> Any:
     reads = {name: tensor for name, tensor in call.named_tensors().items() if name not in call.op.written}
     if call.op.written:
         return _in_place(plan, call, reads)
@@ -34,7 +34,7 @@ def pointwise(plan: Plan, call: Call) -> Any:
     return results
 
 
-def _in_place(plan: Plan, call: Call, reads: dict[str, Tensor]) -> Any:
+def _in_place(plan: TilePlan, call: Call, reads: dict[str, Tensor]) -> Any:
     targets = call.written()
     if [target.shape for target in targets] != [meta.shape for meta in tensors_in(plan.expected.results)]:
         raise CannotTile  # An `out=` tensor that is going to be resized.
@@ -50,7 +50,7 @@ def _in_place(plan: Plan, call: Call, reads: dict[str, Tensor]) -> Any:
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def one_parameter(plan: Plan, call: Call) -> Any:
+def one_parameter(plan: TilePlan, call: Call) -> Any:
     """A pointwise `foreach` operation or a fused optimizer, once its lists have been cut down to one entry."""
     lists = {name: value[0] for name, value in call.named().items() if isinstance(value, list) and tensors_in(value)}
     large = {name: tensor for name, tensor in lists.items() if name != "state_steps"}
@@ -88,14 +88,14 @@ def _out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
     return None
 
 
-def copy(plan: Plan, call: Call) -> Tensor:
+def copy(plan: TilePlan, call: Call) -> Tensor:
     return passes.copy(plan, plan.empty_results(), call["self"])
 
 
-def uninitialised(plan: Plan, call: Call) -> Any:
+def uninitialised(plan: TilePlan, call: Call) -> Any:
     return plan.empty_results()
 
 
-def constant(plan: Plan, call: Call) -> Tensor:
+def constant(plan: TilePlan, call: Call) -> Tensor:
     """`zeros`, `ones` and `full`, also as `*_like` and `new_*`."""
     return passes.fill(plan, plan.empty_results(), call.get("fill_value", int("ones" in call.op.name)))

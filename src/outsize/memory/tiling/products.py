@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box
 
 
-def matrix_product(plan: Plan, call: Call) -> Tensor:
+def matrix_product(plan: TilePlan, call: Call) -> Tensor:
     """`mm` and `bmm`, and `addmm` and `baddbmm`, which add a scaled term."""
     *terms, left, right = call.tensors
     if not left.numel() or not right.numel() or "out_dtype" in call.op.positions:

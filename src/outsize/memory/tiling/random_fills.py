@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.ops.geometry import is_dense
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Window
 
 # `normal_` makes its numbers sixteen at a time, and redraws the last sixteen if some are left over.
@@ -29,7 +29,7 @@ class _Batches:
         return range(batches.start * _BATCH, self.numel if is_last else batches.stop * _BATCH)
 
 
-def fill(plan: Plan, call: Call) -> Tensor:
+def fill(plan: TilePlan, call: Call) -> Tensor:
     target: Tensor = call["self"]
     if len(call.tensors) > 1:
         raise CannotTile
@@ -37,13 +37,13 @@ def fill(plan: Plan, call: Call) -> Tensor:
     return _draw(plan, target, lambda piece: call.run(self=piece))
 
 
-def factory(plan: Plan, call: Call) -> Tensor:
+def factory(plan: TilePlan, call: Call) -> Tensor:
     method = _FILL_OF_FACTORY[call.op.name]
     _check(plan, method, plan.expected.results)
     return _draw(plan, plan.empty_results(), lambda piece: getattr(piece, method)(generator=call.get("generator")))
 
 
-def _check(plan: Plan, method: str, target: Tensor) -> None:
+def _check(plan: TilePlan, method: str, target: Tensor) -> None:
     in_storage_order = target.is_contiguous() or (method != "normal_" and is_dense(target))
     if plan.expected.device.type != "cpu" or target.numel() < _BATCH or not in_storage_order:
         raise CannotTile
@@ -51,7 +51,7 @@ def _check(plan: Plan, method: str, target: Tensor) -> None:
         raise CannotTile
 
 
-def _draw(plan: Plan, target: Tensor, draw: Callable[[Tensor], Any]) -> Tensor:
+def _draw(plan: TilePlan, target: Tensor, draw: Callable[[Tensor], Any]) -> Tensor:
     flat = Operand(target.as_strided([target.numel()], [1]), [Window(0, _Batches(target.numel()))], Access.WRITE)
     plan.add_pass([target.numel() // _BATCH], [flat], lambda _, piece: draw(piece))
     return target

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, Operand, Plan
+from outsize.memory.tiling.plan import Access, Operand, TilePlan
 from outsize.memory.tiling.slabs import Window
 
 
-def concatenate(plan: Plan, call: Call) -> Tensor:
+def concatenate(plan: TilePlan, call: Call) -> Tensor:
     result: Tensor = plan.empty_results()
     dim, start = call["dim"], 0
     for part in call["tensors"]:
@@ -22,7 +22,7 @@ def concatenate(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def constant_pad(plan: Plan, call: Call) -> Tensor:
+def constant_pad(plan: TilePlan, call: Call) -> Tensor:
     result: Tensor = plan.empty_results()
     source, middle, pad = call["self"], result, call["pad"]
     if any(width > 0 for width in pad):
@@ -36,7 +36,7 @@ def constant_pad(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def slice_backward(plan: Plan, call: Call) -> Tensor:
+def slice_backward(plan: TilePlan, call: Call) -> Tensor:
     """The gradient of `slice` or `select`."""
     result = passes.fill(plan, plan.empty_results(), 0)
     where = call["index"] if "index" in call.op.positions else slice(call["start"], call["end"], call["step"])
@@ -54,7 +54,7 @@ class _Mirrored:
         return range(self.size - stretch.stop, self.size - stretch.start)
 
 
-def flip(plan: Plan, call: Call) -> Tensor:
+def flip(plan: TilePlan, call: Call) -> Tensor:
     source, result = call["self"], plan.empty_results()
     dims = [dim % max(source.dim(), 1) for dim in call["dims"]]
     cuts = [Window(dim, _Mirrored(size)) if dim in dims else dim for dim, size in enumerate(source.shape)]

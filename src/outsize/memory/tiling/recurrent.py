@@ -13,14 +13,14 @@ from torch import Tensor
 from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.ops.workspace import RNN_VALUES_PER_UNIT
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box
 from outsize.runtime import private
 
 _SETTINGS = "reverse batch_sizes mode hidden_size num_layers has_biases bidirectional batch_first train".split()
 
 
-def forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
+def forward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_workspace()
     reads = _tensor_arguments(call)
     results = [plan.empty_like(meta) for meta in plan.expected.results[:3]]
@@ -35,7 +35,7 @@ def forward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
     return (*results, plan.empty([0], torch.uint8))
 
 
-def backward(plan: Plan, call: Call) -> tuple[Tensor, ...]:
+def backward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_workspace()
     reads = _tensor_arguments(call)
     grad_input, *weights, grad_hidden, grad_cell = plan.expected.results
@@ -67,7 +67,7 @@ def _by_batch(tensor: Tensor, access: Access) -> Operand:
     return Operand(tensor, [*[None] * (tensor.dim() - 2), 0, None], access)
 
 
-def _add_pass(plan: Plan, call: Call, reads: dict[str, Tensor], results: list[Operand], kernel: Any) -> None:
+def _add_pass(plan: TilePlan, call: Call, reads: dict[str, Tensor], results: list[Operand], kernel: Any) -> None:
     operands = [
         Operand(tensor, [None] * tensor.dim()) if name.startswith("weight") else _by_batch(tensor, Access.READ)
         for name, tensor in reads.items()

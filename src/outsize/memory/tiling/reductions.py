@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box
 
 # How to reduce one slab, and how to merge that with the slabs before it.
@@ -33,7 +33,7 @@ def _reduced(call: Call) -> tuple[Tensor, list[int], list[int]]:
     return source, dims, passes.kept_shape(source.shape, dims)
 
 
-def total(plan: Plan, call: Call) -> Tensor:
+def total(plan: TilePlan, call: Call) -> Tensor:
     """`sum`, `nansum`, `mean` and `count_nonzero`."""
     source, dims, shape = _reduced(call)
     result: Tensor = plan.empty_results()
@@ -52,7 +52,7 @@ def total(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def fold(plan: Plan, call: Call) -> Any:
+def fold(plan: TilePlan, call: Call) -> Any:
     """Reductions whose partial results merge pairwise: extremes, `any`, `all` and `logsumexp`."""
     source, dims, shape = _reduced(call)
     results = plan.empty_results()
@@ -63,7 +63,7 @@ def fold(plan: Plan, call: Call) -> Any:
 
 
 def fold_into(
-    plan: Plan,
+    plan: TilePlan,
     result: Tensor,
     source: Tensor,
     dims: list[int],
@@ -78,7 +78,7 @@ def fold_into(
     plan.add_pass(source.shape, operands, kernel, scratch=2)
 
 
-def extreme(plan: Plan, call: Call) -> Any:
+def extreme(plan: TilePlan, call: Call) -> Any:
     """`max`, `min`, `argmax` and `argmin`. The first of equal values wins, and NaN beats every number."""
     if "other" in call.op.positions:
         raise CannotTile
@@ -107,7 +107,7 @@ def extreme(plan: Plan, call: Call) -> Any:
     return results
 
 
-def product(plan: Plan, call: Call) -> Tensor:
+def product(plan: TilePlan, call: Call) -> Tensor:
     source, dims, shape = _reduced(call)
     result: Tensor = plan.empty_results()
 
@@ -120,7 +120,7 @@ def product(plan: Plan, call: Call) -> Tensor:
     return result
 
 
-def variance(plan: Plan, call: Call) -> Any:
+def variance(plan: TilePlan, call: Call) -> Any:
     """`var` and `std`, with or without the mean."""
     source, dims, shape = _reduced(call)
     freedom = source.numel() // math.prod(shape) - (1 if call["correction"] is None else call["correction"])
@@ -138,7 +138,7 @@ def variance(plan: Plan, call: Call) -> Any:
     return results
 
 
-def vector_norm(plan: Plan, call: Call) -> Tensor:
+def vector_norm(plan: TilePlan, call: Call) -> Tensor:
     source, dims, shape = _reduced(call)
     # The meta kernel of torch 2.11 keeps a dimension of size 1 that is counted from the end.
     left = shape if call["keepdim"] else [size for dim, size in enumerate(shape) if dim not in dims]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, from_schema
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Plan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.runtime.private import OpOverload
 
@@ -119,7 +119,7 @@ def _measure(mapping: _Map, dim: int, dtype: torch.dtype, transposed: bool) -> _
     return _Taps(rows, columns, weights, (mapping.outputs[dim], size))
 
 
-def resample(plan: Plan, call: Call) -> Tensor:
+def resample(plan: TilePlan, call: Call) -> Tensor:
     is_backward = call.op.name.endswith("_backward")
     source, meta = call["grad_output" if is_backward else "self"], plan.expected.results
     mapping = _describe(call, *((meta, source) if is_backward else (source, meta)))

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -12,11 +11,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
+
 from outsize.data.loading.autotune import usable_cores
-from outsize.parallel.comm import parcels, watchdog
+from outsize.parallel.comm import watchdog
 from outsize.parallel.comm.rank_info import LOOPBACK, host_store
+from outsize.parallel.comm.rank_main import main
 from outsize.parallel.errors import RankError
-from outsize.runtime import processes
+from outsize.runtime import processes, shipping
 from outsize.runtime.signals import handling_signals
 
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_EXIT = 0.05, 30
@@ -36,20 +38,6 @@ def private_folder(parent: Path) -> Iterator[Path]:
         raise
 
 
-def write_task(task: object, folder: Path) -> None:
-    """For `parcels.read_task` in another process."""
-    parcels.write(parcels.GlobalSettings(), folder / "habits")
-    try:
-        parcels.write(task, folder / "task")
-    except OSError:
-        raise
-    except Exception as error:
-        raise TypeError(
-            f"The job cannot be sent to other processes: {error}. Give a function that builds the model, open files "
-            "and connections where they are used, or start the script with `torchrun`."
-        ) from error
-
-
 def launch(
     folder: Path,
     count: int,
@@ -57,7 +45,7 @@ def launch(
     take_turns: bool = False,
     all_hear_signals: bool = False,
     are_independent: bool = False,
-    variables: dict[str, str] | None = None,
+    device: torch.device | None = None,
 ) -> Any:
     """Run the task in the folder in each of `count` processes, and give the first one's result.
 
@@ -65,58 +53,52 @@ def launch(
         take_turns: Only one computes at a time, so each gets all the cores.
         all_hear_signals: Otherwise Ctrl-C and SIGTERM go to the first, which tells the others.
         are_independent: Some may be killed, as long as one is not. There is then no result.
-        variables: More for their environment.
+        device: Where frameworks are to put new models.
     """
-    store, processes = host_store(LOOPBACK), list[subprocess.Popen[bytes]]()
+    store, ranks = host_store(LOOPBACK), list[processes.Process]()
     with ExitStack() as stack:
-        heard = stack.enter_context(_passing_on_signals(processes, None if all_hear_signals else 1))
-        stack.callback(_end, processes)
+        heard = stack.enter_context(_passing_on_signals(ranks, None if all_hear_signals else 1))
+        stack.callback(lambda: processes.end(*ranks))
         for rank in range(count):
-            processes.append(_start(folder, rank, count, store.port, variables or {}, take_turns=take_turns))
-        failure = _wait(processes, folder, are_independent=are_independent)
+            ranks.append(_start(folder, rank, count, store.port, device, take_turns=take_turns))
+        failure = _wait(ranks, folder, are_independent=are_independent)
     if failure and heard:
         raise Signalled(heard[0])
     if failure:
         raise failure
-    return None if are_independent else parcels.read(folder / "result")
+    return None if are_independent else shipping.read(folder / "result")
 
 
 def _start(
-    folder: Path, rank: int, count: int, port: int, variables: dict[str, str], *, take_turns: bool
-) -> subprocess.Popen[bytes]:
+    folder: Path, rank: int, count: int, port: int, device: torch.device | None, *, take_turns: bool
+) -> processes.Process:
     cores = usable_cores()
     threads = cores if take_turns else max(1, cores // count)
     if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         threads = min(threads, int(stated)) or 1
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
-    environment = processes.environment(threads) | {name: str(value) for name, value in places.items()}
-    environment |= variables | {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    environment.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    variables = {name: str(value) for name, value in places.items()}
+    variables |= {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     own_cores = None if take_turns or count > cores else (rank * cores // count, (rank + 1) * cores // count)
-    code = "import sys; from outsize.parallel.comm.rank_main import main; "
-    return subprocess.Popen(
-        [sys.executable, "-P", "-c", f"{code}main(sys.argv[1], {os.getpid()}, {own_cores})", folder],
-        stdin=subprocess.DEVNULL,
-        env=environment,
-        start_new_session=True,
-    )
+    return processes.start(main, str(folder), threads=threads, cores=own_cores, device=device, variables=variables)
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], folder: Path, *, are_independent: bool) -> BaseException | None:
+def _wait(ranks: list[processes.Process], folder: Path, *, are_independent: bool) -> BaseException | None:
     """Until all have done their task, or one cannot. One that has may still be kept from exiting by a thread."""
     deadline = None
     while True:
-        codes = [process.poll() for process in processes]
+        codes = [process.poll() for process in ranks]
         if are_independent and any(code is None or code >= 0 for code in codes):
             codes = [code and max(code, 0) for code in codes]
-        if (arrays := folder / "task.arrays").exists() and len(list(folder.glob("loaded-*"))) == len(processes):
+        if (arrays := folder / "task.arrays").exists() and len(list(folder.glob("loaded-*"))) == len(ranks):
             with suppress(OSError):
                 arrays.unlink()  # So that a kill leaves no copy of the data behind.
         if failure := _cause(codes, folder):
             return failure
         if all(code is not None for code in codes):
             return RankError("The processes have lost touch with this one.") if any(codes) else None
-        if deadline is None and len(list(folder.glob("done-*"))) == len(processes):
+        if deadline is None and len(list(folder.glob("done-*"))) == len(ranks):
             deadline = time.monotonic() + _SECONDS_TO_EXIT
         if deadline and time.monotonic() > deadline:
             return None
@@ -126,7 +108,7 @@ def _wait(processes: list[subprocess.Popen[bytes]], folder: Path, *, are_indepen
 def _cause(codes: list[int | None], folder: Path) -> BaseException | None:
     """One process's own error or death, before what the others say of it."""
     errors = {
-        rank: parcels.read(folder / f"error-{rank}")
+        rank: shipping.read(folder / f"error-{rank}")
         for rank in range(len(codes))
         if (folder / f"failed-{rank}").exists()
     }
@@ -134,34 +116,20 @@ def _cause(codes: list[int | None], folder: Path) -> BaseException | None:
         return own[0]
     for rank, code in enumerate(codes):
         if code and code != watchdog.EXIT_CODE and rank not in errors and not (folder / f"done-{rank}").exists():
-            how = how_it_ended(code) + ". The system does that when it is out of memory" * (-code == signal.SIGKILL)
             stack = crash.read_text(errors="replace") if (crash := folder / f"crash-{rank}").exists() else ""
-            return RankError(f"Rank {rank} {how}.\n{stack}".strip())
+            return RankError(f"{processes.how_it_ended(code)}.\n{stack}".strip(), rank)
     return next((RankError(str(error)) for error in errors.values()), None)
 
 
-def how_it_ended(exit_code: int) -> str:
-    return f"was ended by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with {exit_code}"
-
-
-def _end(processes: list[subprocess.Popen[bytes]]) -> None:
-    for process in processes:
-        with suppress(ProcessLookupError, PermissionError):
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # With whatever it has started.
-    for process in processes:
-        process.wait()
-
-
 @contextmanager
-def _passing_on_signals(processes: list[subprocess.Popen[bytes]], hearers: int | None) -> Iterator[list[int]]:
+def _passing_on_signals(ranks: list[processes.Process], hearers: int | None) -> Iterator[list[int]]:
     heard: list[int] = []
 
     def pass_on(number: int, frame: FrameType | None) -> None:
         if heard and number == signal.SIGINT:
             raise KeyboardInterrupt
         heard.append(number)
-        for process in processes[:hearers]:
+        for process in ranks[:hearers]:
             process.send_signal(number)
 
     with handling_signals(pass_on):

@@ -1,13 +1,11 @@
 """Joining the other processes, and leaving them in a way that tells what went wrong."""
 
-import os
 import secrets
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from unittest import mock
 
 import torch.distributed as dist
 
@@ -16,7 +14,9 @@ from outsize.parallel.comm.communicator import CommunicationError, Communicator
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.comm.watchdog import Watchdog
 from outsize.parallel.errors import RankError
+from outsize.runtime import processes
 
+USUAL_TIMEOUT = "10min"
 # A short timeout for hangs must not count against the time to import and load.
 _LEAST_SECONDS_TO_ARRIVE, _SECONDS_BETWEEN_LOOKS = 120, 0.02
 
@@ -32,8 +32,8 @@ def joined(rank_info: RankInfo, timeout: float) -> Iterator[Communicator]:
     store = dist.PrefixStore(meetings[-1], outer)
     with ExitStack() as stack:
         if interface := rank_info.interface():
-            chosen = {name: os.environ.get(name, interface) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-            stack.enter_context(mock.patch.dict(os.environ, chosen))
+            chosen = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface)
+            stack.enter_context(processes.default_variables(chosen))
         group = Communicator(store, rank_info.rank, rank_info.size, timeout)
         watchdog = stack.enter_context(Watchdog(store, group))
         try:

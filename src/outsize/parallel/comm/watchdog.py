@@ -1,7 +1,6 @@
 """Once one process is in trouble, each says where it stands, and none outlives the run."""
 
 import os
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from outsize.data.errors import some
 from outsize.data.loading.worker_threads import stack_of
 from outsize.parallel.comm.communicator import Communicator
+from outsize.runtime.log import logger
 
 EXIT_CODE = 75
 _ALARM = "alarm"
@@ -79,7 +79,5 @@ class Watchdog:
             return
         self._report(_WAITING if self._group.is_in_a_call else _BUSY, stack := stack_of(self._watched))
         if not self._is_over.wait(_SECONDS_TO_LEAVE):
-            print(
-                f"The run has failed, so rank {self._group.rank} ends. It was at:\n{stack}", file=sys.stderr, flush=True
-            )
+            logger.error(f"The run has failed, so rank {self._group.rank} ends. It was at:\n{stack}")
             os._exit(EXIT_CODE)

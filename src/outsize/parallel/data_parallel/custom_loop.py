@@ -15,22 +15,21 @@ from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.loading.sharding import DataShard
 from outsize.memory.budget import budget
 from outsize.memory.dispatch.mode import DispatchMode
-from outsize.nn.keras_models import is_keras, seeds_of
 from outsize.parallel import resources
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.comm.rank_info import RankInfo
-from outsize.parallel.comm.rendezvous import joined
+from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT, joined
 from outsize.parallel.data_parallel.local_batches import LocalBatches, for_sharding
 from outsize.parallel.data_parallel.replica import InDoubt, Replica
 from outsize.parallel.data_parallel.step_modes import slow_note
 from outsize.parallel.data_parallel.strategy import seed_per_rank
-from outsize.parallel.options import USUAL_TIMEOUT
 from outsize.parallel.separability.counting import STATED
 from outsize.parallel.separability.trial import Record, Trial
 from outsize.parallel.separability.verdict import Separability, agreed, judged
 from outsize.parallel.slicing import can_be_sharded, first_rows
 from outsize.parallel.strategy import broadcast_from_first, copy_from_first, distinct, weights_and_buffers
 from outsize.runtime import private
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.rng import Generators
 from outsize.training.durations import Duration, seconds_of
 
@@ -131,7 +130,7 @@ class MultiRank(SingleRank):
     ) -> None:
         self.rank, self.size, self._data_shard = group.rank, group.size, DataShard(group.rank, group.size)
         self._group, self._models, self._replica = group, models, Replica(group, models, parameters)
-        self._seeds = [seed for model in models if is_keras(model) for seed in seeds_of(model)]
+        self._seeds = [seed for model in models for seed in framework_of(model).seeds(model)]
         self._key, self._draws = group.announce(torch.initial_seed() + int(torch.randint(2**31, ())), 0), 0
         self._stack, self._sharded = stack, dict[Loader, tuple[Loader, LocalBatches]]()
         self._samples: int | None = None

@@ -12,16 +12,16 @@ from outsize.data.errors import check_count
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard, LocalBatch
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import is_keras
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.data_parallel.strategy import DataParallel
 from outsize.parallel.separability import counting
 from outsize.parallel.slicing import local_batch_of
 from outsize.parallel.strategy import distinct, weights_and_buffers
+from outsize.runtime.frameworks import framework_of
 from outsize.training.history import History
-from outsize.training.learner import Learner, StepResult
+from outsize.training.learner import Learner
 from outsize.training.losses import Outcome
-from outsize.training.strategy import ControlRequests
+from outsize.training.strategy import ControlRequests, StepResult
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,9 @@ class LocalSgd(DataParallel):
         """Frozen weights stay where they are."""
         model, trained = self.learner.model, self.learner.parameters
         others = [
-            each for each in weights_and_buffers(model) if is_keras(model) or not isinstance(each, torch.nn.Parameter)
+            each
+            for each in weights_and_buffers(model)
+            if not framework_of(model).is_plain_torch or not isinstance(each, torch.nn.Parameter)
         ]
         return [each for each in distinct([*trained, *others]) if each.is_floating_point() and 0 not in each.stride()]
 

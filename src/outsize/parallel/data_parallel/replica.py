@@ -13,7 +13,7 @@ from outsize.parallel.data_parallel.sync_batch_norm import SyncBatchNorm
 from outsize.parallel.separability import counting
 from outsize.parallel.separability.counting import SAMPLES, Counts
 from outsize.parallel.separability.verdict import Separability
-from outsize.training.learner import StepResult
+from outsize.training.strategy import StepResult
 
 
 class InDoubt(Exception):

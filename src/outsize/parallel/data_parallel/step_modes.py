@@ -13,7 +13,7 @@ from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.separability.counting import SAMPLES, STATED
 from outsize.parallel.separability.verdict import Separability, agreed
 from outsize.runtime import trees
-from outsize.training.losses import reads_input
+from outsize.runtime.frameworks import framework_of
 
 _MOST_DOUBTS = 10
 # The losses of torch and Keras that are, by their definition, a mean or a sum of a term for each sample.
@@ -110,5 +110,7 @@ def is_per_sample(loss: Any) -> bool:
 
 
 def has_per_sample_loss(model: Any) -> bool:
-    """Whether a Keras model was compiled with only such losses."""
-    return not reads_input(model) and all(map(is_per_sample, trees.leaves(getattr(model, "loss", None))))
+    """Whether a model was compiled with only such losses."""
+    return not framework_of(model).loss_reads_input(model) and all(
+        map(is_per_sample, trees.leaves(getattr(model, "loss", None)))
+    )

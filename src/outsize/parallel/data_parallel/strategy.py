@@ -24,10 +24,10 @@ from outsize.parallel.slicing import can_be_sharded
 from outsize.parallel.strategy import DistributedStrategy, copy_from_first
 from outsize.runtime.rng import seed_of
 from outsize.training.history import History
-from outsize.training.learner import Learner, StepResult
+from outsize.training.learner import Learner
 from outsize.training.losses import Outcome, outcome_of
 from outsize.training.metrics import MetricTotals, can_be_merged, named_metrics
-from outsize.training.strategy import ControlRequests
+from outsize.training.strategy import ControlRequests, StepResult
 
 
 class DataParallel(DistributedStrategy):
@@ -148,7 +148,7 @@ class DataParallel(DistributedStrategy):
     def seed(self, *, apart: bool, stage: str = "step") -> None:
         """The random numbers follow from the step, so nothing need be saved."""
         self.learner.generators.seed(key := f"{self.learner.job.seed},{stage} {self.step}")
-        seed_per_rank(f"{key},rank {self.rank * apart}", self.learner.torch_generators, self.learner.keras_seeds())
+        seed_per_rank(f"{key},rank {self.rank * apart}", self.learner.torch_generators, self.learner.framework_seeds())
 
     def evaluate(self, learner: Learner, batch: Any) -> Outcome:
         if not learner.model.training:
@@ -200,9 +200,9 @@ def _has_per_sample_loss(learner: Learner) -> bool:
     return is_per_sample(job.loss) or bool(job.loading[0].samples.padding)
 
 
-def seed_per_rank(key: str, generators: list[torch.Generator], keras_seeds: list[Tensor]) -> None:
+def seed_per_rank(key: str, generators: list[torch.Generator], framework_seeds: list[Tensor]) -> None:
     """Or each process would drop out the same units."""
     for generator in generators:
         generator.manual_seed(seed_of(key))
-    for number, seed in enumerate(keras_seeds):
+    for number, seed in enumerate(framework_seeds):
         seed.detach().copy_(torch.tensor([seed_of(key, number) % 2**30, 0], device="cpu"))

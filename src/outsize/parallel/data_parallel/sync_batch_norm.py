@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.separability import batch_norms
 from outsize.parallel.separability.counting import Counts
-from outsize.runtime import private
+from outsize.runtime import frameworks, private
 
 
 class SyncBatchNorm(Counts):
@@ -36,7 +36,7 @@ class SyncBatchNorm(Counts):
 
     @contextmanager
     def installed(self, model: nn.Module) -> Iterator[None]:
-        with batch_norms.keras_moments_by(model, self._keras_moments), self:
+        with frameworks.moments_by(model, self._unfused_moments), self:
             yield
 
     @contextmanager
@@ -77,7 +77,7 @@ class SyncBatchNorm(Counts):
         bias = torch.zeros_like(weight) if bias is None else bias.to(kind)
         return _Normalised.apply(input, weight, bias, mean.to(kind), variance.to(kind), count, eps, self)
 
-    def _keras_moments(self, usual: Callable[..., Any], inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _unfused_moments(self, usual: Callable[..., Any], inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         mean, variance = usual(inputs, mask)
         if not self.is_on:
             return mean, variance

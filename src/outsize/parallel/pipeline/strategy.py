@@ -10,7 +10,6 @@ import torch
 from outsize.data.loading.sharding import DataShard
 from outsize.data.samples import rows_of
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import is_keras, layers_of
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.pipeline.partitioned_model import PartitionedModel
 from outsize.parallel.pipeline.remote_ops import location
@@ -20,9 +19,11 @@ from outsize.parallel.separability.job_trials import JobState, try_job
 from outsize.parallel.separability.verdict import Separability, agreed
 from outsize.parallel.slicing import RowRange, first_rows, local_batch_of
 from outsize.parallel.strategy import DistributedStrategy
-from outsize.training.learner import Learner, StepResult
+from outsize.runtime.frameworks import framework_of, hidden_layers
+from outsize.training.learner import Learner
 from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals
+from outsize.training.strategy import StepResult
 
 
 class _Pass(NamedTuple):
@@ -87,7 +88,7 @@ class ModelParallel(DistributedStrategy):
         super().make_whole()
 
     def _tell_of_micro_batches(self) -> None:
-        layers = [*self.learner.model.modules(), *layers_of(self.learner.model)]
+        layers = [*self.learner.model.modules(), *hidden_layers(self.learner.model)]
         norms = [layer for layer in layers if "BatchNorm" in type(layer).__name__]
         if self._micro_batches > 1 and norms:
             self.notes.append(
@@ -156,7 +157,7 @@ class ModelParallel(DistributedStrategy):
         with self._model.with_placeholders():
             with self._model.forward_pass():
                 outcome = learner.evaluate_alone(batch)
-            if not learner.job.metrics and not is_keras(learner.model):
+            if not learner.job.metrics and not framework_of(learner.model).compiled(learner.model):
                 outcome.output = None
             self._settle_new_buffers()
             names = ("loss", "count", "parts", "output", "target")

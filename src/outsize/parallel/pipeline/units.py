@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from outsize.data.errors import some
-from outsize.nn.keras_models import is_keras, layers_of
+from outsize.runtime.frameworks import framework_of
 
 # Where a pass starts, and for branches all that lies outside them. It belongs to the first process.
 TRUNK = "trunk"
@@ -85,7 +85,10 @@ class BranchCalls:
     what = "calls of branches"
 
     def __init__(self, chosen: Branches, model: nn.Module) -> None:
-        named = [(layer.name, layer) for layer in layers_of(model)] if is_keras(model) else list(model.named_modules())
+        framework = framework_of(model)
+        named = [(framework.layer_name(each) or "", each) for each in framework.hidden_layers(model)] or list(
+            model.named_modules()
+        )
         self._branches: set[int] = set()
         for wanted in chosen.which:
             found = [

@@ -1,15 +1,11 @@
-"""Recognising a batch norm in training, however it is called, and Keras's."""
+"""Recognising a batch norm in training, however it is called."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-
-from outsize.nn.keras_models import is_keras, layers_of
+from torch import Tensor
 
 
 class Arguments(NamedTuple):
@@ -48,27 +44,3 @@ def moments_of(norm: Arguments) -> tuple[Tensor, Tensor]:
         return ones, ones
     _, mean, inverse_deviation = torch.native_batch_norm(norm.input, ones, ones, None, None, True, 0.0, norm.eps)
     return mean, inverse_deviation.double() ** -2 - norm.eps
-
-
-@contextmanager
-def keras_moments_by(model: nn.Module, moments: Callable[..., Any]) -> Iterator[None]:
-    """In the block, each of Keras's batch norms takes its statistics from `moments(usual, inputs, mask)`."""
-    with ExitStack() as stack:
-        for layer in layers_of(model):
-            if is_keras(layer, "BatchNormalization"):
-                stack.enter_context(overriding(layer, _moments=functools.partial(moments, layer._moments)))
-        yield
-
-
-@contextmanager
-def overriding(thing: object, **attributes: Any) -> Iterator[None]:
-    """Give one object other attributes for the block, past the `__setattr__` with which Keras tracks them."""
-    own = vars(thing)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)

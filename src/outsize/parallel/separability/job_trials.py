@@ -56,7 +56,7 @@ def try_job(learner: Learner, state: JobState, batches: Sequence[tuple[Any, int]
 
     def seed_alike() -> None:
         learner.generators.seed(f"{key},again")
-        for seed in learner.keras_seeds():
+        for seed in learner.framework_seeds():
             seed.detach().fill_(1)
 
     @contextmanager

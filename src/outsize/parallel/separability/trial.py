@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.nn.modules.module import register_module_forward_hook
 
-from outsize.nn.keras_models import is_keras
 from outsize.parallel.all_gather import leaves_with_masks
 from outsize.parallel.separability import batch_norms
 from outsize.parallel.separability.counting import Counts, caller, is_a_divisor, nodes_from
-from outsize.runtime import private, trees
+from outsize.runtime import frameworks, private, trees
+from outsize.runtime.frameworks import framework_of
 
 # Applied to a total, these may act like a plain mean in one batch and not in the next.
 _KINKS = frozenset("abs clamp clamp_max clamp_min clip maximum minimum max min relu".split())
@@ -109,7 +109,7 @@ class Trial(Counts):
         with ExitStack() as stack:
             for model in self._models:
                 stack.enter_context(model.register_forward_hook(lambda _, __, output: self._note_output(output)))
-                stack.enter_context(batch_norms.keras_moments_by(model, self._keras_moments))
+                stack.enter_context(frameworks.moments_by(model, self._unfused_moments))
             stack.enter_context(register_module_forward_hook(lambda module, *_: self._note_module(module)))
             yield stack.enter_context(self)
 
@@ -275,7 +275,7 @@ class Trial(Counts):
         mean, variance = (each.to(norm.input.device, (*running, given[0])[0].dtype) for each in given[:2])
         return F.batch_norm(norm.input, mean, variance, norm.weight, norm.bias, False, 0.0, norm.eps)
 
-    def _keras_moments(self, usual: Callable[..., Any], inputs: Tensor, mask: Tensor | None) -> Any:
+    def _unfused_moments(self, usual: Callable[..., Any], inputs: Tensor, mask: Tensor | None) -> Any:
         own = functools.cache(lambda: list(usual(inputs, mask)))
         return [each.to(inputs.device) for each in self._share("moments", own) or own()]
 
@@ -319,8 +319,7 @@ NOT_PLAIN = "<an object>"
 
 def _buffers(modules: Iterable[nn.Module]) -> list[Tensor]:
     """Of all that were called, a loss's too."""
-    found: list[Any] = [each.non_trainable_weights if is_keras(each) else list(each.buffers()) for each in modules]
-    tensors = {id(each): each if isinstance(each, Tensor) else each.value for own in found for each in own}
+    tensors = {id(each): each for module in modules for each in framework_of(module).buffers(module)}
     return list(filter(_is_dense, tensors.values()))
 
 

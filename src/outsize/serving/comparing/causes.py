@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.serving.closeness import gaps, scale_of
 from outsize.serving.comparing.experiments import experiments
 from outsize.serving.comparing.matching import Index, Parting, distance, laid_out_as, outputs_agree, parting
@@ -138,7 +138,11 @@ class Inquiry:
             for shift in (1, -1, 2, -2, 3, -3):
 
                 def shifted(module: Any, arguments: Any, shift: int = shift) -> Any:
-                    dims = range(1, arguments[0].dim() - 1) if is_keras(module) else range(2, arguments[0].dim())
+                    dims = (
+                        range(1, arguments[0].dim() - 1)
+                        if framework_of(module).channels_last
+                        else range(2, arguments[0].dim())
+                    )
                     return arguments[0].roll([shift] * len(dims), list(dims)), *arguments[1:]
 
                 with layer.register_forward_pre_hook(shifted):

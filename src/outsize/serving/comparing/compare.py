@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from outsize.memory.budget import Budget, as_budget
+from outsize.memory.budget import Budget, resolve
 from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.serving import batch_trees
 from outsize.serving.closeness import gaps, scale_of, usual_tolerance
 from outsize.serving.comparing.causes import Inquiry
 from outsize.serving.comparing.matching import distance, laid_out_as
 from outsize.serving.comparing.sides import Dump, Side, read_arrays, side_of
-from outsize.serving.loading import Model, load, predictor_for
+from outsize.serving.loaded_model import LoadedModel
+from outsize.serving.loading import Model, open_model, predictor_for
 from outsize.serving.predicting.inputs import Inputs, Rebatcher
-from outsize.serving.predictor import Predictor
 from outsize.training.card import Card
 
 _BATCH_BYTES, _MOST_IN_A_BATCH, _MOST_SHOWN = 2**20, 32, 12
@@ -111,35 +111,35 @@ def compare(
         memory: A limit, in any form that `budget` takes.
         trust_code: As for `load`.
     """
-    with as_budget(memory) as scope, torch.no_grad():
+    with resolve(memory)[0] as scope, torch.no_grad():
         given = {"a": a, "b": b}
         model = next((each for each in (model, a, b) if isinstance(each, nn.Module)), None)
         opened = {name: _opened(each, model, scope, trust_code) for name, each in given.items()}
-        _share_preprocessing([each for each in opened.values() if isinstance(each, Predictor)])
+        _share_preprocessing([each for each in opened.values() if isinstance(each, LoadedModel)])
         sides = {name: each if isinstance(each, Dump) else side_of(each) for name, each in opened.items()}
         dumps = [each for each in sides.values() if isinstance(each, Dump)]
         if isinstance(inputs, str | os.PathLike) and Path(inputs).suffix == ".npy":
             inputs = read_arrays(Path(inputs))["input"]
         if inputs is None and (inputs := next((each.inputs for each in dumps), None)) is None:
             raise ValueError("Give `inputs`, or save them in the .npz file as `input`.")
-        cards = [each.card for each in opened.values() if isinstance(each, Predictor)]
+        cards = [each.card for each in opened.values() if isinstance(each, LoadedModel)]
         source = Inputs(inputs, next((each for each in cards if each.opening), Card()))
         return _compare(sides, Rebatcher(source.chunks()), tolerance, is_one_batch=bool(dumps))
 
 
-def _share_preprocessing(predictors: list[Predictor]) -> None:
+def _share_preprocessing(predictors: list[LoadedModel]) -> None:
     """An export of a run may lack the transforms that the run has."""
     for lacking in (each for each in predictors if each.card.has_transform and not each.preprocessing):
         lacking.preprocessing = next(filter(None, (each.preprocessing for each in predictors)), None)
 
 
-def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bool) -> Predictor | Dump:
+def _opened(given: Model, model: nn.Module | None, scope: Budget, trust_code: bool) -> LoadedModel | Dump:
     if not isinstance(given, str | os.PathLike):
         return copy.copy(predictor_for(given, None, scope))
     if (path := Path(given).expanduser()).suffix == ".npz":
         return Dump(path)
     is_bare = path.suffix not in (".onnx", ".pt2", ".keras") and not (trust_code and path.is_dir())
-    return load(path, model=copy.deepcopy(model) if is_bare else None, trust_code=trust_code, memory=scope)
+    return open_model(LoadedModel, path, scope, model=copy.deepcopy(model) if is_bare else None, trust_code=trust_code)
 
 
 def _compare(sides: dict[str, Side], rebatcher: Rebatcher, tolerance: float | None, is_one_batch: bool) -> Comparison:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.serving.comparing.sides import Activation, Module, Side
 
 _EPSILONS = (1e-3, 1e-5, 1e-6, 1e-4, 2e-5, 1.001e-5, 1e-7, 1e-8, 1e-12, 1e-2, 0.1)
@@ -48,15 +48,15 @@ def _of_the_mode(side: Module) -> Iterator[Intervention]:
     def flipped() -> Iterator[None]:
         modes = [(each, each.training) for each in side.module.modules()]
         side.module.train(not trains)
-        side.keras_trains = not trains
+        side.is_told_to_train = not trains
         try:
             yield
         finally:
-            side.keras_trains = False
+            side.is_told_to_train = False
             for module, mode in modes:
                 module.training = mode
 
-    trains = not is_keras(side.module) and any(each.training for each in side.module.modules())
+    trains = framework_of(side.module).is_plain_torch and any(each.training for each in side.module.modules())
     text = (
         "is in training mode: call `eval()` on it"
         if trains
@@ -118,9 +118,7 @@ def _of_epsilon(suspect: Activation) -> Iterator[Intervention]:
 
 
 def _kernel_of(layer: Any) -> Tensor | None:
-    kernel = (
-        getattr(getattr(layer, "kernel", None), "value", None) if is_keras(layer) else getattr(layer, "weight", None)
-    )
+    kernel = framework_of(layer).kernel(layer)
     return kernel if isinstance(kernel, Tensor) and 2 <= kernel.dim() <= 5 else None
 
 
@@ -139,7 +137,7 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Intervention
         )
 
     dims = list(range(kernel.dim()))
-    channels, window = (dims[-2:], dims[:-2]) if is_keras(suspect.layer) else (dims[:2], dims[2:])
+    channels, window = (dims[-2:], dims[:-2]) if framework_of(suspect.layer).channels_last else (dims[:2], dims[2:])
     if window:
         yield experiment("is flipped, as in a true convolution", lambda k: k.flip(window))
     for pair, spatial in itertools.product({(*channels,), (*channels[::-1],)}, {(*window,), (*window[::-1],)}):
@@ -156,7 +154,7 @@ def _of_the_kernel(suspect: Activation, kernel: Tensor) -> Iterator[Intervention
 
 def _of_flattening(suspect: Activation, kernel: Tensor, changed: Callable[..., Any]) -> Iterator[Intervention]:
     """A dense layer after a flattening sees channels first in torch, and last in Keras."""
-    axis = 0 if is_keras(suspect.layer) else 1
+    axis = 0 if framework_of(suspect.layer).channels_last else 1
     text = "matches if its input is flattened with the channels at the other end"
     features = kernel.shape[axis]
     for rows in (each for each in suspect.channels if 1 < each < features and features % each == 0):

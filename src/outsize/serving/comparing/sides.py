@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
 from outsize.data.errors import DataError, import_extra
-from outsize.nn.keras_models import is_keras, seeds_of, weights_of
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.trees import moved
 from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.exported import ExportedProgram, OnnxModel
-from outsize.serving.predictor import Predictor
+from outsize.serving.loaded_model import LoadedModel
 from outsize.training.layers import Layers
 from outsize.training.seeding import seeded
 
@@ -55,7 +55,7 @@ class Function:
 
     can_run = True
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: LoadedModel) -> None:
         self._predictor, self._turn = predictor, (1, 1)
 
     def outputs(self, inputs: Any) -> list[Tensor]:
@@ -89,9 +89,9 @@ class Module(Function):
 
     module: nn.Module
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: LoadedModel) -> None:
         super().__init__(predictor)
-        self.module, self.keras_trains = predictor.model, False  # type: ignore[assignment]
+        self.module, self.is_told_to_train = predictor.model, False  # type: ignore[assignment]
 
     def trace(self, inputs: Any) -> Trace:
         watcher, names = Layers(self.module), {id(layer): name for name, layer in self.module.named_modules()}
@@ -103,7 +103,7 @@ class Module(Function):
                 return
             outer.update(map(id, watcher.running[:-1]))
             if id(layer) not in outer and (tensors := batch_trees.tensors_of(output)) and tensors[0].dim():
-                name = layer.name if is_keras(layer) else names.get(id(layer)) or type(layer).__name__
+                name = framework_of(layer).layer_name(layer) or names.get(id(layer)) or type(layer).__name__
                 source = next((places.get(id(each)) for each in batch_trees.tensors_of(arguments)), None)
                 places[id(tensors[0])] = len(found)
                 alive.append(tensors[0])  # Or its id could come again.
@@ -118,16 +118,14 @@ class Module(Function):
 
     def _call(self, inputs: Any) -> Any:
         with self._unchanged(), seeded(0):
-            if is_keras(self.module):
-                return batch_trees.as_tensors(self.module(inputs, training=self.keras_trains))
-            return batch_trees.as_tensors(call(self.module, inputs))
+            return batch_trees.as_tensors(call(self.module, inputs, training=self.is_told_to_train))
 
     @contextmanager
     def _unchanged(self) -> Iterator[None]:
         state = [*self.module.buffers()] if any(each.training for each in self.module.modules()) else []
-        if is_keras(self.module):
-            own = [*weights_of(self.module).values(), *seeds_of(self.module)]
-            state = [each for each in own if not each.requires_grad and self.keras_trains]
+        if not (framework := framework_of(self.module)).is_plain_torch:
+            own = [*framework.state(self.module), *framework.seeds(self.module)]
+            state = [each for each in own if not each.requires_grad and self.is_told_to_train]
         before = [each.clone() for each in state]
         try:
             yield
@@ -139,7 +137,7 @@ class Module(Function):
 class Onnx(Function):
     """A side that is an ONNX model. Each node is a layer."""
 
-    def __init__(self, predictor: Predictor, source: Any) -> None:
+    def __init__(self, predictor: LoadedModel, source: Any) -> None:
         super().__init__(predictor)
         onnx = import_extra("onnx", "onnx")
         model = onnx.load(source)
@@ -194,7 +192,7 @@ class Dump:
 Side = Function | Dump
 
 
-def side_of(predictor: Predictor) -> Function:
+def side_of(predictor: LoadedModel) -> Function:
     if isinstance(model := predictor.model, OnnxModel):
         return Onnx(predictor, model.source)
     return (

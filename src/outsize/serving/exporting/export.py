@@ -10,23 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 from torch import nn
 
 from outsize.data.errors import import_extra
 from outsize.memory import room
-from outsize.memory.budget import Budget, BudgetOptions
+from outsize.memory.budget import Budget, BudgetOptions, resolve
 from outsize.memory.errors import BudgetError
 from outsize.memory.tiers.disk import choose_folder
 from outsize.parallel.comm import launching
 from outsize.parallel.errors import RankError
-from outsize.parallel.resources import for_all_sharers, own_terms
+from outsize.parallel.resources import for_all_sharers, own_share
+from outsize.runtime import shipping
 from outsize.serving import batch_trees
 from outsize.serving.errors import ExportError
 from outsize.serving.exported import CARD_VERSION
 from outsize.serving.exporting.exporter import ONNX_LIBRARIES, Export, Exporter
 from outsize.serving.exporting.preparation import with_preparation
-from outsize.serving.loading import Model, load
-from outsize.serving.predictor import Predictor, module_of
+from outsize.serving.loaded_model import LoadedModel, module_of
+from outsize.serving.loading import Model, open_model
 
 
 def export(
@@ -64,11 +66,14 @@ def export(
         raise ValueError(f"`path` has to end in .onnx, or in .pt2 for torch.export, and is {str(path)!r:.80}.")
     for library in ONNX_LIBRARIES if path.suffix == ".onnx" else ():
         import_extra(library, "onnx")
+    scope, _ = resolve(memory)
+    on_host = _options_for_the_host(scope, is_bare=scope is not memory)
     if isinstance(model, str | os.PathLike):
-        model = load(model, trust_code=trust_code, memory=memory)
-    predictor = model if isinstance(model, Predictor) else Predictor(model)
+        with scope:
+            model = open_model(LoadedModel, model, scope, trust_code=trust_code)
+    predictor = model if isinstance(model, LoadedModel) else LoadedModel(model)
     module, cause = module_of(predictor, "Exporting"), "the job is not here" * predictor.card.has_transform
-    write = functools.partial(_write, path=path, dynamic=dynamic, tolerance=tolerance, memory=memory)
+    write = functools.partial(_write, path=path, dynamic=dynamic, tolerance=tolerance, on_host=on_host)
     if predictor.preprocessing:
         try:
             with predictor.evaluating():
@@ -78,7 +83,7 @@ def export(
                 whole, raw, _card(predictor) | {"has_transform": False, "opening": _opening(predictor, opening)}
             )
         except ExportError as error:
-            cause = f"{str(error).partition('. No file')[0].rstrip('.'):.160}"
+            cause = f"{error.cause.rstrip('.'):.160}"
     if example is None and (example := predictor.example()) is not None:
         with predictor.evaluating():
             example = predictor.prepared(example)
@@ -89,7 +94,7 @@ def export(
     return result
 
 
-def _card(predictor: Predictor) -> dict[str, Any]:
+def _card(predictor: LoadedModel) -> dict[str, Any]:
     card = predictor.card
     about = {"version": CARD_VERSION, "classes": predictor.classes, "has_transform": card.has_transform}
     return about | {
@@ -99,7 +104,7 @@ def _card(predictor: Predictor) -> dict[str, Any]:
     }
 
 
-def _opening(predictor: Predictor, opening: dict[str, Any]) -> dict[str, Any]:
+def _opening(predictor: LoadedModel, opening: dict[str, Any]) -> dict[str, Any]:
     return {"channels_last": predictor.has_channels_last} | opening
 
 
@@ -111,23 +116,25 @@ def _write(
     path: Path,
     dynamic: Sequence[int] | None,
     tolerance: float | None,
-    memory: int | str | Budget,
+    on_host: BudgetOptions,
 ) -> Export:
     inputs = batch_trees.named(example := _checked_example(example, dynamic), "input")
     card = card | {"inputs": list(inputs), "shapes": [list(each.shape) for each in inputs.values()]}
     path.parent.mkdir(parents=True, exist_ok=True)
     held = psutil.Process().memory_info().rss
-    terms = own_terms(_terms_for_the_host(memory), None, 1, held)
+    budget_options = own_share(on_host, None, 1, held)
     with (
         tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as staging,
-        launching.private_folder(choose_folder(terms.spill_dir)) as folder,
+        launching.private_folder(choose_folder(budget_options.spill_dir)) as folder,
     ):
         dims = None if dynamic is None else sorted(set(dynamic))
-        launching.write_task(Exporter(module, example, Path(staging, path.name), dims, tolerance, card, terms), folder)
+        shipping.write_task(
+            Exporter(module, example, Path(staging, path.name), dims, tolerance, card, budget_options), folder
+        )
         try:
-            result = launching.launch(folder, 1, variables={"KERAS_TORCH_DEVICE": "cpu"})
+            result = launching.launch(folder, 1, device=torch.device("cpu"))
         except RankError as error:
-            raise ExportError(str(error).replace("Rank 0", "The exporter")) from None
+            raise ExportError(error.what if error.rank is None else f"The exporter {error.what}") from None
         except BudgetError as error:
             raise for_all_sharers(error, 1, held, "The exporter shares the limit with this process") from None
         for file in sorted(Path(staging).iterdir(), key=lambda each: each.name == path.name):  # Any weights first.
@@ -135,13 +142,12 @@ def _write(
     return dataclasses.replace(result, path=path)
 
 
-def _terms_for_the_host(memory: int | str | Budget) -> BudgetOptions:
-    if isinstance(memory, Budget):
-        stated = memory.terms
-        memory, spill_dir = stated.limit if memory.device.type == "cpu" else stated.host_limit, stated.spill_dir
-    else:
-        spill_dir = None
-    return BudgetOptions((memory == "auto" and room.enclosing_limit()) or memory, device="cpu", spill_dir=spill_dir)
+def _options_for_the_host(scope: Budget, *, is_bare: bool) -> BudgetOptions:
+    """A bare limit is the host's here, even where a GPU is in use."""
+    limit = scope.options.limit if is_bare or scope.device.type == "cpu" else scope.options.host_limit
+    return BudgetOptions(
+        (limit == "auto" and room.enclosing_limit()) or limit, False, "cpu", "auto", scope.options.spill_dir
+    )
 
 
 def _checked_example(example: Any, dynamic: Sequence[int] | None) -> Any:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from outsize.memory.budget import Budget, BudgetOptions
 from outsize.memory.errors import BudgetError
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import hidden_layers
 from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.serving import batch_trees
 from outsize.serving.calling import call
@@ -85,14 +85,14 @@ class Exporter:
     dynamic: list[int] | None
     tolerance: float | None
     card: dict[str, Any]
-    terms: BudgetOptions
+    budget_options: BudgetOptions
 
     @cached_property
     def _scope(self) -> Budget:
         """Around all that runs the model. The exporters themselves trace it, which a budget would get into."""
         for library in ONNX_LIBRARIES if self._is_onnx else ():
             importlib.import_module(library)  # So that the room that is left is known.
-        return self.terms.budget()
+        return self.budget_options.budget()
 
     @property
     def _is_onnx(self) -> bool:
@@ -130,7 +130,7 @@ class Exporter:
         if not self._is_onnx:
             return [self._write_program]
         # The older exporter keeps the length of a recurrent layer free, and takes what the newer cannot trace.
-        is_older_first = any(is_keras(each) or isinstance(each, nn.RNNBase) for each in self.model.modules())
+        is_older_first = hidden_layers(self.model) or any(isinstance(each, nn.RNNBase) for each in self.model.modules())
         ways: list[Callable[[list[int]], None]] = [self._write_onnx, self._write_traced_onnx]
         return ways[::-1] if is_older_first else ways
 
@@ -229,7 +229,7 @@ def _mismatch(what: str, shape: list[int], *, is_example: bool) -> ExportError:
         if is_example
         else "A size, or a branch on one, was baked in. Fix that, or name the sizes that may vary, as in dynamic=[0]."
     )
-    return ExportError(f"For an input of {shape}, the export {what}. No file was written. {advice}")
+    return ExportError(f"For an input of {shape}, the export {what}.", f"No file was written. {advice}")
 
 
 def _gist(error: BaseException) -> str:

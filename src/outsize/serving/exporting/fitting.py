@@ -6,7 +6,7 @@ from torch import nn
 
 from outsize.memory.budget import Budget
 from outsize.memory.errors import BudgetError
-from outsize.memory.sizes import MIB, format_size
+from outsize.memory.sizes import format_size
 from outsize.serving import batch_trees
 from outsize.serving.calling import call
 from outsize.serving.exporting import shapes
@@ -18,7 +18,7 @@ _SMALLEST_SIDE = 8
 
 def runtime_peak_bytes(model: nn.Module, inputs: Any, scope: Budget) -> int:
     """A high guess at what the process would hold if ONNX Runtime ran the model on these inputs."""
-    probe = scope.terms._replace(limit=scope.limit_bytes).budget()
+    probe = scope.options._replace(limit=scope.limit_bytes).budget()
     held = probe.held_bytes()
     with probe:
         call(model, inputs)
@@ -48,7 +48,7 @@ def require_room_for_the_runtime(model: nn.Module, example: Any, scope: Budget) 
     if (peak := runtime_peak_bytes(model, example, scope)) > scope.limit_bytes:
         shape = list(batch_trees.tensors_of(example)[0].shape)
         raise BudgetError(
-            f"Checking an input of {shape} in ONNX Runtime may take {format_size(peak)}, which no budget can lower. "
-            f'Give a smaller example, export to .pt2, or raise the limit to "{peak // MIB + 1}MiB".',
-            peak + MIB,
+            f"Checking an input of {shape} in ONNX Runtime may take {format_size(peak)}, which no budget can lower.",
+            peak + 1,
+            alternatives=", give a smaller example, or export to .pt2",
         )

@@ -13,7 +13,7 @@ from outsize.serving.calling import call
 from outsize.serving.closeness import relative_gap, usual_tolerance
 from outsize.serving.errors import ExportError
 from outsize.serving.exporting import shapes
-from outsize.serving.predictor import Predictor, module_of, padded
+from outsize.serving.loaded_model import LoadedModel, module_of, padded
 
 
 class _WithTransforms(nn.Module):
@@ -22,7 +22,7 @@ class _WithTransforms(nn.Module):
     The transform takes one sample, so it is mapped over the batch. The target is a stand-in.
     """
 
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: LoadedModel) -> None:
         super().__init__()
         preprocessing = predictor.preprocessing
         assert preprocessing
@@ -61,7 +61,7 @@ class _WithTransforms(nn.Module):
         return sample
 
 
-def with_preparation(predictor: Predictor, example: Any) -> tuple[nn.Module, Any]:
+def with_preparation(predictor: LoadedModel, example: Any) -> tuple[nn.Module, Any]:
     """A module that gives what the predictor does, and an example for it. Call it inside `evaluating`.
 
     Raises:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.serving import batch_trees
 
 
@@ -53,7 +53,7 @@ def free_dims(forward: Callable[[Any], Any], example: Any, model: Any) -> list[i
             return False
         return all(each.shape[:1] == shape[:1] for each in batch_trees.tensors_of(outputs)[:1])
 
-    declared = getattr(model, "input_shape", None) if is_keras(model) else None  # It may take others all the same.
+    declared = (framework_of(model).declared_input(model) or [None])[0]  # It may take others all the same.
     is_declared = isinstance(declared, tuple) and len(declared) == len(shape)
     dims = [dim for dim in range(1, len(shape)) if not (declared and is_declared and declared[dim])]
     alike = {dim: [other for other in dims if shape[other] == shape[dim]] for dim in dims}

@@ -13,9 +13,9 @@ from outsize.serving import batch_trees
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
 from outsize.serving.inference.signature import Signature
+from outsize.serving.loaded_model import LoadedModel
 from outsize.serving.predicting.grids import as_array
 from outsize.serving.predicting.sizing import Sizer
-from outsize.serving.predictor import Predictor
 
 # Clients that were answered together come back together, and are worth a short wait.
 _LONGEST_WAIT_SECONDS = 0.002
@@ -54,7 +54,7 @@ class Batcher:
         on_done: Gets each batch's tasks at once, since waking another thread costs as much as a small request.
     """
 
-    def __init__(self, predictor: Predictor, signature: Signature, sizer: Sizer, metrics: Metrics) -> None:
+    def __init__(self, predictor: LoadedModel, signature: Signature, sizer: Sizer, metrics: Metrics) -> None:
         self.predictor, self.signature, self._sizer, self._metrics = predictor, signature, sizer, metrics
         self.on_done: Callable[[list[Task]], None] = lambda tasks: None
         self._changed, self._tasks, self._expected = threading.Condition(), deque[Task](), 1

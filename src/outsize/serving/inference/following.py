@@ -1,6 +1,5 @@
 """Picking up new weights from a run folder or an exchange. They are fetched and checked aside, and then swapped in."""
 
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from outsize.runtime.durable import link_or_copy
+from outsize.runtime.log import logger
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.metrics import Metrics
+from outsize.serving.loaded_model import module_of
 from outsize.serving.loading import version_of, weights_in
-from outsize.serving.predictor import module_of
 from outsize.training.non_finite import spoiled_weights
 from outsize.weights import run_folder, safetensors_file
 from outsize.weights.checkpoints import WEIGHTS, Checkpoints
@@ -123,7 +123,7 @@ class Follower:
         self._next.replace(self._live)
         predictor.version = version
         self._metrics.version.set(int(version))
-        print(f"Version {version} is live.", file=sys.stderr)
+        logger.info(f"Version {version} is live.")
 
     @contextmanager
     def _telling(self) -> Iterator[None]:
@@ -132,4 +132,4 @@ class Follower:
         except Exception as error:  # Whatever it is, the next weights may be sound.
             if str(error) != self._said:
                 self._said = str(error)
-                print(f"Version {self._batcher.predictor.version} stays live. {error}", file=sys.stderr)
+                logger.warning(f"Version {self._batcher.predictor.version} stays live. {error}")

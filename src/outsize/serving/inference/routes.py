@@ -20,9 +20,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outsize.serving import listening
 from outsize.serving.inference import protocol
 from outsize.serving.inference.batching import Batcher, Task
+from outsize.serving.inference.learning.online_trainer import OnlineTrainer
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Refusal
-from outsize.serving.learning.online_trainer import OnlineTrainer
 
 _SECONDS_FOR_A_BODY, _BODIES_AT_ONCE = 300, 2
 Handler = Callable[[Request], Awaitable[Response]]

@@ -3,7 +3,6 @@
 import gc
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,15 +13,16 @@ from outsize.memory import room
 from outsize.memory.budget import Budget
 from outsize.memory.offload.reservations import Reservation, reservations
 from outsize.memory.sizes import GIB
+from outsize.runtime.log import logger
 from outsize.serving import listening
 from outsize.serving.inference.batching import Batcher
 from outsize.serving.inference.following import Follower, FromEither, FromExchange, WeightSource
+from outsize.serving.inference.learning.online_trainer import LearningOptions, OnlineTrainer
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.routes import Routes
 from outsize.serving.inference.signature import Signature
-from outsize.serving.learning.online_trainer import LearningOptions, OnlineTrainer
+from outsize.serving.loaded_model import LoadedModel
 from outsize.serving.predicting.sizing import Sizer
-from outsize.serving.predictor import Predictor
 from outsize.weights.exchange import owners
 
 # Two bodies may wait, and each is held as bytes, as arrays and as a batch.
@@ -42,7 +42,7 @@ class Options:
     max_batch: int | None = None
 
 
-def serve(predictor: Predictor, example: Any, options: Options, listener: socket.socket, scope: Budget) -> None:
+def serve(predictor: LoadedModel, example: Any, options: Options, listener: socket.socket, scope: Budget) -> None:
     """In the main thread, inside the budget. After Ctrl-C or SIGTERM, the requests under way are still answered."""
     metrics, sizer = Metrics(), Sizer(scope, options.max_batch)
     predictor.check_prepared()
@@ -71,7 +71,7 @@ def serve(predictor: Predictor, example: Any, options: Options, listener: socket
         app = Routes(options.name, batcher, metrics, trainer, options.token, max_body, options.max_queue).app()
         with listening.serving(app, listener) as wind_down:
             print(listening.url_of(listener), flush=True)
-            print(f"Serving {options.name!r}, version {predictor.version}. Ctrl-C stops.", file=sys.stderr)
+            logger.info(f"Serving {options.name!r}, version {predictor.version}. Ctrl-C stops.")
             _stop_on_signals(wind_down, batcher)
             gc.freeze()  # Or each full collection would walk through all of torch, while requests wait.
             batcher.run()

@@ -8,9 +8,9 @@ from torch import Tensor
 from outsize.serving import batch_trees
 from outsize.serving.exporting import shapes
 from outsize.serving.inference.protocol import DATATYPES, Arrays, Spec
+from outsize.serving.loaded_model import LoadedModel
 from outsize.serving.predicting.grids import as_array
 from outsize.serving.predicting.sizing import Sizer
-from outsize.serving.predictor import Predictor
 
 _LARGEST_PROBE = 2**20
 
@@ -25,7 +25,7 @@ class Signature:
     ranks: list[int]
 
     @staticmethod
-    def of(predictor: Predictor, example: Any, sizer: Sizer) -> "Signature":
+    def of(predictor: LoadedModel, example: Any, sizer: Sizer) -> "Signature":
         first = batch_trees.tensors_of(example := batch_trees.rows(example, slice(1)))[0]
         probe = batch_trees.rows(example, [0] * sizer.size_for(example))
         outputs = batch_trees.named(

@@ -17,10 +17,10 @@ from outsize.data.errors import DataError
 from outsize.data.formats.csv_layout import Style
 from outsize.data.formats.files import Files, is_sample, read_file
 from outsize.data.formats.images import Encoded
+from outsize.data.formats.packed import MANIFEST
 from outsize.data.formats.volume import Volume
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.opening import open_like
-from outsize.data.packing.packed import MANIFEST
 from outsize.data.records import Records
 from outsize.data.samples import input_of, size_of
 from outsize.data.shaping import Origin, Shaping

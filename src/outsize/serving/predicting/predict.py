@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, as_budget, checked_device
-from outsize.parallel.options import USUAL_TIMEOUT, ParallelOptions
+from outsize.memory.budget import Budget, BudgetOptions, resolve
+from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
+from outsize.parallel.options import ParallelOptions
 from outsize.runtime.signals import handling_signals
 from outsize.serving import batch_trees
+from outsize.serving.loaded_model import LoadedModel
 from outsize.serving.loading import Model, predictor_for
 from outsize.serving.predicting.destinations import checked_out, clear_the_way, is_for_each
 from outsize.serving.predicting.grids import SCAN_SUFFIXES
@@ -22,7 +24,6 @@ from outsize.serving.predicting.inputs import Inputs, Place, Rebatcher
 from outsize.serving.predicting.outputs import About, Collected, writer_for
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
-from outsize.serving.predictor import Predictor
 from outsize.training.durations import Duration
 
 
@@ -69,9 +70,9 @@ def predict(
     if (spread := ParallelOptions(stages=stages, timeout=timeout)).count > 1:
         if out is not None or labels:
             raise ValueError("With `stages`, the output is returned as it is. Leave out `out` and `labels`.")
-        return predict_in_stages(model, inputs, memory, batch_size, device, spread)
-    path, named = None if out is None else checked_out(out), None if device is None else checked_device(device)
-    with as_budget(memory, named) as scope, handling_signals(_stop) if path else nullcontext():
+        return predict_in_stages(model, inputs, BudgetOptions.of(memory), batch_size, device, spread)
+    path, (scope, named) = None if out is None else checked_out(out), resolve(memory, device)
+    with scope, handling_signals(_stop) if path else nullcontext():
         predictor = predictor_for(model, named, scope, trust_code=trust_code)
         takes_paths = bool(predictor.preprocessing and predictor.preprocessing.takes_paths)
         source, count, job = Inputs(inputs, predictor.card, as_paths=takes_paths), 0, predictor.job
@@ -105,7 +106,7 @@ def _stop(number: int, frame: object) -> None:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def _needs_all_of_an_image(predictor: Predictor, source: Inputs, as_masks: bool) -> bool:
+def _needs_all_of_an_image(predictor: LoadedModel, source: Inputs, as_masks: bool) -> bool:
     """Whether the model gives a value for each point. Otherwise it gets the middle of what it saw random crops of."""
     if not (source.records and source.records.is_random):
         return False
@@ -114,7 +115,7 @@ def _needs_all_of_an_image(predictor: Predictor, source: Inputs, as_masks: bool)
 
 
 def _batches(
-    predictor: Predictor, rebatcher: Rebatcher, sizer: Sizer, labels: bool, as_masks: bool
+    predictor: LoadedModel, rebatcher: Rebatcher, sizer: Sizer, labels: bool, as_masks: bool
 ) -> Iterator[tuple[Any, list[Place]]]:
     ranks: list[int] = []
     while first := rebatcher.peek():

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
-from outsize.memory.budget import Budget, budget
-from outsize.nn.keras_models import is_keras
+from outsize.memory.budget import BudgetOptions, budget
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.options import ParallelOptions
 from outsize.parallel.ownership import Ownership
@@ -20,6 +19,7 @@ from outsize.parallel.pipeline.units import WeightUses
 from outsize.parallel.rank_context import RankContext, Resources, launched
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
 from outsize.runtime import trees
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.trees import moved
 from outsize.training.model_setup import place_on_gpu
 from outsize.training.validating import evaluating
@@ -31,7 +31,7 @@ _CPU, _OUTPUTS = torch.device("cpu"), "outputs.safetensors"
 def predict_in_stages(
     model: Any,
     inputs: Any,
-    memory: int | str | Budget,
+    budget_options: BudgetOptions,
     batch_size: int | None,
     device: str | torch.device | None,
     spread: ParallelOptions,
@@ -44,37 +44,37 @@ def predict_in_stages(
         )
     size = batch_size or len(rows)
     rank_info = spread.rank_info()
-    means = Resources.of(memory, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
+    machine = Resources.of(budget_options, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
     if rank_info:
-        with means.taking(rank_info) as member, member.scope:
-            return _in_stages(model, rows, size, member, stays=True)
+        with machine.taking(rank_info) as context, context.scope:
+            return _in_stages(model, rows, size, context, stays=True)
     with (
-        launched(functools.partial(_predict, model, rows, size), means, spread.count) as (tree, folder),
+        launched(functools.partial(_predict, model, rows, size), machine, spread.count) as (tree, folder),
         budget(
-            means.terms.host_limit if means.first_gpu else means.terms.limit,
+            machine.budget_options.host_limit if machine.first_gpu else machine.budget_options.limit,
             device="cpu",
-            spill_dir=means.terms.spill_dir,
+            spill_dir=machine.budget_options.spill_dir,
         ),
     ):
         return state_tree.decode(tree, safetensors_file.File(folder / _OUTPUTS).tensors)
 
 
-def _predict(model: nn.Module, rows: Tensor, size: int, means: Resources, rank_info: RankInfo, folder: Path) -> Any:
-    with means.taking(rank_info) as member, member.scope:
+def _predict(model: nn.Module, rows: Tensor, size: int, machine: Resources, rank_info: RankInfo, folder: Path) -> Any:
+    with machine.taking(rank_info) as context, context.scope:
         encoder = state_tree.Encoder()
-        tree = encoder.encode(_in_stages(model, rows, size, member, stays=False), "/output")
+        tree = encoder.encode(_in_stages(model, rows, size, context, stays=False), "/output")
         if rank_info.rank == 0:
             safetensors_file.save(encoder.tensors, folder / _OUTPUTS)
     return tree
 
 
-def _in_stages(model: nn.Module, rows: Tensor, size: int, member: RankContext, *, stays: bool) -> Any:
+def _in_stages(model: nn.Module, rows: Tensor, size: int, context: RankContext, *, stays: bool) -> Any:
     """One process's part of the work.
 
     Args:
         stays: The script goes on in every process, so each needs the output, and its whole model back.
     """
-    group, gpu, batches = member.group, place_on_gpu(model, member.gpu, member.scope.device), rows.split(size)
+    group, gpu, batches = context.group, place_on_gpu(model, context.gpu, context.scope.device), rows.split(size)
     if gpu:
         group.use_gpu(gpu)
     split = PartitionedModel(group, ownership := Ownership(group), WeightUses(), is_concurrent=len(batches) > 1)
@@ -100,7 +100,7 @@ def _in_stages(model: nn.Module, rows: Tensor, size: int, member: RankContext, *
 
 
 def _output(model: nn.Module, batch: Tensor, gpu: torch.device | None) -> Any:
-    return model(moved(batch, gpu), training=False) if is_keras(model) else model(moved(batch, gpu))
+    return framework_of(model).call(model, moved(batch, gpu), training=False)
 
 
 def _map_tensors(convert: Callable[[Tensor], Any], tree: Any) -> Any:

@@ -12,10 +12,10 @@ import torch
 from outsize.memory.budget import BudgetOptions
 from outsize.serving import batch_trees
 from outsize.serving.exported import OnnxModel
+from outsize.serving.loaded_model import LoadedModel
 from outsize.serving.loading import predictor_for
 from outsize.serving.predicting.inputs import Inputs
 from outsize.serving.predicting.sizing import Sizer
-from outsize.serving.predictor import Predictor
 
 _SECONDS, _LEAST_RUNS = 1.5, 3
 
@@ -35,13 +35,13 @@ class Timing:
         return f"{self.device}: {one}; {self.samples_a_second:,.1f} a second in batches of {self.batch_size}"
 
 
-def timings(predictor: Predictor, inputs: Any, terms: BudgetOptions, batch_size: int | None) -> list[Timing]:
+def timings(predictor: LoadedModel, inputs: Any, budget_options: BudgetOptions, batch_size: int | None) -> list[Timing]:
     with closing(Inputs(inputs, predictor.card).chunks()) as chunks:
         one = next(chunks)[:1].inputs
     gpus = [torch.device("cuda", at) for at in range(torch.cuda.device_count())]
     found = []
     for device in [torch.device("cpu"), *gpus]:
-        with terms._replace(device=device).budget() as scope:
+        with budget_options._replace(device=device).budget() as scope:
             try:
                 predictor = predictor_for(predictor, device, scope)
             except ValueError:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.reachable import is_users_code, is_users_file
 from outsize.training.attributes.values import ABSENT, CONTAINERS, computes_its_items, is_absent, is_data
 
@@ -230,9 +230,9 @@ def holder_for(thing: Any) -> Holder | None:
     """`None` for what is not looked into, such as a logger, a file or a library's client."""
     if computes_its_items(thing):
         return None
-    if is_keras(thing):
+    if isinstance(thing, nn.Module) and not framework_of(thing).is_plain_torch:
         return LayerHolder(thing)
-    if is_keras(thing, "Variable"):
+    if framework_of(thing).kind_of(thing) == "variable":
         return VariableHolder(thing)
     if isinstance(thing, type):
         return ClassHolder(thing) if _is_users_class(thing) and not hasattr(thing, "__members__") else None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from outsize.nn.keras_models import is_keras, layers_of, seeds_of, weights_of
+from outsize.runtime.frameworks import framework_of, hidden_layers
 from outsize.training.attributes.holders import GradientsHolder, Holder, OwnOptimizerHolder, holder_for, unwrapped
 from outsize.training.attributes.values import CONTAINERS, is_data
 from outsize.training.job import Job
@@ -60,8 +60,8 @@ class Walk:
 
 def weights_in(model: nn.Module) -> list[Tensor]:
     """All that a checkpoint has of the model itself, in an order that is the same in every process."""
-    if is_keras(model):
-        return list(weights_of(model).values())
+    if not (framework := framework_of(model)).is_plain_torch:
+        return framework.state(model)
     saved = set(map(id, model.state_dict(keep_vars=True).values()))
     return [*model.parameters(), *(each for each in model.buffers() if id(each) in saved)]
 
@@ -81,7 +81,7 @@ def walk(
         scheduler: Likewise.
     """
     loading = [each for each in job.loading if each] if job and job.data is not None else []
-    weights = weights_in(model) + (seeds_of(model) if is_keras(model) else [])
+    weights = weights_in(model) + framework_of(model).seeds(model)
     found = Walk(weights=weights, unseen={id(each): each for each in (*weights, optimizer)})
     for source in (each.samples.source for each in loading if not each.samples.is_foreign and not each.samples.stream):
         found.unseen |= {id(each): each for each in (source, *getattr(source, "arrays", ()))}
@@ -89,7 +89,7 @@ def walk(
         {key: each for key, each in earlier.unseen.items() if isinstance(each, CONTAINERS)} if earlier else {}
     )
     # Keras's names for its layers depend on what the process has built before.
-    roots: dict[str, Any] = {"model": model} | {f"model.layers[{at}]": v for at, v in enumerate(layers_of(model))}
+    roots: dict[str, Any] = {"model": model} | {f"model.layers[{at}]": v for at, v in enumerate(hidden_layers(model))}
     if job:
         transform = loading[0].batch_transform if loading else job.batch_transform
         roots |= {"loss": job.loss, "step": job.step, "batch_transform": transform, SCHEDULER: scheduler}
@@ -106,7 +106,7 @@ def walk(
         way for way, each in found.holders.items() if way.startswith(SCHEDULER) and hasattr(each.thing, "last_epoch")
     }
     found.data = {address: each for address, each in found.data.items() if address.way not in schedulers}
-    more: dict[str, Holder] = {} if is_keras(model) else {"model.parameters": GradientsHolder(model)}
+    more: dict[str, Holder] = {"model.parameters": GradientsHolder(model)} if framework_of(model).is_plain_torch else {}
     more |= {"optimizer": OwnOptimizerHolder(optimizer)} if isinstance(optimizer, Optimizer) else {}
     found.holders |= more
     found.data |= {

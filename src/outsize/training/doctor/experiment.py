@@ -6,20 +6,19 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outsize.data.samples import copied
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.rng import Generators
 from outsize.training.attributes.undoing import undone
 from outsize.training.attributes.values import tensors_in
 from outsize.training.attributes.walk import walk
 from outsize.training.job import Job
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.layers import Layers
 from outsize.training.learner import Learner
 
@@ -59,16 +58,18 @@ class Experiment:
         modes = [(module, module.training) for module in model.modules()]
         gradients = [(parameter, parameter.grad) for parameter in self._trained]
         found = walk(self.job, model)
+        framework = framework_of(model)
         state = [
             *model.parameters(),
             *model.buffers(),
             *(each for at, value in found.data.items() if not at.is_in_the_data for each in tensors_in(value)),
             *self._trained,
-            *(v.value for v in (model.variables if is_keras(model) else ())),
+            *framework.state(model) * (not framework.is_plain_torch),
+            *framework.seeds(model),
         ]
         self._start = [(each, each.detach().clone()) for each in {id(each): each for each in state}.values()]
         try:
-            generators = Generators(None if is_keras(model) else (model, self.job.loss, self.job.step))
+            generators = Generators((model, self.job.loss, self.job.step) if framework.is_plain_torch else None)
             with generators.seeded("doctor"), undone(found) as self._undo:
                 yield
         finally:
@@ -87,9 +88,7 @@ class Experiment:
         self._restore()
         self.model.zero_grad()
         learner = Learner(self.job, self.model.train(), self.gpu, apart=True)
-        if isinstance(learner.optimizer, KerasOptimizer):
-            learner.optimizer = learner.optimizer.without_schedule(self.model)
-        learner.scheduler = None
+        learner.drop_schedule()
         learner.generators.seed("doctor")
         return learner
 
@@ -104,7 +103,7 @@ class Experiment:
         learner, losses, steps = self.fresh(), [], steps or self.steps
         for step, batch in enumerate(self.some(steps, batches), 1):
             warmth = min(1.0, 3 * step / steps) if self._warms_up else 1.0
-            _set_rates(learner, [rate * factor * warmth for rate in self.rates])
+            learner.adapter.set_rates([rate * factor * warmth for rate in self.rates])
             if not (stepped := learner.step(batch)).is_finite:
                 return learner, math.inf
             losses.append(stepped.loss)
@@ -130,21 +129,6 @@ class Experiment:
 
 def _peak_rates(learner: Learner) -> tuple[list[float], bool]:
     """And whether the schedule begins well below them."""
-    if isinstance(learner.optimizer, KerasOptimizer):
-        fit_options = [[rate] for rate in learner.optimizer.schedule(range(0, _STEPS_OF_A_SCHEDULE, 50))]
-    else:
-        fit_options = []
-        with suppress(Exception):  # The schedule has ended, or wants a loss, or the optimizer has no rate.
-            for _ in range(_STEPS_OF_A_SCHEDULE):
-                fit_options.append([float(group["lr"]) for group in learner.optimizer.param_groups])
-                learner.scheduler.step()  # type: ignore[union-attr]
-    peaks = list(map(max, zip(*fit_options, strict=True)))
-    return peaks, bool(peaks) and max(fit_options[0]) < max(peaks) / 2
-
-
-def _set_rates(learner: Learner, rates: list[float]) -> None:
-    if isinstance(learner.optimizer, KerasOptimizer):
-        learner.optimizer.inner.learning_rate = rates[0]
-    else:
-        for group, rate in zip(learner.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
+    schedule = learner.adapter.scheduled_rates(learner.scheduler, _STEPS_OF_A_SCHEDULE)
+    peaks = list(map(max, zip(*schedule, strict=True)))
+    return peaks, bool(peaks) and max(schedule[0]) < max(peaks) / 2

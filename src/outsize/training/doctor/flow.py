@@ -1,13 +1,12 @@
 """Following activations forwards and gradients backwards."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
@@ -28,7 +27,7 @@ def dead_layer(experiment: Experiment, learner: Learner) -> str | None:
         is_relu = name in ("relu", "relu6") and experiment.layers.is_in_model
         if is_relu and args and args[0].dim() > 1 and (call := next(calls)) < _MOST_CALLS:
             layer = experiment.layers.innermost
-            axis = 1 if args[0].dim() > 3 and not is_keras(layer) else args[0].dim() - 1
+            axis = 1 if args[0].dim() > 3 and not framework_of(layer).channels_last else args[0].dim() - 1
             if args[0].numel():
                 fired = args[0].amax([each for each in range(args[0].dim()) if each != axis]) > 0
                 key = call, experiment.layers.name(layer), len(fired)
@@ -65,7 +64,9 @@ class Gradients:
         self.weights: dict[str, Tensor] = {}
 
         def note(layer: nn.Module, inputs: Any, output: Any) -> None:
-            self.weights |= {names[id(weight)]: weight for weight in _own_weights(layer) if id(weight) in names}
+            self.weights |= {
+                names[id(weight)]: weight for weight in framework_of(layer).own_parameters(layer) if id(weight) in names
+            }
 
         with experiment.layers.watched(note):
             learner.differentiate(next(experiment.some(1)))
@@ -105,10 +106,6 @@ class Gradients:
 
     def _share(self, names: list[str]) -> float:
         return sum(self.weights[name].numel() for name in names) / max(1, sum(w.numel() for w in self.weights.values()))
-
-
-def _own_weights(layer: Any) -> Iterator[Tensor]:
-    return (each.value for each in layer.trainable_weights) if is_keras(layer) else layer.parameters(recurse=False)
 
 
 def _largest(gradient: Tensor | None) -> float:

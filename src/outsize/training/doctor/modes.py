@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training import norm_statistics
 from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
@@ -50,7 +50,7 @@ def check_modes(experiment: Experiment) -> list[Finding]:
             f"{seen}. With a momentum of {sluggish.momentum:g}, the statistics of {experiment.layers.name(sluggish)} "
             f"lag behind by thousands of steps. Brought up to date, they give {settled:.3g}."
         )
-        return [Finding("train-eval-gap", message, f"Set the momentum to {0.9 if is_keras(sluggish) else 0.1}.")]
+        return [Finding("train-eval-gap", message, f"Set the momentum to {framework_of(sluggish).momentum(0.1):g}.")]
     return []
 
 
@@ -74,7 +74,7 @@ def _norms_and_dropout(experiment: Experiment, learner: Learner) -> tuple[list[A
 
 
 def _share_of_a_batch(norm: Any) -> float:
-    return 1 - norm.momentum if is_keras(norm) else 1.0 if norm.momentum is None else norm.momentum
+    return 1.0 if norm.momentum is None else framework_of(norm).momentum(norm.momentum)
 
 
 def _average_statistics(experiment: Experiment, learner: Learner, norms: list[Any]) -> None:

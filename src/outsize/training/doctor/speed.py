@@ -10,7 +10,7 @@ from torch import nn
 
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.report import LoaderReport
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.doctor.experiment import Experiment
 from outsize.training.doctor.findings import Finding
 from outsize.training.doctor.watching import watching
@@ -37,7 +37,11 @@ def check_loops(experiment: Experiment) -> list[Finding]:
     def count_products(name: str, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Keras's LSTM and GRU loop without calling their cells."""
         layer = experiment.layers.innermost
-        if name in ("matmul", "mm", "addmm") and (is_keras(layer, "RNN") or is_keras(layer, "Bidirectional")):
+        if (
+            name in ("matmul", "mm", "addmm")
+            and (own := framework_of(layer)).is_recurrent(layer)
+            and not own.is_plain_torch
+        ):
             calls[layer] += 1
 
     with torch.no_grad(), watching(experiment, count_products, count):
@@ -57,7 +61,7 @@ def check_loops(experiment: Experiment) -> list[Finding]:
 
 def _is_recurrent(layer: nn.Module) -> bool:
     is_named_so = type(layer).__name__.endswith(("Cell", "Bidirectional"))
-    return isinstance(layer, nn.RNNBase | nn.RNNCellBase) or is_keras(layer, "RNN") or is_named_so
+    return framework_of(layer).is_recurrent(layer) or is_named_so
 
 
 def check_input_speed(experiment: Experiment, seconds: float) -> list[Finding]:

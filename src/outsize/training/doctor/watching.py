@@ -19,6 +19,8 @@ def watching(
     """`before` gets the function's name, and meanwhile `experiment.layers` tells which layers are running."""
 
     class Watching(TorchFunctionMode):
+        """Shows each function call to the watcher."""
+
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with torch.no_grad():
                 before(getattr(func, "__name__", "").strip("_"), list(args), kwargs or {})

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
 from outsize.data.samples import leaves, map_leaves, rows_of
-from outsize.nn.keras_models import is_keras
 from outsize.runtime import private
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.rng import Generators
 from outsize.runtime.trees import moved
 from outsize.training.attributes.undoing import large_arrays_locked, tensors_of, undone, writes_undone
@@ -143,8 +143,8 @@ def _trial(learner: Learner, batch: Any) -> Iterator[tuple[nn.Module, list[Tenso
             others = made_up_attributes(found, learner).values()
             weights = [each for each in {id(each): each for each in (*own, *others)}.values() if id(each) in usable]
             for at, weight in enumerate(weights):
-                weight.data = _made_up_weight(weight, at, is_keras(model))
-            for at, seed in enumerate(learner.keras_seeds()):
+                weight.data = _made_up_weight(weight, at, framework_of(model).channels_last)
+            for at, seed in enumerate(learner.framework_seeds()):
                 seed.detach().fill_(at + 1)
             learner.generators.seed("probe")
             yield model, weights

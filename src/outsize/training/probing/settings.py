@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.training.attributes.walk import Walk
 
 _UNIMPORTANT = ("inplace", "name", "seed", "trainable")
@@ -15,13 +15,7 @@ def layer_settings(found: Walk) -> dict[str, dict[str, str]]:
     """By each layer's way. They show what a few samples may not, such as the bound of a `ReLU6`."""
     layers = {}
     for way, layer in ((way, holder.thing) for way, holder in found.holders.items()):
-        package, settings = str(type(layer).__module__), dict[str, Any]()
-        if package.startswith("keras.") and is_keras(layer) and not is_keras(layer, "Model"):
-            with suppress(Exception):
-                settings = {} if "Lambda" in type(layer).__name__ else layer.get_config()
-        elif package.startswith("torch.nn.modules.") and not hasattr(layer, "cls_to_become"):
-            settings = {name: getattr(layer, name, None) for name in getattr(layer, "__constants__", ())}
-        else:
+        if (settings := framework_of(layer).layer_settings(layer)) is None:
             continue
         plain = {name: each for name, each in settings.items() if isinstance(each, int | float | str | tuple)}
         texts = {name: _text(each) for name, each in plain.items() if name not in _UNIMPORTANT}

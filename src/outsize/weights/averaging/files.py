@@ -18,8 +18,8 @@ from outsize.weights import run_folder, safetensors_file
 from outsize.weights.averaging import mean
 from outsize.weights.averaging.inputs import Input, datasets_of, is_of_keras, open_input
 from outsize.weights.errors import WeightsError
-from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.model_state import KERAS_NAMES
+from outsize.weights.run_folder import IN_A_KERAS_ARCHIVE
 from outsize.weights.sources import file_for
 
 # Spectral norm's unit vectors, whose signs are arbitrary, and what a file of Keras has besides the model.

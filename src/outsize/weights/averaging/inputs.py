@@ -17,8 +17,8 @@ from torch import Tensor
 from outsize.runtime import private
 from outsize.weights import safetensors_file, sources
 from outsize.weights.errors import WeightsError
-from outsize.weights.keras_files import IN_A_KERAS_ARCHIVE
 from outsize.weights.loading import WRAPPERS
+from outsize.weights.run_folder import IN_A_KERAS_ARCHIVE
 from outsize.weights.safetensors_file import StoredTensor
 
 _KERAS_SUFFIXES = (".keras", ".h5", ".hdf5")
@@ -95,7 +95,7 @@ def _in_place(path: Path) -> dict[str, Any] | None:
     found = sources.from_torch(path, device="meta")
     with zipfile.ZipFile(path) as archive:  # Torch can be told to leave the checksums as 0.
         if any(member.CRC for member in archive.infolist()) and archive.testzip():
-            raise WeightsError(f"{path} is damaged: it fails its checksum. Copy it again.")
+            raise WeightsError(f"{path} is damaged: it fails its checksum.", "Copy it again.")
     members, tensors = set(_members(path).values()), dict(found)
     for name, tensor in found.items():
         if safetensors_file.is_storable(tensor):

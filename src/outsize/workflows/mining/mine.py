@@ -20,7 +20,7 @@ from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.order import Indices
 from outsize.data.sources import Chooser, Source
 from outsize.memory.budget import BudgetOptions, checked_device
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.runtime.notebooks import ShownAsPrinted
 from outsize.runtime.rng import seed_of
 from outsize.workflows.mining.miner import VERSIONS_IN_THE_QUEUE, Miner
@@ -119,7 +119,7 @@ def mine(
     Returns:
         The source. Its `report()` gives the totals so far, and `close()` or the end of a `with` block ends the miner.
     """
-    if not isinstance(model, nn.Module) or (is_keras(model) and not model.built):
+    if not isinstance(model, nn.Module) or not framework_of(model).is_built(model):
         raise TypeError("`mine` follows the module that is trained. Build it first, and give it to the job too.")
     if not callable(score):
         raise TypeError("`score` is a function of the model and a batch, which gives a number for each candidate.")

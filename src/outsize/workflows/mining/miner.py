@@ -2,8 +2,6 @@
 
 import faulthandler
 import math
-import os
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,8 +16,7 @@ from outsize.data.loading.loader import last_indices_of, loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.order import Indices
 from outsize.memory.budget import BudgetOptions
-from outsize.parallel.comm import parcels
-from outsize.runtime import pickling, processes
+from outsize.runtime import child, pickling, shipping
 from outsize.weights.exchange.exchange import Exchange
 
 # How often the trainer hands its weights over within `max_staleness`. Each version fills its part of the queue.
@@ -52,12 +49,12 @@ class Miner:
     score: Callable[[nn.Module, Any], Tensor]
     hardest: float
     queue: int
-    terms: BudgetOptions
+    budget_options: BudgetOptions
     device: torch.device
 
     def finds(self, exchange: Exchange) -> Iterator[HardSamples]:
         usage = psutil.Process().memory_full_info()
-        with self.terms.budget(), torch.no_grad():
+        with self.budget_options.budget(), torch.no_grad():
             model = self.model.to(self.device).eval()
             version, found = exchange.wait(model), 0
             for indices, batch in self._batches():
@@ -94,16 +91,13 @@ def _concentration(ascending: Tensor, count: int) -> float:
     return float(((losses[-count:].sum() / losses.sum() - even) / (1 - even)).nan_to_num(0, 0, 0).clamp(0, 1))
 
 
-def main(folder_name: str, parent: int) -> None:
-    processes.die_with(parent)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to all, and the trainer ends its step first.
-    folder, outbox = Path(folder_name), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What the user's code prints must not mix with the finds.
+def main(folder_name: str) -> None:
+    folder, outbox = Path(folder_name), child.become_helper()
     faulthandler.enable()
     with suppress(BrokenPipeError):
         try:
-            miner: Miner = parcels.read_task(folder)
+            miner: Miner = shipping.read_task(folder)
             for find in miner.finds(Exchange(folder / "weights")):
                 pickling.send(outbox, pickling.encode(find))
         except Exception as error:
-            pickling.send(outbox, pickling.encode(processes.sendable(error, "the miner")))
+            pickling.send(outbox, pickling.encode(child.sendable(error, "the miner")))

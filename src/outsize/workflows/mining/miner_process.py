@@ -1,10 +1,6 @@
 """The trainer's end of a miner: its process, the weights that go down, and the queue of what comes up."""
 
 import os
-import re
-import signal
-import subprocess
-import sys
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
@@ -15,11 +11,10 @@ from outsize.memory import room
 from outsize.memory.errors import BudgetError
 from outsize.memory.offload.reservations import Reservation, reservations
 from outsize.memory.sizes import MIB
-from outsize.parallel.comm import launching
-from outsize.runtime import pickling, processes
+from outsize.runtime import pickling, processes, shipping
 from outsize.weights.exchange import owners
 from outsize.weights.exchange.exchange import Exchange
-from outsize.workflows.mining.miner import HardSamples, Miner
+from outsize.workflows.mining.miner import HardSamples, Miner, main
 
 # Until the miner has told: Python with torch and a library of models.
 _BASE_BYTES, _LEAST_WORKING_BYTES = 400 * MIB, 32 * MIB
@@ -42,12 +37,12 @@ class MinerProcess:
         self._lock, self.concentration = threading.Lock(), 0.0
         self.error: BaseException | None = None
         self.scored, self.found, self.has_left = 0, 0, False
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: processes.Process | None = None
         self._reservation, self._pid = Reservation(lambda: None, self._leave), os.getpid()
         with ExitStack() as stack:
             self._folder = stack.enter_context(owners.own_folder())
             self.exchange = Exchange(self._folder / "weights", keep=1)
-            launching.write_task(self._within_the_limit(miner, stack), self._folder)
+            shipping.write_task(self._within_the_limit(miner, stack), self._folder)
             started = threading.Event()
             self._listener = threading.Thread(target=self._listen, args=[miner, threads, started], daemon=True)
             self._listener.start()
@@ -78,19 +73,13 @@ class MinerProcess:
         reservations.append(self._reservation)
         stack.callback(reservations.remove, self._reservation)
         room.make_room()
-        return replace(miner, terms=miner.terms._replace(host_limit=f"+{self._working_bytes}"))
+        return replace(miner, budget_options=miner.budget_options._replace(host_limit=f"+{self._working_bytes}"))
 
     def _listen(self, miner: Miner, threads: int, started: threading.Event) -> None:
         """Linux ends the miner with the thread that started it, so this one does that."""
-        code = f"import sys; from outsize.workflows.mining.miner import main; main(sys.argv[1], {os.getpid()})"
         try:
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, self._folder],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                env=processes.environment(threads) | {"KERAS_TORCH_DEVICE": str(miner.device)},
-                start_new_session=True,  # Ctrl-C is for the trainer to handle.
-            )
+            process = processes.start(main, str(self._folder), threads=threads, device=miner.device, has_pipes=True)
+            self._process = process
         except OSError as error:
             self.error = error
             return
@@ -103,16 +92,15 @@ class MinerProcess:
             self.error = self._for_the_whole(message) if isinstance(message, BudgetError) else message
             process.kill()
         if not self.error and not self.has_left:
-            hint = " The system may be out of memory." * (process.returncode == -signal.SIGKILL)
-            self.error = WorkerError(f"The miner {launching.how_it_ended(process.returncode)}.{hint}")
+            self.error = WorkerError(f"The miner {processes.how_it_ended(process.returncode)}.")
 
     def _for_the_whole(self, error: BudgetError) -> BudgetError:
         """The user states the limit of both processes, and the miner gets a share of any rise."""
         if not self._limit or error.needed_bytes <= self._working_bytes:
             return error
         needed = self._limit + _SHARE_OF_THE_ROOM * (error.needed_bytes - self._working_bytes)
-        total = re.sub(r'to "\d+MiB"', f'to "{-(-needed // MIB)}MiB", lower `batch_size` in `mine`', str(error))
-        return BudgetError(f"The miner has a share of the limit. In the miner: {total}", needed)
+        context = "The miner has a share of the limit. In the miner: "
+        return error.amended(needed, context, ", lower `batch_size` in `mine`")
 
     def _take(self, find: HardSamples) -> None:
         with self._lock:

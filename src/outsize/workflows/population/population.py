@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, as_budget, checked_device
+from outsize.memory.budget import Budget, BudgetOptions, resolve
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.rank_context import Resources, launched
 from outsize.training.attributes import saving
@@ -96,12 +96,11 @@ def population(
     shared = copy.copy(exchange_at(exchange))
     shared.keep = shared.keep and max(2, shared.keep)  # A donor may be a round ahead.
     search = Search(make_job, Space(space), shared, members, steps, interval, watched, replace, seed)
-    named = None if device is None else checked_device(device)
-    scope = as_budget(memory, named)
+    scope, named = resolve(memory, device)
     trial, rank_info = search.space.drawn(random.Random(seed)), RankInfo.from_environment()
     with scope:
         model = _model_of_a_trial(search, trial)
-    means = Resources.of(memory, device, model, take_turns=False, timeout=0)
+    machine = Resources.of(BudgetOptions.of(memory), device, model, take_turns=False, timeout=0)
     del model
     own_device = None if rank_info or processes > 1 else named  # Otherwise the GPUs are the workers'.
     search = dataclasses.replace(
@@ -110,12 +109,12 @@ def population(
     if not (minimize or maximize) and not search.standings().rounds:
         require_one_loss(search, trial, scope, own_device)
     if rank_info:
-        with means.share_for(rank_info) as (scope, named):
+        with machine.share_for(rank_info) as (scope, named):
             Worker(search, scope, named).work()
     elif processes == 1:
         Worker(search, scope, named).work()
     elif search.unfinished(search.standings()):
-        with launched(functools.partial(_work, search), means, processes, are_independent=True):
+        with launched(functools.partial(_work, search), machine, processes, are_independent=True):
             pass
     return _result(search, scope, named)
 
@@ -126,8 +125,8 @@ def _model_of_a_trial(search: Search, settings: Settings) -> object:
     return model
 
 
-def _work(search: Search, means: Resources, rank_info: RankInfo, folder: Path) -> None:
-    with means.share_for(rank_info) as (scope, gpu):
+def _work(search: Search, machine: Resources, rank_info: RankInfo, folder: Path) -> None:
+    with machine.share_for(rank_info) as (scope, gpu):
         Worker(search, scope, gpu).work()
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import random
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +12,7 @@ import torch
 
 from outsize.data.loading.loader import Loader
 from outsize.memory.budget import Budget
+from outsize.runtime.log import logger
 from outsize.training import inheriting
 from outsize.training.attributes import saving
 from outsize.training.attributes.tracking import Attributes
@@ -113,7 +113,7 @@ class Worker:
             assert version
             if search.exchange.catalog.has(version):
                 self._unreadable.add(version)
-                print(f"{error} It is passed over.", file=sys.stderr)
+                logger.warning(f"{error} It is passed over.")
 
     def _choose(self, member: int, standings: Standings) -> tuple[Round | None, Settings]:
         """Whose weights it goes on with, and with which settings."""
@@ -144,11 +144,11 @@ class _RoundCheckpointer(Checkpointer):
         learner: Learner,
         batches: Loader,
     ) -> None:
-        super().__init__(functools.partial(print, file=sys.stderr, flush=True))
+        super().__init__(logger.info)
         self._search, self._earlier, self._begun, self._version = search, earlier, begun, version
         self._learner, self._batches = learner, batches
         numbers = {at: each.item() for at, each in inheriting.numbers_in(learner).items()}
-        self._built, self._attributes = inheriting.as_built(learner) | {"numbers": numbers}, Attributes(learner)
+        self._built, self._attributes = learner.adapter.as_built() | {"numbers": numbers}, Attributes(learner)
         own = set(map(id, weights_in(learner.model)))
         self._outside = [(each, each.detach().clone()) for each in learner.parameters if id(each) not in own]
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from outsize.data.arrays import is_numeric
 from outsize.data.errors import DataError, import_extra
+from outsize.data.fingerprint import fingerprint
 from outsize.data.loading.batch_builder import BuiltBatch
 from outsize.data.loading.settings import Settings
-from outsize.data.packing.fingerprint import fingerprint
 from outsize.data.samples import leaves
 
 PROTOCOL_VERSION, JOB_HEADER, TOKEN_VARIABLE = 1, "Outsize-Job", "OUTSIZE_TOKEN"

@@ -1,7 +1,6 @@
 """A Keras model's own `train_step` and `test_step`, on batches that several processes share."""
 
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from outsize.data.loading.sharding import LocalBatch
 from outsize.data.samples import rows_of
+from outsize.keras_adapter.models import is_built_in, overriding, reads_input, seeds_of
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import seeds_of
 from outsize.parallel.all_gather import NotConcatenable, all_gather
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.data_parallel.local_batches import LocalBatches
@@ -21,15 +20,14 @@ from outsize.parallel.data_parallel.replica import InDoubt, Replica
 from outsize.parallel.data_parallel.step_modes import StepMode, StepModeChooser, has_per_sample_loss
 from outsize.parallel.data_parallel.strategy import seed_per_rank
 from outsize.parallel.rank_times import RankTimes
-from outsize.parallel.separability.batch_norms import overriding
 from outsize.parallel.separability.job_trials import JobState
 from outsize.parallel.separability.trial import Trial
 from outsize.parallel.separability.verdict import Separability, tried
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
 from outsize.runtime import trees
+from outsize.runtime.log import logger
 from outsize.runtime.rng import Generators
 from outsize.runtime.trees import moved
-from outsize.training.losses import reads_input
 
 Step = Callable[[Any], Any]
 
@@ -59,7 +57,7 @@ class SharedSteps:
 
     def _say(self, note: str) -> None:
         if not self._group.rank:
-            print(note, file=sys.stderr)
+            logger.warning(note)
 
     def _train(self, step: Step, data: Any) -> Any:
         if self._replica is None:  # The model may have been built only now.
@@ -68,7 +66,7 @@ class SharedSteps:
             self.accounts.figures()
         self._begin(data)
         self._taken += 1
-        if self._taken == 1 and not _is_keras_own(self._model, "train_step"):  # It shows how many losses there are.
+        if self._taken == 1 and not is_built_in(self._model, "train_step"):  # It shows how many losses there are.
             return self._step(self._replica, step, StepMode.WHOLE)
         if self._chooser.is_due(self._taken):
             self._try(step)
@@ -82,7 +80,7 @@ class SharedSteps:
     def _test(self, step: Step, data: Any) -> Any:
         self._begin(data)
         found = self._chooser.found
-        if found and found.dims and not found.model_fault and _is_keras_own(self._model, "test_step"):
+        if found and found.dims and not found.model_fault and is_built_in(self._model, "test_step"):
             with suppress(NotConcatenable):
                 return self._logs_of(step, self._parts.own(checks=False), StepMode.GATHERED)
         return self._logs_of(step, self._whole(), StepMode.WHOLE)
@@ -163,7 +161,7 @@ class SharedSteps:
                 self._set_metrics(before)
             return logs
 
-        is_usual = _is_keras_own(model, "train_step")
+        is_usual = is_built_in(model, "train_step")
         with overriding(model, **{"_compute_loss": loss, "compute_metrics": metrics} if is_usual else {}):
             yield
 
@@ -189,7 +187,7 @@ class SharedSteps:
         if not (variables := self._model.metrics_variables):
             return
         changes = {id(each): (each.value.detach() - before.get(id(each), 0)).double() for each in variables}
-        if way is StepMode.PARTS and self._replica and own.samples and _is_keras_own(self._model, "train_step"):
+        if way is StepMode.PARTS and self._replica and own.samples and is_built_in(self._model, "train_step"):
             weight = self._replica.share * rows_of(self._parts.whole()) / own.samples  # Keras has weighed by samples.
             for tracker in [self._model._loss_tracker, *getattr(self._model._compile_loss, "metrics", ())]:
                 changes[id(tracker.total)] = changes[id(tracker.total)].nan_to_num() * weight
@@ -228,10 +226,6 @@ class _OnBackward(TorchFunctionMode):
             return func(*args, **kwargs or {})
         options = dict(kwargs or {})
         return self._backward(args[0], grad_tensors=options.pop("gradient", None), **options)
-
-
-def _is_keras_own(model: Any, method: str) -> bool:
-    return getattr(type(model), method).__module__.startswith("keras.")
 
 
 def _needs_no_gathering(model: Any) -> bool:

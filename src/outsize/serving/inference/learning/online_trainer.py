@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -16,15 +15,16 @@ import numpy as np
 from outsize.data.errors import some
 from outsize.memory import room
 from outsize.memory.budget import Budget
+from outsize.runtime.log import logger
 from outsize.serving import batch_trees
 from outsize.serving.inference.batching import Batcher
+from outsize.serving.inference.learning import gate
+from outsize.serving.inference.learning.candidate import Candidate, Score
+from outsize.serving.inference.learning.examples import TARGET, Examples
 from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Arrays, Refusal
 from outsize.serving.inference.signature import spec_of
-from outsize.serving.learning import gate
-from outsize.serving.learning.candidate import Candidate, Score
-from outsize.serving.learning.examples import TARGET, Examples
-from outsize.serving.predictor import module_of
+from outsize.serving.loaded_model import module_of
 from outsize.training.card import Card
 from outsize.weights.errors import ExchangeError
 from outsize.weights.exchange.exchange import Exchange
@@ -94,7 +94,7 @@ class OnlineTrainer:
             while "server" in hold.keys_of_others():
                 if time.monotonic() > deadline:
                     raise ExchangeError(f"Another server is learning in {self._place}. Let this one --follow it.")
-                print(f"Waiting for another server to let go of {self._place}.", file=sys.stderr)
+                logger.info(f"Waiting for another server to let go of {self._place}.")
                 time.sleep(_LEASE_SECONDS / 6)
                 hold.renew()
             self._examples, self._progress = Examples(self._place), read_progress(self._place)
@@ -155,7 +155,7 @@ class OnlineTrainer:
                 try:
                     self._round()
                 except Exception as error:  # That is not the examples' fault.
-                    print(f"Learning has to wait. {error}", file=sys.stderr)
+                    logger.warning(f"Learning has to wait. {error}")
                     time.sleep(_SECONDS_AFTER_A_FAILURE)
                 self._is_busy = False
 
@@ -189,7 +189,7 @@ class OnlineTrainer:
                 self.go_live()
             scores = {name: [before[name].value, each.value] for name, each in after.items() if np.isfinite(each.value)}
             self._note({"files": spans[-1], "verdict": verdict, "reason": reason, "scores": scores})
-        print(f"{self._count(fresh):,} examples are {verdict}: {ascii(reason)[1:-1]}.", file=sys.stderr)
+        logger.info(f"{self._count(fresh):,} examples are {verdict}: {ascii(reason)[1:-1]}.")
 
     def _learn(self, spans: Spans, live: Version) -> tuple[dict[str, Score], dict[str, Score]]:
         numbers, most_bytes = self._within(spans), room.room_bytes() // _SHARE_OF_THE_ROOM

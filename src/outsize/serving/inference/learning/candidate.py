@@ -13,12 +13,11 @@ from torch import Tensor
 from outsize.data.loading.loader import loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.samples import rows_of
-from outsize.nn.keras_models import is_keras
+from outsize.runtime.frameworks import framework_of
 from outsize.serving import batch_trees
 from outsize.serving.preprocessing import Preprocessing
 from outsize.training.evaluation_data import for_validation
 from outsize.training.job import Job
-from outsize.training.keras_optimizer import KerasOptimizer
 from outsize.training.learner import Learner
 from outsize.training.losses import outcome_of
 from outsize.training.validating import evaluating
@@ -58,9 +57,7 @@ class Candidate:
     def train(self, groups: list[list[Any]], steps: int, rate: float | None, seed: int) -> None:
         """Each step has a batch of each group of samples, and one of the job's own data. The rate falls to 0."""
         learner, own = Learner(self._job, self.model.train(), self._gpu, apart=True), self._job.loading[0]
-        learner.scheduler = None
-        if isinstance(learner.optimizer, KerasOptimizer):
-            learner.optimizer = learner.optimizer.without_schedule(self.model)
+        learner.drop_schedule()
         rates = [
             rate or group.get("initial_lr", group.get("lr", learner.learning_rate))
             for group in learner.optimizer.param_groups
@@ -69,7 +66,7 @@ class Candidate:
         with ExitStack() as stack:
             streams = [stack.enter_context(closing(self._endless(each, seed))) for each in [*loadings, own]]
             for step in range(steps):
-                _set_rates(learner, [each * (1 - step / steps) for each in rates])
+                learner.adapter.set_rates([each * (1 - step / steps) for each in rates])
                 if not all(learner.step(batch).is_finite for batch in _joined([next(each) for each in streams])):
                     raise FloatingPointError("the loss is not finite")
 
@@ -90,7 +87,9 @@ class Candidate:
                 if count >= _MOST_SCORED:
                     break
                 outcome, rows = outcome_of(self._job, self.model, batch), rows_of(batch)
-                errors = _errors(outcome.output, outcome.target, has_channels_last=is_keras(self.model))
+                errors = _errors(
+                    outcome.output, outcome.target, has_channels_last=framework_of(self.model).channels_last
+                )
                 is_error_rate = errors is not None
                 total, count = total + rows * float(outcome.required_loss() if errors is None else errors), count + rows
         return Score(total / count, count, is_error_rate)
@@ -99,14 +98,6 @@ class Candidate:
         with loader_with(settings, device=self._gpu, num_workers=0, feeders=()) as loader:
             loader.load_state_dict(loader.state_dict() | {"epoch": seed})
             yield from itertools.chain.from_iterable(itertools.repeat(loader))
-
-
-def _set_rates(learner: Learner, rates: list[float]) -> None:
-    if isinstance(learner.optimizer, KerasOptimizer):
-        learner.optimizer.inner.learning_rate = rates[0]
-    else:
-        for group, rate in zip(learner.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
 
 
 def _joined(batches: list[Any]) -> Iterator[Any]:

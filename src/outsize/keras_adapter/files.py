@@ -11,14 +11,12 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from outsize.keras_adapter.models import is_keras
 from outsize.memory import room
-from outsize.nn.keras_models import is_keras
 from outsize.runtime import private
 from outsize.runtime.durable import whole_file
 from outsize.weights.errors import WeightsError
-
-SUFFIXES = (".keras", ".h5", ".hdf5", ".weights.json")
-IN_A_KERAS_ARCHIVE = "model.weights.h5"
+from outsize.weights.run_folder import IN_A_KERAS_ARCHIVE
 
 
 def save(model: Any, path: Path) -> None:
@@ -57,6 +55,16 @@ def load(model: Any, file: Path, *, strict: bool) -> dict[str, str]:
     return skipped | ({f"{spare} weights of the file": "are not in the model"} if spare > 0 else {})
 
 
+def load_model(file: Path) -> Any:
+    import keras
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return keras.saving.load_model(file, compile=False, safe_mode=True)
+    except Exception as error:  # Such as a layer of the user's own.
+        raise WeightsError(f"Keras cannot build {file} by itself ({error!s:.150}).") from None
+
+
 def _arrays_in(file: Path) -> int:
     """Those of layers, in the layout of Keras 3. For the older one, Keras counts the layers itself."""
     if file.suffix == ".json":
@@ -77,6 +85,8 @@ def _room_for_copies(model: Any) -> Iterator[None]:
     room.require_room(nbytes, "Keras's copy of the largest weight", "")
 
     class MakingRoom(TorchFunctionMode):
+        """Makes room before each of Keras's calls to torch."""
+
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             room.make_room(nbytes)
             return func(*args, **kwargs or {})

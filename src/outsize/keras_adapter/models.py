@@ -1,26 +1,19 @@
 """Recognising Keras's objects without importing it, and their variables by names that are the same everywhere."""
 
+import functools
 import random
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_keras(thing: object, kind: str = "Layer") -> bool:
     return any(each.__name__ == kind and each.__module__.startswith("keras.") for each in type(thing).__mro__)
-
-
-def has_channels_last(model: Any) -> bool:
-    """Whether it is of Keras, and neither its layers nor Keras's settings put the channels first."""
-    if not is_keras(model):
-        return False
-    formats = [each.data_format for each in layers_of(model) if hasattr(each, "data_format")]
-    return (formats[-1] if formats else sys.modules["keras"].config.image_data_format()) == "channels_last"
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -66,3 +59,37 @@ def new_global_seed() -> Iterator[None]:
         yield
     finally:
         state.set_global_attribute(name, before)
+
+
+@contextmanager
+def moments_by(model: nn.Module, moments: Callable[..., Any]) -> Iterator[None]:
+    """In the block, each of Keras's batch norms takes its statistics from `moments(usual, inputs, mask)`."""
+    with ExitStack() as stack:
+        for layer in layers_of(model):
+            if is_keras(layer, "BatchNormalization"):
+                stack.enter_context(overriding(layer, _moments=functools.partial(moments, layer._moments)))
+        yield
+
+
+@contextmanager
+def overriding(thing: object, **attributes: Any) -> Iterator[None]:
+    """Give one object other attributes for the block, past the `__setattr__` with which Keras tracks them."""
+    own = vars(thing)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+def is_built_in(model: Any, method: str) -> bool:
+    """Whether that method is Keras's own, and not the user's."""
+    return getattr(type(model), method).__module__.startswith("keras.")
+
+
+def reads_input(model: Any) -> bool:
+    """Whether it has a `compute_loss` of its own, which is given the input too."""
+    return is_keras(model, "Model") and not is_built_in(model, "compute_loss")

@@ -9,11 +9,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
+from outsize.keras_adapter.distributed_steps import SharedSteps
+from outsize.keras_adapter.models import is_keras
 from outsize.memory.budget import Budget
-from outsize.nn.keras_models import is_keras
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.comm.rendezvous import joined
-from outsize.parallel.data_parallel.keras_steps import SharedSteps
+from outsize.runtime.log import logger
 from outsize.training.progress import rank_lines
 
 _WRITERS = ("CSVLogger", "TensorBoard")
@@ -28,6 +29,8 @@ def share_keras_fits(rank_info: RankInfo, scope: Budget, timeout: float) -> None
             setattr(keras.Model, name, _whole_or_not_at_all(getattr(keras.Model, name), rank_info.rank))
 
     class AfterImport:
+        """An import hook that adapts Keras once it has been imported."""
+
         @staticmethod
         def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
             spec: Any = PathFinder.find_spec(name) if name == "keras" else None
@@ -56,7 +59,7 @@ def _shared_fit(fit: Callable[..., Any], rank_info: RankInfo, scope: Budget, tim
             history = fit(*call.args, **call.kwargs)
             ranks = steps.accounts.ranks(group.gather(steps.accounts.figures(), "ending a fit"))
         if rank_info.rank == 0:
-            print(*rank_lines(ranks), sep="\n", file=sys.stderr)
+            logger.info("\n".join(rank_lines(ranks)))
         return history
 
     return shared

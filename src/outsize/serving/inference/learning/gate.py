@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from outsize.serving.learning.candidate import Score
+from outsize.serving.inference.learning.candidate import Score
 
 LIVE, WAITING, SET_ASIDE = "live", "waiting", "set aside"
 NEW, EARLIER, VALIDATION = "new", "earlier", "validation"

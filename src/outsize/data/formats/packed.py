@@ -10,8 +10,8 @@ import google_crc32c
 
 from outsize.data.errors import DataError
 from outsize.data.formats.npy import decode_npy
+from outsize.data.formats.pack_encoding import decode
 from outsize.data.formats.reader import Reader, check_size, parsing
-from outsize.data.packing.encoding import decode
 from outsize.data.padding import Padding
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import shown
