@@ -24,7 +24,7 @@ plugins:
             members_order: source
             filters:  # The second has what only the library itself uses.
               - "!^_"
-              - "!^(amended|adapted_.*|reduce_for.*|build_.*|file|loading|evaluating|example|forward|prepared|warn_if.*|can_.*|shaped|is_random|is_idle.*|most_.*|read_stable|numbered_as|cropped_in.*|take|cache_counts|disagreement|bound_on)$"
+              - "!^(amended|store_everything|adapted_.*|reduce_for.*|build_.*|file|loading|evaluating|example|forward|prepared|warn_if.*|can_.*|shaped|is_random|is_idle.*|most_.*|read_stable|numbered_as|cropped_in.*|take|cache_counts|disagreement|bound_on)$"
             docstring_section_style: list
             docstring_options: {warn_missing_types: false}
 nav:

@@ -18,7 +18,7 @@ PEERS = {"tuned": "s", "checkpoint": "^", "compile": "D", "empty mode": "x"}
 Row = tuple[str, str, Measurement | None]
 
 
-def runs(setup: Setup, peers: list[str], shares: list[float]) -> Iterator[Row]:
+def runs(setup: Setup, peers: list[str], shares: list[float], link: float) -> Iterator[Row]:
     """The contender, a remark, and what was measured."""
     plain = in_fresh_process(setup)
     yield "plain", "", plain
@@ -34,6 +34,9 @@ def runs(setup: Setup, peers: list[str], shares: list[float]) -> Iterator[Row]:
             rooms["as checkpoint"] = run.peak_bytes
     for remark, room in rooms.items():
         yield "outsize", f"{remark}, {room // MIB} MiB", in_fresh_process(replace(setup, room_bytes=room))
+        if link and setup.device == "cpu" and room < plain.peak_bytes:
+            slow = replace(setup, room_bytes=room, link=link * 1e6)
+            yield "outsize, slow link", f"{remark}, {room // MIB} MiB", in_fresh_process(slow)
 
 
 def draw(results: dict[str, list[Row]], path: Path) -> None:
@@ -42,7 +45,9 @@ def draw(results: dict[str, list[Row]], path: Path) -> None:
     figure, legend = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 0.4), layout="constrained"), {}
     for position, (name, measured) in enumerate(results.items(), 1):
         axes = figure.add_subplot(rows, columns, position)
-        for colour, (who, marker) in enumerate({"outsize": "o-", "plain": "*", **PEERS}.items()):
+        for colour, (who, marker) in enumerate(
+            {"outsize": "o-", "outsize, slow link": "o:", "plain": "*", **PEERS}.items()
+        ):
             points = sorted((run.peak_bytes / 2**30, run.seconds) for w, _, run in measured if w == who and run)
             if points:
                 (legend[who],) = axes.plot(*zip(*points, strict=True), marker, color=f"C{colour}", markersize=8)
@@ -58,25 +63,27 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, those that suit each workload")
     parser.add_argument("--shares", nargs="+", type=float, help="of plain PyTorch's peak; each workload has defaults")
+    parser.add_argument("--link", type=float, default=150, help="also run with the spill file at so many MB/s, or 0")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--plot", type=Path, default=Path("runs/against_peers.png"))
     options = parser.parse_args()
 
-    print("| Workload | Contender | Limit above the base | Peak, MiB | Seconds a step | Ratio to plain | First step |")
-    print("|---" * 7 + "|")
+    print("| Workload | Contender | Room | Peak, MiB | Seconds a step | Ratio to plain | First step |", end="")
+    print(" Written, MiB | Read |\n" + "|---" * 9 + "|")
     results: dict[str, list[Row]] = {}
     for name in options.workloads:
         workload, peers, shares = WORKLOADS[name]
         setup, rows = Setup(workload, options.steps, options.device), results.setdefault(name, [])
         for who, remark, run in runs(
-            setup, peers if options.peers is None else options.peers, options.shares or shares
+            setup, peers if options.peers is None else options.peers, options.shares or shares, options.link
         ):
             rows.append((who, remark, run))
-            cells = [""] * 4
+            cells = [""] * 6
             if run:
                 ratio = run.seconds / rows[0][2].seconds
                 cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.3g}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
+                cells += [f"{nbytes // MIB:,}" for nbytes in (run.written_bytes, run.read_bytes)]
             print(f"| {' | '.join([name, who, remark, *cells])} |", flush=True)
         draw(results, options.plot)
 

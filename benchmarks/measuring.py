@@ -5,6 +5,7 @@ import math
 import multiprocessing
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 import peers
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -46,6 +48,7 @@ class Setup:
         room_bytes: The limit, above the base. `None` is plain PyTorch.
         nudged: Change the weights in their last bits, to see how far rounding alone moves the results.
         peer: One of `peers`.
+        link: Slows the spill file to so many bytes a second.
     """
 
     workload: Callable[[], Workload]
@@ -54,10 +57,14 @@ class Setup:
     room_bytes: int | None = None
     nudged: bool = False
     peer: str | None = None
+    link: float | None = None
 
 
 class Measurement(NamedTuple):
-    """Memory is the kernel's high-water mark, or on a GPU the most that torch reserved, above the base."""
+    """Memory is the kernel's high-water mark, or on a GPU the most that torch reserved, above the base.
+
+    The bytes written and read are the kernel's count for the last step.
+    """
 
     base_bytes: int
     peak_bytes: int
@@ -67,6 +74,8 @@ class Measurement(NamedTuple):
     gradients: Values
     buffers: Values
     random_state: str
+    written_bytes: int
+    read_bytes: int
 
 
 def in_fresh_process(setup: Setup, task: Callable[[Setup], Any] | None = None) -> Any:
@@ -82,6 +91,8 @@ def measure(setup: Setup) -> Measurement:
     torch.manual_seed(0)
     workload = setup.workload()
     base, seconds, losses = start_measuring(setup.device), [], []
+    if setup.link:
+        _slow_down_the_spill_file(setup.link)
     limit = setup.room_bytes and base + setup.room_bytes
     with outsize.budget(limit, device=setup.device) if limit else peers.scope(setup.peer):
         model = workload.model().to(setup.device)
@@ -90,13 +101,14 @@ def measure(setup: Setup) -> Measurement:
             _nudge(model)
         optimizer = workload.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad])
         for _ in range(setup.steps):
-            started = time.perf_counter()
+            started, before = time.perf_counter(), psutil.Process().io_counters()
             optimizer.zero_grad()
             loss = workload.loss(model, *(tensor.to(setup.device) for tensor in workload.inputs))
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
             seconds.append(time.perf_counter() - started)
+            after = psutil.Process().io_counters()
             if setup.peer == "compile" and len(seconds) == 1:
                 start_measuring(setup.device)  # The compiler's own peak does not count against it.
         gradients = _sample((name, parameter.grad) for name, parameter in model.named_parameters())
@@ -105,7 +117,26 @@ def measure(setup: Setup) -> Measurement:
         buffers = _sample([*model.named_buffers(), *frozen])
     peak = high_water(setup.device) - base
     typical = statistics.median(seconds[1:] or seconds)
-    return Measurement(base, peak, typical, seconds[0], losses, gradients, buffers, _random_state(setup.device))
+    moved = after.write_bytes - before.write_bytes, after.read_bytes - before.read_bytes
+    return Measurement(base, peak, typical, seconds[0], losses, gradients, buffers, _random_state(setup.device), *moved)
+
+
+def _slow_down_the_spill_file(bytes_a_second: float) -> None:
+    """Its reads and writes share one link, and each returns when that would have finished it."""
+    lock, free_at = threading.Lock(), 0.0
+
+    def paced(transfer: Callable[..., int]) -> Callable[..., int]:
+        def wait_for(*arguments: Any) -> int:
+            nonlocal free_at
+            started, nbytes = time.monotonic(), transfer(*arguments)
+            with lock:
+                until = free_at = max(free_at, started) + nbytes / bytes_a_second
+            time.sleep(max(0.0, until - time.monotonic()))
+            return nbytes
+
+        return wait_for
+
+    os.preadv, os.pwritev = paced(os.preadv), paced(os.pwritev)
 
 
 def relative_error(got: Values, want: Values) -> float:

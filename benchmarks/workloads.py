@@ -5,7 +5,7 @@ import os
 import torch
 import torch.nn.functional as F
 from measuring import Workload
-from torch import nn
+from torch import Tensor, nn
 
 
 def brain() -> Workload:
@@ -108,6 +108,41 @@ def _gpt2(shape: tuple[int, int], **settings: int) -> Workload:
     )
 
 
+def vocabulary() -> Workload:
+    """A small Llama on 8,192 tokens, nearly all of whose memory is logits for 49,152 words."""
+    return _llama(8192, vocab_size=49152, tie_word_embeddings=True)
+
+
+def vocabulary_by_hand() -> Workload:
+    """The same, edited to take its loss in chunks with torch's `linear_cross_entropy`."""
+
+    def loss(model: nn.Module, tokens: Tensor) -> Tensor:
+        hidden = model.model(tokens).last_hidden_state[0, :-1]
+        return F.linear_cross_entropy(
+            hidden, model.lm_head.weight, tokens[0, 1:], options=nn.LinearCrossEntropyOptions()
+        )
+
+    return vocabulary()._replace(loss=loss)
+
+
+def attention() -> Workload:
+    """A small Llama on 4,096 tokens with dropout in its attention, whose matrices torch spells out on the CPU."""
+    return _llama(4096, vocab_size=1024, attention_dropout=0.1)
+
+
+def _llama(length: int, **settings: float) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
+    configuration = LlamaConfig(**sizes, **settings, max_position_embeddings=length, use_cache=False)
+    return Workload(
+        lambda: LlamaForCausalLM(configuration),
+        [torch.randint(configuration.vocab_size, (1, length))],
+        lambda model, tokens: model(tokens, labels=tokens).loss,
+        blocks=lambda model: model.model.layers,
+    )
+
+
 # Each with the peers that suit it, and outsize's limits as shares of plain PyTorch's peak.
 WORKLOADS = {
     "brain": (brain, ["tuned", "checkpoint"], [0.05, 0.1]),
@@ -115,5 +150,8 @@ WORKLOADS = {
     "gpt2": (gpt2, ["tuned", "checkpoint", "compile"], [0.25]),
     "dynamic": (dynamic, ["tuned", "checkpoint"], [0.2]),
     "keras3d": (keras3d, ["tuned", "checkpoint"], [0.2]),
+    "vocabulary": (vocabulary, ["checkpoint"], [0.1]),
+    "vocabulary_by_hand": (vocabulary_by_hand, ["checkpoint"], []),
+    "attention": (attention, ["checkpoint"], [0.1]),
     "cells": (cells, ["empty mode"], [20]),
 }

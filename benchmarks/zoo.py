@@ -15,7 +15,7 @@ from measuring import MIB, Measurement, Setup, in_fresh_process, relative_error,
 import outsize
 
 _TOLERANCE = 2e-3
-_COLUMNS = ["Architecture", "Plain, MiB", "Room", "Used", "Error of gradients", "Error of buffers"]
+_COLUMNS = ["Architecture", "Plain, MiB", "Room", "Used", "Written", "Time", "Error of gradients", "Error of buffers"]
 _PLAN_COLUMNS = ["Planned peak", "Planned time", "Least room, MiB"]
 
 
@@ -57,14 +57,14 @@ def row(setup: Setup, options: argparse.Namespace) -> tuple[list[str], list[str]
     try:
         ours = in_fresh_process(replace(setup, room_bytes=room))
     except Exception as error:
-        return [*cells, *[""] * (3 + 3 * options.plan)], [f"{type(error).__name__}: {str(error).splitlines()[0]}"]
+        return [*cells, *[""] * (5 + 3 * options.plan)], [f"{type(error).__name__}: {str(error).splitlines()[0]}"]
     found = errors(ours, plain)
     noise = dict.fromkeys(found, 0.0)
     if not all(error <= _TOLERANCE for error in found.values()):
         noise = errors(in_fresh_process(replace(setup, nudged=True)), plain)
     failed = [kind for kind, error in found.items() if not error <= max(_TOLERANCE, 4 * noise[kind])]
     failed += ["memory"] * (ours.peak_bytes > room) + ["random state"] * (ours.random_state != plain.random_state)
-    cells.append(str(ours.peak_bytes // MIB))
+    cells += [str(ours.peak_bytes // MIB), str(ours.written_bytes // MIB), f"{ours.seconds / plain.seconds:.2f}"]
     cells += [f"{found[kind]:.0e}" + (f" (nudged: {noise[kind]:.0e})" if noise[kind] else "") for kind in found]
     if options.plan:
         planned, base = in_fresh_process(replace(setup, room_bytes=room), plan)

@@ -1,6 +1,5 @@
 """Making the engine spill, drop and tile tensors that are far too small to need it."""
 
-import dataclasses
 import math
 import random
 from contextlib import contextmanager
@@ -15,8 +14,10 @@ from outsize.memory.dispatch.limits import Tiling
 from outsize.memory.offload.pager import Pager
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.policy.eviction import Throughput
+from outsize.memory.recompute import readers
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling import slabs
+from outsize.memory.values import missing_value
 from outsize.runtime import private
 
 ROOMY = "+8GiB"
@@ -26,17 +27,17 @@ mapped_only = pytest.mark.skipif(not engine().host.keeps_addresses, reason="the 
 tracks_writes = pytest.mark.skipif(not private.can_watch_access(), reason="this torch does not tell of every write")
 
 
-def evict_all(*roots):
-    """Evict every storage that the engine knows. Those that autograd reaches from `roots` may be dropped."""
+def evict_all(*_):
+    """Evict every storage that the engine knows. Activations may be dropped."""
     with engine().exclusively():
-        engine().recomputer.roots = list(roots)
         for pager in engine().pagers.values():  # The host's first, or it would send a GPU's storages on to disk.
             pager.make_room(0, spare_bytes=2**62)
             pager._recent_needs[-1] = 0
 
 
 def spill(tensor):
-    assert is_spilled(spill_if_possible(tensor))
+    with never_dropping():
+        assert is_spilled(spill_if_possible(tensor))
     return tensor
 
 
@@ -47,6 +48,10 @@ def spill_if_possible(tensor):
     evict_all()
     assert is_spilled(tensor) or not engine().host.keeps_addresses
     return tensor
+
+
+def is_missing(tensor):
+    return bool(missing_value(tensor.untyped_storage()))
 
 
 def is_spilled(tensor):
@@ -66,6 +71,23 @@ def slow_disk():
         yield
 
 
+@contextmanager
+def never_dropping():
+    with engine().recomputer.paused():
+        yield
+
+
+@contextmanager
+def with_an_extension(folder):
+    """As if a library were loaded that takes tensors through pybind11."""
+    (library := folder / "kernels.so").write_bytes(b"\0_ZN8pybind116detail11type_casterIN2at6TensorEvE4loadE\0")
+    with (
+        mock.patch.object(readers, "_libraries", return_value={str(library)}),
+        mock.patch.object(engine().recomputer, "_readers", readers.Readers()),
+    ):
+        yield
+
+
 def in_large_storage(tensor, offset=1031):
     """An equal tensor with equal strides, in a storage that is large enough to be spilled."""
     span = tensor.untyped_storage().nbytes()
@@ -75,21 +97,19 @@ def in_large_storage(tensor, offset=1031):
 
 
 @contextmanager
-def tiling_everything(seed=0, *, spilled=True, device=None):
+def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
     """A budget that cuts each operation along random axes, over spilled storages. Gives the operators that it tiled."""
     choices, tiled = random.Random(seed), set()
-    choose_grid, execute, allocate = slabs.choose_grid, Engine._execute, Pager.allocate
+    defer, execute, allocate = Engine._defer, Engine._execute, Pager.allocate
 
-    def random_grid(sizes, grains, layouts, scratch, slab_bytes):
+    def random_grid(sizes, grains, *_):
         extents, count = list(sizes), 1
         for axis in choices.sample(range(len(sizes)), len(sizes)):
             most = min(math.ceil(sizes[axis] / grains[axis]), _MOST_SLABS // count)
             parts = choices.randint(min(2, most) if count == 1 else 1, most)
             extents[axis] = min(sizes[axis], math.ceil(sizes[axis] / parts / grains[axis]) * grains[axis])
             count *= parts
-        return dataclasses.replace(
-            choose_grid(sizes, grains, layouts, scratch, 2**40), extents=tuple(extents), nbytes=0
-        )
+        return slabs.Grid(sizes, tuple(extents), 0, 0)
 
     def allocate_large(pager, nbytes, keep, spare_bytes):
         if nbytes <= 16 and pager.tier.device.type != "cpu":  # Rules read their own scalars directly.
@@ -104,14 +124,25 @@ def tiling_everything(seed=0, *, spilled=True, device=None):
             tiled.add(call.op.name)
         return results, slab_bytes
 
+    def record_deferring(self, call, *arguments):
+        if spilled:
+            evict_all()
+        results = defer(self, call, *arguments) if deferring else None
+        if results is not None:
+            tiled.add(call.op.name)
+        return results
+
     with (
         outsize.budget(ROOMY, device=device),
+        mock.patch.object(slabs, "choose_fused_grid", lambda key, *rest: random_grid(*rest)),
+        mock.patch.object(Engine, "_defer", record_deferring),
         mock.patch.dict(engine().tilings, dict.fromkeys(engine().tilings, Tiling(1, 1))),
         mock.patch.object(slabs, "choose_grid", random_grid),
         mock.patch.object(Pager, "allocate", allocate_large),
         mock.patch.object(Engine, "_execute", record),
     ):
         yield tiled
+        engine().store_all()
 
 
 def check_tiled(function, inputs, operators, seed, *, tolerance=2e-5):
@@ -130,7 +161,7 @@ def check_tiled(function, inputs, operators, seed, *, tolerance=2e-5):
 
     true = run(lambda x: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True))
     plain = run(lambda x: in_large_storage(x.detach()))
-    with tiling_everything(seed) as tiled:
+    with tiling_everything(seed, deferring=seed % 3 > 0) as tiled:
         ours = run(lambda x: in_large_storage(x.detach()))
 
     assert set(operators.split()) <= tiled

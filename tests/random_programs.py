@@ -15,6 +15,10 @@ MOVES = [
     lambda a, b: a[1].expand_as(b),
     lambda a, b: a.clone().relu_(),
     lambda a, b: a.mul_(0.5),
+    lambda a, b: a.add_(b.detach().sin()),
+    lambda a, b: torch.cat([a[:50], b[50:]]).flatten().view_as(a),
+    lambda a, b: a[:, :8] @ b[:8] / 8,
+    lambda a, b: a - a.mean(0),
     lambda a, b: a[::2].add_(b[1::2].clone()).repeat(2, 1),
     lambda a, b: torch.dropout(a, 0.1, True),
     lambda a, b: torch.from_numpy(a.detach().numpy()),
@@ -23,11 +27,11 @@ MOVES = [
 ]
 
 
-def run_program(seed, length, side, squeeze=lambda *live: None, ballast=0):
+def run_program(seed, length, side, squeeze=lambda *live: None, ballast=0, dtype=None):
     """An error is a result like any other. `ballast` more tensors are kept in use, and press the others out."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    leaves = [torch.randn(side, side, requires_grad=True) for _ in range(2)]
+    leaves = [torch.randn(side, side, dtype=dtype, requires_grad=True) for _ in range(2)]
     live, errors, weights = [leaf * 1 for leaf in leaves], [], [torch.ones(2, side, side) for _ in range(ballast)]
     for position in range(length):
         try:

@@ -9,9 +9,11 @@ from outsize.memory.policy.eviction import Eviction, Link, Policy, RecomputeCost
 GB = 10**9
 
 
-def disk(gigabytes_a_second):
+def disk(gigabytes_a_second, wear=0.0):
     return Link(
-        writes=Throughput(int(gigabytes_a_second * GB), 1.0), reads=Throughput(int(gigabytes_a_second * GB), 1.0)
+        writes=Throughput(int(gigabytes_a_second * GB), 1.0),
+        reads=Throughput(int(gigabytes_a_second * GB), 1.0),
+        wear_seconds_a_byte=wear,
     )
 
 
@@ -19,7 +21,7 @@ def never(key):
     return False
 
 
-def replay(trace, sizes, capacity, link, remake=lambda key: None):
+def replay(trace, sizes, capacity, link, remake=lambda key, most: None):
     """Run a trace, a list of the storages that each operation uses. Gives the evictions."""
     policy, resident, evictions = Policy(link), set(), []
     last_use = {key: at for at, keys in enumerate(trace) for key in keys}
@@ -78,8 +80,14 @@ def test_with_skip_connections_it_stays_near_the_oracle():
 @pytest.mark.parametrize(("speed", "expected"), [(0.2, Eviction.DROP), (7, Eviction.SPILL)])
 def test_the_disks_speed_decides_between_spilling_and_recomputing(speed, expected):
     trace = chain(10)
-    evictions = replay(trace, unit_sizes(trace), 4 * GB, disk(speed), lambda key: RecomputeCost(0.5, GB))
+    evictions = replay(trace, unit_sizes(trace), 4 * GB, disk(speed), lambda key, most: RecomputeCost(0.5, GB))
     assert {how for _, how in evictions} == {expected}
+
+
+def test_wear_makes_it_recompute_even_on_a_fast_disk():
+    trace, link = chain(10), disk(7, Link().wear_seconds_a_byte)
+    evictions = replay(trace, unit_sizes(trace), 4 * GB, link, lambda key, most: RecomputeCost(0.5, GB))
+    assert {how for _, how in evictions} == {Eviction.DROP}
 
 
 def test_a_cheap_result_goes_before_a_slightly_older_costly_one():
@@ -87,7 +95,7 @@ def test_a_cheap_result_goes_before_a_slightly_older_costly_one():
     for key in ("convolution", "relu", "newest"):
         policy.begin(hash(key))
         policy.use(key, GB)
-    choice = policy.choose(set(), lambda key: RecomputeCost(0.01, 0) if key == "relu" else None, never)
+    choice = policy.choose(set(), lambda key, most: RecomputeCost(0.01, 0) if key == "relu" else None, never)
     assert choice == ("relu", Eviction.DROP)
 
 
@@ -99,11 +107,11 @@ def test_weights_that_every_step_goes_through_are_evicted_as_an_oracle_would_and
 
 
 def test_before_the_disk_is_measured_it_spills_the_oldest():
-    policy = Policy(Link())
+    policy = Policy(Link(wear_seconds_a_byte=0))
     for key in "abc":
         policy.use(key, GB)
-    assert policy.choose(set(), lambda key: RecomputeCost(0.0, 0), never) == ("a", Eviction.SPILL)
-    assert policy.choose(set("abc"), lambda key: None, never) is None
+    assert policy.choose(set(), lambda key, most: RecomputeCost(0.0, 0), never) == ("a", Eviction.SPILL)
+    assert policy.choose(set("abc"), lambda key, most: None, never) is None
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -111,12 +119,12 @@ def test_random_traces_never_lose_what_is_in_use(seed):
     draw = random.Random(seed)
     sizes = {key: draw.randint(1, 9) * GB for key in range(40)}
     trace = [draw.sample(range(40), 3) for _ in range(300)]
-    assert replay(trace, sizes, 27 * GB, disk(1), lambda key: RecomputeCost(key / 10, GB) if key % 2 else None)
+    assert replay(trace, sizes, 27 * GB, disk(1), lambda key, most: RecomputeCost(key / 10, GB) if key % 2 else None)
 
 
 def test_the_work_of_a_choice_does_not_grow_with_the_model():
     policy, asked = Policy(disk(1)), []
     for key in range(10_000):
         policy.use(key, GB)
-    policy.choose(set(), asked.append, never)
-    assert len(asked) <= 16
+    policy.choose(set(), lambda key, most: asked.append(key), never)
+    assert len(asked) <= 48

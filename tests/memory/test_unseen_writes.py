@@ -1,6 +1,7 @@
 """Other threads, extensions and forked children reach tensors past the engine, and nothing is lost."""
 
 import _thread
+import contextlib
 import ctypes
 import io
 import os
@@ -16,7 +17,17 @@ from pathlib import Path
 import pytest
 import torch
 import writing_threads
-from forcing import ROOMY, evict_all, is_spilled, mapped_only, slow_disk, spill, tiling_everything, tracks_writes
+from forcing import (
+    ROOMY,
+    evict_all,
+    is_spilled,
+    mapped_only,
+    slow_disk,
+    spill,
+    tiling_everything,
+    tracks_writes,
+    with_an_extension,
+)
 
 import outsize
 from outsize.memory.dispatch.engine import engine
@@ -172,7 +183,7 @@ ADDRESSES = {
 @pytest.mark.parametrize("evicts_first", [False, True])
 @pytest.mark.parametrize("written", [0, 1])
 @pytest.mark.parametrize("way", ADDRESSES)
-def test_a_write_through_an_address_is_in_what_is_reread_or_recomputed(way, written, evicts_first):
+def test_a_write_through_an_address_is_in_what_is_reread_or_recomputed(way, written, evicts_first, tmp_path):
     def gradient(squeeze):
         weight = torch.linspace(0, 1, MIB // 4, requires_grad=True)
         hidden = [first := weight * 2, first.sin()]
@@ -185,7 +196,8 @@ def test_a_write_through_an_address_is_in_what_is_reread_or_recomputed(way, writ
         squeeze(loss)
         return torch.autograd.grad(loss, weight)[0]
 
-    with slow_disk(), outsize.budget(ROOMY, exact=True):
+    loaded = with_an_extension(tmp_path) if "C++" in way else contextlib.nullcontext()
+    with loaded, slow_disk(), outsize.budget(ROOMY, exact=True):
         ours = gradient(evict_all)
     assert torch.equal(ours, gradient(lambda _: None))
 

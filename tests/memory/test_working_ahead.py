@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from forcing import ROOMY, evict_all, is_spilled, spill
+from forcing import ROOMY, evict_all, is_spilled, never_dropping, spill, tracks_writes
 
 import outsize
 from outsize.memory.dispatch.engine import CPU, engine
@@ -17,7 +17,7 @@ MIB = 2**20
 @pytest.fixture(params=["made directly", "reshaped by matmul"])
 def copied(request):
     """A resident activation of twos, which has a copy on disk."""
-    with outsize.budget(ROOMY, exact=True):
+    with never_dropping(), outsize.budget(ROOMY, exact=True):
         evict_all()
         if request.param == "made directly":
             activation = spill(torch.ones(MIB, requires_grad=True) * 2)
@@ -76,6 +76,44 @@ def test_any_write_makes_the_copy_stale(copied, way):
     assert copied.detach().mean() == 3
 
 
+@tracks_writes
+def test_an_unchanged_weight_is_written_once():
+    with outsize.budget(ROOMY, exact=True):
+        evict_all()
+        weight = spill(torch.nn.Parameter(torch.ones(MIB)))
+        before = engine().host.link.writes.nbytes
+        for _ in range(3):
+            assert weight.detach().roll(1).mean() == 1
+            assert not is_spilled(weight)
+            spill(weight)
+        assert engine().host.link.writes.nbytes == before
+        weight.detach().add_(1)
+        assert spill(weight).mean() == 2
+
+
+@tracks_writes
+@pytest.mark.parametrize("kind", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+def test_weights_and_optimizer_state_cross_once_each_way_in_a_step(kind):
+    def train(count, squeeze=lambda: None):
+        torch.manual_seed(0)
+        weights = [torch.nn.Parameter(torch.randn(MIB)) for _ in range(16)]
+        optimizer = torch.optim.AdamW(weights, **kind)
+        for weight in weights:
+            weight.grad = torch.randn(MIB)
+        squeeze()
+        for _ in range(3):
+            before = count()
+            optimizer.step()
+        return weights, [now - then for now, then in zip(count(), before, strict=True)]
+
+    plain, _ = train(list)
+    with outsize.budget("+100MiB", exact=True) as budget:
+        ours, (written, read) = train(lambda: [budget.report().spilled_bytes, budget.report().read_bytes], evict_all)
+    assert all(map(torch.equal, ours, plain))
+    assert 0 < written <= 3 * 64 * MIB * 1.05
+    assert read <= 4 * 64 * MIB * 1.05
+
+
 def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
     def gradient():
         hidden = weight
@@ -85,7 +123,7 @@ def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
 
     weight = torch.randn(MIB, requires_grad=True)
     timeline.events.clear()
-    with outsize.budget("+150MiB", exact=True):
+    with never_dropping(), outsize.budget("+150MiB", exact=True):
         ours = [gradient() for _ in range(2)]
     assert {event.name for event in timeline.events if "queue" in event.thread} == {"write", "read"}
     assert not any("outsize" in thread.name for thread in threading.enumerate())
@@ -109,7 +147,7 @@ def test_a_storage_that_backward_changes_on_disk_is_not_read_ahead_meanwhile():
     assert reading == [False]
 
 
-def test_with_room_to_spare_operations_take_the_shortcut_and_their_results_can_still_be_evicted(monkeypatch):
+def test_with_room_to_spare_operations_take_the_fast_path_and_their_results_can_still_be_evicted(monkeypatch):
     with outsize.budget(ROOMY):
         pager, x = engine().pagers[CPU], torch.ones(MIB)
         monkeypatch.setattr(pager, "is_all_resident", True)  # Earlier tests may have left tensors on disk.

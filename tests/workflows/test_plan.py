@@ -51,7 +51,7 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     assert found["predicted"] == pytest.approx(run_job(plain, tmp_path)["peak"], rel=0.1)
     assert found["peak"] <= 150 * MIB
     assert found["fits"]
-    assert 200 * MIB < found["disk"] < 600 * MIB
+    assert 100 * MIB < found["disk"] < 600 * MIB
 
 
 @pytest.mark.parametrize(

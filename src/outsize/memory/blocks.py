@@ -36,6 +36,7 @@ class BlockState(NamedTuple):
         slot: The tier's note of where the bytes lie while they are offloaded, else `None`.
         is_movable: It may be offloaded and fetched. Shared and pinned memory may not.
         is_watched: Since its last operation, torch notes whether anything asks for writable data.
+        is_unshared: It is borrowed, but from a mapped file that nothing else reaches.
     """
 
     place: BlockPlace = BlockPlace.RESIDENT
@@ -43,6 +44,7 @@ class BlockState(NamedTuple):
     exposure: Exposure = Exposure.PRIVATE
     is_movable: bool = True
     is_watched: bool = False
+    is_unshared: bool = False
 
 
 @dataclass(eq=False)
@@ -53,10 +55,8 @@ class Block:
         writes: How many in-place operations have changed it.
         last_use: The policy's clock when an operation last used it.
         version_source: For an activation, an empty tensor that shares its version counter.
-        recipe: How to compute it again, if that is known.
-        holders: The handles through which autograd keeps it for backward.
+        next_use: When the policy expects that it is needed again, if it can tell.
         loans: The `Loan`s of its address, during which that has to stay.
-        dependents: The dropped results that are going to be computed from it.
     """
 
     storage: "weakref.ref[UntypedStorage]"
@@ -68,10 +68,8 @@ class Block:
     writes: int = 0
     last_use: int = 0
     version_source: Tensor | None = None
-    recipe: Any = None
-    holders: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
+    next_use: int | None = None
     loans: dict[int, Any] = field(default_factory=dict)
-    dependents: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
 
     @property
     def state(self) -> BlockState:
@@ -109,14 +107,17 @@ class Block:
         self._state = self._state._replace(is_movable=False)
 
     def mark_exposed(self, exposure: Exposure = Exposure.EXPOSED) -> None:
-        self._state = self._state._replace(exposure=max(exposure, self._state.exposure))
+        self._state = self._state._replace(exposure=max(exposure, self._state.exposure), is_unshared=False)
+
+    def mark_unshared(self) -> None:
+        self._state = self._state._replace(is_unshared=True)
 
     def mark_owned(self) -> None:
         """It seemed borrowed, but its memory has turned out to be torch's."""
         self._state = self._state._replace(exposure=Exposure.EXPOSED)
 
     def mark_written(self) -> None:
-        self.recipe, self.writes = None, self.writes + 1
+        self.writes += 1
 
     def watch(self) -> None:
         """The engine's own kernels are done with it, so whatever writes to it next is not one of them."""
@@ -135,7 +136,7 @@ class Block:
     def stop_tracking(self) -> None:
         """Its writes go unseen from now on."""
         self.unwatch()
-        self.recipe = self.version_source = None
+        self.version_source = None
 
     @contextmanager
     def still_watched(self) -> Iterator[None]:
@@ -160,8 +161,8 @@ class Block:
     def is_private(self) -> bool:
         """Whether, as far as is known, nothing but torch's operations has had a way to write to it."""
         storage = self.storage()
-        is_own = storage is not None and storage.resizable()  # NumPy takes that flag away.
-        return is_own and self._state.is_movable and not (self.is_exposed or self.was_accessed())
+        is_own = storage is not None and storage.resizable() and not self.is_exposed  # NumPy takes that flag away.
+        return (is_own or self._state.is_unshared) and self._state.is_movable and not self.was_accessed()
 
     def are_writes_tracked(self) -> bool:
         """Whether the engine sees every write to it. If not, neither an old copy nor a recipe is good."""

@@ -23,6 +23,7 @@ from outsize.memory.timeline import ACTIVITIES, timeline
 from outsize.runtime import frameworks, private, signals
 
 LEAST_ROOM = 8 * MIB
+_COUNTS = ("spilled_bytes", "read_bytes", "steps", "recomputed_ops", "tiled_ops", "deferred_ops")
 
 
 def budget(
@@ -151,6 +152,11 @@ class Budget:
         active.settle_accounts()
         return self._scope.peak_bytes[self.device]
 
+    def store_everything(self) -> None:
+        """From now on nothing is dropped or deferred, since other code swaps the memory of storages."""
+        self._scope.stores_all = engine().recomputer.stores_all = True
+        engine().store_all()
+
     def bound_on(self, device: torch.device) -> Bound:
         if device not in self._scope.bounds:
             raise ValueError(f"This budget does not bound {device}. Give `budget` and the job the same device.")
@@ -191,7 +197,8 @@ class Budget:
             host_limit_bytes=scope.bounds[CPU].limit_bytes,
             host_peak_bytes=scope.peak_bytes[CPU],
             spill_dir=str(scope.spill_dir),
-            **{name: scope.counts[name] for name in ("spilled_bytes", "recomputed_ops", "tiled_ops")},
+            **{name: scope.counts[name] for name in _COUNTS},
+            obstacle=scope.obstacle,
         )
 
     def _check_room(self, device: torch.device) -> None:

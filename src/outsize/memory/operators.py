@@ -52,9 +52,9 @@ def _backward(names: str) -> str:
 
 
 # Views that their schemas do not declare
-add("is_pinned record_stream", is_view=True)
+add("is_pinned record_stream", is_view=True, asks_for_address=True)
 add("_unsafe_view unsafe_split unsafe_split_with_sizes", is_view=True, makes_new_owner=True)
-add("set_", makes_new_owner=True)
+add("set_", makes_new_owner=True, asks_for_address=True)
 
 # Making and copying
 add(
@@ -63,7 +63,6 @@ add(
     workspace=LEAN,
     reads_data=False,
     fills_results=False,
-    is_repeatable=False,
 )
 add(
     "zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full",
@@ -81,7 +80,10 @@ add("_local_scalar_dense randint_like", workspace=LEAN)
 
 # Random numbers
 add("uniform_ normal_", rule=random_fills.fill, workspace=LEAN)
-add("bernoulli_", rule=random_fills.fill, workspace=workspace.per_element(4))
+add(
+    "bernoulli_", rule=random_fills.fill, rule_out_of_place=random_fills.packed_mask, workspace=workspace.per_element(4)
+)
+add("native_dropout bernoulli", is_repeatable=True)
 add("rand randn rand_like randn_like", rule=random_fills.factory, workspace=LEAN)
 
 # Pointwise operators are found by torch's tag, which these lack, and their in-place forms by their names.
@@ -94,11 +96,16 @@ add(
 add("where masked_fill masked_fill_", rule=pointwise.pointwise, workspace=SELECTION)
 
 # Products
-add("convolution", rule=convolution.forward, workspace=CONVOLUTION)
-add("convolution_backward", rule=convolution.backward, workspace=CONVOLUTION)
-add("mm addmm bmm baddbmm", rule=products.matrix_product, workspace=PRODUCT)
+add("convolution", rule=convolution.forward, workspace=CONVOLUTION, factors=convolution.factors)
+add("convolution_backward", rule=convolution.backward, workspace=CONVOLUTION, factors=convolution.factors)
+add("mm addmm bmm baddbmm", rule=products.matrix_product, workspace=PRODUCT, factors=products.factors)
 add("_scaled_dot_product_flash_attention_for_cpu", rule=attention.attention)
 add("_scaled_dot_product_flash_attention_for_cpu_backward", rule=attention.attention)
+add(
+    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _fused_rms_norm
+    tril triu repeat roll glu im2col pixel_shuffle pixel_unshuffle grid_sampler_2d grid_sampler_3d""",
+    is_repeatable=True,
+)
 # It takes another kernel when grad mode is off.
 add("mkldnn_rnn_layer", rule=recurrent.forward, workspace=RECURRENT, is_repeatable=False)
 add("mkldnn_rnn_layer_backward", rule=recurrent.backward, workspace=RECURRENT)
@@ -112,7 +119,7 @@ add(_backward("native_batch_norm native_group_norm native_layer_norm"), rule=nor
 add(_backward("cudnn_batch_norm miopen_batch_norm"), rule=norms.library_backward)
 
 # Windows
-add("max_pool2d_with_indices max_pool3d_with_indices", rule=max_pooling.forward)
+add("max_pool2d_with_indices max_pool3d_with_indices", rule=max_pooling.forward, rule_packed=max_pooling.packed)
 add(_backward("max_pool2d_with_indices max_pool3d_with_indices"), rule=max_pooling.backward)
 add("adaptive_max_pool2d adaptive_max_pool3d", rule=max_pooling.adaptive)
 add(_backward("adaptive_max_pool2d adaptive_max_pool3d"), rule=max_pooling.adaptive)
@@ -151,7 +158,7 @@ add(_backward("nll_loss nll_loss2d"), rule=losses.nll_loss_backward)
 add("embedding", rule=lookups.embedding, workspace=LEAN)
 add("embedding_dense_backward", rule=lookups.embedding_backward)
 add("index_select", rule=lookups.index_select, workspace=LEAN)
-add("index", count_results=data_dependent.masked_index, workspace=LEAN)
+add("index", count_results=data_dependent.masked_index, workspace=LEAN, is_repeatable=True)
 add("index_put index_put_ _index_put_impl_", count_results=data_dependent.masked_index)
 add("nonzero", count_results=data_dependent.nonzero)
 add("masked_select", count_results=data_dependent.masked_select)
@@ -169,6 +176,8 @@ def describe(func: OpOverload) -> Operator:
         facts["written"] = op.written
         if not {*op.written} <= {"self", *_RUNNING_STATISTICS} and facts.get("rule") not in _TAKE_OUT:
             facts["rule"] = None
+    if facts.get("rule") is pointwise.pointwise and op.written == ("self",):
+        facts["rule_out_of_place"] = pointwise.out_of_place
     return replace(op, **facts)
 
 

@@ -8,6 +8,8 @@ from outsize.memory.sizes import format_size
 from outsize.memory.timeline import Event, write_trace
 from outsize.runtime.notebooks import ShownAsPrinted
 
+_SECONDS_A_DAY = 86_400
+
 
 @dataclass(frozen=True, kw_only=True)
 class Report(ShownAsPrinted):
@@ -20,8 +22,12 @@ class Report(ShownAsPrinted):
         host_limit_bytes: The limit on the process. On the CPU it is `limit_bytes`.
         host_peak_bytes: The most that the process held at once.
         spilled_bytes: The bytes written out to make room.
+        read_bytes: The bytes read back.
+        steps: The backward passes that needed the engine.
         recomputed_ops: The operations that ran again because their result had been dropped.
         tiled_ops: The operations that ran slab by slab.
+        deferred_ops: Those of them whose result was never stored.
+        obstacle: Why nothing could be dropped or deferred, if so.
         spill_dir: The folder that holds the spill file.
         seconds: Where the time went: `"computing"`, waiting for `"writing"` and `"reading"`, and `"recomputing"`.
     """
@@ -35,6 +41,10 @@ class Report(ShownAsPrinted):
     device: str = "cpu"
     host_limit_bytes: int = 0
     host_peak_bytes: int = 0
+    read_bytes: int = 0
+    steps: int = 0
+    deferred_ops: int = 0
+    obstacle: str | None = None
     seconds: dict[str, float] = field(default_factory=dict, hash=False)
     events: InitVar[Sequence[Event]] = ()
 
@@ -51,13 +61,28 @@ class Report(ShownAsPrinted):
             rows["peak memory"] += f" on {self.device}"
             rows["on the host"] = _peak(self.host_peak_bytes, self.host_limit_bytes)
             place = f"host memory, and past that to {place}"
+        step_seconds = sum(self.seconds.values()) / max(self.steps, 1)
         rows |= {
             "spilled": f"{format_size(self.spilled_bytes)} to {place}" if self.spilled_bytes else "nothing",
-            "recomputed": _operations(self.recomputed_ops),
-            "tiled": _operations(self.tiled_ops),
+            **(
+                {"traffic": traffic(self.spilled_bytes // self.steps, self.read_bytes // self.steps, step_seconds)}
+                if self.spilled_bytes and self.steps
+                else {}
+            ),
+            "recomputed": _operations(self.recomputed_ops) + f", since {self.obstacle}" * bool(self.obstacle),
+            "tiled": _operations(self.tiled_ops)
+            + f", {self.deferred_ops:,} of them deferred" * bool(self.deferred_ops),
             "time": _time(self.seconds),
         }
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())
+
+
+def traffic(written_bytes: int, read_bytes: int, seconds: float) -> str:
+    """Of one step that takes that long."""
+    a_day = written_bytes / max(seconds, 1e-6) * _SECONDS_A_DAY / 1e12
+    return (
+        f"{format_size(written_bytes)} written and {format_size(read_bytes)} read a step, {a_day:.2f} TB written a day"
+    )
 
 
 def _peak(peak_bytes: int, limit_bytes: int) -> str:

@@ -92,6 +92,18 @@ def release_before_a_peak(nbytes: int) -> None:
             pager.tier.release_unused()
 
 
+def store_deferred() -> None:
+    """Compute the results that are deferred, so that what follows does not depend on whether they were saved."""
+    if _has_engine():
+        engine().store_all(only_deferred=True)
+
+
+def store_all() -> None:
+    """Before threads that the engine does not see read the user's tensors."""
+    if _has_engine() and engine().recomputer.has_recipes():
+        engine().store_all()
+
+
 def enclosing_limit() -> int | None:
     return pager.tier.limit_bytes if (pager := _bounded_host()) else None
 

@@ -118,6 +118,36 @@ def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None
     printing._tensor_str = values_as_text
 
 
+def split_optimizer_groups(most_bytes: Callable[[], int | None]) -> None:
+    """Have `foreach` optimizers finish the update of some parameters before they begin that of the next.
+
+    They already loop over groups of one device and type. `None` leaves those groups whole.
+    """
+    optimizer: Any = torch.optim.Optimizer
+    usual = optimizer._group_tensors_by_device_and_dtype
+
+    def grouped(lists: Any, with_indices: bool = False) -> Any:
+        groups = usual(lists, with_indices)
+        if torch.compiler.is_compiling() or (most := most_bytes()) is None:
+            return groups
+        parts = {}
+        for key, (own, indices) in groups.items():
+            start = nbytes = 0
+            for stop, parameter in enumerate(own[0], 1):
+                if (nbytes := nbytes + parameter.numel() * parameter.itemsize) >= most or stop == len(own[0]):
+                    parts[_DistinctKey(key)] = [each[start:stop] for each in own], indices[start:stop]
+                    start, nbytes = stop, 0
+        return parts
+
+    optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)
+
+
+class _DistinctKey(tuple[Any, ...]):
+    """A key that equals no other."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
 # Fake tensors
 
 
@@ -225,6 +255,12 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is just a view of its storage: no wrapper, and no `__torch_dispatch__` of its own."""
     is_wrapper = has_own_dispatch(type(tensor)) or _C._functorch.is_functorch_wrapped_tensor(tensor)
     return not is_wrapper and has_plain_storage(tensor)
+
+
+def without_functorch(tensor: Tensor) -> Tensor:
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def has_own_dispatch(kind: type[Tensor]) -> bool:
@@ -347,6 +383,64 @@ def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
 def storage_without_memory(nbytes: int, device: torch.device) -> UntypedStorage:
     """Views can be taken of it. A kernel that asks for its data gets an error, or a null pointer."""
     return _C._construct_storage_from_data_pointer(0, device, nbytes)
+
+
+def missing_storage(nbytes: int, device: torch.device) -> UntypedStorage:
+    """One that has no memory yet. Whatever asks for its data, in C++ too, gets an error."""
+    storage = (
+        UntypedStorage(0, device="cpu") if device.type == "cpu" else torch.empty(0, device=device).untyped_storage()
+    )
+    point_at(storage, 0, nbytes)
+    _set_throws(storage, True)
+    return storage
+
+
+def take_memory(storage: UntypedStorage) -> None:
+    """Free it, and leave the storage as a `missing_storage`."""
+    point_at(storage, 0, storage.nbytes())
+    _set_throws(storage, True)
+
+
+def give_memory(missing: UntypedStorage, filled: UntypedStorage) -> None:
+    """`filled` is left empty."""
+    _set_throws(missing, False)
+    point_at(missing, 0, 0)
+    swap_memory(missing, filled)
+
+
+def set_on(tensor: Tensor, storage: UntypedStorage, *geometry: Any) -> Tensor:
+    """`set_`, which looks at the data pointer, and so would refuse a `missing_storage`."""
+    if not ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 4).value or address_of(storage):
+        return tensor.set_(storage, *geometry)
+    _set_throws(storage, False)
+    try:
+        return tensor.set_(storage, *geometry)
+    finally:
+        _set_throws(storage, True)
+
+
+def _set_throws(storage: UntypedStorage, throws: bool) -> None:
+    """`throw_on_immutable_data_ptr_` is the fourth flag after `resizable_`."""
+    ctypes.c_bool.from_address(storage._cdata + _fields().resizable + 4).value = throws
+    _checks_access(storage).value = throws
+
+
+def is_slice(storage: UntypedStorage) -> bool:
+    """Whether it is a part of another storage, as the tensors of a file that safetensors has mapped are."""
+    return _word(storage, _fields().deleter).value == _slice_deleter()
+
+
+@functools.cache
+def _slice_deleter() -> int:
+    sample = _C.StorageBase.__getitem__(_cpu_sample(), slice(1, 2))
+    return _word(sample, _fields().deleter).value
+
+
+# The methods of a storage that reach its data without an operation, and whether others can write to it afterwards.
+STORAGE_READERS = {"is_shared": False, "_get_filename": False, "_write_file": False, "copy_": False} | dict.fromkeys(
+    "__getitem__ __setitem__ fill_ _byteswap _set_from_file _share_fd_cpu_ _share_filename_cpu_ _share_cuda_".split(),
+    True,
+)
 
 
 def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
@@ -483,6 +577,11 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def backward_pass_id() -> int:
+    """It rises from one backward pass to the next, and is -1 outside them."""
+    return _C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
@@ -496,34 +595,6 @@ def shares_storage(a: Tensor, b: Tensor) -> bool:
     return has_plain_storage(a) and has_plain_storage(b) and a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
-def producer(tensor: Tensor) -> torch.autograd.graph.Node | None:
-    """The node that made the tensor, or its base: asking a view for `grad_fn` can rebuild the graph."""
-    return base_of(tensor).grad_fn
-
-
-def saved_slots(node: torch.autograd.graph.Node) -> Iterator[tuple[Any, Tensor]]:
-    """The tensors that a built-in node keeps for backward, each with the slot that takes hooks.
-
-    Left out are slots that have hooks already, and those on which backward is going to raise.
-    """
-    for name in _saved_names(type(node)):
-        try:
-            slot = getattr(node, "_raw" + name)
-            if isinstance(slot, tuple) or slot.unpack_hook is not None or slot.data is None:
-                continue
-            getattr(node, name)
-        except RuntimeError:  # Freed by an earlier backward, or changed in place since.
-            continue
-        yield slot, slot.data
-
-
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    if issubclass(kind, torch.autograd.function.BackwardCFunction):
-        return []
-    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
 # Convolution
 
 CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
@@ -531,6 +602,9 @@ CONVOLUTION_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_p
 
 def convolution_backend(input: Tensor, weight: Tensor, *settings: Any) -> Any:
     """The kernel that torch picks, given the values of `CONVOLUTION_SETTINGS`."""
+    if input.dim() == 3 and not input.is_contiguous():  # Torch would make a contiguous copy, only to look at its shape.
+        strides = input.shape[1] * input.shape[2], input.shape[2], 1
+        input = set_on(input.new_empty(0), missing_storage(input.nbytes, input.device), 0, input.shape, strides)
     return _C._select_conv_backend(input, weight, None, *settings)
 
 

@@ -85,6 +85,7 @@ class Learner:
             return outcome_of(self.job, self.model, batch)
 
     def step(self, batch: Any) -> StepResult:
+        room.store_deferred()
         if isinstance(self.optimizer, LBFGS):  # It evaluates the loss several times in one step.
             loss = float(self.optimizer.step(lambda: self.differentiate(batch).loss))
             stepped, is_taken = StepResult(loss, {}, math.isfinite(loss)), True

@@ -93,6 +93,8 @@ def plan(
         fits=least_bytes <= limit_bytes and outcome.disk_bytes <= free_disk_bytes,
         seconds_per_step=outcome.seconds,
         disk_bytes=outcome.disk_bytes,
+        written_bytes=outcome.written_bytes,
+        read_bytes=outcome.read_bytes,
         free_disk_bytes=free_disk_bytes,
         largest_batch=_largest(runs),
         largest_unspilled_batch=_largest(lambda size: projection.unspilled_bytes(size / batch_size) <= limit_bytes),

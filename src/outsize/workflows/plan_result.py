@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import dataclass, field
 
+from outsize.memory.report import traffic
 from outsize.memory.sizes import GIB, MIB, format_size
 from outsize.parallel.scaling import Scaling
 from outsize.runtime.notebooks import ShownAsPrinted
@@ -28,6 +29,8 @@ class Plan(ShownAsPrinted):
         fits: The job runs in `limit_bytes`, and its spill file fits on the disk.
         seconds_per_step: In `limit_bytes`, or in `least_bytes` if that is more. Loading the data is left out.
         disk_bytes: The size of the spill file. On a GPU, what goes to the host and the disk together.
+        written_bytes: To the spill file, in a step.
+        read_bytes: From it.
         free_disk_bytes: In the spill folder.
         largest_batch: The largest that runs in the limit and on the disk. 0 if none does.
         largest_unspilled_batch: The largest that needs no spilling.
@@ -59,6 +62,8 @@ class Plan(ShownAsPrinted):
     samples_seen: int
     samples: int
     real_step_reason: str | None
+    written_bytes: int = 0
+    read_bytes: int = 0
     epoch_seconds: float | None = None
     packed_epoch_seconds: float | None = None
     pack_bytes: int | None = None
@@ -82,6 +87,7 @@ class Plan(ShownAsPrinted):
             ("fits", verdict),
             ("a step", _about(self.seconds_per_step)),
             ("spills", f"to {disk}" if self.disk_bytes else "nothing"),
+            *[("traffic", traffic(self.written_bytes, self.read_bytes, self.seconds_per_step))] * bool(self.disk_bytes),
             ("plain PyTorch", format_size(self.plain_bytes)),
             *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
             ("largest operation", f"{format_size(self.largest_operation_bytes)}: {self.largest_operation}"),

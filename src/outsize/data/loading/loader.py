@@ -26,6 +26,7 @@ from outsize.data.loading.sharding import LocalBatch
 from outsize.data.loading.worker_pool import WorkerPool
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
+from outsize.memory import room
 from outsize.runtime.rng import Generators, generator_of
 from outsize.runtime.trees import moved
 
@@ -133,6 +134,7 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Begin the next epoch, and end any that is under way."""
         self._stop_running()
+        room.store_all()
         if self._is_begun:
             self._epoch, self._batch = self._epoch + 1, 0
         self._is_begun = True

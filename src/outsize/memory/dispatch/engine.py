@@ -5,29 +5,30 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from outsize.memory.blocks import Block
 from outsize.memory.dispatch.fast_path import BLOCKED, FastPath
 from outsize.memory.dispatch.limits import Tiling
+from outsize.memory.dispatch.storage_events import StorageEvents
 from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.pager import Pager, Pagers
-from outsize.memory.offload.recompute import Recomputer
 from outsize.memory.offload.transfers import TransferQueue
 from outsize.memory.operators import describe
-from outsize.memory.ops import addresses, foreach
-from outsize.memory.ops.addresses import Loan, Use
-from outsize.memory.ops.calls import Call, Operator, tensors_in
+from outsize.memory.ops import foreach
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast, forecast
-from outsize.memory.ops.geometry import bytes_of
-from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.memory.policy.eviction import DEFERRED_SHARE
+from outsize.memory.recompute.deferring import Deferrer, is_scalar_or_vector
+from outsize.memory.recompute.recomputer import Recomputer
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiers.forks import forks
 from outsize.memory.tiers.gpu import Gpu
@@ -37,9 +38,13 @@ from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
 from outsize.memory.tiling.executor import Executor
 from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.memory.timeline import timeline
-from outsize.runtime import private, signals
+from outsize.memory.values import Recipe, deferred_value
+from outsize.runtime import private, signals, trees
 
 CPU = torch.device("cpu")
+# A deferred result that is pulled this often is stored after all.
+_MOST_PULLS = 12
+_SLAB_FOR_COPIES = 16 * MIB
 
 
 @functools.cache
@@ -64,17 +69,23 @@ class Engine:
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
         self.tiled_ops, self.is_inherited = 0, False
         self.host, self.pagers = host, Pagers()
-        self.recomputer = Recomputer(self.pagers.find, self._replay, self.exclusively)
+        self.recomputer = Recomputer(self.pagers, self)
+        self.deferrer = Deferrer(self.recomputer)
         self._lock = threading.RLock()
-        self._is_busy, self._forking = False, ExitStack()
+        self._busy_thread: int | None = None
+        self._forking = ExitStack()
         self.fast_path = FastPath(self.pagers, self._lock)
         self._add(host)
-        addresses.watch_resizing(self._before_resizing)
-        addresses.watch_loans(self._minds_loans_of, self._lend)
+        self.storages = StorageEvents(self)
         if sys.platform != "win32":
             os.register_at_fork(
                 before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_forked_child
             )
+
+    @property
+    def is_busy_here(self) -> bool:
+        """Whether this thread is inside the engine."""
+        return self._busy_thread == threading.get_ident()
 
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
@@ -89,6 +100,8 @@ class Engine:
 
     def _before_fork(self) -> None:
         self._forking.enter_context(self._lock)
+        if self.recomputer.has_missing() and not self.is_busy_here:
+            self.store_all()
         self._forking.enter_context(forks.forking(is_shared=self.host.has_spilled()))
         self.host.prepare_to_fork()
 
@@ -100,7 +113,7 @@ class Engine:
         self.is_inherited = True
         self.host.detach_from_parent()
         for pager in self.pagers.values():
-            pager.transfers = TransferQueue(pager.tier)  # Its thread stayed with the parent.
+            pager.transfers = TransferQueue(pager.tier, bool)  # Its thread stayed with the parent.
 
     # One operation
 
@@ -110,11 +123,13 @@ class Engine:
         if expected.device not in self.tilings:
             self.on_unbounded_device(expected.device, call)
             if expected.device not in self.pagers:
+                for tensor in call.tensors + call.hidden_tensors():
+                    self.storages.expose(tensor.untyped_storage(), to_writes=bool(call.op.written))
                 return call.run()
         if call.op.takes_all_parameters and len(call.args[0]) > 1 and not expected.is_small:
             return foreach.run_one_by_one(call, self.run)
         tiling = self._tiling_for(call, expected)
-        is_new = self.fast_path.learn(call, expected, tiling.whole_bytes if tiling else UNLIMITED)
+        is_new = self.fast_path.learn(call, expected, is_large=bool(tiling and tiling.is_large(expected)))
         if is_new and (results := self.fast_path.run(call.op, call.args, call.kwargs)) is not BLOCKED:
             return results
         with self.exclusively(call):
@@ -122,24 +137,46 @@ class Engine:
             if expected.depends_on_data and call.op.count_results:
                 counted_bytes = call.op.count_results(call, self._reduce)
                 expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
-            results, was_tiled = self._run_and_record(call, expected, tiling)
-            timeline.add(call.op.name + " (tiled)" * was_tiled, started, pager.used_bytes(), is_operation=True)
+            results, how = self._run_and_record(call, expected, tiling)
+            timeline.add(call.op.name + how, started, pager.used_bytes(), is_operation=True)
             return results
 
     def _reduce(self, name: str, tensor: Tensor) -> int:
-        return int(self.run(Call(describe(getattr(torch.ops.aten, name).default), [tensor], {})).abs())
+        result = self.run(Call(describe(getattr(torch.ops.aten, name).default), [tensor], {}))
+        self.recomputer.compute(result.untyped_storage())
+        return int(result.abs())
 
-    def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, bool]:
-        pager = self.pagers[expected.device]
+    def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, str]:
+        """Gives the results, and how they came about."""
+        pager, recomputer = self.pagers[expected.device], self.recomputer
         if not expected.is_small:
             pager.begin(hash(call.signature))
-        blocks = self.pagers.use(call.tensors + call.hidden_tensors())
+        recomputer.begin()
+        with recomputer.at_hand(call.read() + call.hidden_tensors()):
+            call = self._with_deferred_arguments_settled(call, expected, tiling)
+            blocks = self.pagers.use(call.tensors + call.hidden_tensors())
+            if tiling and (results := self._defer(call, expected, blocks, tiling)) is not None:
+                return results, " (deferred)"
+            for tensor in call.written():
+                recomputer.compute(tensor.untyped_storage())
+            blocks |= self.pagers.use(call.written())
+            recipe = self._note_arguments(call, expected)
+            for tensor in call.written():
+                self.prepare_to_write(tensor)
+            results, slab_bytes, seconds = self._execute_and_note(call, expected, blocks, tiling)
+        if call.op.is_collective:  # Its threads go on using the memory after it has returned.
+            for block in blocks:
+                self.pagers[block.device].leave_in_place(block)
+        if recipe:
+            recomputer.record(recipe._replace(slab_bytes=slab_bytes, seconds=seconds), results)
+        return results, " (tiled)" * bool(slab_bytes)
+
+    def _execute_and_note(
+        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
+    ) -> tuple[Any, int | None, Callable[[], float]]:
+        pager = self.pagers[expected.device]
         # A custom function's forward runs without grad mode, and may write through raw pointers.
         is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
-        recipe_inputs = self._note_recipe_inputs(call, expected)
-        for tensor in call.written():
-            if block := self.pagers.find(tensor):
-                self.pagers[block.device].prepare_to_write(block)
         with self.pagers.computing_on(blocks):
             with pager.tier.stopwatch() as seconds:
                 results, slab_bytes = self._execute(call, expected, blocks, tiling)
@@ -148,12 +185,12 @@ class Engine:
                     if is_differentiated and block not in blocks and not pager.is_all_resident:
                         self.pagers[block.device].track_writes(block, result)
                     blocks.add(block)
-        if call.op.is_collective:  # Its threads go on using the memory after it has returned.
-            for block in blocks:
-                self.pagers[block.device].leave_in_place(block)
-        if recipe_inputs:
-            self.recomputer.record(call.op, recipe_inputs, results, slab_bytes, seconds)
-        return results, bool(slab_bytes)
+        return results, slab_bytes, seconds
+
+    def prepare_to_write(self, tensor: Tensor) -> None:
+        self.recomputer.prepare_to_write(tensor.untyped_storage())
+        if block := self.pagers.find(tensor):
+            self.pagers[block.device].prepare_to_write(block)
 
     def _tiling_for(self, call: Call, expected: Forecast) -> Tiling | None:
         """A copy between two devices has to suit both."""
@@ -165,7 +202,8 @@ class Engine:
         self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
     ) -> tuple[Any, int | None]:
         """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""
-        is_large = tiling and expected.total_bytes > tiling.whole_bytes
+        pulled = _deferred_among(call.read())
+        is_large = tiling and (pulled or expected.total_bytes > tiling.whole_bytes)
         wants_tiles = is_large or not UntiledCall(self.pagers, call, expected, blocks).fits()
         if tiling and wants_tiles and can_tile(call, expected):
 
@@ -182,7 +220,14 @@ class Engine:
             else:
                 self.tiled_ops += 1
                 return outcome
-        return self._run_whole(call, expected, blocks), None
+        if not pulled:
+            return self._run_whole(call, expected, blocks), None
+        for tensor in pulled:
+            self.recomputer.compute(tensor.untyped_storage())
+        for block in self.pagers.use(pulled):
+            block.unwatch()
+            blocks.add(block)
+        return self._execute(call, expected, blocks, tiling)
 
     def _run_whole(self, call: Call, expected: Forecast, blocks: set[Block]) -> Any:
         return self._until_it_fits(lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks)
@@ -204,85 +249,109 @@ class Engine:
                 raise pager.no_room(wanted, keep)
             expected.learn(min(wanted, pager.free_bytes()))
 
-    # Recomputing
+    # Deferring and recomputing
 
-    def _note_recipe_inputs(self, call: Call, expected: Forecast) -> dict[str, Any] | None:
-        if self.pagers.are_all_resident() or not (torch.is_grad_enabled() and _is_repeatable(call, expected)):
+    def _with_deferred_arguments_settled(self, call: Call, expected: Forecast, tiling: Tiling | None) -> Call:
+        """Store those that cannot be pulled. A glance at one is computed by itself."""
+        if not (pulled := _deferred_among(call.read() + call.hidden_tensors())):
+            return call
+        is_tiled, glances = tiling and can_tile(call, expected), dict[int, Tensor]()
+        for tensor in pulled:
+            if not (value := deferred_value(storage := tensor.untyped_storage())):
+                continue
+            value.deferral.pulled_bytes += tensor.nbytes
+            is_plain = tensor.dtype == value.deferral.geometry.dtype and not (tensor.is_conj() or tensor.is_neg())
+            is_small = is_scalar_or_vector(tensor) if is_tiled else tensor.nbytes < SMALLEST_BLOCK
+            is_written = any(each.untyped_storage() is storage for each in call.written())
+            if is_plain and is_small and not (is_written or call.op.needs_storage or call.unusual):
+                glances[id(tensor)] = self.copy(tensor)
+            elif not (is_plain and is_tiled) or is_small or value.deferral.pulled_bytes > _MOST_PULLS * value.nbytes:
+                self.recomputer.compute(storage)
+        if not glances:
+            return call
+        return Call(call.op, *trees.map_only(Tensor, lambda t: glances.get(id(t), t), (tuple(call.args), call.kwargs)))
+
+    def _defer(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> Any:
+        is_large = tiling.is_large(expected) or _deferred_among(call.tensors)
+        if not is_large or not can_tile(call, expected):
             return None
-        return self.recomputer.note_recipe_inputs(call, sum(result.nbytes for result in tensors_in(expected.results)))
+        if not self.deferrer.is_worth_trying(call, expected, tiling.whole_bytes // DEFERRED_SHARE):
+            return None
+        self.pagers[expected.device].is_all_resident = False
+        for tensor in call.written():
+            if not deferred_value(tensor.untyped_storage()):  # Running statistics.
+                self.prepare_to_write(tensor)
 
-    def _replay(self, call: Call, slab_bytes: int | None) -> Any:
-        """Run an operation again just as it ran before, so that it rounds alike."""
-        with self.exclusively(call), timeline.doing("recomputing"):
-            blocks, expected = self.pagers.use(call.tensors), _forecast(call)
+        def attempt() -> Any:
+            executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
+            return self.deferrer.defer(executor.with_small_arguments_at_hand(call), expected, executor)
+
+        with self.pagers.computing_on(blocks), suppress(CannotTile):
+            results = attempt() if call.written() else self._until_it_fits(attempt, expected, set())
+            self.tiled_ops += results is not None
+            return results
+        return None
+
+    def _note_arguments(self, call: Call, expected: Forecast) -> Recipe | None:
+        if self.pagers.are_all_resident() or not _is_repeatable(call, expected):
+            return None
+        if not self.recomputer.is_activation(call) or not self.recomputer.may_hide():
+            return None
+        largest = max(result.nbytes for result in tensors_in(expected.results))
+        return self.recomputer.note_arguments(call, largest, expected.device) if largest >= SMALLEST_BLOCK else None
+
+    def replay(self, call: Call, slab_bytes: int | None) -> Any:
+        with timeline.doing("recomputing"):
+            expected = _forecast(call)
             if slab_bytes:
                 tiling: Tiling | None = Tiling(slab_bytes, whole_bytes=0)
             elif tiling := self._tiling_for(call, expected):
                 tiling = tiling._replace(whole_bytes=UNLIMITED)
+            return self._run_aside(call, expected, tiling)
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        call = Call(describe(torch.ops.aten.clone.default), [tensor], {})
+        if value := deferred_value(tensor.untyped_storage()):
+            slab_bytes = value.deferral.slab_bytes
+        else:
+            slab_bytes = (self.tilings.get(tensor.device) or Tiling(_SLAB_FOR_COPIES, 0)).slab_bytes
+        return self._run_aside(call, _forecast(call), Tiling(slab_bytes, slab_bytes), may_store=False)
+
+    def _run_aside(self, call: Call, expected: Forecast, tiling: Tiling | None, *, may_store: bool = True) -> Any:
+        """An operation of the engine's own, in the middle of the program's."""
+        pager = self.pagers[expected.device]
+        was_replaying, pager.is_replaying = pager.is_replaying, True
+        try:
+            blocks = self.pagers.use(call.tensors)
+            for block in filter(None, map(self.pagers.find, call.written())):
+                pager.prepare_to_write(block)
             with self.pagers.computing_on(blocks):
-                results = self._execute(call, expected, blocks, tiling)[0]
+                if may_store or not tiling or not _deferred_among(call.tensors):
+                    results = self._execute(call, expected, blocks, tiling)[0]
+                else:
+                    executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes, must_pull=True)
+                    results = executor.run(TilePlan.of(call, expected, executor.slab_bytes))
                 blocks |= self.pagers.use(tensors_in(results))
             return results
+        finally:
+            pager.is_replaying = was_replaying
 
-    # What happens to storages outside any operation
-
-    def notice(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        """A storage has a new tensor on it. With `set_`, it may have been filled outside any operation."""
-        if (pager := self.pagers.get(args[0].device)) is None or (pager.is_all_resident and op.name != "set_"):
+    def store_all(self, *, only_deferred: bool = False) -> None:
+        """Give the user's tensors their bytes. Unless it is `only_deferred`, none of them is dropped again."""
+        if self.is_inherited or (only_deferred and not self.recomputer.has_missing()):
             return
-        if _is_large(args[0]):
-            with self.exclusively(Call(op, args, kwargs)):
-                if (block := pager.find(args[0])) and block.version_source is not None:
-                    pager.transfers.forget(block)
-                    block.version_source = None
-                    if op.name == "_unsafe_view":  # It takes the place of its argument.
-                        pager.track_writes(block, result)
-                if op.name == "set_":
-                    pager.adopt_filled(result)
-
-    def allocate(self, nbytes: int, device: torch.device) -> UntypedStorage | None:
-        """A bare storage for the user's code, or `None` if it is of no concern."""
-        device = cuda.with_index(device)
-        if nbytes < SMALLEST_BLOCK or device not in self.tilings or self.is_inherited:
-            return None
-        with self._lock:
-            if self._is_busy:
-                return None
-            with self.exclusively():
-                return self.pagers[device].allocate(nbytes, (), 0)
-
-    def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
-        if not self.is_inherited and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
-            with self.exclusively():
-                if block := self.pagers.find(bytes_of(storage)):
-                    self.pagers[block.device].give_up(block, keep_bytes=nbytes > 0)
-
-    def _minds_loans_of(self, owner: Tensor | UntypedStorage) -> bool:
-        if self.is_inherited or not isinstance(owner, Tensor | UntypedStorage):
-            return False
-        with private.bare_kernels():
-            is_large = _is_large(owner) if isinstance(owner, Tensor) else owner.nbytes() >= SMALLEST_BLOCK
-            return is_large and owner.device in self.pagers
-
-    def _lend(self, tensor: Tensor, use: Use, loan: tuple[int, Loan]) -> None:
-        with private.bare_kernels():
-            pager, storage = self.pagers[tensor.device], tensor.untyped_storage()
-        if pager.tier.keeps_addresses and use is Use.SAVING:
-            return
-        # Where the address needs no loan, a loader's thread does not wait for the lock.
-        if pager.tier.keeps_addresses or use is Use.ARRAY:
-            pager.registry.handed_out.add(storage)
-            if private.storage_id(storage) not in pager.registry.blocks:
-                return
         with self.exclusively():
-            pager.lend(tensor, use, loan)
+            self.recomputer.compute_all(only_deferred=only_deferred)
+            if not only_deferred:
+                self.recomputer.begin_era()
+
+    # Keeping others out, and explaining a lack of room
 
     @contextmanager
     def exclusively(self, call: Call | None = None) -> Iterator[None]:
         """Keep other threads, signals and torch's own machinery out while storages move."""
         with signals.deferred(), self._lock, private.bare_kernels():
-            outer = self.recomputer.roots, self._is_busy
-            self.recomputer.roots, self._is_busy = call.tensors if call else [], True
+            outer, self._busy_thread = self._busy_thread, threading.get_ident()
             try:
                 yield
             except NoRoom as no_room:
@@ -290,7 +359,7 @@ class Engine:
                     raise no_room.explain("Bringing a storage back", "") from None
                 raise no_room.explain(_name(call), self._advice(call), self._whole_bytes(call)) from None
             finally:
-                self.recomputer.roots, self._is_busy = outer
+                self._busy_thread = outer
                 self.fast_path.distrust_reading()
 
     def _whole_bytes(self, call: Call) -> int:
@@ -317,12 +386,15 @@ def _forecast(call: Call) -> Forecast:
 
 def _is_repeatable(call: Call, expected: Forecast) -> bool:
     """Whether running the call again on equal inputs gives equal bits, and changes nothing else."""
-    is_pure = call.op.is_repeatable and not call.op.is_random
-    return is_pure and bool(tensors_in(expected.results)) and can_tile(call, expected)
+    is_pure = (
+        call.op.is_repeatable and not call.unusual if call.op.is_repeatable is not None else can_tile(call, expected)
+    )
+    has_generator = expected.device.type in ("cpu", "cuda") or not call.op.is_random
+    return bool(is_pure and has_generator and tensors_in(expected.results)) and not call.get("pin_memory")
 
 
-def _is_large(tensor: Tensor) -> bool:
-    return private.is_ordinary(tensor) and tensor.untyped_storage().nbytes() >= SMALLEST_BLOCK
+def _deferred_among(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if deferred_value(tensor.untyped_storage())]
 
 
 def _name(call: Call) -> str:

@@ -50,12 +50,12 @@ class FastPath:
         """The engine has had its hands on memory."""
         self._next_reading = 0.0
 
-    def learn(self, call: Call, expected: Forecast, whole_bytes: int) -> bool:
+    def learn(self, call: Call, expected: Forecast, *, is_large: bool) -> bool:
         """Let such calls through from now on, if they are simple enough. Gives whether that is news."""
         op, given_bytes = call.op, sum(tensor.nbytes for tensor in call.tensors)
         # The arguments count too, since a mapped file takes memory only once it is read.
         cost = given_bytes + 2 * expected.new_bytes + expected.workspace_bytes
-        if expected.may_be_any_size or expected.total_bytes > max(whole_bytes, SMALLEST_BLOCK):
+        if expected.may_be_any_size or (is_large and not expected.is_small):
             return False
         if expected.is_small:
             known = _Known(expected.new_bytes, None)
@@ -85,7 +85,12 @@ class FastPath:
             return BLOCKED
         if not self._lock.acquire(blocking=False):
             # Small storages never move, so a prefetcher's little operations need not wait for another thread's kernel.
-            if not pager and cost <= self._credit and _has_only_small_storages([*args, *kwargs.values()]):
+            # A draw does wait: a recipe may be noting or replaying the generator's state.
+            if (
+                not (pager or op.is_random)
+                and cost <= self._credit
+                and _has_only_small_storages([*args, *kwargs.values()])
+            ):
                 self._credit -= cost
                 return op.kernel(*args, **kwargs)
             self._lock.acquire()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from outsize.memory.ops.forecast import Forecast
 from outsize.memory.sizes import MIB, Limit
 from outsize.memory.tiers.tier import Tier
 
@@ -23,6 +24,10 @@ class Tiling(NamedTuple):
 
     slab_bytes: int
     whole_bytes: int
+
+    def is_large(self, expected: Forecast) -> bool:
+        """Whether the result may be deferred, whatever the arguments are."""
+        return expected.total_bytes > self.whole_bytes or 2 * expected.new_bytes > self.whole_bytes
 
 
 @dataclass(frozen=True)

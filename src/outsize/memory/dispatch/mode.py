@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from outsize.memory.dispatch import compiling
 from outsize.memory.dispatch.engine import Engine, engine
@@ -13,9 +13,12 @@ from outsize.memory.dispatch.fast_path import BLOCKED
 from outsize.memory.operators import describe
 from outsize.memory.ops import addresses
 from outsize.memory.ops.calls import Call, Operator
+from outsize.memory.sizes import MIB
 from outsize.memory.threads import membership
 from outsize.runtime import private
 
+# So that weights and optimizer state cross the link once, a step updates about this much at a time.
+_OPTIMIZER_GROUP = 4 * MIB
 # By `id`, since an operator hashes itself in Python. Each entry keeps its operator alive.
 _operators: dict[int, Operator] = {}
 
@@ -37,6 +40,7 @@ class DispatchMode(private.Mode):
         kwargs = kwargs or {}
         if (op := _operators.get(id(func))) is None:
             if isinstance(func, private.HigherOrderOperator):
+                self._engine.store_all()  # Its kernel may run outside the mode.
                 return compiling.run_higher_order(self, func, args, kwargs)
             op = _operators[id(func)] = describe(func)
         if types and any(private.has_own_dispatch(kind) for kind in types):
@@ -44,9 +48,12 @@ class DispatchMode(private.Mode):
         if self._engine.is_inherited or not self._engine.tilings:  # A thread may outlive its budget.
             return op.kernel(*args, **kwargs)
         if op.is_view:
+            for each in args if op.asks_for_address else ():
+                if isinstance(each, Tensor | UntypedStorage) and (storage := addresses.storage_of(each)) is not None:
+                    self._engine.storages.expose(storage)
             result = op.kernel(*args, **kwargs)
             if op.makes_new_owner:
-                self._engine.notice(op, args, kwargs, result)
+                self._engine.storages.notice(op, args, kwargs, result)
             return result
         if private.is_faking():
             return op.kernel(*args, **kwargs)
@@ -64,6 +71,11 @@ def reach_past_the_mode() -> None:
     """Cover what torch does behind a mode's back: compiled kernels, printing, bare storages and new threads."""
 
     def for_printing(tensor: Tensor) -> AbstractContextManager[Any]:
+        with private.bare_kernels():
+            parts = [tensor] if private.has_plain_storage(tensor) else private.parts_of(tensor)
+        for storage in map(addresses.storage_of, parts):
+            if storage is not None:
+                engine().storages.expose(storage)
         is_out_of_reach = not tensor.is_cpu and tensor.device in engine().tilings and private.is_ordinary(tensor)
         return DispatchMode(engine()) if is_out_of_reach else nullcontext()
 
@@ -72,5 +84,10 @@ def reach_past_the_mode() -> None:
         is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
         join=lambda: private.in_this_thread_alone(DispatchMode(engine())),
     )
+    private.split_optimizer_groups(
+        lambda: _OPTIMIZER_GROUP if engine().tilings and not engine().pagers.are_all_resident() else None
+    )
     private.wrap_printing(for_printing)
-    addresses.watch_allocating(lambda *asked: engine().allocate(*asked) if private.is_active(DispatchMode) else None)
+    addresses.watch_allocating(
+        lambda *asked: engine().storages.allocate(*asked) if private.is_active(DispatchMode) else None
+    )

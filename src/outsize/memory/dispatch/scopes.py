@@ -30,6 +30,7 @@ class Scope:
         limit: What is stated for each GPU that is used. `None` if the limit is the process's, come what may.
         host_bound: What holds for the process once the limit has gone to a GPU.
         device: The device that the limit is reported for.
+        stores_all: Nothing is to be dropped or deferred.
     """
 
     limit: Limit | None
@@ -40,6 +41,8 @@ class Scope:
     device: torch.device = CPU
     peak_bytes: Counter[torch.device] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
+    stores_all: bool = False
+    obstacle: str | None = None
     first_entered: float = 0.0
     last_active: float = 0.0
 
@@ -65,7 +68,7 @@ class ActiveScopes:
             for gpu in cuda.devices_in_use():
                 scope.extend_to(gpu)
             self.settle_accounts()
-            if not self._scopes and not scope.counts["spilled_bytes"]:
+            if not self._scopes and not any(map(scope.counts.get, ("spilled_bytes", "recomputed_ops", "deferred_ops"))):
                 for pager in engine().pagers.values():
                     pager.note_if_all_resident()
             self._scopes.append(scope)
@@ -74,9 +77,13 @@ class ActiveScopes:
 
     def remove(self, scope: Scope) -> None:
         with engine().exclusively():
-            self.settle_accounts()
-            self._scopes.remove(scope)
-            self._apply()
+            try:
+                if len(self._scopes) == 1:  # Every tensor has to be whole without the engine.
+                    engine().store_all()
+            finally:
+                self.settle_accounts()
+                self._scopes.remove(scope)
+                self._apply()
 
     def settle_accounts(self) -> None:
         pagers, scopes = list(engine().pagers.items()), set(self._scopes)
@@ -84,13 +91,16 @@ class ActiveScopes:
             spilled_bytes=sum(pager.tier.link.writes.nbytes for _, pager in pagers),
             recomputed_ops=engine().recomputer.recomputed_ops,
             tiled_ops=engine().tiled_ops,
+            deferred_ops=engine().deferrer.deferred_ops,
+            read_bytes=sum(pager.tier.link.reads.nbytes for _, pager in pagers),
+            steps=engine().recomputer.steps,
             microseconds=round(time.perf_counter() * 1e6),
             **{activity: round(seconds * 1e6) for activity, seconds in timeline.seconds.items()},
         )
         for scope in scopes:
             scope.counts += counts - self._counts
-            scope.last_active = time.perf_counter()
-        self._counts = counts
+            scope.last_active, scope.obstacle = time.perf_counter(), engine().recomputer.obstacle or scope.obstacle
+        self._counts, engine().recomputer.obstacle = counts, None
         for device, pager in pagers:
             # The system's high-water mark is exact, but tells of this stretch only if it rose during it.
             mark = pager.tier.high_water_bytes()
@@ -112,6 +122,7 @@ class ActiveScopes:
 
     def _apply(self) -> None:
         engine().fast_path.reset()
+        engine().recomputer.stores_all = any(scope.stores_all for scope in self._scopes)
         before, engine().tilings = engine().tilings, {}
         for device, pager in engine().pagers.items():
             if bounds := [scope.bounds[device] for scope in self._scopes if device in scope.bounds]:

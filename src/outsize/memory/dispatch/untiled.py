@@ -37,8 +37,9 @@ class UntiledCall:
         # The host comes last, since a GPU makes room by taking some of the host's.
         for device, each in reversed(self._pagers.items()):
             each.make_room(self._needed[device], self._blocks, spare_bytes=expected.spare_bytes * (each is pager))
+        written = set(map(self._pagers.find, call.written()))
         for block in self._to_fetch:
-            self._pagers[block.device].fetch(block)
+            self._pagers[block.device].fetch(block, to_write=block in written)
         pager.offload_and_prefetch(self._blocks)
         before, incoming = pager.used_bytes(), pager.transfers.incoming_bytes
         with self._pagers.writing_parts_of(call.written() if self._to_stage else []):

@@ -30,16 +30,22 @@ SLACK_BETWEEN_RUNS = 16 * MIB
 # Reading ahead leaves room for the largest of this many operations.
 _RECENT_OPERATIONS = 24
 _SHARE_OF_TIME_FOR_RELEASING = 0.04
+# Working ahead: how far to read, how many operations' room to prepare, and how long a storage has to be idle for that.
+_OPERATIONS_AHEAD, _NEEDS_AHEAD, _LEAST_WAIT = 24, 4, 4
 
 
 class Rematerializer(Protocol):
     """The way to evict a storage without writing it anywhere."""
 
-    def find_droppable(self) -> None: ...
+    def cost(self, block: Block, most_seconds: float) -> RecomputeCost | None: ...
 
-    def cost(self, block: Block) -> RecomputeCost | None: ...
+    def drop(self, block: Block, history: Any) -> None: ...
 
-    def drop(self, block: Block) -> None: ...
+    def sees_all_readers(self) -> bool: ...
+
+    def has_missing(self) -> bool: ...
+
+    def begin_era(self) -> None: ...
 
 
 class UpperTier(Protocol):
@@ -60,12 +66,17 @@ class Pager:
 
     Attributes:
         is_all_resident: Nothing has had to be evicted, so every storage is where a kernel expects it.
+        is_replaying: The storages that are used now are so only to compute a missing one.
         fixed_bytes: What could not be evicted, when the room was last asked for.
     """
 
     def __init__(self, tier: Tier, rematerializer: Rematerializer) -> None:
         self.fixed_bytes = 0
-        self.tier, self.registry, self.transfers = tier, BlockRegistry(tier), TransferQueue(tier)
+        self.tier, self.registry, self.transfers = (
+            tier,
+            BlockRegistry(tier),
+            TransferQueue(tier, rematerializer.sees_all_readers),
+        )
         self.peak_bytes, self.is_all_resident = 0, True
         self.upper_tiers: list[UpperTier] = []
         self._reservations = reservations if tier.device.type == "cpu" else []
@@ -75,7 +86,8 @@ class Pager:
         self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
         self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
-        self._dropped_bytes = 0
+        self._dropped_bytes = self._wait_of_last_written = 0
+        self.is_replaying = False
 
     # What operations do to storages
 
@@ -89,9 +101,9 @@ class Pager:
         return self.registry.find(tensor.untyped_storage())
 
     def use(self, tensor: Tensor) -> Block | None:
-        """Note that the tensor's storage is in use now. A small one has no block."""
+        """Note that the tensor's storage is in use now. A small one has no block, nor has a missing one."""
         storage = tensor.untyped_storage()
-        if storage.nbytes() < SMALLEST_BLOCK:
+        if storage.nbytes() < SMALLEST_BLOCK or not private.address_of(storage):
             return None
         block = self.registry.find(storage) or self.registry.adopt(storage)
         self.transfers.receive(block)
@@ -108,13 +120,27 @@ class Pager:
             self.transfers.note_evicted(block)
 
     def prepare_to_write(self, block: Block) -> None:
-        for dropped in list(block.dependents):
-            dropped.restore()
         self.transfers.forget(block)
         if block.is_offloaded:
             self.tier.prepare_to_write(block)
         block.mark_written()
         self._note_use(block)
+
+    def hand_over(self, filled: UntypedStorage, missing: UntypedStorage, history: Any) -> None:
+        """A missing storage takes the memory of one that has just been computed."""
+        block = self.registry.find(filled) or self.registry.adopt(filled)
+        block.stop_tracking()
+        self.transfers.forget(block)
+        private.give_memory(missing, filled)
+        self.registry.rebind(block, missing)
+        self._policy.continue_history(block, history)
+        block.watch()
+        was_replaying, self.is_replaying = self.is_replaying, True
+        self._note_use(block)
+        self.is_replaying = was_replaying
+
+    def seconds_to_offload(self, block: Block) -> float:
+        return self._policy.seconds_to_offload(block.nbytes, is_copied=self.transfers.is_copied(block))
 
     def leave_in_place(self, block: Block) -> None:
         block.mark_immovable()
@@ -171,9 +197,10 @@ class Pager:
         self.registry.retire(block, address_is_valid=True)
 
     def note_if_all_resident(self) -> None:
-        self.is_all_resident = not any(
-            block.is_offloaded or block.dependents for block in list(self.registry.blocks.values())
-        )
+        is_any_offloaded = any(block.is_offloaded for block in list(self.registry.blocks.values()))
+        self.is_all_resident = not is_any_offloaded and not self._rematerializer.has_missing()
+        if self.is_all_resident:
+            self._rematerializer.begin_era()
         for block in list(self.registry.blocks.values()) if self.is_all_resident else []:
             block.stop_tracking()  # Operations are going to take the fast path.
 
@@ -187,11 +214,8 @@ class Pager:
 
     def _note_use(self, block: Block) -> None:
         is_evictable = not block.is_offloaded and self.tier.can_move(block)
-        self._policy.use(block, block.nbytes, is_evictable=is_evictable)
+        block.next_use = self._policy.use(block, block.nbytes, is_evictable=is_evictable, is_replay=self.is_replaying)
         block.last_use = self._policy.clock
-        self.transfers.unwritten.pop(block, None)
-        if is_evictable and block.version_source is not None and not self.transfers.is_copied(block):
-            self.transfers.unwritten[block] = None
 
     def _admit(self, block: Block) -> None:
         if not block.is_offloaded and block not in self._policy and self.tier.can_move(block):
@@ -207,7 +231,8 @@ class Pager:
             self._admit(block)
         if adopt and self.registry.untracked:
             for storage in [reference() for reference in self.registry.untracked.values()]:
-                if storage is not None and storage.nbytes() >= SMALLEST_BLOCK and not self.registry.find(storage):
+                is_large = storage is not None and storage.nbytes() >= SMALLEST_BLOCK and private.address_of(storage)
+                if storage is not None and is_large and not self.registry.find(storage):
                     self._note_use(self.registry.adopt(storage))
             self.registry.untracked.clear()
 
@@ -301,7 +326,6 @@ class Pager:
         keep = set(keep)
         if self.can_fit(nbytes, keep):
             self.is_all_resident = False
-            self._rematerializer.find_droppable()
             while (is_short := self.free_bytes() < nbytes + spare_bytes) and self._evict_one(keep):
                 pass
             # A good reading stands. The next may be lower, since a read under way counts twice as it fills its pages.
@@ -318,8 +342,11 @@ class Pager:
         self.transfers.evict(block)
         self._policy.remove(block)
 
-    def fetch(self, block: Block) -> None:
+    def fetch(self, block: Block, *, to_write: bool = False) -> None:
+        """Unless it comes `to_write`, its copy below is kept."""
         self.transfers.fetch(block)
+        if to_write:
+            self.transfers.forget(block)
         self._note_use(block)
 
     def allocate(self, nbytes: int, keep: Iterable[Block], spare_bytes: int) -> UntypedStorage:
@@ -344,9 +371,12 @@ class Pager:
             self.tier.release_unused()
             return has_more
         block, eviction = choice
+        if eviction is Eviction.SPILL and not self.transfers.is_as_fetched(block):
+            self._wait_of_last_written = self._policy.wait_of(block)
         if eviction is Eviction.DROP:
             self.transfers.forget(block)
-            self._rematerializer.drop(block)
+            self.tier.wait(None)
+            self._rematerializer.drop(block, self._policy.history_of(block))
             # Until the allocator is asked, the memory seems taken and more is evicted. A long walk is worth that.
             self._dropped_bytes += block.nbytes
             if (
@@ -369,39 +399,51 @@ class Pager:
         """Start the transfers that can run beside the kernel which is about to."""
         if self.is_all_resident or self.tier.limit_bytes == UNLIMITED:
             return
-        if private.is_in_backward():
-            self._read_ahead(keep)
-        elif self.transfers.unwritten and torch.is_grad_enabled():
+        self._read_ahead(keep)
+        if self._wait_of_last_written:
             self._write_behind(keep)
 
     def _write_behind(self, keep: set[Block]) -> None:
-        """Copy the oldest activations, until half of the room could be had without waiting."""
+        """Something has had to be written. Copy its like, so that the next few operations need not wait."""
+        least_wait, self._wait_of_last_written = max(_LEAST_WAIT, self._wait_of_last_written * 3 // 4), 0
         free = self.free_bytes()
-        while free + self.transfers.copied_bytes < (free + self._policy.resident_bytes) // 2:
-            block = next((block for block in self.transfers.unwritten if block not in keep), None)
-            if block is None or (block in self._policy and self._policy.wait_of(block) < 4):
+        wanted = min(_NEEDS_AHEAD * max(self._recent_needs), (free + self._policy.resident_bytes) // 2)
+        for block in self._policy.next_to_offload(keep, least_wait):
+            if free >= wanted:
                 return
-            self._rematerializer.find_droppable()
-            if self._policy.cheapest(block.nbytes, self._rematerializer.cost(block))[1] is Eviction.DROP:
-                del self.transfers.unwritten[block]
-            else:
+            if self.transfers.is_copied(block) or not self._rematerializer.cost(block, self.seconds_to_offload(block)):
                 self.transfers.start_offload(block)
+            free += block.nbytes
 
     def _read_ahead(self, keep: set[Block]) -> None:
-        """Backward needs the last evicted first. They come back as fast as room becomes free."""
+        """Fetch what is needed soon. Where the last step does not tell, backward needs the last evicted first."""
         reserve = max(self._recent_needs) * 3 // 2  # Gradients pile up meanwhile.
-        while (
-            block := self.transfers.next_to_prefetch()
-        ) and block not in keep:  # The kernel may write where that lies.
-            if block.nbytes + reserve > self.free_bytes() + self._policy.resident_bytes:
-                self.transfers.pass_over()
-            elif self.is_free(block.nbytes + reserve, roughly=True):
-                try:
-                    self.transfers.start_prefetch(block)
-                except torch.OutOfMemoryError:
-                    return
-            else:
+        while (block := self.transfers.next_to_prefetch(self._policy.clock)) and block not in keep:
+            is_foreseen = (wait := (block.next_use or 0) - self._policy.clock) > 0
+            if wait > _OPERATIONS_AHEAD or not (is_foreseen or private.is_in_backward()):
                 return
+            if block.nbytes + reserve > (self.free_bytes() + self._policy.resident_bytes) // (1 + is_foreseen):
+                self.transfers.pass_over()
+                continue
+            while is_foreseen and self.free_bytes() < block.nbytes + reserve and self._evict_a_copied_one(keep):
+                pass
+            if not self.is_free(block.nbytes + reserve, roughly=True):
+                return
+            try:
+                self.transfers.start_prefetch(block)
+            except torch.OutOfMemoryError:
+                return
+
+    def _evict_a_copied_one(self, keep: set[Block]) -> bool:
+        """Only if that is the policy's choice, takes no waiting, and is not needed sooner."""
+        choice = self._choose(keep) if self.tier.keeps_addresses or self.tier.device.type != "cpu" else None
+        if not choice or choice[1] is Eviction.DROP or not self.transfers.has_arrived_below(block := choice[0]):
+            return False
+        if self._policy.wait_of(block) <= 2 * _OPERATIONS_AHEAD or not block.describes(storage := block.storage()):
+            return False
+        self.evict(block)
+        del storage  # Held until here, so that it could not die half moved.
+        return True
 
 
 @dataclass

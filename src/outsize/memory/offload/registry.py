@@ -57,11 +57,17 @@ class BlockRegistry:
         block = Block(reference, identity, self._tier.device, address, nbytes)
         if not storage.resizable():
             block.mark_exposed(Exposure.BORROWED)
-        elif storage in self.handed_out:
-            block.mark_exposed()
         self._tier.inspect(block, storage)
+        if storage in self.handed_out:
+            block.mark_exposed()
         self.blocks[identity] = block
         return block
+
+    def rebind(self, block: Block, storage: UntypedStorage) -> None:
+        """Its memory has gone to another storage."""
+        del self.blocks[block.identity]
+        identity = block.identity = private.storage_id(storage)
+        block.storage, self.blocks[identity] = weakref.ref(storage, lambda _: self._on_death(identity)), block
 
     def retire(self, block: Block, *, address_is_valid: bool) -> None:
         self.blocks.pop(block.identity, None)

@@ -1,7 +1,7 @@
 """Offloading and prefetching on a thread of their own, and keeping the copies that are still good.
 
 User code runs while these transfers do, and may write to a tensor in ways that the engine cannot see. So
-they are only for activations whose address nobody has, and each is checked against torch's own marks of a write.
+they are only for storages whose address nobody has, and each is checked against torch's own marks of a write.
 """
 
 import heapq
@@ -28,20 +28,15 @@ class _PendingMove(NamedTuple):
 
 
 class TransferQueue:
-    """Carries out every eviction and fetch of one tier.
+    """Carries out every eviction and fetch of one tier."""
 
-    Attributes:
-        unwritten: Resident activations that have no copy below, the longest idle first.
-        copied_bytes: The resident bytes that have a copy below, or are getting one.
-    """
-
-    def __init__(self, tier: Tier) -> None:
-        self.unwritten: dict[Block, None] = {}
-        self.copied_bytes = 0
+    def __init__(self, tier: Tier, sees_all: Callable[[], bool]) -> None:
+        self._sees_all = sees_all
         self._tier = tier
         self._outgoing: dict[Block, _PendingMove] = {}
         self._incoming: dict[Block, _PendingMove] = {}
         self._waiting: list[tuple[int, int, Block]] = []  # Evicted activations, the last used on top.
+        self._foreseen: list[tuple[int, int, Block]] = []  # Whatever is evicted, the next needed on top.
         self._serials = itertools.count()
         self._thread: ThreadPoolExecutor | None = None
 
@@ -50,26 +45,34 @@ class TransferQueue:
         return sum(block.nbytes for block in self._incoming)
 
     def is_copied(self, block: Block) -> bool:
-        return block in self._outgoing and self._outgoing[block].stamp == _stamp(block)
+        return block in self._outgoing and self._outgoing[block].stamp == self._stamp(block)
 
     # In the background
 
     def start_offload(self, block: Block) -> None:
-        self.unwritten.pop(block, None)
-        if _stamp(block) and block not in self._outgoing and block.describes(block.storage()):
+        if self._stamp(block) and block not in self._outgoing and block.describes(block.storage()):
             with suppress(OSError):  # A full disk is an error only once the room is needed.
                 self._keep_copy(block, self._start(block, self._tier.begin_evicting(block), "write"))
 
-    def next_to_prefetch(self) -> Block | None:
-        while self._waiting:
-            block = self._waiting[0][-1]
-            if block.is_offloaded and block not in self._incoming and _stamp(block) and self._tier.can_move(block):
-                return block
+    def is_as_fetched(self, block: Block) -> bool:
+        return self.is_copied(block) and self._outgoing[block].arrival is None
+
+    def has_arrived_below(self, block: Block) -> bool:
+        return self.is_copied(block) and ((arrival := self._outgoing[block].arrival) is None or arrival.done())
+
+    def next_to_prefetch(self, clock: int) -> Block | None:
+        while self._foreseen and (self._foreseen[0][0] <= clock or not self._can_prefetch(self._foreseen[0][-1])):
+            heapq.heappop(self._foreseen)
+        while self._waiting and not self._can_prefetch(self._waiting[0][-1]):
             heapq.heappop(self._waiting)
-        return None
+        return next((queue[0][-1] for queue in (self._foreseen, self._waiting) if queue), None)
+
+    def _can_prefetch(self, block: Block) -> bool:
+        is_there = block.is_offloaded and block not in self._incoming
+        return is_there and bool(self._stamp(block)) and self._tier.can_move(block)
 
     def pass_over(self) -> None:
-        heapq.heappop(self._waiting)
+        heapq.heappop(self._foreseen or self._waiting)
 
     def start_prefetch(self, block: Block) -> None:
         self._incoming[block] = self._start(block, self._tier.begin_fetching(block), "read")
@@ -86,18 +89,17 @@ class TransferQueue:
         pending, storage = self._incoming.pop(block, None), block.storage()
         if pending is None:
             return False
-        is_wanted = block.describes(storage) and pending.stamp == _stamp(block)
+        is_wanted = block.describes(storage) and pending.stamp == self._stamp(block)
         if _settle(pending, "reading", is_wanted=is_wanted):
-            _commit_if_unchanged(block, pending, lambda move: self._commit_fetch(block, move))
+            self._commit_if_unchanged(block, pending, lambda move: self._commit_fetch(block, move))
         return is_wanted and not block.is_offloaded
 
     # At once
 
     def evict(self, block: Block) -> None:
         is_copied, pending = self.is_copied(block), self._take_copy(block)
-        self.unwritten.pop(block, None)
         if pending and _settle(pending, "writing", is_wanted=is_copied):
-            _commit_if_unchanged(block, pending, lambda move: move.commit())
+            self._commit_if_unchanged(block, pending, lambda move: move.commit())
         if not block.is_offloaded:
             _carry_out(block, self._tier.begin_evicting(block), "writing", lambda move: move.commit())
         self.note_evicted(block)
@@ -107,12 +109,13 @@ class TransferQueue:
             _carry_out(block, self._tier.begin_fetching(block), "reading", lambda move: self._commit_fetch(block, move))
 
     def note_evicted(self, block: Block) -> None:
-        if _stamp(block):
+        if block.next_use is not None and self._stamp(block):
+            heapq.heappush(self._foreseen, (block.next_use, next(self._serials), block))
+        elif block.version_source is not None and self._stamp(block):
             heapq.heappush(self._waiting, (-block.last_use, next(self._serials), block))
 
     def forget(self, block: Block) -> None:
         """It is about to change, or has died."""
-        self.unwritten.pop(block, None)
         for pending in (self._take_copy(block), self._incoming.pop(block, None)):
             if pending:
                 _settle(pending, "writing", is_wanted=False)
@@ -122,9 +125,26 @@ class TransferQueue:
             self.forget(block)
         self._waiting = [entry for entry in self._waiting if entry[-1].is_offloaded]
         heapq.heapify(self._waiting)
+        self._foreseen.clear()
         if self._thread:
             self._thread.shutdown()
             self._thread = None
+
+    def _stamp(self, block: Block) -> tuple[int, int] | None:
+        """Changes whenever the bytes do. `None` if they could change unnoticed."""
+        if not block.are_writes_tracked():
+            return None
+        if block.version_source is None:  # A write from outside, in the middle of an operation, would go unseen.
+            return (block.writes, -1) if self._sees_all() else None
+        return block.writes, private.version(block.version_source)
+
+    def _commit_if_unchanged(self, block: Block, pending: _PendingMove, commit: Callable[[Move], object]) -> None:
+        with ExitStack() as undo:
+            undo.callback(pending.move.abandon)
+            with safepoint.paused(members_too=False):
+                if pending.stamp == self._stamp(block):
+                    undo.pop_all()
+                    commit(pending.move)
 
     def _start(self, block: Block, move: Move, name: str) -> _PendingMove:
         def run() -> None:
@@ -135,32 +155,23 @@ class TransferQueue:
                 move.run()
 
         self._thread = self._thread or ThreadPoolExecutor(1, f"{TRANSFER_PREFIX}-queue")
-        stamp = _stamp(block)
+        stamp = self._stamp(block)
         assert stamp
         return _PendingMove(move, self._thread.submit(run), stamp)
 
     def _commit_fetch(self, block: Block, move: Move) -> None:
         way_back = move.commit()
         assert way_back
-        if stamp := _stamp(block):
+        if stamp := self._stamp(block):
             self._keep_copy(block, _PendingMove(way_back, None, stamp))
         else:
             way_back.abandon()
 
     def _keep_copy(self, block: Block, pending: _PendingMove) -> None:
         self._outgoing[block] = pending
-        self.copied_bytes += block.nbytes
 
     def _take_copy(self, block: Block) -> _PendingMove | None:
-        self.copied_bytes -= block.nbytes * (block in self._outgoing)
         return self._outgoing.pop(block, None)
-
-
-def _stamp(block: Block) -> tuple[int, int] | None:
-    """Changes whenever the bytes do. `None` if they could change unnoticed."""
-    if block.version_source is None or not block.are_writes_tracked():
-        return None
-    return block.writes, private.version(block.version_source)
 
 
 def _settle(pending: _PendingMove, activity: str, *, is_wanted: bool) -> bool:
@@ -174,15 +185,6 @@ def _settle(pending: _PendingMove, activity: str, *, is_wanted: bool) -> bool:
         return True
     pending.move.abandon()
     return False
-
-
-def _commit_if_unchanged(block: Block, pending: _PendingMove, commit: Callable[[Move], object]) -> None:
-    with ExitStack() as undo:
-        undo.callback(pending.move.abandon)
-        with safepoint.paused(members_too=False):
-            if pending.stamp == _stamp(block):
-                undo.pop_all()
-                commit(pending.move)
 
 
 def _carry_out(block: Block, move: Move, activity: str, commit: Callable[[Move], object]) -> None:

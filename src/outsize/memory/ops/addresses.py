@@ -7,11 +7,10 @@ import functools
 import sys
 from collections.abc import Callable
 from enum import Enum
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
-import torch.utils.dlpack
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.ops.geometry import bytes_of
@@ -121,14 +120,15 @@ def watch_loans(
         return usual_address(storage)
 
     exported: Any = vars(Tensor)["__cuda_array_interface__"]
+    modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
+    importers = [each for each in modules if vars(each).get("to_dlpack") is vars(torch)["to_dlpack"]]
     to_capsule = lending(vars(torch)["to_dlpack"], Use.ADDRESS)
     wrapped: list[tuple[Any, str, Any]] = [
         (Tensor, "data_ptr", lending(Tensor.data_ptr, Use.ADDRESS, private.weak_reference)),
         (Tensor, "numpy", lending(Tensor.numpy, Use.ARRAY)),
         (Tensor, "__dlpack__", lending(Tensor.__dlpack__, Use.ADDRESS)),
         (Tensor, "__cuda_array_interface__", property(lending(exported.fget, Use.ADDRESS))),
-        (torch.utils.dlpack, "to_dlpack", to_capsule),
-        (torch, "to_dlpack", to_capsule),
+        *((module, "to_dlpack", to_capsule) for module in importers),
         (UntypedStorage, "data_ptr", storage_address),
         *((owner, name, saving(getattr(owner, name))) for owner, name in private.STORAGE_WRITERS),
     ]
@@ -136,6 +136,35 @@ def watch_loans(
         wrapped.append((Tensor, "const_data_ptr", lending(const_address, Use.ADDRESS, private.weak_reference)))
     for owner, name, value in wrapped:
         setattr(owner, name, value)
+
+
+def watch_reading(expose: Callable[..., None]) -> None:
+    """Call `expose(storage, to_writes=...)` before a method reaches a storage's bytes, without lending them."""
+
+    def reading(method: Callable[..., Any], to_writes: bool) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if (storage := storage_of(owner)) is not None:
+                expose(storage, to_writes=to_writes)
+            for source in (each for each in args if isinstance(each, UntypedStorage)):
+                expose(source, to_writes=False)
+            return method(owner, *args, **kwargs)
+
+        return wrapper
+
+    methods = {(UntypedStorage, name): to_writes for name, to_writes in private.STORAGE_READERS.items()}
+    of_tensors = {"tolist": False, "apply_": True, "map_": True, "map2_": True}
+    for (kind, name), to_writes in (methods | {(Tensor, name): each for name, each in of_tensors.items()}).items():
+        setattr(kind, name, reading(getattr(kind, name), to_writes))
+
+
+def storage_of(owner: Tensor | UntypedStorage) -> UntypedStorage | None:
+    """Also from inside a transform of `torch.func`."""
+    if isinstance(owner, UntypedStorage):
+        return owner
+    with private.bare_kernels():
+        tensor = private.without_functorch(owner)
+        return tensor.untyped_storage() if private.is_ordinary(tensor) else None
 
 
 def _calling_package(frame: FrameType) -> str:

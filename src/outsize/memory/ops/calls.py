@@ -25,14 +25,18 @@ class Operator:
         is_view: It allocates nothing, and touches no data.
         makes_new_owner: It gives a storage a tensor with a version counter of its own.
         takes_all_parameters: It is a `foreach` operation or a fused optimizer.
+        asks_for_address: Though it is a view.
         reads_data: False if it takes only a shape from its arguments.
         fills_results: False if it leaves them uninitialised, and so not yet resident.
         needs_storage: It may resize or keep a storage, or see more in it than its arguments' views.
-        is_repeatable: Equal arguments give equal bits, whatever the grad mode.
+        is_repeatable: Equal arguments and random state give equal bits. `None` means so if it has a rule.
         may_be_any_size: Even small arguments can give a large result.
         count_results: For results whose size depends on the data, a function of `data_dependent`.
         workspace: A `WorkspaceModel`, if its kernel is unlike the usual.
         rule: Lays down the passes that tile it, and gives the results.
+        rule_out_of_place: For an in-place operator, a rule that gives a new tensor, with which a chain can go on.
+        rule_packed: A rule that keeps the last result in fewer bytes, from which its last pass unpacks it.
+        factors: For a product, its factors and the multiplications that one element of its result takes.
     """
 
     func: OpOverload
@@ -51,11 +55,15 @@ class Operator:
     reads_data: bool = True
     fills_results: bool = True
     needs_storage: bool = False
-    is_repeatable: bool = True
+    is_repeatable: bool | None = None
     may_be_any_size: bool = False
     count_results: Callable[["Call", Callable[[str, Tensor], int]], int] | None = None
     workspace: Any = None
     rule: Callable[[Any, "Call"], Any] | None = None
+    rule_out_of_place: Callable[[Any, "Call"], Tensor] | None = None
+    rule_packed: Callable[[Any, "Call"], Any] | None = None
+    factors: Callable[["Call"], tuple[list[Tensor], float]] | None = None
+    asks_for_address: bool = False
 
 
 @functools.cache
@@ -128,7 +136,12 @@ class Call:
     def written(self) -> list[Tensor]:
         if self.op.is_collective:  # Their schemas do not say which.
             return self.tensors
-        return tensors_in([self[name] for name in self.op.written])
+        return tensors_in([self[name] for name in self.written_names()])
+
+    def written_names(self) -> tuple[str, ...]:
+        """A fused optimizer writes to the gradients only to unscale them."""
+        is_unscaled = self.op.takes_all_parameters and self.get("grad_scale", 1) is None
+        return tuple(name for name in self.op.written if name != "grads") if is_unscaled else self.op.written
 
     def hidden_tensors(self) -> list[Tensor]:
         """The ordinary tensors that the unusual ones are made of."""

@@ -22,9 +22,12 @@ class Geometry(NamedTuple):
     def of(cls, tensor: Tensor) -> "Geometry":
         return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
+    def key(self) -> tuple[object, ...]:
+        return self.dtype, self.offset, tuple(self.shape), tuple(self.strides)
+
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.strides)
+        return private.set_on(tensor, storage, self.offset, self.shape, self.strides)
 
 
 def new_storage(nbytes: int, device: torch.device) -> UntypedStorage:

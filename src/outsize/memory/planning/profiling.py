@@ -22,6 +22,7 @@ from outsize.memory.planning.recorder import SampleCall, TensorSpec
 from outsize.memory.planning.replay import Costs
 from outsize.memory.planning.trace import KernelStats
 from outsize.memory.policy.eviction import Link
+from outsize.memory.recompute.deferring import is_deferrable
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
 from outsize.memory.tiling import slabs
@@ -45,6 +46,10 @@ def weigh(kernel: KernelStats, example: SampleCall) -> None:
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
         if not expected.is_small and (passes := _plan(call, expected, LEAST_SLAB)) is not None:
             kernel.least_bytes = max([LEAST_SLAB, *(grid.nbytes for _, grid in passes)])
+            kernel.is_deferrable = is_deferrable(call, TilePlan.of(call, expected, LEAST_SLAB))
+        kernel.is_repeatable = (
+            kernel.least_bytes is not None if call.op.is_repeatable is None else call.op.is_repeatable
+        )
 
 
 def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, *, is_tight: bool) -> None:
@@ -80,7 +85,10 @@ def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, 
 def measure_costs(device: torch.device) -> Costs:
     """Move one storage down and back a few times, and then pass over it in the smallest slabs."""
     pager = engine().pagers[device]
-    link, before = Link(), [(each.nbytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)]
+    link, before = (
+        Link(wear_seconds_a_byte=pager.tier.link.wear_seconds_a_byte),
+        [(each.nbytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)],
+    )
     tensor = torch.ones(max(MIB, min(64 * MIB, pager.free_bytes() // 3)), dtype=torch.uint8, device=device)
     with engine().exclusively():
         block = pager.use(tensor)
@@ -88,8 +96,10 @@ def measure_costs(device: torch.device) -> Costs:
         for _ in range(6):
             if not block.is_offloaded:
                 pager.evict(block)
-            pager.fetch(block)
-    for own, total, (nbytes, spent) in zip(vars(link).values(), vars(pager.tier.link).values(), before, strict=True):
+            pager.fetch(block, to_write=True)
+    for own, total, (nbytes, spent) in zip(
+        (link.writes, link.reads), (pager.tier.link.writes, pager.tier.link.reads), before, strict=True
+    ):
         own.record(total.nbytes - nbytes, total.seconds - spent)
     with engine().exclusively():
         pager.evict(block)
@@ -116,7 +126,7 @@ def _overheads(pager: Pager) -> tuple[float, float]:
             block = pager.use(small)
             assert block
             pager.evict(block)
-            pager.fetch(block)
+            pager.fetch(block, to_write=True)
         moves.append(seconds() / 2)
     return statistics.median(operations), statistics.median(moves)
 

@@ -42,6 +42,8 @@ class KernelStats:
     transfers: float = 0.0
     rereads: float = 1.0
     seconds: float = 0.0
+    is_repeatable: bool = False
+    is_deferrable: bool = False
 
 
 @dataclass

@@ -15,6 +15,9 @@ Key = TypeVar("Key", bound=Hashable)
 _CONTEXTS = (32, 8, 3)
 _REMEMBERED = 2**16
 
+# Its clock, its place among that operation's storages, and its expected next use.
+_LastUse = tuple[int, int, int | None]
+
 
 class _Use(NamedTuple):
     """One operation, and for each of its storages how many operations later that was used again, or 0."""
@@ -31,7 +34,7 @@ class NextUse(Generic[Key]):
         self._events = {0: _Use(0, [])}
         self._recent: deque[int] = deque(maxlen=max(_CONTEXTS))
         self._last_seen: dict[int, int] = {}
-        self._last_use: dict[Key, tuple[int, int]] = {}
+        self._last_use: dict[Key, _LastUse] = {}
         self._twin = -2
 
     def begin(self, signature: int) -> None:
@@ -51,16 +54,29 @@ class NextUse(Generic[Key]):
 
     def use(self, key: Key) -> int | None:
         """Note the operation's next storage. Gives the clock at which it should be needed again, if that is known."""
-        then, position = self._last_use.get(key, (-1, 0))
+        then, position, _ = self._last_use.get(key, (-1, 0, None))
         if then != self.clock:
             if earlier := self._events.get(then):
                 earlier.gaps[position] = self.clock - then
             gaps = self._events[self.clock].gaps
-            _, position = self._last_use[key] = self.clock, len(gaps)
+            position = len(gaps)
             gaps.append(0)
         twin = self._events.get(self._twin)
         gap = twin.gaps[position] if twin and position < len(twin.gaps) else 0
-        return self.clock + gap if gap else None
+        self._last_use[key] = self.clock, position, self.clock + gap if gap else None
+        return self._last_use[key][2]
+
+    def expected(self, key: Key) -> int | None:
+        """What `use` gave last, if that still lies ahead."""
+        next_use = self._last_use.get(key, (0, 0, None))[2]
+        return next_use if next_use and next_use > self.clock else None
+
+    def history_of(self, key: Key) -> _LastUse | None:
+        return self._last_use.get(key)
+
+    def continue_history(self, key: Key, history: _LastUse | None) -> None:
+        if history:
+            self._last_use[key] = history
 
     def forget(self, key: Key) -> None:
         self._last_use.pop(key, None)

@@ -13,6 +13,7 @@ TRANSFER_PREFIX = "outsize-transfer"
 
 _members: Counter[int] = Counter()
 _own: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_joining: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 @contextmanager
@@ -45,6 +46,11 @@ def exempt_from_pausing(*, members_too: bool) -> set[int]:
     return transferring | {ident for ident, thread in running if thread in _own} | set(_members)
 
 
+def joined() -> set[int]:
+    """The idents of those that belong to a budget or to outsize, also while they start and end."""
+    return exempt_from_pausing(members_too=False) | {ident for ident, each in by_ident().items() if each in _joining}
+
+
 def watch_starts(is_active: Callable[[], bool], join: Callable[[], AbstractContextManager[Any]]) -> None:
     """From now on, a thread that starts while `is_active()` runs inside `join()`. outsize's own do not."""
     start = threading.Thread.start
@@ -54,6 +60,7 @@ def watch_starts(is_active: Callable[[], bool], join: Callable[[], AbstractConte
         if _is_own(thread) or threading.current_thread() in _own:
             _own.add(thread)
         elif is_active() and thread.ident is None:
+            _joining.add(thread)
             thread.run = functools.partial(run_as_member, thread, thread.run)  # type: ignore[method-assign]
         start(thread)
 

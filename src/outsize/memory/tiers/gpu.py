@@ -48,6 +48,7 @@ class Gpu(SwappingTier):
 
     def __init__(self, device: torch.device, host: Host) -> None:
         super().__init__(device)
+        self.link.wear_seconds_a_byte = 0.0  # Pinned memory does not wear out.
         self._gpu, self._host = cuda.Device(device), host
         self._pinned: list[PinnedArena] = []
         self._bounce = cuda.pinned_bytes(_BOUNCE)

@@ -25,6 +25,7 @@ from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
 from outsize.memory.tiers.tier import UNLIMITED, Move
+from outsize.runtime import private
 
 # The ragged ends of huge pages, and the 16 MiB that khugepaged may fill in at any moment.
 _HUGE_PAGE_MARGIN = 20 * MIB
@@ -105,8 +106,10 @@ class MappedHost:
             block.mark_exposed(Exposure.BORROWED)
         addresses = range(block.address, block.address + block.nbytes)
         # Of two storages on the same memory, only the first may move it.
-        is_alias = any(map(block.overlaps, list(self._blocks if block.is_borrowed else self._borrowed)))
-        if is_alias or host.is_pinned(storage):
+        aliases = list(filter(block.overlaps, list(self._blocks if block.is_borrowed else self._borrowed)))
+        for alias in aliases:
+            alias.mark_exposed()
+        if aliases or host.is_pinned(storage):
             block.mark_immovable()
         self._blocks.add(block)
         if not block.is_borrowed:
@@ -120,6 +123,8 @@ class MappedHost:
             block.mark_immovable()
         if block.state.is_movable and any(mapping.inode for mapping in under):
             block.mark_mapped()
+            if private.is_slice(storage):
+                block.mark_unshared()
         if all(is_shared):
             self._shared.add(block)
 
@@ -184,6 +189,9 @@ class MappedHost:
             extent.file.read(extent.offset, system.bytes_at(aside, len(pages)))
 
         return Move(read, commit, lambda: linux.unmap(aside, len(pages)))
+
+    def wait(self, queue: None) -> None:
+        """A kernel is done when it returns."""
 
     def put_within_reach(self, block: Block) -> None:
         """It always is."""

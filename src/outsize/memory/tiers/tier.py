@@ -110,6 +110,9 @@ class Tier(Protocol):
     def begin_fetching(self, block: Block) -> Move:
         """Its commit marks the block as resident."""
 
+    def wait(self, queue: None) -> None:
+        """Return once no kernel is using any storage."""
+
     def put_within_reach(self, block: Block) -> None:
         """If possible, move an evicted storage to where a kernel that the engine does not see can read it."""
 

@@ -63,6 +63,17 @@ def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     return grad_input, grad_weight, grad_bias
 
 
+def factors(call: Call) -> tuple[list[Tensor], float]:
+    """Those of the result, or in backward of the input's gradient."""
+    weight, is_backward = call["weight"], "grad_output" in call.op.positions
+    window = math.prod(weight.shape[2:])
+    if call["transposed"] == is_backward:
+        count = weight.shape[1] * window
+    else:
+        count = weight.shape[0] / call["groups"] * window / math.prod(call["stride"])
+    return [call["grad_output" if is_backward else "input"], weight], count
+
+
 def _result_format(call: Call) -> torch.memory_format:
     source, weight = call["input"], call["weight"]
     if not source.numel() or not source.is_floating_point() or source.dtype != weight.dtype:

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from outsize.memory.threads import safepoint
 from outsize.memory.threads.membership import TRANSFER_PREFIX
 from outsize.memory.tiers.tier import Staged
+from outsize.memory.tiling.fusion import SlabProgram
 from outsize.memory.tiling.slabs import Box
 from outsize.memory.timeline import timeline
 
@@ -19,12 +20,14 @@ class Slab:
     """One slab's pieces, and the transfers of those that are evicted.
 
     Attributes:
+        program: Computes the pieces of deferred operands.
         early_loads: Can start before the slab ahead has been stored.
         late_loads: Cover bytes that the slab ahead may change.
     """
 
     box: Box
-    pieces: list[Tensor | None] = field(default_factory=list)
+    program: SlabProgram
+    pieces: list[Any] = field(default_factory=list)
     early_loads: list[Staged] = field(default_factory=list)
     late_loads: list[Staged] = field(default_factory=list)
     stores: list[Staged] = field(default_factory=list)

@@ -26,12 +26,20 @@ def by_lines(plan: TilePlan, call: Call) -> Any:
         results = plan.empty_results()
         outputs, names = tensors_in(results), list(arguments)
 
+    writer = passes.out_overload(call.op.func) if len(outputs) == 1 else None
+
     def kernel(*pieces: Tensor) -> None:
-        computed = call.run(**dict(zip(names, pieces, strict=False)))
+        inputs = dict(zip(names, pieces, strict=False))
+        if writer and pieces[-1].is_contiguous():
+            writer[0](**call.named() | inputs | {writer[1]: pieces[-1]})
+            return
+        computed = call.run(**inputs)
         for output, result in zip(pieces[len(names) :], tensors_in(computed), strict=False):
             output.copy_(result)
 
-    passes.elementwise(plan, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=2)
+    passes.elementwise(
+        plan, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=1 if writer else 2
+    )
     return results
 
 

@@ -86,10 +86,14 @@ def nll_loss_backward(plan: TilePlan, call: Call) -> Tensor:
     def kernel(target: Tensor, gradient: Tensor, weight: Any, out: Tensor) -> None:
         # The kernel takes only a shape from the scores, so they need not be read.
         pieces = {"grad_output": gradient.squeeze(1) if per_element else gradient, "target": target.squeeze(1)}
-        out.copy_(call.run(**pieces, self=out, weight=None if weight is None else weight.flatten()))
+        arguments = call.named() | pieces | {"self": out, "weight": None if weight is None else weight.flatten()}
+        if (writer := passes.out_overload(call.op.func)) and out.is_contiguous():
+            writer[0](**arguments | {"self": out.new_empty(()).expand(out.shape), writer[1]: out})
+        else:
+            out.copy_(call.op.func(**arguments))
 
     reads = [target, gradient.unsqueeze(1) if per_element else gradient, _class_weights(call)]
-    passes.elementwise(plan, kernel, reads, [result], whole_dims=[1], scratch=2)
+    passes.elementwise(plan, kernel, reads, [result], whole_dims=[1])
     return result
 
 

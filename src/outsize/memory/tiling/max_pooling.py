@@ -1,7 +1,7 @@
 """Max pooling. Its indices count through the whole input, so each slab translates them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.regions import dense_strides
 from outsize.memory.tiling.slabs import Box, Window
 from outsize.memory.tiling.windows import Slide, slides, within
 
@@ -28,9 +29,51 @@ class _InStep:
 
 
 def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
-    source = call["self"]
-    sliding = _slides(call, plan.expected.results[0])
     values, indices = plan.empty_results()
+    _pool(plan, call, values, indices, lambda box, found: found)
+    return values, indices
+
+
+def packed(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
+    """The same, with each index kept as one byte, which is its place in its window. A last pass unpacks them."""
+    values, indices = plan.empty_results()
+    sliding, places = _slides(call, values), plan.empty(indices.shape, torch.uint8)
+    lead, steps = values.dim() - len(sliding), dense_strides([slide.wide for slide in sliding])
+    if math.prod(slide.kernel for slide in sliding) > 256 or any(slide.reach > slide.wide for slide in sliding):
+        raise CannotTile
+
+    def flat(axes: Sequence[range], device: torch.device) -> Tensor:
+        total = torch.zeros((), dtype=torch.int64, device=device)
+        for axis, step in zip(axes, steps, strict=True):
+            total = total[..., None] + torch.arange(axis.start, axis.stop, axis.step, device=device) * step
+        return total
+
+    def corners(box: Box, device: torch.device) -> Tensor:
+        pairs = zip(box[lead:], sliding, strict=True)
+        return flat(
+            [range(own.start * s.stride - s.padding, own.stop * s.stride - s.padding, s.stride) for own, s in pairs],
+            device,
+        )
+
+    def window(device: torch.device) -> Tensor:
+        return flat([range(0, slide.reach, slide.dilation) for slide in sliding], device).flatten()
+
+    def pack(box: Box, found: Tensor) -> Tensor:
+        return torch.searchsorted(
+            window(found.device), (found - corners(box, found.device)).contiguous(), out_int32=True
+        )
+
+    def unpack(box: Box, places: Tensor, out: Tensor) -> None:
+        out.copy_(window(out.device)[places.int()].add_(corners(box, out.device)))
+
+    _pool(plan, call, values, places, pack)
+    axes = range(values.dim())
+    plan.add_pass(values.shape, [Operand(places, axes), Operand(indices, axes, Access.WRITE)], unpack, scratch=1.5)
+    return values, indices
+
+
+def _pool(plan: TilePlan, call: Call, values: Tensor, indices: Tensor, encode: Callable[[Box, Tensor], Tensor]) -> None:
+    source, sliding = call["self"], _slides(call, values)
     lead, halos = source.dim() - len(sliding), [_InStep(slide) for slide in sliding]
 
     def kernel(box: Box, piece: Tensor, values: Tensor, indices: Tensor) -> None:
@@ -38,12 +81,11 @@ def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
         computed = [range(span.start // slide.stride, slide.narrow) for span, slide in zip(held, sliding, strict=True)]
         own_values, own_indices = (result[within(box[lead:], computed)] for result in call.run(self=piece))
         values.copy_(own_values)
-        indices.copy_(_translate(own_indices, held, [range(slide.wide) for slide in sliding]))
+        indices.copy_(encode(box, _translate(own_indices, held, [range(slide.wide) for slide in sliding])))
 
     cuts = [*range(lead), *(Window(axis, halo) for axis, halo in enumerate(halos, lead))]
     results = [Operand(result, range(source.dim()), Access.WRITE) for result in (values, indices)]
-    plan.add_pass(values.shape, [Operand(source, cuts), *results], kernel, scratch=3)
-    return values, indices
+    plan.add_pass(values.shape, [Operand(source, cuts), *results], kernel, scratch=3 if indices.itemsize > 1 else 5)
 
 
 def backward(plan: TilePlan, call: Call) -> Tensor:

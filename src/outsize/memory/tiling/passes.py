@@ -1,11 +1,15 @@
 """The passes that most rules are made of: elementwise over tensors that broadcast, and sums of that kind."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from outsize.memory.ops.calls import from_schema
 from outsize.memory.tiling.plan import Access, Operand, TilePlan
+from outsize.runtime import private
+from outsize.runtime.private import OpOverload
 
 # An accumulator up to this many elements is kept in fp64. A larger one sums few slabs, and would be costly.
 _WIDE_ACCUMULATOR = 2**18
@@ -46,6 +50,8 @@ def elementwise(
 
 def copy(plan: TilePlan, target: Tensor, source: Tensor) -> Tensor:
     elementwise(plan, lambda piece, out: out.copy_(piece), [source], [target], scratch=0)
+    if target.numel() and source.dtype == target.dtype:
+        plan.passes[-1] = plan.passes[-1]._replace(is_copy=True)
     return target
 
 
@@ -95,3 +101,18 @@ def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor
 
     elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3)
     return mean, squares
+
+
+@functools.cache
+def out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
+    """The overload that writes straight into a given tensor, and the name of that argument."""
+
+    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in private.schema(overload).arguments if not each.is_out]
+
+    packet = getattr(torch.ops.aten, from_schema(func).name.removesuffix("_"), func.overloadpacket)
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        outs = [each.name for each in private.schema(overload).arguments if each.is_out]
+        if len(outs) == 1 and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
+            return overload, from_schema(overload).written[0]
+    return None

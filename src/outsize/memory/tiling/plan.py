@@ -12,7 +12,7 @@ from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.geometry import Geometry, first_byte, may_overlap
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.slabs import Cut, Grid, OperandLayout
-from outsize.runtime import trees
+from outsize.runtime import private, trees
 
 
 class CannotTile(Exception):
@@ -44,6 +44,7 @@ class Pass(NamedTuple):
         kernel: Reads and writes its pieces in place, whatever their strides.
         scratch: What the kernel allocates, as a multiple of its pieces.
         grains: Each axis is cut only at multiples of this.
+        is_copy: All that it does is to copy its first operand to its second.
     """
 
     sizes: tuple[int, ...]
@@ -51,6 +52,7 @@ class Pass(NamedTuple):
     kernel: Callable[..., object]
     scratch: float
     grains: tuple[int, ...]
+    is_copy: bool = False
 
     def grid(self, slab_bytes: int) -> Grid:
         layouts = tuple(
@@ -106,10 +108,12 @@ class TilePlan:
             self.passes.append(Pass(tuple(sizes), tuple(operands), kernel, scratch, tuple(grains or [1] * len(sizes))))
 
     def grids(self) -> list[Grid]:
-        grids = [each.grid(self.slab_bytes) for each in self.passes]
-        if any(grid.nbytes > max(self.slab_bytes, self.expected.total_bytes) for grid in grids):
+        return [self.checked(each.grid(self.slab_bytes)) for each in self.passes]
+
+    def checked(self, grid: Grid) -> Grid:
+        if grid.nbytes > max(self.slab_bytes, self.expected.total_bytes):
             raise CannotTile  # It cannot be cut far enough to take less than running whole.
-        return grids
+        return grid
 
 
 def can_tile(call: Call, expected: Forecast) -> bool:
@@ -127,7 +131,9 @@ def _is_unsafe_target(target: Tensor, call: Call) -> bool:
     """Whether one slab's writes could reach what another reads or writes."""
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
         return True
-    return any(may_overlap(tensor, target) and not _is_same_view(tensor, target) for tensor in call.tensors)
+    storage = target.untyped_storage()  # Those that are missing all have the address 0.
+    others = [each for each in call.tensors if private.address_of(storage) or each.untyped_storage() is storage]
+    return any(may_overlap(tensor, target) and not _is_same_view(tensor, target) for tensor in others)
 
 
 def _is_same_view(a: Tensor, b: Tensor) -> bool:

@@ -1,16 +1,13 @@
 """Pointwise operations, copies and fills."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, from_schema, tensors_in
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import layouts, passes
 from outsize.memory.tiling.plan import CannotTile, TilePlan
-from outsize.runtime import private
-from outsize.runtime.private import OpOverload
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
 
@@ -20,7 +17,7 @@ def pointwise(plan: TilePlan, call: Call) -> Any:
     if call.op.written:
         return _in_place(plan, call, reads)
     results = layouts.results_as_plain(plan, call)
-    writer = _out_overload(call.op.func) if isinstance(results, Tensor) else None
+    writer = passes.out_overload(call.op.func) if isinstance(results, Tensor) else None
 
     def kernel(*pieces: Tensor) -> None:
         inputs, outputs = dict(zip(reads, pieces, strict=False)), pieces[len(reads) :]
@@ -30,7 +27,8 @@ def pointwise(plan: TilePlan, call: Call) -> Any:
             for output, result in zip(outputs, tensors_in(call.run(**inputs)), strict=True):
                 output.copy_(result)
 
-    passes.elementwise(plan, kernel, list(reads.values()), tensors_in(results))
+    is_lean = writer and len({each.dtype for each in [*reads.values(), results] if each.dim()}) == 1
+    passes.elementwise(plan, kernel, list(reads.values()), tensors_in(results), scratch=0 if is_lean else 1)
     return results
 
 
@@ -50,6 +48,30 @@ def _in_place(plan: TilePlan, call: Call, reads: dict[str, Tensor]) -> Any:
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
+def out_of_place(plan: TilePlan, call: Call) -> Tensor:
+    """What an in-place call would leave in its target."""
+    target, reads = call["self"], call.named_tensors()
+    if torch.broadcast_shapes(*(tensor.shape for tensor in call.tensors)) != target.shape:
+        raise CannotTile
+    result = torch.empty_strided(target.shape, target.stride(), dtype=target.dtype, device="meta")
+    if call.op.name == "copy_":
+        return passes.copy(plan, result, call["src"])
+    if call.op.name in _OVERWRITERS:
+        del reads["self"]
+    is_uniform = all(each.dtype == target.dtype for each in reads.values())
+    writer = passes.out_overload(call.op.func) if is_uniform and "self" in reads else None
+
+    def kernel(*pieces: Tensor) -> None:
+        inputs, out = dict(zip(reads, pieces, strict=False)), pieces[-1]
+        if writer:
+            writer[0](**call.named() | inputs | {writer[1]: out})
+        else:
+            call.run(**inputs | {"self": out.copy_(inputs["self"]) if "self" in inputs else out})
+
+    passes.elementwise(plan, kernel, list(reads.values()), [result], scratch=0 if is_uniform else 1)
+    return result
+
+
 def one_parameter(plan: TilePlan, call: Call) -> Any:
     """A pointwise `foreach` operation or a fused optimizer, once its lists have been cut down to one entry."""
     lists = {name: value[0] for name, value in call.named().items() if isinstance(value, list) and tensors_in(value)}
@@ -58,8 +80,8 @@ def one_parameter(plan: TilePlan, call: Call) -> Any:
         raise CannotTile
     if "fused" in call.op.name and not all(tensor.is_contiguous() for tensor in large.values()):
         raise CannotTile
-    reads = {name: tensor for name, tensor in large.items() if name not in call.op.written}
-    updates = {name: tensor for name, tensor in large.items() if name in call.op.written}
+    reads = {name: tensor for name, tensor in large.items() if name not in call.written_names()}
+    updates = {name: tensor for name, tensor in large.items() if name in call.written_names()}
     results = [] if call.op.written else layouts.results_as_plain(plan, call)
 
     def kernel(*pieces: Tensor) -> None:
@@ -72,20 +94,6 @@ def one_parameter(plan: TilePlan, call: Call) -> Any:
 
     passes.elementwise(plan, kernel, list(reads.values()), results, list(updates.values()))
     return results or None
-
-
-@functools.cache
-def _out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
-    """The overload that writes straight into a given tensor, and the name of that argument."""
-
-    def inputs(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in private.schema(overload).arguments if not each.is_out]
-
-    for overload in (getattr(func.overloadpacket, name) for name in func.overloadpacket.overloads()):
-        outs = [each.name for each in private.schema(overload).arguments if each.is_out]
-        if len(outs) == 1 and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
-            return overload, from_schema(overload).written[0]
-    return None
 
 
 def copy(plan: TilePlan, call: Call) -> Tensor:

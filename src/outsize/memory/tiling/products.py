@@ -8,6 +8,10 @@ from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box
 
 
+def factors(call: Call) -> tuple[list[Tensor], float]:
+    return call.tensors[-2:], call.tensors[-1].shape[-2]
+
+
 def matrix_product(plan: TilePlan, call: Call) -> Tensor:
     """`mm` and `bmm`, and `addmm` and `baddbmm`, which add a scaled term."""
     *terms, left, right = call.tensors

@@ -2,21 +2,26 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from outsize.memory.ops.geometry import Geometry
 from outsize.memory.ops.runs import PAGE, Runs
 from outsize.memory.sizes import KIB, MIB, SMALLEST_BLOCK
 
 # The work of starting one transfer and one slab, as the bytes that would move in that time. These shape
 # the slabs and thus the rounding, so they cannot be measured.
-_RUN_COST, _SLAB_COST = 256 * KIB, MIB
+_RUN_COST, SLAB_COST = 256 * KIB, MIB
 # One slab is moved while another is computed.
 _IN_FLIGHT = 2
 
+_REMEMBERED = 2048
+
 Box = tuple[range, ...]
+# Of a slab's extents: its memory, the work of all slabs, and the part of that memory which kernels allocate.
+Weigh = Callable[[tuple[int, ...]], tuple[int, int, int]]
 
 
 class Window(NamedTuple):
@@ -46,12 +51,14 @@ class Grid:
     Attributes:
         nbytes: The most memory that the pass takes at once.
         scratch_bytes: The part of that which the kernel allocates.
+        work: That of all slabs, as the bytes that would move in that time.
     """
 
     sizes: tuple[int, ...]
     extents: tuple[int, ...]
     nbytes: int
     scratch_bytes: int
+    work: int = 0
 
     def revisits(self, cuts: Sequence[Cut]) -> bool:
         """Whether several slabs have the same piece of an operand."""
@@ -68,7 +75,21 @@ def index(cuts: tuple[Cut, ...], box: Box) -> tuple[slice, ...]:
     return tuple(slice(None) if span is None else slice(span.start, span.stop) for span in spans)
 
 
-@functools.lru_cache(maxsize=2048)
+def piece_of(geometry: Geometry, cuts: Sequence[Cut], box: Box) -> Geometry:
+    """As `index`, without a tensor."""
+    offset, shape = geometry.offset, list(geometry.shape)
+    for dim, cut in enumerate(cuts):
+        if cut is not None:
+            span = cut.span(box[cut.axis]) if isinstance(cut, Window) else box[cut]
+            start, stop = min(span.start, shape[dim]), min(span.stop, shape[dim])
+            offset, shape[dim] = offset + start * geometry.strides[dim], max(0, stop - start)
+    return Geometry(geometry.dtype, offset, tuple(shape), geometry.strides)
+
+
+_fused_grids: dict[Hashable, Grid] = {}
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
 def choose_grid(
     sizes: tuple[int, ...], grains: tuple[int, ...], layouts: tuple[OperandLayout, ...], scratch: float, slab_bytes: int
 ) -> Grid:
@@ -83,21 +104,39 @@ def choose_grid(
         scratch: What the kernel allocates, as a multiple of its operands' pieces.
         slab_bytes: The memory that one slab should take.
     """
+    return _search(sizes, grains, lambda extents: _weigh(sizes, extents, layouts, scratch), slab_bytes)
+
+
+def choose_fused_grid(
+    key: Hashable, sizes: tuple[int, ...], grains: tuple[int, ...], weigh: Weigh, slab_bytes: int
+) -> Grid:
+    """The same by any `weigh`. Equal keys stand for equal ones."""
+    if (key := (key, sizes, grains, slab_bytes)) not in _fused_grids:
+        if len(_fused_grids) > _REMEMBERED:
+            _fused_grids.clear()
+        _fused_grids[key] = _search(sizes, grains, weigh, slab_bytes)
+    return _fused_grids[key]
+
+
+def _search(sizes: tuple[int, ...], grains: tuple[int, ...], weigh: Weigh, slab_bytes: int) -> Grid:
     extents = sizes
-    nbytes, work = _weigh(sizes, extents, layouts, scratch)
+    nbytes, work, scratch_bytes = weigh(extents)
     while nbytes > slab_bytes:
         options = []
         for axis, (size, grain) in enumerate(zip(sizes, grains, strict=True)):
             if extents[axis] > grain:
                 trial = (*extents[:axis], _shorter(size, extents[axis], grain), *extents[axis + 1 :])
-                trial_bytes, trial_work = _weigh(sizes, trial, layouts, scratch)
-                if trial_bytes < nbytes:
-                    price = (trial_work - work) / math.log(nbytes / trial_bytes)
-                    options.append((price, axis, trial, trial_bytes, trial_work))
+                if (weight := weigh(trial))[0] < nbytes:
+                    options.append(((weight[1] - work) / math.log(nbytes / weight[0]), axis, trial, weight))
         if not options:
             break
-        _, _, extents, nbytes, work = min(options)
-    return Grid(sizes, extents, nbytes, nbytes - _weigh(sizes, extents, layouts, 0)[0])
+        _, _, extents, (nbytes, work, scratch_bytes) = min(options)
+    for axis in reversed(range(len(sizes))):  # A later cut may have made an earlier one needless.
+        if extents[axis] < sizes[axis]:
+            weight = weigh(trial := (*extents[:axis], sizes[axis], *extents[axis + 1 :]))
+            if weight[0] <= max(nbytes, slab_bytes) and weight[1] < work:
+                extents, (nbytes, work, scratch_bytes) = trial, weight
+    return Grid(sizes, extents, nbytes, scratch_bytes, work)
 
 
 def _shorter(size: int, extent: int, grain: int) -> int:
@@ -108,19 +147,20 @@ def _shorter(size: int, extent: int, grain: int) -> int:
 
 def _weigh(
     sizes: tuple[int, ...], extents: tuple[int, ...], layouts: tuple[OperandLayout, ...], scratch: float
-) -> tuple[int, int]:
-    """The memory of one slab, and the work of all of them."""
-    nbytes, work = 0, _SLAB_COST
+) -> tuple[int, int, int]:
+    staged_bytes, scratch_bytes, work = 0, 0, SLAB_COST
     for layout in layouts:
         shape = [_longest(cut, whole, sizes, extents) for cut, whole in zip(layout.cuts, layout.shape, strict=True)]
-        runs = Runs(shape, layout.strides, layout.itemsize)
-        computed_bytes = math.prod(shape) * max(layout.itemsize, 4)  # Narrow types are widened to compute.
-        nbytes += _IN_FLIGHT * runs.staged_bytes + int(scratch * computed_bytes)
-        work += runs.count * runs.length
-        if math.prod(layout.shape) * layout.itemsize >= SMALLEST_BLOCK:
-            nbytes += _IN_FLIGHT * 4 * PAGE
-            work += runs.count * _RUN_COST
-    return nbytes, work * math.prod(sizes) // math.prod(extents)
+        nbytes, moving = staging(shape, layout, is_large=math.prod(layout.shape) * layout.itemsize >= SMALLEST_BLOCK)
+        staged_bytes, work = staged_bytes + nbytes, work + moving
+        scratch_bytes += int(scratch * math.prod(shape) * max(layout.itemsize, 4))  # Narrow types are widened.
+    return staged_bytes + scratch_bytes, work * math.prod(sizes) // math.prod(extents), scratch_bytes
+
+
+def staging(shape: Sequence[int], layout: OperandLayout, *, is_large: bool) -> tuple[int, int]:
+    """The memory and the work that it takes to move a piece of that shape."""
+    runs = Runs(shape, layout.strides, layout.itemsize)
+    return _IN_FLIGHT * (runs.staged_bytes + 4 * PAGE * is_large), runs.count * (runs.length + _RUN_COST * is_large)
 
 
 def _longest(cut: Cut, whole: int, sizes: tuple[int, ...], extents: tuple[int, ...]) -> int:

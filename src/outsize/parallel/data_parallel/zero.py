@@ -38,6 +38,7 @@ class ShardedWeights(ShardedOptimizer):
 
     def partition(self) -> None:
         super().partition()
+        self._scope.store_everything()  # A recipe would keep each weight that was fetched.
         large = separable([each for each in self.state_tensors() if each.nbytes >= SMALLEST_BLOCK])
         loads = [0] * self.size
         for tensor in large:

@@ -42,6 +42,7 @@ class ModelParallel(DistributedStrategy):
 
     def __init__(self, group: Communicator, scope: Budget, branches: Branches | None, micro_batches: int) -> None:
         super().__init__(group, scope)
+        scope.store_everything()
         self._branches, self._micro_batches = branches, micro_batches
 
     def begin(self, learner: Learner) -> None:
