@@ -8,6 +8,7 @@ import os
 import pickle
 import threading
 import weakref
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -21,6 +22,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_programs import run_program
 from torch import nn
+from torch.backends import mkldnn
 
 import outsize
 from outsize.memory.ops.geometry import Geometry
@@ -57,6 +59,11 @@ def in_a_thread(x):
     return found[0]
 
 
+def evicted(x):
+    evict_all()
+    return x
+
+
 def at(address):
     return np.array((ctypes.c_float * SIDE * SIDE).from_address(address))
 
@@ -72,6 +79,9 @@ WAYS = {
     "asarray": np.asarray,
     "tolist": lambda x: x.tolist(),
     "items": lambda x: (x - 1).numpy() + x[0, 0].item(),
+    "a list": lambda x: torch.tensor([x[0, 0], x[0, 1]]).sum() * 0 + x,
+    "a list of integers": lambda x: torch.tensor([evicted(x.int())[0, 0]]) * 0 + x,
+    "split points": lambda x: torch.cat(x.tensor_split(evicted(x.long())[0, :2])),
     "pickle": lambda x: pickle.loads(pickle.dumps(x)),
     "deepcopy": copy.deepcopy,
     "torch.save": saved_and_loaded,
@@ -106,12 +116,43 @@ def test_printing(missing):
     assert repr(missing[0]) == repr(torch.from_numpy(missing[2]))
 
 
-@pytest.mark.parametrize("write", [lambda x: x.detach().zero_(), lambda x: x.detach().numpy().fill(0)])
+def through_a_sparse_tensor(x):
+    rows = torch.arange(SIDE)[None]
+    torch.sparse_coo_tensor(rows, x.detach(), is_coalesced=True, check_invariants=True).neg_()
+
+
+@contextmanager
+def default_type(dtype):
+    torch.set_default_dtype(dtype)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("defers", [False, True])
+@pytest.mark.parametrize("settings", [lambda: default_type(torch.float64), lambda: mkldnn.flags(False, None, None)])
+def test_it_is_computed_under_the_settings_of_its_call(settings, defers):
+    def run(between):
+        torch.manual_seed(0)
+        x, weight = torch.randn(2, 4, 64, 64, requires_grad=True), torch.randn(32, 4, 3, 3)
+        with slow_disk(), tiling_everything(spilled=False) if defers else outsize.budget(ROOMY, exact=True):
+            results = F.conv2d(x, weight), (x * 99).int() / 7
+            evict_all()
+            assert all(map(is_missing, results))
+            with between():
+                return [each.detach().numpy() for each in results]
+
+    for ours, usual in zip(run(settings), run(nullcontext), strict=True):
+        np.testing.assert_array_equal(ours, usual, strict=True)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: x.detach().zero_(), lambda x: x.detach().numpy().fill(0), through_a_sparse_tensor]
+)
 def test_a_write_to_the_source_leaves_it_as_it_was(missing, write):
     tensor, source, truth = missing
     write(source)
     np.testing.assert_array_equal(tensor.numpy(), truth)
-    assert not source.any()
+    assert source.max() == 0
 
 
 def test_a_forked_child_reads_it(missing):

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from outsize.memory.ops.calls import Operator
 from outsize.memory.ops.geometry import Geometry
+from outsize.memory.ops.settings import Settings
 
 # The storage's Python object keeps its value alive, and torch keeps that object as long as the storage.
 # The holds on its sources are kept there too, so that they end with it.
@@ -42,6 +43,7 @@ class Recipe(NamedTuple):
         result_index: Which of the call's tensors the value is.
         slab_bytes: Set if it was tiled.
         random_state: That of its generator before the call, if it draws.
+        settings: Torch's own at the call.
     """
 
     op: Operator
@@ -50,6 +52,7 @@ class Recipe(NamedTuple):
     slab_bytes: int | None
     seconds: Callable[[], float]
     random_state: Tensor | None
+    settings: Settings
 
 
 @dataclass(eq=False)

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import importlib
+import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -244,6 +245,21 @@ def amend_arguments(func: OpOverload, amend: Callable[..., Sequence[Any]]) -> ob
     library = torch.library.Library("aten", "IMPL")
     library.impl(func, kernel, "BackendSelect", with_keyset=True)
     return library
+
+
+def backend_flags() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """How to get and to set each flag by which torch picks a kernel or its precision."""
+    names = ["mkldnn_enabled", "mkldnn_deterministic", "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"]
+    flags = [(getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")) for name in names]
+    accessors = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    for key in itertools.product(["cuda", "mkldnn"], ["matmul", "conv", "rnn"]):
+        flags.append(tuple(functools.partial(each, *key) for each in accessors))  # type: ignore[arg-type]
+    return flags
+
+
+def sees_operations() -> bool:
+    """False where torch has switched modes off for a moment, as it does to read the list in `torch.tensor`."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
 
 
 def has_own_cpu_kernel(func: OpOverload) -> bool:

@@ -157,6 +157,13 @@ def watch_reading(expose: Callable[..., None]) -> None:
     for (kind, name), to_writes in (methods | {(Tensor, name): each for name, each in of_tensors.items()}).items():
         setattr(kind, name, reading(getattr(kind, name), to_writes))
 
+    def converting(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        unseen = reading(method, False)
+        return functools.wraps(method)(lambda tensor: (method if private.sees_operations() else unseen)(tensor))
+
+    for name in ("__bool__", "__int__", "__index__", "__float__", "__complex__"):
+        setattr(Tensor, name, converting(getattr(Tensor, name)))
+
 
 def storage_of(owner: Tensor | UntypedStorage) -> UntypedStorage | None:
     """Also from inside a transform of `torch.func`."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.runtime import private
+from outsize.runtime import private, trees
 from outsize.runtime.private import OpOverload
 
 _OVER_ALL_PARAMETERS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
@@ -136,7 +136,9 @@ class Call:
     def written(self) -> list[Tensor]:
         if self.op.is_collective:  # Their schemas do not say which.
             return self.tensors
-        return tensors_in([self[name] for name in self.written_names()])
+        targets = [self[name] for name in self.written_names()]
+        unusual = [each for each in self.unusual if any(each is leaf for leaf in trees.leaves(targets))]
+        return tensors_in(targets) + [part for each in unusual for part in private.parts_of(each)]
 
     def written_names(self) -> tuple[str, ...]:
         """A fused optimizer writes to the gradients only to unscale them."""

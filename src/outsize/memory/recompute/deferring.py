@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory.ops import settings
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.policy.eviction import MOST_READ_BY_A_PULL
-from outsize.memory.recompute.recomputer import COPIED_SHARE, Recomputer
+from outsize.memory.recompute.recomputer import COPIED_SHARE, Recomputer, may_go_missing
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.memory.tiling.executor import Executor
 from outsize.memory.tiling.fusion import Deferral, Producer
@@ -47,7 +48,7 @@ class Deferrer:
         op, results = call.op, tensors_in(expected.results)
         if not results or results[0].nbytes < (1 if op.rule_packed else max(least_bytes, 1)) or op.takes_all_parameters:
             return False
-        if any(tensor.device != expected.device for tensor in call.tensors if tensor.dim()):
+        if not may_go_missing(results[0], op) or any(t.device != expected.device for t in call.tensors if t.dim()):
             return False
         pulled = [value for tensor in call.tensors if (value := deferred_value(tensor.untyped_storage()))]
         if self.target_of(call) is None and (op.is_random or "self" in op.written or not _only_vectors(call.written())):
@@ -108,7 +109,11 @@ class Deferrer:
         results = executor.run(plan)
         sources = {id(t): self._recomputer.source_of(executor.with_memory(t)) for t in reads}
         producers = [
-            each._replace(sources=tuple(sources.get(id(t)) for t, _, _ in each.planned.operands)) for each in late
+            each._replace(
+                planned=each.planned._replace(kernel=settings.pinned(each.planned.kernel)),
+                sources=tuple(sources.get(id(t)) for t, _, _ in each.planned.operands),
+            )
+            for each in late
         ]
         value.sources = list(sources.values())
         keys = tuple(

@@ -14,7 +14,8 @@ from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
 from outsize.memory.offload.pager import Pagers
-from outsize.memory.ops.calls import Call, tensors_in
+from outsize.memory.ops import settings
+from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.geometry import Geometry, bytes_of, copy_of
 from outsize.memory.policy.eviction import RecomputeCost
 from outsize.memory.recompute.readers import Readers
@@ -127,7 +128,7 @@ class Recomputer:
             return None
         note = self.source_of if call.op.reads_data else self._shape_of
         state = _generator(call.get("generator"), device).get_state() if call.op.is_random else None
-        return Recipe(call.op, trees.map_only(Tensor, note, call.named()), 0, None, float, state)
+        return Recipe(call.op, trees.map_only(Tensor, note, call.named()), 0, None, float, state, settings.current())
 
     def _shape_of(self, tensor: Tensor) -> Source:
         storage = tensor.untyped_storage()
@@ -136,6 +137,8 @@ class Recomputer:
     def record(self, recipe: Recipe, results: Any) -> None:
         sources = [each for each in trees.leaves(recipe.arguments) if isinstance(each, Source)]
         for index, result in enumerate(tensors_in(results)):
+            if not may_go_missing(result, recipe.op):
+                continue
             if (block := self._pagers.find(result)) and not self._current(storage := result.untyped_storage()):
                 value = self.new_value(block.nbytes, block.device)
                 value.recipe, value.sources = recipe._replace(result_index=index), sources
@@ -327,9 +330,9 @@ class Recomputer:
         arguments, state = trees.map_only(Source, tensor, recipe.arguments), recipe.random_state
         if state is not None and "generator" in recipe.op.positions:
             arguments["generator"], state = torch.Generator(value.device).set_state(state), None
-        call = Call(recipe.op, (), arguments)
-        with nullcontext() if state is None else _rewound(_generator(None, value.device), state):
-            results = self._runner.replay(call, recipe.slab_bytes)
+        rewound = nullcontext() if state is None else _rewound(_generator(None, value.device), state)
+        with rewound, settings.restored(recipe.settings):
+            results = self._runner.replay(Call(recipe.op, (), arguments), recipe.slab_bytes)
         self.recomputed_ops += 1
         for each in spent:
             each.detach()
@@ -344,6 +347,11 @@ class Recomputer:
         self._pagers[storage.device].hand_over(filled, storage, history)
         self._missing.pop(private.storage_id(storage), None)
         set_holds(storage, None)
+
+
+def may_go_missing(result: Tensor, op: Operator) -> bool:
+    """Torch reads lengths and split points past every mode, as in `tensor_split`. Pooling's indices are neither."""
+    return result.dtype != torch.int64 or op.rule_packed is not None
 
 
 def _users_of(value: Value) -> list[Value]:

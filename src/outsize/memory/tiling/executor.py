@@ -45,7 +45,7 @@ class Executor:
         self._must_pull = must_pull
         self._buffers: dict[int, UntypedStorage] = {}
         self._written, self._may_stop_midway = call.written(), not call.op.written
-        # The one place where a reading of memory can change the rounding. The other choice is to fail.
+        # A reading of memory changes the rounding only where the planned slab cannot fit at all: here and in `_grid`.
         while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
         self.slab_bytes, self._widest_bytes = slab_bytes, _WIDEST * slab_bytes
