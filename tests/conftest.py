@@ -2,12 +2,15 @@ import os
 import random
 import shutil
 import signal
+import threading
 
 import local_s3
 import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+from outsize.memory.threads import membership
 
 # `pytest --hypothesis-profile=thorough` tries many more cases, and other ones each time.
 settings.register_profile(
@@ -58,3 +61,9 @@ def keras():
     import keras
 
     return keras
+
+
+@pytest.fixture(autouse=True)
+def earlier_tests_threads_take_no_tensors():
+    """Or an idle server's thread would keep the engine from dropping and deferring, in whichever tests follow."""
+    membership._joining.update(set(threading.enumerate()) - {threading.current_thread()})

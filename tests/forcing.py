@@ -100,7 +100,7 @@ def in_large_storage(tensor, offset=1031):
 def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
     """A budget that cuts each operation along random axes, over spilled storages. Gives the operators that it tiled."""
     choices, tiled = random.Random(seed), set()
-    defer, execute, allocate = Engine._defer, Engine._execute, Pager.allocate
+    lower, defer, execute, allocate = Engine._lower, Engine._defer, Engine._execute, Pager.allocate
 
     def random_grid(sizes, grains, *_):
         extents, count = list(sizes), 1
@@ -124,6 +124,11 @@ def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
             tiled.add(call.op.name)
         return results, slab_bytes
 
+    def record_lowering(self, call, expected, tiling):
+        results = lower(self, call, expected, tiling._replace(slab_bytes=expected.own_bytes // choices.choice([1, 3])))
+        tiled.add(call.op.name)
+        return results
+
     def record_deferring(self, call, *arguments):
         if spilled:
             evict_all()
@@ -138,6 +143,7 @@ def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
         mock.patch.object(Engine, "_defer", record_deferring),
         mock.patch.dict(engine().tilings, dict.fromkeys(engine().tilings, Tiling(1, 1))),
         mock.patch.object(slabs, "choose_grid", random_grid),
+        mock.patch.object(Engine, "_lower", record_lowering),
         mock.patch.object(Pager, "allocate", allocate_large),
         mock.patch.object(Engine, "_execute", record),
     ):

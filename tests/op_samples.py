@@ -4,6 +4,7 @@ Run it as a script: importing the samples changes torch's global state.
 """
 
 import argparse
+import faulthandler
 import random
 import sys
 import warnings
@@ -98,6 +99,7 @@ def main():
     names = names[options.part[0] :: options.part[1]]
     failed, spilled, tiled = [], 0, 0
     for name in names:
+        faulthandler.dump_traceback_later(600, exit=True)
         try:
             did_spill, did_tile = check(name, options.samples, options.device)
             spilled, tiled = spilled + did_spill, tiled + bool(did_tile)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from outsize.data.loading.loader import Loader
     from outsize.memory.budget import budget
     from outsize.memory.errors import BudgetError
+    from outsize.memory.tiling.axes import register_tiling
     from outsize.nn.augment import Augment
     from outsize.nn.ragged import ragged
     from outsize.parallel.data_parallel.custom_loop import replicas
@@ -71,6 +72,7 @@ __all__ = [
     "population",
     "predict",
     "ragged",
+    "register_tiling",
     "replicas",
 ]
 
@@ -107,6 +109,7 @@ _HOMES = {
     "population": "outsize.workflows.population.population",
     "predict": "outsize.serving.predicting.predict",
     "ragged": "outsize.nn.ragged",
+    "register_tiling": "outsize.memory.tiling.axes",
     "replicas": "outsize.parallel.data_parallel.custom_loop",
 }
 

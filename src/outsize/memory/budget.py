@@ -12,7 +12,7 @@ import torch
 from outsize.memory.dispatch.engine import CPU, engine
 from outsize.memory.dispatch.limits import Bound
 from outsize.memory.dispatch.mode import DispatchMode, reach_past_the_mode
-from outsize.memory.dispatch.scopes import USE_THE_CPU, Scope, active
+from outsize.memory.dispatch.scopes import PAGED, USE_THE_CPU, Scope, active
 from outsize.memory.errors import BudgetError
 from outsize.memory.report import Report
 from outsize.memory.sizes import MIB, format_size, parse_limit
@@ -198,6 +198,7 @@ class Budget:
             host_peak_bytes=scope.peak_bytes[CPU],
             spill_dir=str(scope.spill_dir),
             **{name: scope.counts[name] for name in _COUNTS},
+            paged_ops={name.removeprefix(PAGED): n for name, n in scope.counts.items() if name.startswith(PAGED)},
             obstacle=scope.obstacle,
         )
 

@@ -6,13 +6,25 @@ from typing import Any
 
 import torch
 
+from outsize.memory.lowering import bags, decompositions, fourier, indexing, sampling, sorting, transformer
+from outsize.memory.lowering import lookups as large_lookups
 from outsize.memory.ops import data_dependent, workspace
 from outsize.memory.ops.calls import Operator, from_schema
-from outsize.memory.ops.workspace import CONVOLUTION, LEAN, POINTWISE, PRODUCT, RECURRENT, REDUCTION, SELECTION
+from outsize.memory.ops.workspace import (
+    ATTENTION_MATRIX,
+    CONVOLUTION,
+    LEAN,
+    POINTWISE,
+    PRODUCT,
+    RECURRENT,
+    REDUCTION,
+    SELECTION,
+    UNKNOWN,
+)
 from outsize.memory.tiling import (
     attention,
     convolution,
-    lines,
+    independent,
     lookups,
     losses,
     max_pooling,
@@ -24,7 +36,9 @@ from outsize.memory.tiling import (
     recurrent,
     reductions,
     resampling,
+    softmax,
 )
+from outsize.runtime import private
 from outsize.runtime.private import OpOverload
 
 _LOSSES = "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy"
@@ -36,6 +50,8 @@ _RESAMPLING = """
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
 """
+_UPDATES = "scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce "
+_MASKED: dict[str, Any] = {"rule": None, "count_results": data_dependent.masked_index}
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 TABLE: dict[str, dict[str, Any]] = {}
@@ -75,16 +91,20 @@ add("copy_ fill_ zero_", rule=pointwise.pointwise, workspace=LEAN)
 add("cat stack", rule=rearranging.concatenate, workspace=LEAN)
 add("constant_pad_nd", rule=rearranging.constant_pad, workspace=LEAN)
 add("flip", rule=rearranging.flip, workspace=LEAN)
+add("roll", rule=rearranging.roll, lowering=decompositions.torchs_own, workspace=workspace.per_element(8))
+add("tril triu tril_ triu_", rule=rearranging.triangle)
+add("arange", rule=pointwise.arange)
 add("slice_backward select_backward", rule=rearranging.slice_backward)
-add("_local_scalar_dense randint_like", workspace=LEAN)
+add("_local_scalar_dense equal", rule=None, workspace=LEAN)
 
 # Random numbers
-add("uniform_ normal_", rule=random_fills.fill, workspace=LEAN)
+add("uniform_ normal_ random_ exponential_ cauchy_ log_normal_ geometric_", rule=random_fills.draw, workspace=LEAN)
 add(
-    "bernoulli_", rule=random_fills.fill, rule_out_of_place=random_fills.packed_mask, workspace=workspace.per_element(4)
+    "bernoulli_", rule=random_fills.draw, rule_out_of_place=random_fills.packed_mask, workspace=workspace.per_element(4)
 )
-add("native_dropout bernoulli", is_repeatable=True)
-add("rand randn rand_like randn_like", rule=random_fills.factory, workspace=LEAN)
+add("native_dropout bernoulli", rule=random_fills.draw, is_repeatable=True)
+add("normal poisson binomial _standard_gamma", rule=random_fills.draw)
+add("rand randn randint rand_like randn_like randint_like", rule=random_fills.draw, workspace=LEAN, reads_data=False)
 
 # Pointwise operators are found by torch's tag, which these lack, and their in-place forms by their names.
 add(
@@ -99,13 +119,12 @@ add("where masked_fill masked_fill_", rule=pointwise.pointwise, workspace=SELECT
 add("convolution", rule=convolution.forward, workspace=CONVOLUTION, factors=convolution.factors)
 add("convolution_backward", rule=convolution.backward, workspace=CONVOLUTION, factors=convolution.factors)
 add("mm addmm bmm baddbmm", rule=products.matrix_product, workspace=PRODUCT, factors=products.factors)
-add("_scaled_dot_product_flash_attention_for_cpu", rule=attention.attention)
-add("_scaled_dot_product_flash_attention_for_cpu_backward", rule=attention.attention)
-add(
-    """_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _fused_rms_norm
-    tril triu repeat roll glu im2col pixel_shuffle pixel_unshuffle grid_sampler_2d grid_sampler_3d""",
-    is_repeatable=True,
-)
+add("_scaled_dot_product_flash_attention_for_cpu", rule=attention.forward)
+add("_scaled_dot_product_flash_attention_for_cpu_backward", rule=attention.backward)
+add("_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _fused_rms_norm", is_repeatable=True)
+add("repeat glu im2col pixel_shuffle pixel_unshuffle", is_repeatable=True)
+add("_transformer_encoder_layer_fwd", rule=None, lowering=transformer.encoder_layer, workspace=ATTENTION_MATRIX)
+add("_native_multi_head_attention", rule=None, lowering=transformer.multi_head_attention, workspace=ATTENTION_MATRIX)
 # It takes another kernel when grad mode is off.
 add("mkldnn_rnn_layer", rule=recurrent.forward, workspace=RECURRENT, is_repeatable=False)
 add("mkldnn_rnn_layer_backward", rule=recurrent.backward, workspace=RECURRENT)
@@ -137,16 +156,23 @@ add("var_mean std_mean", rule=reductions.variance)
 add("linalg_vector_norm", rule=reductions.vector_norm, workspace=REDUCTION)
 add("_foreach_norm _foreach_max _foreach_powsum _foreach_mm", rule=None)
 
-# Along one dimension. A scatter's terms may come in any order.
-add("_softmax _log_softmax", rule=lines.softmax)
-add("_softmax_backward_data _log_softmax_backward_data", rule=lines.softmax_backward)
-add("cumsum _safe_softmax", rule=lines.by_lines)
-add("gather", rule=lines.by_lines, workspace=LEAN)
-add("scatter_", rule=lines.by_lines, workspace=LEAN, is_repeatable=False)
-add("scatter scatter_add scatter_add_", rule=lines.by_lines, is_repeatable=False)
-add("sort kthvalue", workspace=workspace.per_element(16))
-add("_unique2 unique_dim", workspace=workspace.per_element(32))
-add("median", workspace=workspace.per_element(8))
+add("grid_sampler_2d grid_sampler_3d", lowering=sampling.forward, workspace=LEAN, is_repeatable=True)
+add(_backward("grid_sampler_2d grid_sampler_3d"), lowering=sampling.backward, workspace=LEAN)
+
+# Along one dimension
+add("_softmax _log_softmax", rule=softmax.forward)
+add("_softmax_backward_data _log_softmax_backward_data", rule=softmax.backward)
+add("_safe_softmax", rule=independent.by_lines)
+add("cumsum cumprod cumsum_ cumprod_ _logcumsumexp logcumsumexp", lowering=sorting.scan)
+add("sort", lowering=sorting.sort, workspace=workspace.per_element(16))
+add("topk", lowering=sorting.topk, workspace=workspace.per_line_element(16))
+add("kthvalue median nanmedian", lowering=sorting.order_statistic, workspace=workspace.per_element(16))
+add("_unique _unique2 unique_consecutive", lowering=sorting.unique, workspace=workspace.per_element(48))
+add("unique_dim", workspace=workspace.per_element(48))
+add("_fft_c2c _fft_r2c _fft_c2r", lowering=fourier.by_dimension, workspace=workspace.per_element(8))
+add(
+    "renorm renorm_", rule=None, lowering=decompositions.torchs_own
+)  # Its `dim` is the one that it does not work along.
 
 # Losses
 add(_LOSSES + " binary_cross_entropy_with_logits", rule=losses.elementwise_loss)
@@ -155,13 +181,20 @@ add("nll_loss_forward nll_loss2d_forward", rule=losses.nll_loss)
 add(_backward("nll_loss nll_loss2d"), rule=losses.nll_loss_backward)
 
 # Indexing
-add("embedding", rule=lookups.embedding, workspace=LEAN)
-add("embedding_dense_backward", rule=lookups.embedding_backward)
-add("index_select", rule=lookups.index_select, workspace=LEAN)
-add("index", count_results=data_dependent.masked_index, workspace=LEAN, is_repeatable=True)
-add("index_put index_put_ _index_put_impl_", count_results=data_dependent.masked_index)
-add("nonzero", count_results=data_dependent.nonzero)
-add("masked_select", count_results=data_dependent.masked_select)
+add("embedding", rule=lookups.embedding, lowering=large_lookups.select, tables=("weight",), workspace=LEAN)
+add("index_select gather", rule=lookups.select, lowering=large_lookups.select, tables=("self",), workspace=LEAN)
+add("embedding_dense_backward", rule=lookups.embedding_backward, lowering=large_lookups.embedding_backward)
+# Their terms may come in any order.
+add(_UPDATES + _UPDATES.replace(" ", "_ "), rule=lookups.update, lowering=large_lookups.update, is_repeatable=False)
+add("index _unsafe_index", **_MASKED, lowering=indexing.index, workspace=LEAN, is_repeatable=True)
+add("index_put index_put_ _index_put_impl_ _unsafe_index_put", **_MASKED, lowering=indexing.index_put)
+add("nonzero", count_results=data_dependent.nonzero, lowering=indexing.nonzero, workspace=LEAN)
+add("masked_select", count_results=data_dependent.masked_select, lowering=indexing.masked_select, workspace=LEAN)
+add("masked_scatter masked_scatter_", rule=None, lowering=indexing.masked_scatter)
+add("max_unpool2d max_unpool3d", rule=None, lowering=indexing.unpool)
+add("_embedding_bag _embedding_bag_forward_only", rule=None, lowering=bags.forward)
+add("_embedding_bag_backward", rule=None, lowering=bags.backward)
+add("_embedding_bag_per_sample_weights_backward", rule=None, lowering=bags.weights_backward)
 add("bincount", count_results=data_dependent.bincount, may_be_any_size=True)
 add("repeat_interleave", count_results=data_dependent.repeat_interleave, may_be_any_size=True)
 
@@ -169,16 +202,28 @@ add("repeat_interleave", count_results=data_dependent.repeat_interleave, may_be_
 @functools.cache
 def describe(func: OpOverload) -> Operator:
     op = from_schema(func)
-    if func.namespace != "aten":
-        return replace(op, workspace=POINTWISE) if torch.Tag.pointwise in func.tags else op
-    facts = _by_kind(op) | TABLE.get(op.name, {})
+    facts = _by_kind(op) | (TABLE.get(op.name, {}) if func.namespace == "aten" else {})
+    if "rule" not in facts and not op.is_collective:
+        facts = _general(op) | facts
     if op.written:  # An overload that declares them, or that writes to `out=`, which only pointwise rules take.
         facts["written"] = op.written
-        if not {*op.written} <= {"self", *_RUNNING_STATISTICS} and facts.get("rule") not in _TAKE_OUT:
-            facts["rule"] = None
-    if facts.get("rule") is pointwise.pointwise and op.written == ("self",):
+        if not {*op.written} <= {"self", *_RUNNING_STATISTICS} and func.namespace == "aten":
+            facts |= {"rule": facts.get("rule") if facts.get("rule") in _TAKE_OUT else None, "lowering": None}
+    if facts.get("rule") is pointwise.pointwise and op.written == ("self",) and func.namespace == "aten":
         facts["rule_out_of_place"] = pointwise.out_of_place
     return replace(op, **facts)
+
+
+def _general(op: Operator) -> dict[str, Any]:
+    """For an operator that has no rule of its own."""
+    facts: dict[str, Any] = {"workspace": UNKNOWN, "is_repeatable": False}
+    if op.is_random or op.needs_storage:
+        return facts
+    if op.func.namespace != "aten" and private.has_python_kernel(op.func):
+        facts |= {"lowering": decompositions.python_kernel, "has_python_kernel": True, "may_be_any_size": True}
+    elif private.decomposition_of(op.func):
+        facts["lowering"] = decompositions.torchs_own
+    return facts | {"rule": independent.derived}
 
 
 _TAKE_OUT = (pointwise.pointwise, pointwise.one_parameter)
@@ -188,7 +233,7 @@ def _by_kind(op: Operator) -> dict[str, Any]:
     """What holds for all `foreach` operators, and for all pointwise ones."""
     if op.takes_all_parameters:
         return {"rule": pointwise.one_parameter, "workspace": LEAN, "is_repeatable": False}
-    is_pointwise = torch.Tag.pointwise in op.func.tags
+    is_pointwise = torch.Tag.pointwise in op.func.tags and (op.func.namespace == "aten" or not op.written)
     facts: dict[str, Any] = {"workspace": POINTWISE} if is_pointwise else {}
     if op.name != (name := op.name.removesuffix("_")) and (packet := getattr(torch.ops.aten, name, None)):
         is_pointwise |= TABLE.get(name, {}).get("rule") is pointwise.pointwise

@@ -27,6 +27,7 @@ class Report(ShownAsPrinted):
         recomputed_ops: The operations that ran again because their result had been dropped.
         tiled_ops: The operations that ran slab by slab.
         deferred_ops: Those of them whose result was never stored.
+        paged_ops: The operators that had to run whole on mapped files, which is slow, and how often.
         obstacle: Why nothing could be dropped or deferred, if so.
         spill_dir: The folder that holds the spill file.
         seconds: Where the time went: `"computing"`, waiting for `"writing"` and `"reading"`, and `"recomputing"`.
@@ -44,6 +45,7 @@ class Report(ShownAsPrinted):
     read_bytes: int = 0
     steps: int = 0
     deferred_ops: int = 0
+    paged_ops: dict[str, int] = field(default_factory=dict, hash=False)
     obstacle: str | None = None
     seconds: dict[str, float] = field(default_factory=dict, hash=False)
     events: InitVar[Sequence[Event]] = ()
@@ -72,6 +74,7 @@ class Report(ShownAsPrinted):
             "recomputed": _operations(self.recomputed_ops) + f", since {self.obstacle}" * bool(self.obstacle),
             "tiled": _operations(self.tiled_ops)
             + f", {self.deferred_ops:,} of them deferred" * bool(self.deferred_ops),
+            **({"paged": ", ".join(f"{name} ({n:,})" for name, n in self.paged_ops.items())} if self.paged_ops else {}),
             "time": _time(self.seconds),
         }
         return "\n".join(f"{name:<12} {value}" for name, value in rows.items())

@@ -262,6 +262,88 @@ def sees_operations() -> bool:
     return not _C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Python)
 
 
+def overload_of(operator: Any) -> OpOverload:
+    """Also of a packet with one overload, and of what `torch.library.custom_op` gives."""
+    func = getattr(operator, "_opoverload", None) or getattr(operator, "default", operator)
+    if not isinstance(func, OpOverload):
+        raise TypeError(f"{operator!r:.80} is not an operator. Register it with torch.library.custom_op first.")
+    return func
+
+
+def has_python_kernel(func: OpOverload) -> bool:
+    name = func.name().replace("::", "/")
+    return any(f"{name}/{key}" in torch.library._impls for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+
+
+def run_kernel(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Past the active mode, which goes on to see the operations inside."""
+    devices = {each.device.type for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+    key = DispatchKey.CUDA if "cuda" in devices else DispatchKey.Meta if "meta" in devices else DispatchKey.CPU
+    return func.redispatch(_C.DispatchKeySet(key), *args, **kwargs)
+
+
+def decomposition_of(func: OpOverload) -> Any:
+    return importlib.import_module("torch._decomp").decomposition_table.get(func)
+
+
+def has_batching_rule(func: OpOverload) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.FuncTorchBatched))
+
+
+def sharding_rules(func: OpOverload, arguments: dict[str, Any], results: int) -> list[tuple[int | None, ...]]:
+    """DTensor's ways to shard a call with no partial value: the dimension of each result, and then of each argument."""
+    if not torch.distributed.is_available():
+        return []
+    tensor: Any = importlib.import_module("torch.distributed.tensor")
+    table = getattr(tensor.DTensor._op_dispatcher.sharding_propagator, "op_single_dim_strategy_funcs", {})
+    if func not in table:
+        return []
+
+    def described(each: Tensor) -> Any:
+        return tensor._dtensor_spec.TensorMeta(each.shape, each.stride(), each.dtype)
+
+    given, schema = pytree.tree_map_only(Tensor, described, arguments), func._schema.arguments
+    args = tuple(given.get(each.name, each.default_value) for each in schema if not each.kwarg_only)
+    kwargs = {each.name: given[each.name] for each in schema if each.kwarg_only and each.name in given}
+    try:
+        rules = getattr(table[func], "func", table[func])(func, args, kwargs)
+    except (AssertionError, RuntimeError, ValueError, IndexError):  # It does not take such arguments.
+        return []
+    plain = [[each for each in rule if each is not None] for rule in rules]
+    plain = [rule for rule in plain if not any(isinstance(each, tensor.Partial) for each in rule)]
+    dims = [tuple(getattr(each, "dim", None) for each in rule) for rule in plain]
+    return [each for each in dims if None not in each[:results]]
+
+
+def peak_allocation(run: Callable[[], Any]) -> tuple[Any, int]:
+    """What it gives, and the most that torch's allocator held for it on the CPU. That is 0 under a user's profiler."""
+    if _C._autograd._profiler_enabled():
+        return run(), 0
+    profiler = _C._profiler
+    options = False, True, False, False, False, profiler._ExperimentalConfig()
+    _C._autograd._enable_profiler_legacy(profiler.ProfilerConfig(profiler.ProfilerState.CPU, *options))
+    try:
+        result = run()
+    finally:
+        threads = _C._autograd._disable_profiler_legacy()
+    changes = ([each.cpu_memory_usage() for each in events if each.kind() == "memory_alloc"] for events in threads)
+    return result, sum(max(itertools.accumulate(each, initial=0)) for each in changes)
+
+
+@contextmanager
+def with_lazy_conjugates() -> Iterator[None]:
+    """Inside a mode, torch no longer resolves the views that `conj` gives."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        _C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+    ):
+        yield
+
+
+def longest_in(nested: Tensor) -> int:
+    return int(nested._nested_tensor_size()[:, 0].max())
+
+
 def has_own_cpu_kernel(func: OpOverload) -> bool:
     """False for a generated `out=` overload, which computes a fresh result and then copies it."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(func.name(), DispatchKey.CPU))

@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch import Tensor
 from outsize.memory.blocks import Block
 from outsize.memory.dispatch.fast_path import BLOCKED, FastPath
 from outsize.memory.dispatch.limits import Tiling
+from outsize.memory.dispatch.lowered import NeedsLowering, run_lowered
+from outsize.memory.dispatch.paged import PagedCall
 from outsize.memory.dispatch.storage_events import StorageEvents
 from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
@@ -23,8 +26,9 @@ from outsize.memory.offload.pager import Pager, Pagers
 from outsize.memory.offload.transfers import TransferQueue
 from outsize.memory.operators import describe
 from outsize.memory.ops import foreach
-from outsize.memory.ops.calls import Call, tensors_in
+from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.forecast import Forecast, forecast
+from outsize.memory.ops.workspace import UNKNOWN
 from outsize.memory.policy.eviction import DEFERRED_SHARE
 from outsize.memory.recompute.deferring import Deferrer, is_scalar_or_vector
 from outsize.memory.recompute.recomputer import Recomputer
@@ -35,6 +39,7 @@ from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
+from outsize.memory.tiling import independent
 from outsize.memory.tiling.executor import Executor
 from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.memory.timeline import timeline
@@ -61,13 +66,17 @@ class Engine:
     Attributes:
         tilings: For each device that a budget bounds, how to tile there. `None` forbids it.
         on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
+        under_the_mode: Has this thread's operations come to the engine again, from inside one.
+        paged_ops: How often each operator has taken the last resort.
         is_inherited: This is a forked child, such as a loader's worker. It has the mode, but not the budget.
     """
 
     def __init__(self, host: HostTier) -> None:
         self.tilings: dict[torch.device, Tiling | None] = {}
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
-        self.tiled_ops, self.is_inherited = 0, False
+        self.under_the_mode: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.tiled_ops, self.paged_ops, self.is_inherited = 0, Counter[str](), False
+        self._lowering: set[Operator] = set()
         self.host, self.pagers = host, Pagers()
         self.recomputer = Recomputer(self.pagers, self)
         self.deferrer = Deferrer(self.recomputer)
@@ -117,7 +126,7 @@ class Engine:
 
     # One operation
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: Call, *, may_lower: bool = True) -> Any:
         """Run one operation within the limit."""
         expected = _forecast(call)
         if expected.device not in self.tilings:
@@ -132,13 +141,31 @@ class Engine:
         is_new = self.fast_path.learn(call, expected, is_large=bool(tiling and tiling.is_large(expected)))
         if is_new and (results := self.fast_path.run(call.op, call.args, call.kwargs)) is not BLOCKED:
             return results
-        with self.exclusively(call):
+        with self.exclusively(call), suppress(NeedsLowering):
             started, pager = time.perf_counter(), self.pagers[expected.device]
             if expected.depends_on_data and call.op.count_results:
                 counted_bytes = call.op.count_results(call, self._reduce)
                 expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
-            results, how = self._run_and_record(call, expected, tiling)
+            may_lower = bool(may_lower and tiling and call.op.lowering and call.op not in self._lowering)
+            results, how = self._run_and_record(call, expected, tiling, may_lower)
             timeline.add(call.op.name + how, started, pager.used_bytes(), is_operation=True)
+            return results
+        assert tiling
+        with suppress(CannotTile):
+            return self._lower(call, expected, tiling)
+        return self.run(call, may_lower=False)
+
+    def _lower(self, call: Call, expected: Forecast, tiling: Tiling) -> Any:
+        """Its operations come back through the mode. Those of its own kind must not be lowered again."""
+        with self._lock, self.recomputer.on_behalf_of(call), self.under_the_mode():
+            self._lowering.add(call.op)
+            try:
+                results = run_lowered(call, expected, tiling.slab_bytes)
+            finally:
+                self._lowering.remove(call.op)
+            self.tiled_ops += not call.op.has_python_kernel
+            for block in filter(None, map(self.pagers.find, tensors_in(results))):
+                block.version_source = None  # A view that was taken below autograd has a version of its own.
             return results
 
     def _reduce(self, name: str, tensor: Tensor) -> int:
@@ -146,13 +173,17 @@ class Engine:
         self.recomputer.compute(result.untyped_storage())
         return int(result.abs())
 
-    def _run_and_record(self, call: Call, expected: Forecast, tiling: Tiling | None) -> tuple[Any, str]:
+    def _run_and_record(
+        self, call: Call, expected: Forecast, tiling: Tiling | None, may_lower: bool
+    ) -> tuple[Any, str]:
         """Gives the results, and how they came about."""
         pager, recomputer = self.pagers[expected.device], self.recomputer
         if not expected.is_small:
             pager.begin(hash(call.signature))
         recomputer.begin()
         with recomputer.at_hand(call.read() + call.hidden_tensors()):
+            if may_lower and tiling and not can_tile(call, expected) and expected.own_bytes > tiling.whole_bytes:
+                raise NeedsLowering  # Before its deferred arguments are stored.
             call = self._with_deferred_arguments_settled(call, expected, tiling)
             blocks = self.pagers.use(call.tensors + call.hidden_tensors())
             if tiling and (results := self._defer(call, expected, blocks, tiling)) is not None:
@@ -163,7 +194,7 @@ class Engine:
             recipe = self._note_arguments(call, expected)
             for tensor in call.written():
                 self.prepare_to_write(tensor)
-            results, slab_bytes, seconds = self._execute_and_note(call, expected, blocks, tiling)
+            results, slab_bytes, seconds = self._execute_and_note(call, expected, blocks, tiling, may_lower)
         if call.op.is_collective:  # Its threads go on using the memory after it has returned.
             for block in blocks:
                 self.pagers[block.device].leave_in_place(block)
@@ -172,14 +203,14 @@ class Engine:
         return results, " (tiled)" * bool(slab_bytes)
 
     def _execute_and_note(
-        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
+        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None, may_lower: bool
     ) -> tuple[Any, int | None, Callable[[], float]]:
         pager = self.pagers[expected.device]
         # A custom function's forward runs without grad mode, and may write through raw pointers.
         is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
         with self.pagers.computing_on(blocks):
             with pager.tier.stopwatch() as seconds:
-                results, slab_bytes = self._execute(call, expected, blocks, tiling)
+                results, slab_bytes = self._execute(call, expected, blocks, tiling, may_lower)
             for result in tensors_in(results):
                 if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
                     if is_differentiated and block not in blocks and not pager.is_all_resident:
@@ -199,38 +230,59 @@ class Engine:
         return min(filter(None, tilings)) if all(tilings) else None
 
     def _execute(
-        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None
+        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None, may_lower: bool = False
     ) -> tuple[Any, int | None]:
-        """Tile the operation if it is large, or if nothing else makes it fit. Gives the slab size that was used."""
-        pulled = _deferred_among(call.read())
+        """By the first way that suits it: tiled, lowered, whole or paged. Gives the slab size, if it was tiled."""
+        pulled, is_unknown = _deferred_among(call.read()), call.op.workspace is UNKNOWN
         is_large = tiling and (pulled or expected.total_bytes > tiling.whole_bytes)
-        wants_tiles = is_large or not UntiledCall(self.pagers, call, expected, blocks).fits()
-        if tiling and wants_tiles and can_tile(call, expected):
 
-            def tile() -> tuple[Any, int]:
-                executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
-                plan = TilePlan.of(executor.with_small_arguments_at_hand(call), expected, executor.slab_bytes)
-                return executor.run(plan), plan.slab_bytes
+        def fits() -> bool:
+            return UntiledCall(self.pagers, call, expected, blocks).fits(with_spare=is_unknown and bool(tiling))
 
-            try:
-                # One that has begun to write cannot start again.
-                outcome = tile() if call.op.written else self._until_it_fits(tile, expected, set())
-            except CannotTile:
-                pass
-            else:
-                self.tiled_ops += 1
-                return outcome
-        if not pulled:
-            return self._run_whole(call, expected, blocks), None
-        for tensor in pulled:
-            self.recomputer.compute(tensor.untyped_storage())
-        for block in self.pagers.use(pulled):
-            block.unwatch()
-            blocks.add(block)
-        return self._execute(call, expected, blocks, tiling)
+        is_fitting = not is_large and fits()
+        if (
+            tiling
+            and not is_fitting
+            and can_tile(call, expected)
+            and (outcome := self._tile(call, expected, blocks, tiling))
+        ):
+            return outcome
+        if may_lower and tiling:
+            is_oversized = expected.own_bytes > tiling.whole_bytes or not (is_fitting or pulled or fits())
+            # A custom operator's function may read its arguments in any way, and only paging bounds that.
+            if call.op.has_python_kernel:
+                is_oversized = is_fitting or fits() or not self.host.has_scratch_heap() or expected.device != CPU
+            if is_oversized:
+                raise NeedsLowering
+        if pulled:
+            for tensor in pulled:
+                self.recomputer.compute(tensor.untyped_storage())
+            for block in self.pagers.use(pulled):
+                block.unwatch()
+                blocks.add(block)
+            return self._execute(call, expected, blocks, tiling, may_lower)
+        paged = None if is_fitting or not tiling else PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
+        if paged and not fits() and paged.is_possible():
+            self.paged_ops[call.op.name] += 1
+            return paged.run(), None
+        return self._until_it_fits(
+            lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks
+        ), None
 
-    def _run_whole(self, call: Call, expected: Forecast, blocks: set[Block]) -> Any:
-        return self._until_it_fits(lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks)
+    def _tile(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> tuple[Any, int] | None:
+        def attempt() -> tuple[Any, int]:
+            executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
+            plan = TilePlan.of(
+                executor.with_small_arguments_at_hand(call), expected, executor.slab_bytes, executor.make_room
+            )
+            return executor.run(plan), plan.slab_bytes
+
+        with suppress(CannotTile):
+            # One that has begun to write cannot start again.
+            outcome = attempt() if call.op.written else self._until_it_fits(attempt, expected, set())
+            self.tiled_ops += 1
+            return outcome
+        return None
 
     def _until_it_fits(self, attempt: Callable[[], Any], expected: Forecast, keep: set[Block]) -> Any:
         """A GPU's allocator refuses what would pass the limit, such as a workspace that no forecast saw."""
@@ -253,6 +305,9 @@ class Engine:
 
     def _with_deferred_arguments_settled(self, call: Call, expected: Forecast, tiling: Tiling | None) -> Call:
         """Store those that cannot be pulled. A glance at one is computed by itself."""
+        for name in call.op.tables:
+            if call[name].nbytes <= (tiling.slab_bytes if tiling else 0):
+                self.recomputer.compute(call[name].untyped_storage())
         if not (pulled := _deferred_among(call.read() + call.hidden_tensors())):
             return call
         is_tiled, glances = tiling and can_tile(call, expected), dict[int, Tensor]()
@@ -330,7 +385,7 @@ class Engine:
                     results = self._execute(call, expected, blocks, tiling)[0]
                 else:
                     executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes, must_pull=True)
-                    results = executor.run(TilePlan.of(call, expected, executor.slab_bytes))
+                    results = executor.run(TilePlan.of(call, expected, executor.slab_bytes, executor.make_room))
                 blocks |= self.pagers.use(tensors_in(results))
             return results
         finally:
@@ -365,23 +420,27 @@ class Engine:
     def _whole_bytes(self, call: Call) -> int:
         """Of an operation that has to run in one piece."""
         expected = _forecast(call)
-        if self._tiling_for(call, expected) and can_tile(call, expected):
+        if self._tiling_for(call, expected) and _has_own_rule(call, expected):
             return 0
-        return sum(tensor.nbytes for tensor in call.read()) + expected.new_bytes + expected.workspace_bytes
+        return expected.own_bytes
 
     def _advice(self, call: Call) -> str:
         expected = _forecast(call)
         if expected.is_small:
             return ", or free some of what cannot be moved out: NumPy arrays, Python objects and tensors under 128 KiB"
-        if not can_tile(call, expected):
-            return ", or make this operation smaller, since it cannot be tiled"
-        return "" if self._tiling_for(call, expected) else ", or allow tiling with exact=False"
+        if not self._tiling_for(call, expected):
+            return ", or allow tiling with exact=False"
+        return "" if _has_own_rule(call, expected) else ", or make this operation smaller, since it cannot be tiled"
 
 
 def _forecast(call: Call) -> Forecast:
     expected = forecast(call)
     device = cuda.with_index(expected.device)
     return expected if device is expected.device else replace(expected, device=device)
+
+
+def _has_own_rule(call: Call, expected: Forecast) -> bool:
+    return can_tile(call, expected) and call.op.rule is not independent.derived
 
 
 def _is_repeatable(call: Call, expected: Forecast) -> bool:

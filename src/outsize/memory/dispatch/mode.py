@@ -63,6 +63,9 @@ class DispatchMode(private.Mode):
         if op.is_composite and not call.unusual:
             with private.in_this_thread_alone(self):
                 return private.run_composite(op.func, args, kwargs)
+        if func.namespace == "prims":  # Decompositions make them, and each is a line of Python over other operators.
+            with private.in_this_thread_alone(self):
+                return private.run_kernel(func, args, kwargs)
         return self._engine.run(call)
 
 
@@ -79,6 +82,7 @@ def reach_past_the_mode() -> None:
         is_out_of_reach = not tensor.is_cpu and tensor.device in engine().tilings and private.is_ordinary(tensor)
         return DispatchMode(engine()) if is_out_of_reach else nullcontext()
 
+    engine().under_the_mode = lambda: private.in_this_thread_alone(DispatchMode(engine()))
     compiling.run_eagerly(when=lambda: bool(engine().tilings) and private.is_active(DispatchMode))
     membership.watch_starts(
         is_active=lambda: bool(engine().tilings) and not engine().is_inherited,

@@ -16,6 +16,7 @@ from outsize.memory.sizes import Limit
 from outsize.memory.tiers import cuda
 from outsize.memory.timeline import timeline
 
+PAGED = "paged "
 USE_THE_CPU = (
     "Keep the model and the data on the CPU (for Keras, set KERAS_TORCH_DEVICE=cpu). "
     'Or, to bound only the memory of the process, say so with device="cpu".'
@@ -94,6 +95,7 @@ class ActiveScopes:
             deferred_ops=engine().deferrer.deferred_ops,
             read_bytes=sum(pager.tier.link.reads.nbytes for _, pager in pagers),
             steps=engine().recomputer.steps,
+            **{PAGED + name: count for name, count in engine().paged_ops.items()},
             microseconds=round(time.perf_counter() * 1e6),
             **{activity: round(seconds * 1e6) for activity, seconds in timeline.seconds.items()},
         )

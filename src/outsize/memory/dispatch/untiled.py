@@ -29,8 +29,9 @@ class UntiledCall:
         for block, own in views.items():
             self._needed[block.device] += self._plan(block, list(own.values()))
 
-    def fits(self) -> bool:
-        return all(self._pagers[device].can_fit(nbytes, self._blocks) for device, nbytes in self._needed.items())
+    def fits(self, *, with_spare: bool = False) -> bool:
+        needed = self._needed + Counter({self._expected.device: self._expected.spare_bytes * with_spare})
+        return all(self._pagers[device].can_fit(needed[device], self._blocks) for device in self._needed)
 
     def run(self) -> Any:
         call, expected, pager = self._call, self._expected, self._pagers[self._expected.device]

@@ -336,6 +336,12 @@ class Pager:
         staying[0].leave()
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)
 
+    def make_room_for_once(self, nbytes: int, keep: Iterable[Block], *, spare_bytes: int) -> None:
+        """`make_room`, for a need that the next operations are not expected to share."""
+        usual = self._recent_needs[-1]
+        self.make_room(nbytes, keep, spare_bytes=spare_bytes)
+        self._recent_needs[-1] = usual
+
     def evict(self, block: Block) -> None:
         """The caller holds the storage."""
         self.is_all_resident = False

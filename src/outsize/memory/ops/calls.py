@@ -36,12 +36,16 @@ class Operator:
         rule: Lays down the passes that tile it, and gives the results.
         rule_out_of_place: For an in-place operator, a rule that gives a new tensor, with which a chain can go on.
         rule_packed: A rule that keeps the last result in fewer bytes, from which its last pass unpacks it.
+        tables: The arguments that its rule looks up in, which cannot be pulled.
+        lowering: Computes it by other operators, where it has no plan.
+        has_python_kernel: It is a custom operator, whose function may make any operations.
         factors: For a product, its factors and the multiplications that one element of its result takes.
     """
 
     func: OpOverload
     kernel: Callable[..., Any]
     name: str
+    overload: str
     positions: dict[str, int]
     defaults: dict[str, Any]
     written: tuple[str, ...]
@@ -63,6 +67,9 @@ class Operator:
     rule_out_of_place: Callable[[Any, "Call"], Tensor] | None = None
     rule_packed: Callable[[Any, "Call"], Any] | None = None
     factors: Callable[["Call"], tuple[list[Tensor], float]] | None = None
+    tables: tuple[str, ...] = ()
+    lowering: Callable[["Call", int], Any] | None = None
+    has_python_kernel: bool = False
     asks_for_address: bool = False
 
 
@@ -78,6 +85,7 @@ def from_schema(func: OpOverload) -> Operator:
         func=func,
         kernel=private.kernel_of(func),
         name=name,
+        overload=schema.overload_name or "default",
         positions={argument.name: position for position, argument in enumerate(schema.arguments)},
         defaults={argument.name: argument.default_value for argument in schema.arguments},
         written=written,
@@ -153,6 +161,15 @@ class Call:
         """Run the kernel, with some arguments replaced."""
         return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
 
+    def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
+        """The same call on others, in the order of `tensors`. For one that has no list of them."""
+        remaining = iter(tensors)
+
+        def swapped(value: Any) -> Any:
+            return next(remaining) if isinstance(value, Tensor) else value
+
+        return Call(self.op, [*map(swapped, self.args)], {name: swapped(each) for name, each in self.kwargs.items()})
+
     def _sign(self, values: Any) -> tuple[Hashable, ...]:
         parts: list[Any] = []
         for value in values:
@@ -163,7 +180,7 @@ class Call:
                     parts.append((value.shape, value.stride(), value.dtype, value.device, size))
                 else:
                     self.unusual.append(value)
-                    parts.append(value.layout)
+                    parts.append((value.layout, *(part.shape for part in private.parts_of(value))))
             elif isinstance(value, _SEQUENCES):
                 parts.append(self._sign(value))
             elif isinstance(value, _INEXACT) and self.tensors:

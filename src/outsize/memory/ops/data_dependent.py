@@ -42,7 +42,7 @@ def masked_select(call: Call, reduce: Reduce) -> int:
 def masked_index(call: Call, reduce: Reduce) -> int:
     total = 0
     for mask in _masks(call):
-        selected_bytes = call["self"].nbytes // max(mask.numel(), 1) * (call.op.name == "index")
+        selected_bytes = call["self"].nbytes // max(mask.numel(), 1) * call.op.name.endswith("index")
         total += reduce("count_nonzero", mask) * (mask.dim() * _INDEX_BYTES + selected_bytes)
     return total
 

@@ -26,6 +26,7 @@ class Forecast:
         workspace_bytes: What the kernel is known to take while it runs.
         spare_bytes: What it may take besides. Kept free if that is possible, but never a reason to refuse.
         total_bytes: The first two, and every storage that the call touches.
+        read_bytes: Of the views that it reads.
         depends_on_data: The data has to be counted to know `new_bytes`.
         may_be_any_size: Even small arguments can give a large result.
     """
@@ -36,12 +37,18 @@ class Forecast:
     workspace_bytes: int
     spare_bytes: int
     total_bytes: int
+    read_bytes: int
     depends_on_data: bool
     may_be_any_size: bool
 
     @property
     def is_small(self) -> bool:
         return self.total_bytes < SMALLEST_BLOCK and not self.may_be_any_size
+
+    @property
+    def own_bytes(self) -> int:
+        """What it takes in one piece, wherever its arguments lie."""
+        return self.read_bytes + self.new_bytes + self.workspace_bytes
 
     def learn(self, grown_bytes: int) -> None:
         """Freed memory stays resident until it is trimmed, so growth over a call measures its workspace."""
@@ -75,6 +82,7 @@ def _work_out(call: Call) -> Forecast:
         workspace_bytes=known,
         spare_bytes=spare,
         total_bytes=stored + new_bytes + known,
+        read_bytes=sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in call.read() + call.hidden_tensors()),
         depends_on_data=data_dependent.depends_on_data(call),
         may_be_any_size=bool(call.unusual) or call.op.may_be_any_size,
     )

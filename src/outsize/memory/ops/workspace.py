@@ -29,7 +29,7 @@ class WorkspaceModel(NamedTuple):
 
 
 def estimate(call: Call, results: Any, device: torch.device) -> tuple[int, int]:
-    workspace: WorkspaceModel = (call.op.workspace or _USUAL) if call.tensors else LEAN
+    workspace: WorkspaceModel = (call.op.workspace or _USUAL) if call.tensors or call.unusual else LEAN
     return (workspace.on_cpu if device.type == "cpu" else workspace.on_gpu)(call, results)
 
 
@@ -41,11 +41,35 @@ def per_element(nbytes: int) -> WorkspaceModel:
     """Contiguous copies of the arguments, and that much for each element of the first."""
 
     def on_cpu(call: Call, results: Any) -> tuple[int, int]:
-        largest = max(tensor.nbytes for tensor in call.tensors + tensors_in(results))
-        known = _contiguous_copies(call, results)[0] + nbytes * call.tensors[0].numel()
+        largest = max((each.nbytes for each in call.tensors + tensors_in(results)), default=0)
+        known = _contiguous_copies(call, results)[0] + nbytes * sum(each.numel() for each in call.tensors[:1])
         return known, largest * (1 if results is not None else 4)
 
     return WorkspaceModel(on_cpu, _contiguous_copies)
+
+
+def per_line_element(nbytes: int) -> WorkspaceModel:
+    """That much for each element of the lines that its threads work on."""
+
+    def on_cpu(call: Call, results: Any) -> tuple[int, int]:
+        source = call["self"]
+        length = source.size(call["dim"]) if source.dim() and results is not None else 1
+        return nbytes * min(source.numel(), length * torch.get_num_threads()), 0
+
+    return WorkspaceModel(on_cpu)
+
+
+def _unknown(call: Call, results: Any) -> tuple[int, int]:
+    given = sum(each.nbytes for each in call.tensors + call.hidden_tensors() + tensors_in(results))
+    return _contiguous_copies(call, results)[0], given * (2 if results is not None else 5)
+
+
+def _attention_matrix(call: Call, results: Any) -> tuple[int, int]:
+    """The scores and their softmax, beside the projections and the hidden layer."""
+    source, hidden = call.args[0] if call.args else call.get("src", call.get("query")), call.get("ffn_weight_1")
+    batch, length = source.size(0), private.longest_in(source) if source.is_nested else source.size(1)
+    width = 2 * length * call.get("num_heads", call.get("num_head")) + 8 * call["embed_dim"]
+    return batch * length * (width + (0 if hidden is None else len(hidden))) * source.itemsize, 0
 
 
 def _product(call: Call, results: Any) -> tuple[int, int]:
@@ -123,6 +147,9 @@ LEAN = WorkspaceModel(_nothing)
 POINTWISE = WorkspaceModel(_pointwise_casts)
 SELECTION = WorkspaceModel(lambda call, results: _pointwise_casts(call, results, selects=True))
 REDUCTION = WorkspaceModel(_reduction_cast)
+# Nobody has looked at its kernel, so it runs whole only with room for a few copies of its tensors.
+UNKNOWN = WorkspaceModel(_unknown, _contiguous_copies)
+ATTENTION_MATRIX = WorkspaceModel(_attention_matrix, _attention_matrix)
 PRODUCT = WorkspaceModel(_product)
 RECURRENT = WorkspaceModel(_recurrent, _contiguous_copies)
 CONVOLUTION = WorkspaceModel(_convolution_on_cpu, _convolution_on_gpu)

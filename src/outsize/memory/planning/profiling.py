@@ -11,6 +11,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory import room
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.offload.pager import Pager
 from outsize.memory.operators import describe
@@ -32,6 +33,7 @@ from outsize.memory.tiling.slabs import Grid
 from outsize.runtime import private, trees
 
 _LARGEST_WHOLE, _LARGEST_SLAB = 384 * MIB, 128 * MIB
+_LEAST_FOR_A_LOWERING = 16 * MIB
 _LOADED = (Access.READ, Access.UPDATE)
 
 
@@ -46,7 +48,9 @@ def weigh(kernel: KernelStats, example: SampleCall) -> None:
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
         if not expected.is_small and (passes := _plan(call, expected, LEAST_SLAB)) is not None:
             kernel.least_bytes = max([LEAST_SLAB, *(grid.nbytes for _, grid in passes)])
-            kernel.is_deferrable = is_deferrable(call, TilePlan.of(call, expected, LEAST_SLAB))
+            kernel.is_deferrable = is_deferrable(call, TilePlan.of(call, expected, LEAST_SLAB, room.make_room))
+        elif not expected.is_small and call.op.lowering:
+            kernel.least_bytes = _LEAST_FOR_A_LOWERING
         kernel.is_repeatable = (
             kernel.least_bytes is not None if call.op.is_repeatable is None else call.op.is_repeatable
         )
@@ -106,7 +110,7 @@ def measure_costs(device: torch.device) -> Costs:
     with engine().exclusively(), pager.tier.stopwatch() as seconds:
         part, visited = tensor[: 8 * MIB], []
         call = Call(describe(torch.ops.aten.neg_.default), [part], {})
-        plan = TilePlan(forecast(call), LEAST_SLAB)
+        plan = TilePlan(forecast(call), LEAST_SLAB, pager.make_room)
         plan.add_pass(part.shape, [Operand(part, [0], Access.UPDATE)], lambda _, x: visited.append(x.neg_().shape))
         Executor(engine().pagers, call, device, {block}, LEAST_SLAB).run(plan)
     return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
@@ -143,7 +147,7 @@ def _plan(call: Call, expected: Forecast, slab_bytes: int) -> list[tuple[Pass, G
     """The passes of a tiled run, if there can be one."""
     if can_tile(call, expected):
         with suppress(CannotTile):
-            plan = TilePlan.of(call, expected, slab_bytes)
+            plan = TilePlan.of(call, expected, slab_bytes, room.make_room)
             return list(zip(plan.passes, plan.grids(), strict=True))
     return None
 

@@ -6,7 +6,6 @@ Whether to defer follows from sizes alone, since it shapes the slabs and so the 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.ops import settings
@@ -59,7 +58,7 @@ class Deferrer:
         lasting = (tensor for tensor in call.read() if not tensor.requires_grad)
         if COPIED_SHARE * sum(map(self._copied_bytes, lasting)) > results[0].nbytes:
             return False
-        if private.is_in_backward() or (torch.is_grad_enabled() and any(each.requires_grad for each in call.tensors)):
+        if private.is_in_backward() or self._recomputer.is_differentiated(call):
             return self._recomputer.may_hide()
         # Data, weights and an optimizer's state last, and other threads may get them. So only a forward pass counts.
         is_forward = not any(value.deferral.is_gradient for value in pulled) and (pulled or op.factors)
@@ -80,7 +79,7 @@ class Deferrer:
     def defer(self, call: Call, expected: Forecast, executor: Executor) -> Any:
         """Run the passes that cannot wait, and give the results. `None` if the result had better be stored."""
         target, arguments = self.target_of(call), dict[int, UntypedStorage]()
-        plan, blank = TilePlan(expected, executor.slab_bytes), _without_data(call, arguments)
+        plan, blank = TilePlan(expected, executor.slab_bytes, executor.make_room), _without_data(call, arguments)
         rule = (call.op.rule_packed or call.op.rule) if target is None else call.op.rule_out_of_place
         assert rule
         plan.results = rule(plan, blank)
@@ -88,7 +87,7 @@ class Deferrer:
         if result is None or not result.is_meta or not (layout := _producers_of(result, plan)):
             return None
         frame, late = layout
-        flops = _FLOPS_OF_A_PASS + (2 * call.op.factors(call)[1] if call.op.factors else 0)
+        flops = _FLOPS_OF_A_PASS + (2 * call.op.factors(call)[1] if call.op.factors else plan.flops)
         reads = [
             t
             for each in late

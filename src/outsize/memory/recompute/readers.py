@@ -35,7 +35,7 @@ class Readers:
     def _older_thread(self) -> str | None:
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # Or this frame would hold itself, and every tensor of its callers.
-        for ident in frames.keys() - membership.joined():
+        for ident in frames.keys() - membership.joined() - _fsspecs_threads():
             packages, frame = [], frames[ident]
             while True:
                 packages.append(str(frame.f_globals.get("__name__")).partition(".")[0])
@@ -54,6 +54,14 @@ class Readers:
             self._extension = next(filter(_binds_tensors, _libraries()), None)
             self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         return self._extension and f"{Path(self._extension).name} takes tensors past torch's dispatcher"
+
+
+def _fsspecs_threads() -> set[int]:
+    """Those that fetch remote files: its event loop's, and that loop's pool."""
+    if not (module := sys.modules.get("fsspec.asyn")):
+        return set()
+    pool = getattr(module.loop[0], "_default_executor", None)
+    return {each.ident for each in [module.iothread[0], *list(getattr(pool, "_threads", ()))] if each}
 
 
 def _libraries() -> set[str]:

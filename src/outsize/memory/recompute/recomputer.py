@@ -53,7 +53,7 @@ class Recomputer:
         self._pagers, self._runner, self._readers = pagers, runner, Readers()
         self._missing: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
         self._era, self._pauses, self._backward = 0, 0, -1
-        self._has_recipes = False
+        self._has_recipes = self._for_autograd = False
         self._sees_all: bool | None = None
 
     # When bytes may be missing
@@ -120,7 +120,19 @@ class Recomputer:
         if not torch.is_grad_enabled():
             return False
         values = (self._current(tensor.untyped_storage()) for tensor in call.tensors)
-        return any(tensor.requires_grad for tensor in call.tensors) or any(each and each.recipe for each in values)
+        return self.is_differentiated(call) or any(each and each.recipe for each in values)
+
+    def is_differentiated(self, call: Call) -> bool:
+        return torch.is_grad_enabled() and (self._for_autograd or any(each.requires_grad for each in call.tensors))
+
+    @contextmanager
+    def on_behalf_of(self, call: Call) -> Iterator[None]:
+        """The operations in the block compute that call, below autograd."""
+        outer, self._for_autograd = self._for_autograd, self.is_differentiated(call)
+        try:
+            yield
+        finally:
+            self._for_autograd = outer
 
     def note_arguments(self, call: Call, result_bytes: int, device: torch.device) -> Recipe | None:
         """The first part of a recipe, before the call runs. `None` if the copies are not worth it."""

@@ -67,6 +67,21 @@ class Heap:
             linux.advise(address, length, linux.MADV_HUGEPAGE)
         return address
 
+    def is_tuned_here(self) -> bool:
+        """Whether this thread's large blocks come from the vast chunk. Other threads have heaps of their own."""
+        if not self._areas or not (chunk := self.take_free_chunk(256 * MIB)):
+            return False
+        self._libc.free(chunk)
+        return True
+
+    def take_free_chunk(self, nbytes: int) -> int:
+        """`malloc`, but 0 if the heap has no such chunk free."""
+        top = self._libc.sbrk(0)
+        if (chunk := self._libc.malloc(nbytes)) and chunk > top - nbytes:
+            self._libc.free(chunk)
+            return 0
+        return int(chunk)
+
     def _is_in_use(self) -> bool:
         """Whether `malloc` is glibc's own, and not a preloaded one."""
         return bool(_address_of(self._libc, "malloc") == _address_of(self._libc, "__libc_malloc")) and not any(

@@ -4,18 +4,24 @@ import ctypes
 import functools
 import mmap
 import os
+import platform
+import struct
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.tiers.system import address_of
 
-MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 4, 14, 15
+MADV_RANDOM, MADV_WILLNEED, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 1, 3, 4, 14, 15
 
 _READ_WRITE = 3
 _MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _MREMAP_MAYMOVE_FIXED = 3
+_PUNCH_HOLE, _SET_THP_DISABLE, _GET_THP_DISABLE = 3, 41, 42
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}.get(platform.machine())
 _FAILED = ctypes.c_size_t(-1).value
 
 
@@ -28,6 +34,8 @@ def libc() -> ctypes.CDLL:
         ("mremap", word, [word, word, word, number, word]),
         ("munmap", number, [word, word]),
         ("madvise", number, [word, word, number]),
+        ("fallocate", number, [number, number, ctypes.c_int64, ctypes.c_int64]),
+        ("prctl", number, [number, word, word, word, word]),
         ("malloc", word, [word]),
         ("realloc", word, [word, word]),
         ("free", None, [word]),
@@ -66,6 +74,29 @@ def unmap(address: int, length: int) -> None:
 
 def advise(address: int, length: int, advice: int) -> None:
     libc().madvise(address, length, advice)
+
+
+def punch_hole(descriptor: int, offset: int, length: int) -> None:
+    libc().fallocate(descriptor, _PUNCH_HOLE, offset, length)
+
+
+@contextmanager
+def without_huge_pages() -> Iterator[None]:
+    was_off = libc().prctl(_GET_THP_DISABLE, 0, 0, 0, 0) > 0
+    if not was_off:
+        libc().prctl(_SET_THP_DISABLE, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        if not was_off:
+            libc().prctl(_SET_THP_DISABLE, 0, 0, 0, 0)
+
+
+def ask_for_short_slices() -> None:
+    """From Linux 6.12 on, this thread then preempts others as soon as it wakes."""
+    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, 100_000, 0, 0)
+    if _SCHED_SETATTR:
+        libc().syscall(_SCHED_SETATTR, 0, attributes, 0)
 
 
 def whole_pages(address: int, nbytes: int) -> range:

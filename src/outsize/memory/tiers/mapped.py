@@ -8,6 +8,7 @@ one byte read through a mapping can make 2 MiB resident.
 import functools
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from outsize.memory.threads import safepoint
 from outsize.memory.tiers import host, linux, machine, system
 from outsize.memory.tiers.heap import Heap, gets_huge_pages
 from outsize.memory.tiers.host import HUGE_PAGE
+from outsize.memory.tiers.scratch_heap import ScratchHeap, scratch_heap
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
 from outsize.memory.tiers.tier import UNLIMITED, Move
@@ -258,6 +260,18 @@ class MappedHost:
                 self._orphans.append((pages, extent))
             else:
                 extent.file.release(extent)
+
+    # Paging
+
+    def has_scratch_heap(self) -> bool:
+        return self._heap.is_tuned_here()
+
+    def scratch_heap(self, nbytes: int, arguments: set[Block]) -> AbstractContextManager[ScratchHeap]:
+        return scratch_heap(self._heap, self._folder, nbytes, arguments)
+
+    def release_mapped(self, blocks: set[Block]) -> None:
+        for block in [each for each in list(blocks) if each.is_offloaded or each in self._shared]:
+            linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
 
     # Forking
 

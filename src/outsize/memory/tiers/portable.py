@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from typing import NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -52,8 +53,7 @@ class PortableHost(SwappingTier):
 
     def release_unused(self) -> None:
         system.trim_allocator()
-        for arena in self._files.arenas:
-            arena.let_go()
+        self.release_mapped(self._offloaded)
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         super().inspect(block, storage)
@@ -92,6 +92,18 @@ class PortableHost(SwappingTier):
             assert isinstance(slot.arena, FileArena)
             slot.arena.set_private(slot, False)
             slot.release()
+
+    # Paging
+
+    def has_scratch_heap(self) -> bool:
+        return False
+
+    def scratch_heap(self, nbytes: int, arguments: set[Block]) -> NoReturn:
+        raise NotImplementedError
+
+    def release_mapped(self, blocks: set[Block]) -> None:
+        for arena in self._files.arenas:
+            arena.let_go()
 
     # Forking
 

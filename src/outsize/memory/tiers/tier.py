@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -128,6 +128,15 @@ class Tier(Protocol):
 
 class HostTier(Tier, Protocol):
     """The process's own memory, which a forked child inherits. Neither may see what the other writes afterwards."""
+
+    def has_scratch_heap(self) -> bool:
+        """Whether what a kernel allocates can be put on a file."""
+
+    def scratch_heap(self, nbytes: int, arguments: set[Block]) -> AbstractContextManager[Any]:
+        """Gives a `ScratchHeap`."""
+
+    def release_mapped(self, blocks: set[Block]) -> None:
+        """Drop the pages that were touched through the evicted ones' mappings. Any thread may call it."""
 
     def has_spilled(self) -> bool:
         """Whether a child would read a spill file."""

@@ -1,34 +1,115 @@
-"""Fused attention, by batch and head. With dropout it arrives as products and a softmax instead."""
+"""Fused attention on the CPU, block by block. With dropout it arrives as products and a softmax instead.
 
+The kernel itself runs on each block of queries and keys. Forward, the blocks of a row are merged by their softmax's
+normalisers. Backward needs no merging, since the kernel is given the normaliser of the whole row.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
-from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import CannotTile, TilePlan
+from outsize.memory.tiling import passes
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.slabs import Box, Cut, Window
+
+# The heads are those of the keys. Each has a group of the queries'.
+_BATCH, _HEADS, _QUERIES, _KEYS = range(4)
 
 
-def attention(plan: TilePlan, call: Call) -> Any:
-    """The forward or the backward kernel."""
-    if call["key"].shape[:2] != call["query"].shape[:2] or call["dropout_p"] or not call["query"].numel():
+@dataclass(frozen=True)
+class _Groups:
+    """The queries' heads for a stretch of the keys'."""
+
+    size: int
+
+    def __call__(self, heads: range) -> range:
+        return range(heads.start * self.size, heads.stop * self.size)
+
+
+def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
+    sizes, by_query, by_key, mask = _layout(call)
+    result, normaliser = plan.empty_results()
+    total = _wide(plan, result)
+
+    def kernel(box: Box, query: Tensor, key: Tensor, value: Tensor, mask: Any, total: Tensor, lse: Tensor) -> None:
+        if not box[_KEYS].start:
+            total.zero_()
+            lse.fill_(-math.inf)
+        for rows, columns, options in _parts(call, box, mask):
+            out, own = call.run(query=query[:, :, rows], key=key[:, :, columns], value=value[:, :, columns], **options)
+            if mask is not None:  # The kernel gives 0 for a row that sees no key.
+                own.masked_fill_(options["attn_mask"].amax(-1).isneginf(), -math.inf)
+            merged = torch.logaddexp(before := lse[:, :, rows], own)
+            base = merged.nan_to_num(math.nan, math.inf, 0)
+            total[:, :, rows].mul_((before - base).exp_()[..., None]).addcmul_(out, (own - base).exp_()[..., None])
+            before.copy_(merged)
+        if box[_KEYS].stop == sizes[_KEYS]:
+            lse.nan_to_num_(math.nan, math.inf, 0)
+
+    operands = [Operand(call["query"], by_query), Operand(call["key"], by_key), Operand(call["value"], by_key), mask]
+    operands += [Operand(total, by_query, Access.SUM), Operand(normaliser, by_query[:3], Access.SUM)]
+    plan.add_pass(sizes, operands, kernel, scratch=1.5)
+    return result if total is result else passes.copy(plan, result, total), normaliser
+
+
+def backward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
+    sizes, by_query, by_key, mask = _layout(call)
+    results = plan.empty_results()
+    totals = [_wide(plan, each) for each in results]
+    of_queries, of_keys = ("grad_out", "query", "out", "logsumexp"), ("key", "value")
+
+    def kernel(box: Box, *pieces: Any) -> None:
+        *given, mask, to_query, to_key, to_value = pieces
+        for total, other_axis in ((to_query, _KEYS), (to_key, _QUERIES), (to_value, _QUERIES)):
+            if not box[other_axis].start:
+                total.zero_()
+        for rows, columns, options in _parts(call, box, mask):
+            named = zip(of_queries + of_keys, given, strict=True)
+            parts = {name: piece[:, :, columns if name in of_keys else rows] for name, piece in named}
+            targets = to_query[:, :, rows], to_key[:, :, columns], to_value[:, :, columns]
+            for target, gradient in zip(targets, call.run(**parts, **options), strict=True):
+                target.add_(gradient)
+
+    operands = [Operand(call[name], by_query[: call[name].dim()]) for name in of_queries]
+    operands += [*(Operand(call[name], by_key) for name in of_keys), mask]
+    operands += [Operand(t, cuts, Access.SUM) for t, cuts in zip(totals, (by_query, by_key, by_key), strict=True)]
+    plan.add_pass(sizes, operands, kernel, scratch=1.5)
+    return tuple(r if t is r else passes.copy(plan, r, t) for r, t in zip(results, totals, strict=True))
+
+
+def _wide(plan: TilePlan, result: Tensor) -> Tensor:
+    return result if result.itemsize >= 4 else plan.empty(result.shape, torch.float32)
+
+
+def _layout(call: Call) -> tuple[list[int], list[Cut], list[Cut], Operand]:
+    """The axes' sizes, how queries and keys follow them, and the mask."""
+    query, key, mask = call["query"], call["key"], call["attn_mask"]
+    if len(query) != len(key) or call["dropout_p"] or not query.numel() or not key.numel():
         raise CannotTile
-    arguments = call.named_tensors()
-    results = layouts.results_as_plain(plan, call, always_ask=True)
-
-    def kernel(*pieces: Tensor) -> None:
-        inputs = {
-            name: piece[..., 0] if name == "logsumexp" else piece
-            for name, piece in zip(arguments, pieces, strict=False)
-        }
-        for out, result in zip(pieces[len(arguments) :], call.run(**inputs), strict=True):
-            out.copy_(_by_head(result))
-
-    reads = [_by_head(tensor) if name == "logsumexp" else tensor for name, tensor in arguments.items()]
-    passes.elementwise(plan, kernel, reads, [_by_head(result) for result in results], whole_dims=[-2, -1], scratch=2)
-    return results
+    heads = Window(_HEADS, _Groups(query.shape[1] // key.shape[1]))
+    sizes, cuts = [*key.shape[:2], query.shape[2], key.shape[2]], [_BATCH, heads, _QUERIES, _KEYS]
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())]
+        mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    by_mask = [] if mask is None else [cut if size > 1 else None for cut, size in zip(cuts, mask.shape, strict=True)]
+    return sizes, [_BATCH, heads, _QUERIES, None], [_BATCH, _HEADS, _KEYS, None], Operand(mask, by_mask)  # type: ignore[arg-type]
 
 
-def _by_head(tensor: Tensor) -> Tensor:
-    """The softmax's normaliser has no dimension of features."""
-    return tensor.unsqueeze(-1) if tensor.dim() == 3 else tensor
+def _parts(call: Call, box: Box, mask: Tensor | None) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+    """The rows and columns of a block that see each other, with the kernel's options for them."""
+    queries, keys, everything = box[_QUERIES], box[_KEYS], slice(None)
+    if not call["is_causal"]:
+        yield everything, everything, {"attn_mask": mask}
+    elif mask is not None:
+        is_later = torch.ones(len(queries), len(keys), dtype=torch.bool).triu_(queries.start - keys.start + 1)
+        yield everything, everything, {"attn_mask": torch.where(is_later, -math.inf, mask), "is_causal": False}
+    else:
+        if keys.start < queries.start:
+            yield everything, slice(queries.start - keys.start), {"is_causal": False}
+        if (corner := max(keys.start, queries.start)) < min(keys.stop, queries.stop):
+            yield slice(corner - queries.start, None), slice(corner - keys.start, queries.stop - keys.start), {}

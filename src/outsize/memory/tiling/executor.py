@@ -66,6 +66,9 @@ class Executor:
             return call
         return Call(call.op, trees.map_only(Tensor, at_hand, call.args), trees.map_only(Tensor, at_hand, call.kwargs))
 
+    def make_room(self, nbytes: int) -> None:
+        self._pager.make_room(nbytes)
+
     def bind(self, storages: dict[int, UntypedStorage]) -> None:
         """By their ids, the storages of a plan that stand for these."""
         self._buffers |= storages
@@ -74,6 +77,9 @@ class Executor:
         passes = [self._bound(each, self._as_argument) for each in plan.passes]
         plan.passes = []  # A kernel may refer to the plan, and such a cycle would keep the tensors alive.
         grids = [self._grid(each, plan) for each in passes]
+        oversized = [grid.nbytes for grid, nbytes in grids if grid.nbytes > max(nbytes, LEAST_SLAB)]
+        if oversized and not self._must_pull and not self._pager.can_fit(max(oversized)):
+            raise CannotTile  # It cannot be cut far enough.
         for each, grid in zip(passes, grids, strict=True):
             self._run_pass(self._bound(each, self.with_memory), *grid)
         return trees.map_only(Tensor, self.with_memory, plan.results)
@@ -114,7 +120,7 @@ class Executor:
 
     def _run_pass(self, planned: Pass, grid: Grid, slab_bytes: int) -> None:
         blocks = [None if tensor is None else self._pagers.find(tensor) for tensor, _, _ in planned.operands]
-        touched, kept = list(filter(None, blocks)), set[Block]()
+        touched, kept = list(filter(None, blocks)), {each for at in planned.tables if (each := blocks[at])}
         if fusion.pulls(planned):
             touched = list(self._pagers.use([bytes_of(each) for each in fusion.storages_of(planned)]))
             self._blocks.update(touched)

@@ -95,11 +95,13 @@ class SlabProgram:
 
     Attributes:
         load: Gives the piece for a view of a stored storage.
+        tables: The storages that its kernels need whole.
         work: That of the kernels, as the bytes that would move in that time.
     """
 
     load: Callable[[UntypedStorage, Geometry], Any]
     steps: list[Step] = field(default_factory=list)
+    tables: set[UntypedStorage] = field(default_factory=set)
     work: float = 0.0
     _buffers: list[tuple[int, torch.device]] = field(default_factory=list)
     _known: dict[Hashable, Any] = field(default_factory=dict)
@@ -191,10 +193,13 @@ class SlabProgram:
             layout = Geometry(dtype, 0, shape, tuple(dense[order.index(dim)] for dim in range(len(shape))))
             out = Temporary(self._new_buffer(math.prod(shape) * dtype.itemsize, value.device), layout)
         pieces, nbytes = list[Any](), math.prod(shape) * max(dtype.itemsize, 4)
-        for source, operand in zip(producer.sources, planned.operands, strict=True):
+        for position, (source, operand) in enumerate(zip(producer.sources, planned.operands, strict=True)):
             view = source and slabs.piece_of(source.geometry, operand.cuts, tuple(box))
             pieces.append(self.piece(source.storage(), view) if source and view else None)
-            nbytes += math.prod(view.shape) * max(view.dtype.itemsize, 4) if view else 0
+            if source and position in planned.tables:
+                self.tables.add(source.storage())
+            elif view:
+                nbytes += math.prod(view.shape) * max(view.dtype.itemsize, 4)
         pieces[producer.result] = out
         self.steps.append(Step(planned.kernel, tuple(box), pieces, int(planned.scratch * nbytes), planned.is_copy))
         row = len(part[-1]) * (
@@ -266,7 +271,11 @@ def fused_grid(planned: Pass, slab_bytes: int) -> Grid:
     operands = [(t.untyped_storage(), Geometry.of(t), tuple(cuts)) for t, cuts, _ in planned.operands if t is not None]
     key = tuple((kind(storage), view.key(), cuts) for storage, view, cuts in operands), len(storages_of(planned))
     return slabs.choose_fused_grid(
-        (key, planned.scratch), planned.sizes, planned.grains, lambda at: _weigh(planned, at, slab_bytes)[0], slab_bytes
+        (key, planned.scratch, planned.tables),
+        planned.sizes,
+        planned.grains,
+        lambda at: _weigh(planned, at, slab_bytes)[0],
+        slab_bytes,
     )
 
 
@@ -300,15 +309,24 @@ def _weigh(
     spans = zip(planned.sizes, extents, strict=True)
     box = tuple(range(at := (size - 1) // n // 2 * n * (size > 2 * n), at + n) for size, n in spans)
     program, pieces, nbytes = SlabProgram(load), list[Any](), 0
-    for tensor, cuts, _ in planned.operands:
-        if tensor is not None:
+    for position, (tensor, cuts, _) in enumerate(planned.operands):
+        if tensor is not None and position in planned.tables:
+            program.tables.add(tensor.untyped_storage())
+            program.piece(tensor.untyped_storage(), Geometry.of(tensor))
+        elif tensor is not None:
             view = slabs.piece_of(Geometry.of(tensor), cuts, box)
             pieces.append(program.piece(tensor.untyped_storage(), view))
             nbytes += math.prod(view.shape) * max(view.dtype.itemsize, 4)
-    kept = [storage for storage in staged if storage.nbytes() <= min(staged[storage], slab_bytes * 2 // 5)]
+    kept = [
+        each for each in staged if each in program.tables or each.nbytes() <= min(staged[each], slab_bytes * 2 // 5)
+    ]
     held = sum(storage.nbytes() if storage in kept else each for storage, each in staged.items())
     own = sum(math.prod(p.geometry.shape) * p.geometry.dtype.itemsize for p in pieces if isinstance(p, Temporary))
     # Another slab may lie across the end of a row, and need its pieces put together.
     scratch = own + max(program.peak_bytes(pieces), own + int(planned.scratch * nbytes))
-    work = program.work + slabs.SLAB_COST + sum(read[each] // 2 if each in kept else moved[each] for each in staged)
+    work = (
+        program.work
+        + slabs.SLAB_COST
+        + sum(read[each] // 2 if each in kept else moved[each] for each in staged if each not in program.tables)
+    )
     return (held + scratch, int(work * math.prod(planned.sizes) / math.prod(extents)), scratch), kept

@@ -28,13 +28,13 @@ def miniature(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """Ones, at most two along each dimension, with strides in the same order and the same broadcasting."""
     shape = [min(size, 2) for size in shape or tensor.shape]
     stored = [size if stride else 1 for size, stride in zip(shape, tensor.stride(), strict=True)]
-    return torch.empty_permuted(stored, _order(tensor), dtype=tensor.dtype, device=tensor.device).fill_(1).expand(shape)
+    return torch.empty_permuted(stored, order(tensor), dtype=tensor.dtype, device=tensor.device).fill_(1).expand(shape)
 
 
 def laid_out_like(sample: Tensor, meta: Tensor) -> Tensor:
-    return torch.empty_permuted(meta.shape, _order(sample), dtype=sample.dtype, device="meta")
+    return torch.empty_permuted(meta.shape, order(sample), dtype=sample.dtype, device="meta")
 
 
-def _order(tensor: Tensor) -> list[int]:
+def order(tensor: Tensor) -> list[int]:
     """The dimensions from the outermost in memory to the innermost."""
     return sorted(range(tensor.dim()), key=lambda dim: (-tensor.stride()[dim], -tensor.shape[dim]))

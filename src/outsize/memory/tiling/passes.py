@@ -106,6 +106,15 @@ def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor
 @functools.cache
 def out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
     """The overload that writes straight into a given tensor, and the name of that argument."""
+    found = out_overload_with_all(func)
+    return (found[0], found[1][0]) if found and len(found[1]) == 1 else None
+
+
+@functools.cache
+def out_overload_with_all(func: OpOverload) -> tuple[OpOverload, tuple[str, ...]] | None:
+    """The same for any number of results."""
+    if func.namespace != "aten":
+        return None
 
     def inputs(overload: OpOverload) -> list[tuple[str, str]]:
         return [(each.name, str(each.type)) for each in private.schema(overload).arguments if not each.is_out]
@@ -113,6 +122,6 @@ def out_overload(func: OpOverload) -> tuple[OpOverload, str] | None:
     packet = getattr(torch.ops.aten, from_schema(func).name.removesuffix("_"), func.overloadpacket)
     for overload in (getattr(packet, name) for name in packet.overloads()):
         outs = [each.name for each in private.schema(overload).arguments if each.is_out]
-        if len(outs) == 1 and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
-            return overload, from_schema(overload).written[0]
+        if outs and inputs(overload) == inputs(func) and private.has_own_cpu_kernel(overload):
+            return overload, tuple(outs)
     return None

@@ -10,13 +10,14 @@ from torch import Tensor
 from outsize.memory.ops.calls import Call
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.geometry import Geometry, first_byte, may_overlap
+from outsize.memory.sizes import MIB
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.slabs import Cut, Grid, OperandLayout
 from outsize.runtime import private, trees
 
 
 class CannotTile(Exception):
-    """A rule declines a call, before any argument has changed. The operation then runs whole."""
+    """A rule or a lowering declines a call, before any argument has changed. The engine goes on to its next way."""
 
 
 class Access(Enum):
@@ -45,6 +46,7 @@ class Pass(NamedTuple):
         scratch: What the kernel allocates, as a multiple of its pieces.
         grains: Each axis is cut only at multiples of this.
         is_copy: All that it does is to copy its first operand to its second.
+        tables: The positions of the operands that stay whole in memory, since each slab looks up all over them.
     """
 
     sizes: tuple[int, ...]
@@ -53,14 +55,17 @@ class Pass(NamedTuple):
     scratch: float
     grains: tuple[int, ...]
     is_copy: bool = False
+    tables: tuple[int, ...] = ()
 
-    def grid(self, slab_bytes: int) -> Grid:
-        layouts = tuple(
-            OperandLayout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts))
-            for tensor, cuts, _ in self.operands
+    def layouts(self) -> tuple[OperandLayout, ...]:
+        return tuple(
+            OperandLayout(tuple(tensor.shape), tensor.stride(), tensor.itemsize, tuple(cuts), at in self.tables)
+            for at, (tensor, cuts, _) in enumerate(self.operands)
             if tensor is not None
         )
-        return slabs.choose_grid(self.sizes, self.grains, layouts, self.scratch, slab_bytes)
+
+    def grid(self, slab_bytes: int) -> Grid:
+        return slabs.choose_grid(self.sizes, self.grains, self.layouts(), self.scratch, slab_bytes)
 
 
 class TilePlan:
@@ -70,18 +75,21 @@ class TilePlan:
 
     Attributes:
         results: What the call returns, as buffers and arguments.
+        flops: The arithmetic for an element of the result, where it is more than a pass takes anyway.
+        make_room: Frees so many bytes for a rule's own trials.
     """
 
-    def __init__(self, expected: Forecast, slab_bytes: int) -> None:
-        self.expected, self.slab_bytes = expected, slab_bytes
+    def __init__(self, expected: Forecast, slab_bytes: int, make_room: Callable[[int], object]) -> None:
+        self.expected, self.slab_bytes, self.make_room = expected, slab_bytes, make_room
         self.passes: list[Pass] = []
         self.results: Any = None
+        self.flops = 0.0
 
     @classmethod
-    def of(cls, call: Call, expected: Forecast, slab_bytes: int) -> "TilePlan":
+    def of(cls, call: Call, expected: Forecast, slab_bytes: int, make_room: Callable[[int], object]) -> "TilePlan":
         """For a call that `can_tile`."""
         assert call.op.rule
-        plan = cls(expected, slab_bytes)
+        plan = cls(expected, slab_bytes, make_room)
         plan.results = call.op.rule(plan, call)
         return plan
 
@@ -103,9 +111,17 @@ class TilePlan:
         *,
         scratch: float = 1.0,
         grains: Sequence[int] | None = None,
+        tables: Sequence[int] = (),
     ) -> None:
         if 0 not in sizes:
-            self.passes.append(Pass(tuple(sizes), tuple(operands), kernel, scratch, tuple(grains or [1] * len(sizes))))
+            cut_at = tuple(grains or [1] * len(sizes))
+            self.passes.append(Pass(tuple(sizes), tuple(operands), kernel, scratch, cut_at, tables=tuple(tables)))
+
+    def may_keep(self, table: Tensor) -> bool:
+        return 4 * table.untyped_storage().nbytes() <= 3 * self.slab_bytes
+
+    def is_affordable(self, grid: Grid) -> bool:
+        return grid.nbytes <= 2 * max(self.slab_bytes, MIB)
 
     def grids(self) -> list[Grid]:
         return [self.checked(each.grid(self.slab_bytes)) for each in self.passes]

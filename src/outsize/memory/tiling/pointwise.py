@@ -7,7 +7,8 @@ from torch import Tensor
 
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.tiling import layouts, passes
-from outsize.memory.tiling.plan import CannotTile, TilePlan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.slabs import Box
 
 _OVERWRITERS = {"copy_", "fill_", "zero_"}
 
@@ -107,3 +108,18 @@ def uninitialised(plan: TilePlan, call: Call) -> Any:
 def constant(plan: TilePlan, call: Call) -> Tensor:
     """`zeros`, `ones` and `full`, also as `*_like` and `new_*`."""
     return passes.fill(plan, plan.empty_results(), call.get("fill_value", int("ones" in call.op.name)))
+
+
+def arange(plan: TilePlan, call: Call) -> Tensor:
+    result, start, step = plan.empty_results(), call.get("start", 0), call.get("step", 1)
+    if result.dtype.is_floating_point and result.itemsize < 4:  # The kernel's rounding depends on its vectors.
+        raise CannotTile
+    if not result.dtype.is_floating_point and not isinstance(start + step, int):
+        raise CannotTile
+
+    def kernel(box: Box, out: Tensor) -> None:
+        wide = torch.float64 if out.is_floating_point() else torch.int64
+        out.copy_(torch.arange(box[0].start, box[0].stop, dtype=wide, device=out.device).mul_(step).add_(start))
+
+    plan.add_pass(result.shape, [Operand(result, [0], Access.WRITE)], kernel, scratch=2)
+    return result

@@ -1,7 +1,6 @@
 """Random fills, which draw in slabs the very numbers that they would draw whole."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops import packing
-from outsize.memory.ops.calls import Call
+from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.geometry import is_dense
 from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box, Window
 
 # `normal_` makes its numbers sixteen at a time, and redraws the last sixteen if some are left over.
 _BATCH = 16
-_FILL_OF_FACTORY = {"rand": "uniform_", "randn": "normal_", "rand_like": "uniform_", "randn_like": "normal_"}
 
 
 @dataclass(frozen=True)
@@ -30,18 +28,41 @@ class _Batches:
         return range(batches.start * _BATCH, self.numel if is_last else batches.stop * _BATCH)
 
 
-def fill(plan: TilePlan, call: Call) -> Tensor:
-    target: Tensor = call["self"]
-    if len(call.tensors) > 1:
+def draw(plan: TilePlan, call: Call) -> Any:
+    """Any operator that draws for each element in turn, with parameters that are numbers or of the results' shape."""
+    metas, written = tensors_in(plan.expected.results), call.written()
+    tensors = call.read() + metas
+    if plan.expected.device.type != "cpu" or metas[0].numel() < _BATCH or len(written) > 1:
         raise CannotTile
-    _check(plan, call.op.name, target)
-    return _draw(plan, target, lambda piece: call.run(self=piece))
+    is_in_storage_order = (
+        len(tensors) <= 1 + len(written) and "normal" not in call.op.name and "randn" not in call.op.name
+    )
+    if not all(
+        t.shape == metas[0].shape and (t.is_contiguous() or (is_in_storage_order and is_dense(t))) for t in tensors
+    ):
+        raise CannotTile
+    if not _draws_alike_in_pieces(call):
+        raise CannotTile
+    results, count = call["self"] if written else plan.empty_results(), metas[0].numel()
+    reads = [each for each in call.read() if not any(each is target for target in written)]
+
+    def kernel(_: Box, *pieces: Tensor) -> None:
+        outs = pieces[len(reads) :]
+        given = [*outs[: len(written)], *pieces[: len(reads)]]
+        for out, drawn in zip(outs, _run_on(call, given, len(outs[0])), strict=True):
+            out.copy_(drawn)
+
+    accesses = [(each, Access.READ) for each in reads] + [(each, Access.WRITE) for each in tensors_in(results)]
+    operands = [Operand(t.as_strided([count], [1]), [Window(0, _Batches(count))], access) for t, access in accesses]
+    plan.add_pass([count // _BATCH], operands, kernel, scratch=2)
+    return results
 
 
-def factory(plan: TilePlan, call: Call) -> Tensor:
-    method = _FILL_OF_FACTORY[call.op.name]
-    _check(plan, method, plan.expected.results)
-    return _draw(plan, plan.empty_results(), lambda piece: getattr(piece, method)(generator=call.get("generator")))
+def _run_on(call: Call, pieces: Sequence[Tensor], length: int) -> list[Tensor]:
+    """The call on flat pieces of the tensors that it reads."""
+    shaped = pieces if call.op.reads_data else [each.new_empty(length) for each in call.tensors]
+    changes = {name: value for name, value in (("size", [length]), ("memory_format", None)) if name in call.named()}
+    return tensors_in(call.with_tensors(shaped).run(**changes))
 
 
 def packed_mask(plan: TilePlan, call: Call) -> Tensor:
@@ -49,20 +70,19 @@ def packed_mask(plan: TilePlan, call: Call) -> Tensor:
     target: Tensor = call["self"]
     if len(call.tensors) > 1 or not target.is_contiguous() or not target.dim():
         raise CannotTile
-    _check(plan, call.op.name, target)
-    if not _draws_alike_in_pieces(call.op.name, target.dtype, first=7):
+    if plan.expected.device.type != "cpu" or target.numel() < _BATCH or not _draws_alike_in_pieces(call, first=7):
         raise CannotTile
     width, rows = target.shape[-1], target.numel() // target.shape[-1]
     bits, result = plan.empty([*target.shape[:-1], -(-width // 8)], torch.uint8), plan.empty(target.shape, target.dtype)
 
-    def draw(_: Box, out: Tensor) -> None:
+    def pack(_: Box, out: Tensor) -> None:
         out.copy_(packing.pack_bits(call.run(self=out.new_empty(len(out), width, dtype=target.dtype)) != 0))
 
     def unpack(box: Box, bits: Tensor, out: Tensor) -> None:
         out.copy_(packing.unpack_bits(bits, out.dtype)[..., box[-1].start % 8 :][..., : out.shape[-1]])
 
     plan.add_pass(
-        [rows], [Operand(bits.view(rows, -1), [0, None], Access.WRITE)], draw, scratch=4 * (target.itemsize + 2)
+        [rows], [Operand(bits.view(rows, -1), [0, None], Access.WRITE)], pack, scratch=4 * (target.itemsize + 2)
     )
     axes = list(range(target.dim()))
     operands = [Operand(bits, [*axes[:-1], Window(axes[-1], _bytes_of)]), Operand(result, axes, Access.WRITE)]
@@ -74,27 +94,23 @@ def _bytes_of(bits: range) -> range:
     return range(bits.start // 8, -(-bits.stop // 8))
 
 
-def _check(plan: TilePlan, method: str, target: Tensor) -> None:
-    in_storage_order = target.is_contiguous() or (method != "normal_" and is_dense(target))
-    if plan.expected.device.type != "cpu" or target.numel() < _BATCH or not in_storage_order:
-        raise CannotTile
-    if not _draws_alike_in_pieces(method, target.dtype):
-        raise CannotTile
-
-
-def _draw(plan: TilePlan, target: Tensor, draw: Callable[[Tensor], Any]) -> Tensor:
-    flat = Operand(target.as_strided([target.numel()], [1]), [Window(0, _Batches(target.numel()))], Access.WRITE)
-    plan.add_pass([target.numel() // _BATCH], [flat], lambda _, piece: draw(piece))
-    return target
-
-
-@functools.cache
-def _draws_alike_in_pieces(method: str, dtype: torch.dtype, first: int = 23 * _BATCH) -> bool:
+def _draws_alike_in_pieces(call: Call, first: int = 23 * _BATCH) -> bool:
     """Tried and not assumed, since it depends on the build: MKL's `bernoulli_` takes a new seed at each call."""
+    generator = call.get("generator") or torch.default_generator
+    state, total = generator.get_state(), 64 * _BATCH + 5
 
-    def draw(*lengths: int) -> tuple[Tensor, Tensor]:
-        generator = torch.Generator().manual_seed(0)
-        pieces = [getattr(torch.empty(n, dtype=dtype, device="cpu"), method)(generator=generator) for n in lengths]
-        return torch.cat(pieces), generator.get_state()
+    def in_pieces(*lengths: int) -> list[Tensor]:
+        try:
+            found = [
+                _run_on(
+                    call,
+                    [each.new_ones(n) / 2 if each.is_floating_point() else each.new_ones(n) for each in call.read()],
+                    n,
+                )
+                for n in lengths
+            ]
+            return [*map(torch.cat, zip(*found, strict=True)), generator.get_state()]
+        finally:
+            generator.set_state(state)
 
-    return all(map(torch.equal, draw(64 * _BATCH + 5), draw(first, 64 * _BATCH + 5 - first)))
+    return all(map(torch.equal, in_pieces(total), in_pieces(first, total - first)))

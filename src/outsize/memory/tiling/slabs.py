@@ -36,12 +36,13 @@ Cut = int | Window | None
 
 
 class OperandLayout(NamedTuple):
-    """An operand, less its data."""
+    """An operand, less its data. A table stays whole in memory."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int
     cuts: tuple[Cut, ...]
+    is_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,19 @@ def choose_grid(
     return _search(sizes, grains, lambda extents: _weigh(sizes, extents, layouts, scratch), slab_bytes)
 
 
+def choose_grid_by_elements(
+    sizes: tuple[int, ...], layouts: tuple[OperandLayout, ...], scratch: float, slab_bytes: int
+) -> Grid:
+    """The same, as if each piece were moved without the gaps in it."""
+
+    def weigh(extents: tuple[int, ...]) -> tuple[int, int, int]:
+        _, work, scratch_bytes = _weigh(sizes, extents, layouts, scratch)
+        pieces = (math.prod(_piece_shape(each, sizes, extents)) * each.itemsize for each in layouts)
+        return _IN_FLIGHT * sum(pieces) + scratch_bytes, work, scratch_bytes
+
+    return _search(sizes, (1,) * len(sizes), weigh, slab_bytes)
+
+
 def choose_fused_grid(
     key: Hashable, sizes: tuple[int, ...], grains: tuple[int, ...], weigh: Weigh, slab_bytes: int
 ) -> Grid:
@@ -150,7 +164,10 @@ def _weigh(
 ) -> tuple[int, int, int]:
     staged_bytes, scratch_bytes, work = 0, 0, SLAB_COST
     for layout in layouts:
-        shape = [_longest(cut, whole, sizes, extents) for cut, whole in zip(layout.cuts, layout.shape, strict=True)]
+        shape = _piece_shape(layout, sizes, extents)
+        if layout.is_table:
+            staged_bytes += Runs(shape, layout.strides, layout.itemsize).staged_bytes
+            continue
         nbytes, moving = staging(shape, layout, is_large=math.prod(layout.shape) * layout.itemsize >= SMALLEST_BLOCK)
         staged_bytes, work = staged_bytes + nbytes, work + moving
         scratch_bytes += int(scratch * math.prod(shape) * max(layout.itemsize, 4))  # Narrow types are widened.
@@ -161,6 +178,10 @@ def staging(shape: Sequence[int], layout: OperandLayout, *, is_large: bool) -> t
     """The memory and the work that it takes to move a piece of that shape."""
     runs = Runs(shape, layout.strides, layout.itemsize)
     return _IN_FLIGHT * (runs.staged_bytes + 4 * PAGE * is_large), runs.count * (runs.length + _RUN_COST * is_large)
+
+
+def _piece_shape(layout: OperandLayout, sizes: tuple[int, ...], extents: tuple[int, ...]) -> list[int]:
+    return [_longest(cut, whole, sizes, extents) for cut, whole in zip(layout.cuts, layout.shape, strict=True)]
 
 
 def _longest(cut: Cut, whole: int, sizes: tuple[int, ...], extents: tuple[int, ...]) -> int:

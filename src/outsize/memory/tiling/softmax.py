@@ -1,46 +1,17 @@
-"""Operations along one dimension, where each line is independent of the others: softmax, scans and scatter."""
+"""Softmax: by whole lines, or in several passes over a line that is too long."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outsize.memory.ops.calls import Call, tensors_in
+from outsize.memory.ops.calls import Call
 from outsize.memory.tiling import passes, reductions
+from outsize.memory.tiling.independent import by_lines
 from outsize.memory.tiling.plan import CannotTile, TilePlan
 
 # A line is kept whole if this many of it fit in a slab.
 _LINES_PER_SLAB = 16
-
-
-def by_lines(plan: TilePlan, call: Call) -> Any:
-    """Run the kernel itself on bundles of whole lines."""
-    dim = call.get("dim", -1)
-    arguments = call.named_tensors()
-    if len({_shape_across(tensor, dim) for tensor in arguments.values()}) > 1:
-        raise CannotTile  # An index that is smaller than its tensor in another dimension.
-    if call.op.written:
-        target = arguments.pop("self")
-        results, outputs, names = target, [], [*arguments, "self"]
-    else:
-        results = plan.empty_results()
-        outputs, names = tensors_in(results), list(arguments)
-
-    writer = passes.out_overload(call.op.func) if len(outputs) == 1 else None
-
-    def kernel(*pieces: Tensor) -> None:
-        inputs = dict(zip(names, pieces, strict=False))
-        if writer and pieces[-1].is_contiguous():
-            writer[0](**call.named() | inputs | {writer[1]: pieces[-1]})
-            return
-        computed = call.run(**inputs)
-        for output, result in zip(pieces[len(names) :], tensors_in(computed), strict=False):
-            output.copy_(result)
-
-    passes.elementwise(
-        plan, kernel, list(arguments.values()), outputs, call.written(), whole_dims=[dim], scratch=1 if writer else 2
-    )
-    return results
 
 
 def _shape_across(tensor: Tensor, dim: int) -> tuple[int, ...]:
@@ -49,7 +20,7 @@ def _shape_across(tensor: Tensor, dim: int) -> tuple[int, ...]:
     return tuple(passes.kept_shape(tensor.shape, [dim % tensor.dim()]))
 
 
-def softmax(plan: TilePlan, call: Call) -> Any:
+def forward(plan: TilePlan, call: Call) -> Any:
     source, dim = call["self"], call["dim"]
     if _line_fits(plan, source, dim):
         return by_lines(plan, call)
@@ -73,7 +44,7 @@ def softmax(plan: TilePlan, call: Call) -> Any:
     return result
 
 
-def softmax_backward(plan: TilePlan, call: Call) -> Any:
+def backward(plan: TilePlan, call: Call) -> Any:
     gradient, output, dim = call["grad_output"], call["output"], call["dim"]
     if _line_fits(plan, output, dim):
         return by_lines(plan, call)

@@ -1,0 +1,19 @@
+"""Operators that torch or their author has already written in other operators."""
+
+from typing import Any
+
+from outsize.memory.ops.calls import Call
+from outsize.memory.tiling.plan import CannotTile
+from outsize.runtime import private
+
+
+def torchs_own(call: Call, nbytes: int) -> Any:
+    """From the table that torch's compilers use."""
+    if (results := private.decomposition_of(call.op.func)(*call.args, **call.kwargs)) is NotImplemented:
+        raise CannotTile
+    return results
+
+
+def python_kernel(call: Call, nbytes: int) -> Any:
+    """A custom operator's own function."""
+    return private.run_kernel(call.op.func, call.args, call.kwargs)
