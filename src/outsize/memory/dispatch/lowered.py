@@ -23,8 +23,11 @@ def run_lowered(call: Call, expected: Forecast, nbytes: int) -> Any:
             return results
         if isinstance(results, Tensor):
             return _as_kernel_gives(results, expected.results, call)
+        if not isinstance(results, tuple | list):
+            return results
         metas = expected.results or [None] * len(results)
-        return type(results)([_as_kernel_gives(each, meta, call) for each, meta in zip(results, metas, strict=True)])
+        given = [_as_kernel_gives(each, meta, call) for each, meta in zip(results, metas, strict=True)]
+        return given if isinstance(results, list) else tuple(given)
 
 
 def _as_kernel_gives(result: Any, meta: Any, call: Call) -> Any:

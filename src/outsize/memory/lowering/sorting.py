@@ -34,7 +34,7 @@ def topk(call: Call, nbytes: int) -> _Pair:
             indices = torch.cat([indices, found.indices + start])[at]
         return values, indices
 
-    if not 0 < k <= call["self"].size(call["dim"]):
+    if not call["self"].dim() or not 0 < k <= call["self"].size(call["dim"]):
         raise CannotTile
     return _by_lines(call["self"], call["dim"], best)
 
@@ -49,7 +49,7 @@ def order_statistic(call: Call, nbytes: int) -> Any:
         at = k - 1 if k else numbers if numbers < len(line) and call.op.name == "median" else max(numbers - 1, 0) // 2
         return values[at : at + 1].clone(), indices[at : at + 1].clone()
 
-    if not source.numel() or (k is not None and not 0 < k <= source.size(dim)):
+    if not source.dim() or not source.numel() or (k is not None and not 0 < k <= source.size(dim)):
         raise CannotTile
     if dim is None:
         return pick(source.reshape(-1))[0][0]

@@ -23,7 +23,7 @@ _trials: dict[Hashable, trials.Trial] = {}
 
 def derived(plan: TilePlan, call: Call) -> Any:
     outputs = tensors_in(plan.expected.results)
-    if not call.tensors or not outputs or not all(each.numel() for each in call.tensors):
+    if not call.tensors or not outputs or not all(each.numel() for each in call.tensors + outputs):
         raise CannotTile
     if len(call.named_tensors()) != len(call.tensors):  # Some are in a list.
         raise CannotTile
