@@ -127,6 +127,8 @@ def judge(name: str, room: int, seconds: int) -> tuple[str, str]:
 
 def _compare(got: Any, want: Any) -> None:
     if isinstance(want, Tensor) and want.layout == torch.strided and want.numel() and want.dtype.itemsize > 1:
+        if got.dtype == want.dtype and torch.equal(got, want):
+            return
         is_inexact = want.is_floating_point() or want.is_complex()
         tolerance = torch.finfo(want.dtype).eps ** 0.5 * 10 if is_inexact else 0
         scale = float(want.detach().abs().nan_to_num(0, 0).max())
@@ -145,7 +147,13 @@ def main() -> bool:
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     (context := multiprocessing.get_context("forkserver")).set_forkserver_preload(
-        ["torch.testing._internal.common_methods_invocations", "torch._dynamo", "outsize.memory.budget", "measuring"]
+        [
+            "torch.testing._internal.common_methods_invocations",
+            "torch._dynamo",
+            "outsize.memory.budget",
+            "measuring",
+            "__main__",
+        ]
     )
 
     def in_a_process(name: str) -> tuple[str, str]:

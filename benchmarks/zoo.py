@@ -1,4 +1,4 @@
-"""Unedited architectures take two steps in a quarter of plain PyTorch's memory, with the same results.
+"""Unedited architectures take two steps in a quarter or a tenth of plain PyTorch's memory, with the same results.
 
 The gradients are those of the second step. An error passes up to 2e-3, or up to four times what plain
 PyTorch's own results move when its weights change in their last bits. It exits with 1 if any row fails.
@@ -10,10 +10,12 @@ from dataclasses import replace
 
 import torch
 from architectures import ARCHITECTURES
+from large_operations import LARGE_OPERATIONS
 from measuring import MIB, Measurement, Setup, in_fresh_process, relative_error, start_measuring
 
 import outsize
 
+_ZOO = ARCHITECTURES | LARGE_OPERATIONS
 _TOLERANCE = 2e-3
 _COLUMNS = ["Architecture", "Plain, MiB", "Room", "Used", "Written", "Time", "Error of gradients", "Error of buffers"]
 _PLAN_COLUMNS = ["Planned peak", "Planned time", "Least room, MiB"]
@@ -49,10 +51,10 @@ def try_least(setup: Setup, room: int) -> str:
     return f" ({outcome(room)}; four fifths: {outcome(room * 4 // 5)})"
 
 
-def row(setup: Setup, options: argparse.Namespace) -> tuple[list[str], list[str]]:
+def row(setup: Setup, fraction: float, options: argparse.Namespace) -> tuple[list[str], list[str]]:
     """The cells, and what failed."""
     plain = in_fresh_process(setup)
-    room = int(plain.peak_bytes * options.fraction)
+    room = int(plain.peak_bytes * fraction)
     cells = [str(plain.peak_bytes // MIB), str(room // MIB)]
     try:
         ours = in_fresh_process(replace(setup, room_bytes=room))
@@ -77,8 +79,8 @@ def row(setup: Setup, options: argparse.Namespace) -> tuple[list[str], list[str]
 
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(ARCHITECTURES)}")
-    parser.add_argument("--fraction", type=float, default=0.25)
+    parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(_ZOO)}")
+    parser.add_argument("--fraction", type=float, help="0.1 for those in large_operations.py, and else 0.25")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--plan", action="store_true", help="add what `plan` predicts, as ratios to what is measured")
     parser.add_argument("--least", action="store_true", help="also take a step in the least limit, which is slow")
@@ -88,8 +90,9 @@ def main() -> bool:
     columns = [*_COLUMNS, *_PLAN_COLUMNS * options.plan, "Verdict"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     any_failed = False
-    for name in options.names or ARCHITECTURES:
-        cells, failed = row(Setup(ARCHITECTURES[name], device=options.device), options)
+    for name in options.names or _ZOO:
+        fraction = options.fraction or (0.1 if name in LARGE_OPERATIONS else 0.25)
+        cells, failed = row(Setup(_ZOO[name], device=options.device), fraction, options)
         print(f"| {' | '.join([name, *cells])} | {'FAILS: ' + ', '.join(failed) if failed else 'holds'} |", flush=True)
         any_failed |= bool(failed)
     return any_failed

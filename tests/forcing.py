@@ -125,7 +125,9 @@ def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
         return results, slab_bytes
 
     def record_lowering(self, call, expected, tiling):
-        results = lower(self, call, expected, tiling._replace(slab_bytes=max(256, expected.own_bytes * choices.choice([1, 9]))))
+        results = lower(
+            self, call, expected, tiling._replace(slab_bytes=max(256, expected.own_bytes * choices.choice([1, 9])))
+        )
         tiled.add(call.op.name)
         return results
 

@@ -238,7 +238,7 @@ def test_an_unforeseen_workspace_is_made_room_for(gpu):
 def test_what_cannot_fit_is_refused_and_fits_at_the_limit_named(gpu):
     def run(limit):
         with outsize.budget(limit, device=gpu):
-            return torch.ones(64, 2**17, device=gpu).cummax(1).values.max().item()
+            return torch.ones(2**23, device=gpu).cummax(0).values.max().item()
 
     with pytest.raises(outsize.BudgetError, match=r"(?s)cummax.*cannot be tiled") as caught:
         run(room(gpu, 64 * MIB))

@@ -54,7 +54,7 @@ def test_a_step_stays_inside_and_equals_plain(workload, tmp_path):
 
 @pytest.mark.parametrize(
     ("operation", "exact", "advice"),
-    [("torch.linalg.inv_ex(x)", False, "cannot be tiled"), ("x + 1", True, "exact=False")],
+    [("x.resize_(8_000_000, 2, 2)", False, "cannot be tiled"), ("x + 1", True, "exact=False")],
 )
 def test_what_cannot_fit_is_refused_beforehand_and_fits_at_the_limit_named(operation, exact, advice, tmp_path):
     code = f"""
@@ -78,7 +78,7 @@ def test_what_cannot_fit_is_refused_beforehand_and_fits_at_the_limit_named(opera
 def test_the_limit_named_has_room_for_the_backward_pass(tmp_path):
     code = """
         try:
-            with outsize.budget(LIMIT):
+            with outsize.budget(LIMIT, exact=True):
                 F.logsigmoid(torch.zeros(12 * MIB, requires_grad=True)).square().sum().backward()
             answer(needed=None)
         except outsize.BudgetError as error:

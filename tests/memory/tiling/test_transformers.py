@@ -31,16 +31,20 @@ def test_an_index_out_of_range_is_still_an_error():
         F.embedding(torch.tensor([1, 5]), in_large_storage(torch.ones(5, 3)))
 
 
-@given(st.data(), st.sampled_from(["none", "causal", "shared mask", "own mask"]), seeds)
-def test_attention(data, masking, seed):
+@given(st.data(), st.sampled_from(["none", "shared", "own", "boolean"]), st.booleans(), st.integers(1, 2), seeds)
+def test_attention(data, masking, is_causal, group, seed):
     batch, heads, queries, keys, width = data.draw(shapes(5, 5, least=2, most=5))
-    inputs = [torch.randn(batch, n, heads, width).transpose(1, 2).requires_grad_() for n in (queries, keys, keys)]
-    inputs += {"shared mask": [torch.randn(queries, keys)], "own mask": [torch.randn(batch, 1, queries, keys)]}.get(
-        masking, []
-    )
+    sizes = [(queries, heads * group), (keys, heads), (keys, heads)]
+    inputs = [torch.randn(batch, *each, width).transpose(1, 2).requires_grad_() for each in sizes]
+    masks = {
+        "shared": torch.randn(queries, keys),
+        "own": torch.randn(batch, 1, queries, keys),
+        "boolean": torch.rand(heads * group, queries, keys)[None] > 0.6,  # Some rows see no key.
+    }
+    inputs += [masks[masking]] if masking in masks else []
     name = "_scaled_dot_product_flash_attention_for_cpu"
     check_tiled(
-        lambda *x: F.scaled_dot_product_attention(*x, is_causal=masking == "causal"),
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal, enable_gqa=True),
         inputs,
         f"{name} {name}_backward",
         seed,

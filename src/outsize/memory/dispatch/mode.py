@@ -65,7 +65,7 @@ class DispatchMode(private.Mode):
                 return private.run_composite(op.func, args, kwargs)
         if func.namespace == "prims":  # Decompositions make them, and each is a line of Python over other operators.
             with private.in_this_thread_alone(self):
-                return private.run_kernel(func, args, kwargs)
+                return private.run_kernel(op.func, args, kwargs)
         return self._engine.run(call)
 
 

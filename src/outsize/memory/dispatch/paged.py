@@ -32,7 +32,9 @@ class PagedCall:
         may_resize = bool(call.op.written) and (expected.results is None or expected.new_bytes > 0)
         # A kernel that frees a storage's memory must not find a file there.
         self._staying = set(filter(None, map(pager.find, call.written()))) if may_resize else set()
-        self._writer = None if call.op.written or expected.results is None else passes.out_overload_with_all(call.op.func)
+        self._writer = (
+            None if call.op.written or expected.results is None else passes.out_overload_with_all(call.op.func)
+        )
 
     def is_possible(self) -> bool:
         call, expected = self._call, self._expected

@@ -25,7 +25,7 @@ class _Lookup(NamedTuple):
     moved: Tensor
     table_shape: list[int]
     dim: int
-    index: Tensor
+    rows: Tensor
     shape: list[int]
 
 
@@ -57,7 +57,7 @@ def _lookup(source: Tensor, indices: list[Tensor | None]) -> _Lookup:
 
 def index(call: Call, nbytes: int) -> Tensor:
     found = _lookup(call["self"], call["indices"])
-    return found.moved.reshape(found.table_shape).index_select(found.dim, found.index).view(found.shape)
+    return found.moved.reshape(found.table_shape).index_select(found.dim, found.rows).view(found.shape)
 
 
 def index_put(call: Call, nbytes: int) -> Tensor:
@@ -65,8 +65,8 @@ def index_put(call: Call, nbytes: int) -> Tensor:
     found = _lookup(result, call["indices"])
     values = values.to(result.device)[(0,) * max(0, values.dim() - len(found.shape))].expand(found.shape)
     table = found.moved.reshape(found.table_shape)
-    values = values.reshape([len(found.index) if d == found.dim else n for d, n in enumerate(found.table_shape)])
-    (table.index_add_ if call["accumulate"] else table.index_copy_)(found.dim, found.index, values)
+    values = values.reshape([len(found.rows) if d == found.dim else n for d, n in enumerate(found.table_shape)])
+    (table.index_add_ if call["accumulate"] else table.index_copy_)(found.dim, found.rows, values)
     if table.untyped_storage() is not result.untyped_storage():
         found.moved.copy_(table.view(found.moved.shape))
     return result

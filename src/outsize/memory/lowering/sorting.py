@@ -93,7 +93,7 @@ def scan(call: Call, nbytes: int) -> Tensor:
         raise CannotTile
     dtype = call.run(self=source.new_zeros([1] * source.dim())).dtype
     wide = torch.promote_types(dtype, torch.float64) if dtype.is_floating_point or dtype.is_complex else dtype
-    combine = {"cumsum": torch.add, "cumprod": torch.mul, "logcumsumexp": torch.logaddexp}[name]
+    combine = getattr(torch, {"cumsum": "add", "cumprod": "mul", "logcumsumexp": "logaddexp"}[name])
     result, carry = source if call.op.written else source.new_empty(source.shape, dtype=dtype), None
     length = max(1, _length(nbytes) * source.size(dim) // source.numel())
     for chunk, out in zip(source.split(length, dim), result.split(length, dim), strict=True):

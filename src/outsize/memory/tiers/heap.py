@@ -69,15 +69,24 @@ class Heap:
 
     def is_tuned_here(self) -> bool:
         """Whether this thread's large blocks come from the vast chunk. Other threads have heaps of their own."""
-        if not self._areas or not (chunk := self.take_free_chunk(256 * MIB)):
+        if not self._areas or not (chunk := self._take_free_chunk(256 * MIB)):
             return False
         self._libc.free(chunk)
         return True
 
-    def take_free_chunk(self, nbytes: int) -> int:
-        """`malloc`, but 0 if the heap has no such chunk free."""
+    def take_free_chunks(self, smallest: int) -> list[range]:
+        """All of the heap's, down to that size."""
+        taken, size = [], _largest_request()
+        while size >= smallest:
+            if chunk := self._take_free_chunk(size):
+                taken.append(range(chunk, chunk + size))
+            else:
+                size //= 2
+        return taken
+
+    def _take_free_chunk(self, nbytes: int) -> int:
         top = self._libc.sbrk(0)
-        if (chunk := self._libc.malloc(nbytes)) and chunk > top - nbytes:
+        if (chunk := self._libc.malloc(nbytes)) > top - nbytes:  # It is fresh memory.
             self._libc.free(chunk)
             return 0
         return int(chunk)
@@ -89,8 +98,7 @@ class Heap:
         )
 
     def _make_free_chunk(self) -> None:
-        # The kernel refuses any one request for more than the machine has, so it is made of pieces.
-        piece = min(4 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2)
+        piece = _largest_request()
         self._libc.mallopt(_M_MMAP_MAX, 0)
         chunks = [chunk for _ in range(_ADDRESS_SPACE // piece + 1) if (chunk := self._libc.malloc(piece))]
         self._libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
@@ -109,6 +117,11 @@ class Heap:
 def gets_huge_pages(*, asked: bool) -> bool:
     policy = _read("/sys/kernel/mm/transparent_hugepage/enabled")
     return "[always]" in policy or (asked and "[madvise]" in policy)
+
+
+def _largest_request() -> int:
+    """The kernel refuses one for more than the machine has, and `malloc` then moves the thread to another heap."""
+    return min(4 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 2)
 
 
 def _address_of(library: ctypes.CDLL, function: str) -> int | None:

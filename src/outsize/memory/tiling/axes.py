@@ -148,9 +148,12 @@ def _maps_to_itself(func: private.OpOverload, arguments: dict[str, Any], batched
     def example(*tensors: Tensor) -> list[Tensor]:
         return tensors_in(func(**arguments | dict(zip(batched, tensors, strict=True))))
 
-    with suppress(RuntimeError, IndexError, ValueError, AssertionError), _CallLog() as log:
-        func(**arguments)
-        torch.vmap(example)(*(arguments[name].unsqueeze(1) if keep_dim else arguments[name] for name in batched))
+    batches = [arguments[name].unsqueeze(1) if keep_dim else arguments[name] for name in batched]
+    with suppress(RuntimeError, IndexError, ValueError, AssertionError):
+        example(*(each[0] for each in batches))  # A rule does not check that, and would take a matrix for a batch.
+        with _CallLog() as log:
+            func(**arguments)
+            torch.vmap(example)(*batches)
         return len(log.calls) == 2 and log.calls[0] == log.calls[1]
     return False
 

@@ -66,14 +66,10 @@ def add_pass_with_long_runs(
     def by_bundles(box: Box, *pieces: Tensor) -> None:
         for nth, bundle in enumerate(box[axis]):
             span = bundles(range(bundle, bundle + 1))
-            parts = [
-                piece[nth].narrow(dim, 0, len(span))
-                if at in copied
-                else piece.narrow(dim, nth * bundles.width, len(span))
-                if dim is not None
-                else piece
-                for at, (piece, dim) in enumerate(zip(pieces, dims, strict=True))
-            ]
+            parts = []
+            for at, (piece, dim) in enumerate(zip(pieces, dims, strict=True)):
+                piece, start = (piece[nth], 0) if at in copied else (piece, nth * bundles.width)
+                parts.append(piece if dim is None else piece.narrow(dim, start, len(span)))
             kernel((*box[:axis], span, *box[axis + 1 :]), *parts)
 
     plan.add_pass([*sizes[:axis], count, *sizes[axis + 1 :]], blocked, by_bundles, scratch=scratch)

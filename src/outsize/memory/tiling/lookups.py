@@ -58,7 +58,9 @@ def update(plan: TilePlan, call: Call) -> Tensor:
     """The scatters, and `index_add`, `index_copy`, `index_fill` and `index_reduce`, in place or not."""
     table, index, name = call["self"], call["index"], source_name(call)
     source = call[name] if name else None
-    if not (table.dim() and index.dim() and is_one_by_one(call)) or (name and source.dim() != table.dim()):
+    if not (table.dim() and index.dim() and is_one_by_one(call)) or (
+        source is not None and source.dim() != table.dim()
+    ):
         raise CannotTile
     if len(call.tensors) != 2 + bool(name):  # The value to fill with is a tensor.
         raise CannotTile
