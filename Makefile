@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels zoo gpu docs
+.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators zoo gpu docs
 
 demo: .venv/has-demo
 	$(BIN)/outsize demo
@@ -48,6 +48,9 @@ benchmark-serving: .venv/has-benchmark
 
 benchmark-kernels: .venv/has-benchmark
 	$(BIN)/python benchmarks/kernel_methods.py
+
+benchmark-operators: .venv/has-benchmark
+	$(BIN)/python benchmarks/scaled_operators.py
 
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan

@@ -31,7 +31,7 @@ PROGRAMS = {
     "a long sort": ("def program(): return torch.randint(1000, (6_000_000,)).sort(stable=True).indices", []),
     "a custom operator's hidden matrix": (CUSTOM.format("(x @ x.T).softmax(1) @ x", (6000, 8)), []),
     "an operator with an out=": ("def program(): return torch.rand(40_000_000).histc(50, 0, 1)", ["histc"]),
-    "NumPy inside an operator": (CUSTOM.format("torch.tensor(x.numpy().cumsum(0))", (8000, 4000)), ["mine::kernel"]),
+    "NumPy inside an operator": (CUSTOM.format("torch.tensor(x.numpy().cumsum(1))", (8000, 4000)), ["mine::kernel"]),
 }  # fmt: skip
 
 

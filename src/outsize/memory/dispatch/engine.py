@@ -19,6 +19,7 @@ from outsize.memory.dispatch.fast_path import BLOCKED, FastPath
 from outsize.memory.dispatch.limits import Tiling
 from outsize.memory.dispatch.lowered import NeedsLowering, run_lowered
 from outsize.memory.dispatch.paged import PagedCall
+from outsize.memory.dispatch.refusal import refusal
 from outsize.memory.dispatch.storage_events import StorageEvents
 from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
@@ -39,7 +40,6 @@ from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
-from outsize.memory.tiling import independent
 from outsize.memory.tiling.executor import Executor
 from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.memory.timeline import timeline
@@ -247,11 +247,12 @@ class Engine:
             and (outcome := self._tile(call, expected, blocks, tiling))
         ):
             return outcome
+        paged = PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
         if may_lower and tiling:
             is_oversized = expected.own_bytes > tiling.whole_bytes or not (is_fitting or pulled or fits())
             # A custom operator's function may read its arguments in any way, and only paging bounds that.
             if call.op.has_python_kernel:
-                is_oversized = is_fitting or fits() or not self.host.has_scratch_heap() or expected.device != CPU
+                is_oversized = is_fitting or fits() or not (self.host.has_scratch_heap() and paged.is_possible())
             if is_oversized:
                 raise NeedsLowering
         if pulled:
@@ -261,8 +262,7 @@ class Engine:
                 block.unwatch()
                 blocks.add(block)
             return self._execute(call, expected, blocks, tiling, may_lower)
-        paged = None if is_fitting or not tiling else PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
-        if paged and not fits() and paged.is_possible():
+        if tiling and not is_fitting and not fits() and paged.is_possible():
             self.paged_ops[call.op.name] += 1
             return paged.run(), None
         return self._until_it_fits(
@@ -412,35 +412,17 @@ class Engine:
             except NoRoom as no_room:
                 if call is None:
                     raise no_room.explain("Bringing a storage back", "") from None
-                raise no_room.explain(_name(call), self._advice(call), self._whole_bytes(call)) from None
+                expected = _forecast(call)
+                raise refusal(no_room, call, expected, may_tile=bool(self._tiling_for(call, expected))) from None
             finally:
                 self._busy_thread = outer
                 self.fast_path.distrust_reading()
-
-    def _whole_bytes(self, call: Call) -> int:
-        """Of an operation that has to run in one piece."""
-        expected = _forecast(call)
-        if self._tiling_for(call, expected) and _has_own_rule(call, expected):
-            return 0
-        return expected.own_bytes
-
-    def _advice(self, call: Call) -> str:
-        expected = _forecast(call)
-        if expected.is_small:
-            return ", or free some of what cannot be moved out: NumPy arrays, Python objects and tensors under 128 KiB"
-        if not self._tiling_for(call, expected):
-            return ", or allow tiling with exact=False"
-        return "" if _has_own_rule(call, expected) else ", or make this operation smaller, since it cannot be tiled"
 
 
 def _forecast(call: Call) -> Forecast:
     expected = forecast(call)
     device = cuda.with_index(expected.device)
     return expected if device is expected.device else replace(expected, device=device)
-
-
-def _has_own_rule(call: Call, expected: Forecast) -> bool:
-    return can_tile(call, expected) and call.op.rule is not independent.derived
 
 
 def _is_repeatable(call: Call, expected: Forecast) -> bool:
@@ -454,8 +436,3 @@ def _is_repeatable(call: Call, expected: Forecast) -> bool:
 
 def _deferred_among(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if deferred_value(tensor.untyped_storage())]
-
-
-def _name(call: Call) -> str:
-    shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors[:3] or tensors_in(forecast(call).results))
-    return f"{call.op.func}({shapes})"

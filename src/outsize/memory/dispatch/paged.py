@@ -29,17 +29,28 @@ class PagedCall:
 
     def __init__(self, pager: Pager, host: HostTier, call: Call, expected: Forecast, blocks: set[Block]) -> None:
         self._pager, self._host, self._call, self._expected, self._blocks = pager, host, call, expected, blocks
-        may_resize = bool(call.op.written) and (expected.results is None or expected.new_bytes > 0)
-        # A kernel that frees a storage's memory must not find a file there.
-        self._staying = set(filter(None, map(pager.find, call.written()))) if may_resize else set()
-        self._writer = (
-            None if call.op.written or expected.results is None else passes.out_overload_with_all(call.op.func)
-        )
+
+    @functools.cached_property
+    def _staying(self) -> set[Block]:
+        """Those that the kernel may resize. It must not find a file in the memory that it frees."""
+        call = self._call
+        is_in_place = call.op.written == ("self",) and tensors_in(call["self"]) and not call.op.needs_storage
+        return set() if is_in_place else set(filter(None, map(self._pager.find, call.written())))
+
+    @property
+    def _writer(self) -> tuple[private.OpOverload, tuple[str, ...]] | None:
+        is_known = self._expected.results is not None and not self._call.op.written
+        return passes.out_overload_with_all(self._call.op.func) if is_known else None
 
     def is_possible(self) -> bool:
         call, expected = self._call, self._expected
         devices = {expected.device, *(each.device for each in call.tensors + call.unusual)}
-        if call.op.is_collective or expected.is_small or devices != {self._host.device}:
+        if (
+            call.op.is_collective
+            or call.op.name.startswith("resize")
+            or expected.is_small
+            or devices != {self._host.device}
+        ):
             return False
         needed = _LEAST_ROOM + sum(block.nbytes for block in self._staying if block.is_offloaded)
         if not self._host.has_scratch_heap():
