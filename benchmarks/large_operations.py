@@ -6,25 +6,19 @@ from measuring import Workload
 from torch import Tensor, nn
 
 
-class _Registration(nn.Module):
-    """As VoxelMorph: a U-Net gives a velocity, which is integrated by scaling and squaring, and warps the scan."""
+def voxelmorph_registration() -> Workload:
+    """A U-Net gives a velocity, which is integrated by scaling and squaring, and warps one scan onto the other."""
+    from monai.networks.nets import VoxelMorph, VoxelMorphUNet
 
-    def __init__(self) -> None:
-        from monai.networks.nets import VoxelMorph, VoxelMorphUNet
+    def model() -> nn.Module:
+        return VoxelMorph(VoxelMorphUNet(3, 2, 16, (16, 32, 32, 32), (16, 16)), half_res=True)
 
-        super().__init__()
-        self.network = VoxelMorph(VoxelMorphUNet(3, 2, 16, (16, 32, 32, 32), (16, 16)), half_res=True)
-
-    def forward(self, moving: Tensor, fixed: Tensor) -> Tensor:
-        warped, flow = self.network(moving, fixed)
+    def loss(model: nn.Module, moving: Tensor, fixed: Tensor) -> Tensor:
+        warped, flow = model(moving, fixed)
         return F.mse_loss(warped, fixed) + 0.01 * sum(flow.diff(dim=dim).square().mean() for dim in (2, 3, 4))
 
-
-def voxelmorph_registration() -> Workload:
-    scans = [
-        F.interpolate(torch.rand(1, 1, 20, 24, 20), scale_factor=6.4, mode="trilinear")[..., :144, :] for _ in "mf"
-    ]
-    return Workload(_Registration, [each.contiguous() for each in scans], lambda model, *scans: model(*scans))
+    scans = [F.interpolate(torch.rand(1, 1, 20, 24, 20), (128, 144, 128), mode="trilinear") for _ in range(2)]
+    return Workload(model, scans, loss)
 
 
 class _FourierLayer(nn.Module):

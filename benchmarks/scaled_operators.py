@@ -23,6 +23,7 @@ import torch
 from measuring import MIB, high_water, start_measuring
 from torch import Tensor
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import outsize
@@ -83,11 +84,26 @@ def candidates(op: Any) -> Iterator[Scaled]:
             yield Scaled(op, sample, dim, first.shape[dim])
 
 
+def _sizes(sample: Scaled) -> tuple[int, int]:
+    """The bytes of its arguments and results, and of the largest tensor on the way."""
+    with _Largest() as largest:
+        return sample.run()[2], largest.nbytes
+
+
+class _Largest(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **kwargs or {})
+        self.nbytes = max([self.nbytes, *(each.nbytes for each in _tensors(results))])
+        return results
+
+
 def scaled(op: Any, nbytes: float) -> Scaled | None:
     for each in candidates(op):
         with suppress(Exception):
-            small, middle, large = (each._replace(times=times).run()[2] for times in (2, 4, 6))
-            if middle > small and large - middle <= middle - small:
+            (small, _), (middle, some), (_, more), (_, most) = (_sizes(each._replace(times=n)) for n in (2, 4, 6, 8))
+            if middle > small and most - more <= more - some:
                 return each._replace(times=int(nbytes / (middle - small) * 2) + 1)
     return None
 

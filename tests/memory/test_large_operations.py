@@ -31,13 +31,14 @@ PROGRAMS = {
     "a long sort": ("def program(): return torch.randint(1000, (6_000_000,)).sort(stable=True).indices", []),
     "a custom operator's hidden matrix": (CUSTOM.format("(x @ x.T).softmax(1) @ x", (6000, 8)), []),
     "an operator with an out=": ("def program(): return torch.rand(40_000_000).histc(50, 0, 1)", ["histc"]),
+    "several results": ("def program(): return torch.geqrf(torch.rand(400_000, 5, 5, dtype=torch.double))", ["geqrf"]),
     "NumPy inside an operator": (CUSTOM.format("torch.tensor(x.numpy().cumsum(1))", (8000, 4000)), ["mine::kernel"]),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[mapped_only] * ("NumPy" in n)) for n in PROGRAMS],
+    [pytest.param(n, marks=[mapped_only] * ("NumPy" in n or "several" in n)) for n in PROGRAMS],
 )
 def test_it_fits_and_equals_plain(name, tmp_path):
     code, paged = PROGRAMS[name]

@@ -78,11 +78,10 @@ class PagedCall:
             heap = stack.enter_context(self._host.scratch_heap(nbytes, self._blocks))
             stack.enter_context(sweeping(self._host, heap.release, pager.free_bytes()))
             results = call.run()
-            heap.seal()
             for storage in _storages_in([results, call.written()]):
                 if heap.holds(storage):
+                    heap.seal()  # Again for each, since the last one has left a hole.
                     self._move_out(storage, heap.release_also)
-            heap.seal()
             return results
 
     def _spare_bytes(self) -> int:
@@ -105,6 +104,8 @@ class PagedCall:
         """Give a result a place in the spill file."""
         if storage.nbytes() < SMALLEST_BLOCK or not storage.resizable():
             return
+        if earlier := self._pager.registry.find(storage):
+            self._pager.registry.retire(earlier, address_is_valid=False)
         block = self._pager.registry.find(moved := self._evicted(storage))
         assert block
         release_also(block)

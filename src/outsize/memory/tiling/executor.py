@@ -67,7 +67,8 @@ class Executor:
         return Call(call.op, trees.map_only(Tensor, at_hand, call.args), trees.map_only(Tensor, at_hand, call.kwargs))
 
     def make_room(self, nbytes: int) -> None:
-        self._pager.make_room(nbytes)
+        """For a trial, of whose memory about half is in use at once."""
+        self._pager.make_room(nbytes // 2, spare_bytes=nbytes)
 
     def bind(self, storages: dict[int, UntypedStorage]) -> None:
         """By their ids, the storages of a plan that stand for these."""

@@ -16,7 +16,7 @@ from outsize.memory.tiling.slabs import Box
 from outsize.runtime import trees
 
 # A slab has to hold this many lines, with those in flight and the kernel's own.
-_LEAST_LINES = 3
+_LEAST_LINES, _LINES_FOR_A_TRIAL = 3, 9
 _REMEMBERED = 1024
 _trials: dict[Hashable, trials.Trial] = {}
 
@@ -45,7 +45,7 @@ def _try_axes(plan: TilePlan, call: Call, outputs: list[Tensor]) -> trials.Trial
     line_bytes = trials.line_bytes(call, outputs, axes)
     if not axes or _LEAST_LINES * line_bytes > max(plan.slab_bytes, MIB):
         return trials.Trial([], outputs, 0)
-    plan.make_room(2 * _LEAST_LINES * line_bytes)
+    plan.make_room(_LINES_FOR_A_TRIAL * line_bytes)
     trial = trials.run_trial(call, outputs, axes)
     if finding.is_declared(call) and trial.axes != axes:
         wrong = next(axis for axis in axes if axis not in trial.axes)

@@ -74,8 +74,14 @@ def _holds(call: Call, outputs: list[Tensor], axes: list[Axis], axis: Axis, magn
         wanted = [(shape, meta.dtype) for shape, meta in zip(shapes[len(arguments) :], outputs, strict=True)]
         if [(list(each.shape), each.dtype) for each in whole] != wanted:
             return False
-        parts = zip(run(0), run(1), axis.results, strict=True)
-        return all(map(_are_close, (a + b if dim is None else torch.cat([a, b], dim) for a, b, dim in parts), whole))
+        sums = {nth: torch.zeros_like(whole[nth]) for nth, dim in enumerate(axis.results) if dim is None}
+        for at in range(2):
+            for nth, (part, dim) in enumerate(zip(run(at), axis.results, strict=True)):
+                if dim is None:
+                    sums[nth] += part
+                elif not _are_close(part, whole[nth].narrow(dim, at, 1)):
+                    return False
+        return all(_are_close(total, whole[nth]) for nth, total in sums.items())
     except (RuntimeError, IndexError, ValueError):  # The made-up data or the sizes make no sense to it.
         return False
 
@@ -83,9 +89,9 @@ def _holds(call: Call, outputs: list[Tensor], axes: list[Axis], axis: Axis, magn
 def _are_close(got: Tensor, want: Tensor) -> bool:
     if got.shape != want.shape or not (want.is_floating_point() or want.is_complex()) or not want.numel():
         return torch.equal(got, want)
-    tolerance = torch.finfo(want.dtype).eps ** 0.5
-    scale = float(want.abs().nan_to_num_(0, 0).max())
-    return torch.allclose(got, want, tolerance, tolerance * scale, equal_nan=True)
+    # `allclose` would take several times their memory.
+    error, scale = (float(each.nan_to_num_(0, 0).max()) for each in map(torch.abs, (got - want, want)))
+    return error <= torch.finfo(want.dtype).eps ** 0.5 * scale and torch.equal(got.isfinite(), want.isfinite())
 
 
 def _shapes(call: Call, outputs: list[Tensor], axes: Sequence[Axis], lengths: Sequence[int]) -> list[list[int]]:
