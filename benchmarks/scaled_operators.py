@@ -1,8 +1,8 @@
 """Torch's own operator samples, each scaled until its arguments and results pass the room, forward and backward.
 
 Each runs in a process of its own, in fp64, and makes its arguments inside the limit. Memory is the kernel's high-water
-mark. A sample is scaled by repeating one dimension, so an operator whose sizes are fixed, or whose work would grow
-faster than its tensors, has none. It exits with 1 if any operator is wrong or overshoots.
+mark. A sample is scaled by repeating one dimension, so an operator whose sizes are fixed, whose tensors would grow
+faster than that, or whose number of results would grow, has none. It exits with 1 if any operator is wrong or overshoots.
 """
 
 import argparse
@@ -84,27 +84,29 @@ def candidates(op: Any) -> Iterator[Scaled]:
             yield Scaled(op, sample, dim, first.shape[dim])
 
 
-def _sizes(sample: Scaled) -> tuple[int, int]:
-    """The bytes of its arguments and results, and of the largest tensor on the way."""
-    with _Largest() as largest:
-        return sample.run()[2], largest.nbytes
+def _sizes(sample: Scaled) -> tuple[int, int, int]:
+    """The bytes of its arguments and results, those of all tensors on the way, and the number of results."""
+    with _Counting() as counting:
+        results, _, nbytes = sample.run()
+    return nbytes, counting.nbytes, len(results)
 
 
-class _Largest(TorchDispatchMode):
+class _Counting(TorchDispatchMode):
     nbytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **kwargs or {})
-        self.nbytes = max([self.nbytes, *(each.nbytes for each in _tensors(results))])
+        self.nbytes += sum(each.nbytes for each in _tensors(results))
         return results
 
 
 def scaled(op: Any, nbytes: float) -> Scaled | None:
     for each in candidates(op):
         with suppress(Exception):
-            (small, _), (middle, some), (_, more), (_, most) = (_sizes(each._replace(times=n)) for n in (2, 4, 6, 8))
-            if middle > small and most - more <= more - some:
-                return each._replace(times=int(nbytes / (middle - small) * 2) + 1)
+            small, middle, large = (_sizes(each._replace(times=times)) for times in (4, 6, 8))
+            is_linear = all(c - b <= b - a for a, b, c in zip(small, middle, large, strict=True))
+            if is_linear and middle[0] > small[0] and small[2] == large[2]:
+                return each._replace(times=int(nbytes / (middle[0] - small[0]) * 2) + 1)
     return None
 
 
@@ -142,6 +144,8 @@ def judge(name: str, room: int, seconds: int) -> tuple[str, str]:
 
 
 def _compare(got: Any, want: Any) -> None:
+    if isinstance(want, Tensor) and want.dtype == got.dtype == torch.complex32:
+        got, want = torch.view_as_real(got), torch.view_as_real(want)
     if isinstance(want, Tensor) and want.layout == torch.strided and want.numel() and want.dtype.itemsize > 1:
         if got.dtype == want.dtype and torch.equal(got, want):
             return

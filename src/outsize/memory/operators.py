@@ -86,7 +86,8 @@ add(
     workspace=LEAN,
     reads_data=False,
 )
-add("clone _to_copy", rule=pointwise.copy, workspace=LEAN)
+add("clone", rule=pointwise.copy, lowering=decompositions.resolved_view, workspace=LEAN)
+add("_to_copy", rule=pointwise.copy, workspace=LEAN)
 add("copy_ fill_ zero_", rule=pointwise.pointwise, workspace=LEAN)
 add("cat stack", rule=rearranging.concatenate, workspace=LEAN)
 add("constant_pad_nd", rule=rearranging.constant_pad, workspace=LEAN)

@@ -33,9 +33,12 @@ class PagedCall:
     @functools.cached_property
     def _staying(self) -> set[Block]:
         """Those that the kernel may resize. It must not find a file in the memory that it frees."""
-        call = self._call
-        is_in_place = call.op.written == ("self",) and tensors_in(call["self"]) and not call.op.needs_storage
-        return set() if is_in_place else set(filter(None, map(self._pager.find, call.written())))
+        call, schema = self._call, private.schema(self._call.op.func)
+        is_in_place = call.op.func.namespace == "aten" and not any(each.is_out for each in schema.arguments)
+        is_sparse = bool(call.op.written) and not tensors_in(call[call.op.written[0]])
+        if is_in_place and not is_sparse and not call.op.needs_storage:
+            return set()
+        return set(filter(None, map(self._pager.find, call.written())))
 
     @property
     def _writer(self) -> tuple[private.OpOverload, tuple[str, ...]] | None:

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from outsize.memory.ops.calls import Call
 from outsize.memory.tiling.plan import CannotTile
 from outsize.runtime import private
@@ -12,6 +15,13 @@ def torchs_own(call: Call, nbytes: int) -> Any:
     if (results := private.decomposition_of(call.op.func)(*call.args, **call.kwargs)) is NotImplemented:
         raise CannotTile
     return results
+
+
+def resolved_view(call: Call, nbytes: int) -> Tensor:
+    """The clone of a lazily conjugated view, which complex gradients are full of."""
+    if not (source := call["self"]).is_conj() or source.is_neg():
+        raise CannotTile
+    return torch.conj_physical(source.conj())
 
 
 def python_kernel(call: Call, nbytes: int) -> Any:
