@@ -12,7 +12,7 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
@@ -110,6 +110,13 @@ def scaled(op: Any, nbytes: float) -> Scaled | None:
     return None
 
 
+def runs_plainly(name: str, room: int, seconds: int) -> None:
+    """Or else the process dies."""
+    sample = scaled(OPERATORS[name], _EXCESS * room)
+    signal.alarm(seconds)
+    sample.run()
+
+
 def judge(name: str, room: int, seconds: int) -> tuple[str, str]:
     """The verdict, and a remark."""
     warnings.simplefilter("ignore")
@@ -134,6 +141,9 @@ def judge(name: str, room: int, seconds: int) -> tuple[str, str]:
         return "overshoots", f"{peak // MIB} MiB {failure}"
     if failure:
         return "is refused" if failure.startswith("BudgetError") else "is wrong", failure
+    if name == "argsort":  # Torch leaves the order of ties open, so the values that it picks are compared.
+        source, args, _ = sample.arguments()
+        ours, plain = (([source.gather(args[0] if args else -1, each[0][0])], []) for each in (ours, plain))
     try:
         for got, want in zip(ours[0] + ours[1], plain[0] + plain[1], strict=True):
             _compare(got, want)
@@ -176,17 +186,24 @@ def main() -> bool:
         ]
     )
 
-    def in_a_process(name: str) -> tuple[str, str]:
+    def in_a_process(task: Callable[[str, int, int], Any], name: str) -> Any:
+        with ProcessPoolExecutor(1, context) as process:
+            return process.submit(task, name, options.room * MIB, options.seconds).result()
+
+    def verdict_of(name: str) -> tuple[str, str]:
         started = time.perf_counter()
-        try:
-            with ProcessPoolExecutor(1, context) as process:
-                return process.submit(judge, name, options.room * MIB, options.seconds).result()
-        except BrokenProcessPool:
-            return "is too slow" if time.perf_counter() - started > options.seconds else "is wrong", "the process died"
+        with suppress(BrokenProcessPool):
+            return in_a_process(judge, name)
+        if time.perf_counter() - started < options.seconds:
+            return "is wrong", "the process died"
+        with suppress(BrokenProcessPool):
+            in_a_process(runs_plainly, name)
+            return "is too slow", ""
+        return "cannot be scaled", "plain PyTorch is too slow as well"
 
     names, verdicts = options.names or list(OPERATORS), defaultdict(list)
     with ThreadPoolExecutor(options.jobs) as threads:
-        for name, (verdict, remark) in zip(names, threads.map(in_a_process, names), strict=True):
+        for name, (verdict, remark) in zip(names, threads.map(verdict_of, names), strict=True):
             verdicts[verdict].append(name)
             print(f"{name} {verdict}: {remark}", flush=True)
     print(Counter({verdict: len(found) for verdict, found in verdicts.items()}))

@@ -233,41 +233,36 @@ class Engine:
         self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None, may_lower: bool = False
     ) -> tuple[Any, int | None]:
         """By the first way that suits it: tiled, lowered, whole or paged. Gives the slab size, if it was tiled."""
-        pulled, is_unknown = _deferred_among(call.read()), call.op.workspace is UNKNOWN
+        pulled = _deferred_among(call.read())
         is_large = tiling and (pulled or expected.total_bytes > tiling.whole_bytes)
-
-        def fits() -> bool:
-            return UntiledCall(self.pagers, call, expected, blocks).fits(with_spare=is_unknown and bool(tiling))
-
-        is_fitting = not is_large and fits()
-        if (
-            tiling
-            and not is_fitting
-            and can_tile(call, expected)
-            and (outcome := self._tile(call, expected, blocks, tiling))
-        ):
-            return outcome
-        paged = PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
-        if may_lower and tiling:
-            is_oversized = expected.own_bytes > tiling.whole_bytes or not (is_fitting or pulled or fits())
-            # A custom operator's function may read its arguments in any way, and only paging bounds that.
-            if call.op.has_python_kernel:
-                is_oversized = is_fitting or fits() or not (self.host.has_scratch_heap() and paged.is_possible())
-            if is_oversized:
+        if tiling and (is_large or not self._fits(call, expected, blocks)):
+            if can_tile(call, expected) and (outcome := self._tile(call, expected, blocks, tiling)):
+                return outcome
+            paged = PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
+            fits = self._fits(call, expected, blocks)
+            if call.op.has_python_kernel:  # It may read its arguments in any way, and only paging bounds that.
+                wants_lowering = fits or not paged.suits_python()
+            else:
+                wants_lowering = not fits or expected.own_bytes > tiling.whole_bytes
+            if may_lower and wants_lowering:
                 raise NeedsLowering
-        if pulled:
-            for tensor in pulled:
-                self.recomputer.compute(tensor.untyped_storage())
-            for block in self.pagers.use(pulled):
-                block.unwatch()
-                blocks.add(block)
-            return self._execute(call, expected, blocks, tiling, may_lower)
-        if tiling and not is_fitting and not fits() and paged.is_possible():
-            self.paged_ops[call.op.name] += 1
-            return paged.run(), None
-        return self._until_it_fits(
-            lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks
-        ), None
+            if pulled:
+                for tensor in pulled:
+                    self.recomputer.compute(tensor.untyped_storage())
+                for block in self.pagers.use(pulled):
+                    block.unwatch()
+                    blocks.add(block)
+                return self._execute(call, expected, blocks, tiling, may_lower)
+            if not fits and paged.is_possible():
+                self.paged_ops[call.op.name] += 1
+                return paged.run(), None
+        elif may_lower and call.op.has_python_kernel:
+            raise NeedsLowering
+        whole = self._until_it_fits(lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks)
+        return whole, None
+
+    def _fits(self, call: Call, expected: Forecast, blocks: set[Block]) -> bool:
+        return UntiledCall(self.pagers, call, expected, blocks).fits(with_spare=call.op.workspace is UNKNOWN)
 
     def _tile(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> tuple[Any, int] | None:
         def attempt() -> tuple[Any, int]:

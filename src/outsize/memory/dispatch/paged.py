@@ -62,6 +62,11 @@ class PagedCall:
                 return False
         return self._pager.can_fit(needed, self._staying)
 
+    def suits_python(self) -> bool:
+        """Torch's own Python kernels only make operations, which the engine bounds faster."""
+        is_torchs = self._call.op.func.namespace.startswith("torch_nn")
+        return not is_torchs and self._host.has_scratch_heap() and self.is_possible()
+
     def run(self) -> Any:
         pager, call = self._pager, self._call
         for block in self._staying:

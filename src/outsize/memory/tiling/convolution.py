@@ -134,7 +134,8 @@ class _Sides:
         halo = [Window(axis, slide.seeing) for axis, slide in enumerate(self.slides, _SPACE)]
         weight = Operand(self.weight, [other, own if self.groups == 1 else None, *[None] * len(halo)])
         operands = [Operand(self.narrow, [_BATCH, other, *halo]), weight, Operand(bias, [own])]
-        self._add_pass(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel, copies=1.25)
+        copies = 1.25 * max(slide.dilation for slide in self.slides)  # A dilated window reaches far past a thin slab.
+        self._add_pass(self.wide, [*operands, self._tiles(self.wide, Access.WRITE)], kernel, copies=copies)
 
     def weight_gradient(self, bias_sum: Tensor | None) -> Tensor:
         def kernel(box: Box, wide: Tensor, narrow: Tensor, total: Tensor, bias_sum: Any) -> None:
