@@ -2,7 +2,8 @@
 
 Each runs in a process of its own, in fp64, and makes its arguments inside the limit. Memory is the kernel's high-water
 mark. A sample is scaled by repeating one dimension, so an operator whose sizes are fixed, whose tensors would grow
-faster than that, or whose number of results would grow, has none. It exits with 1 if any operator is wrong or overshoots.
+faster than that, or whose number of results would grow, has none.
+It exits with 1 if any operator is wrong or overshoots.
 """
 
 import argparse

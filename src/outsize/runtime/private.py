@@ -271,6 +271,8 @@ def overload_of(operator: Any) -> OpOverload:
 
 
 def has_python_kernel(func: OpOverload) -> bool:
+    if func.name() in torch._library.custom_ops.OPDEFS:
+        return True
     name = func.name().replace("::", "/")
     return any(f"{name}/{key}" in torch.library._impls for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
 
@@ -280,6 +282,14 @@ def run_kernel(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     devices = {each.device.type for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
     key = DispatchKey.CUDA if "cuda" in devices else DispatchKey.Meta if "meta" in devices else DispatchKey.CPU
     return func.redispatch(_C.DispatchKeySet(key), *args, **kwargs)
+
+
+def callers_autocast(func: OpOverload) -> tuple[tuple[str, torch.dtype], ...]:
+    """What would hold in an operator's kernel. Inside a mode, autocast is switched off."""
+    keys = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
+    kinds = [kind for kind, key in keys.items() if not _C._dispatch_has_kernel_for_dispatch_key(func.name(), key)]
+    with _C._RestorePythonTLSSnapshot():
+        return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 def decomposition_of(func: OpOverload) -> Any:

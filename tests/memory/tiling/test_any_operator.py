@@ -161,3 +161,67 @@ def test_an_undeclared_operator_is_called_once_and_its_own_operations_are_tiled(
     assert calls == [(4, 5, 6)]
     assert "amax" in tiled
     torch.testing.assert_close(ours, operator(*arguments))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.cummin(-1).values, lambda x: x.long().cummax(-1).values.float(), lambda x: x + torch.rand_like(x)],
+)
+def test_a_vmap_rule_allows_no_wrong_cut_and_its_trial_draws_no_number(function, arguments):
+    def kernel(x: Tensor) -> Tensor:
+        return function(x)
+
+    operator = torch.library.custom_op(f"outsize_tests::mapped{id(function)}", kernel, mutates_args=())
+    operator.register_fake(torch.empty_like)
+    operator.register_vmap(lambda info, dims, x: (operator(x.movedim(dims[0], 0)), 0))
+
+    def run():
+        torch.manual_seed(0)
+        return operator(arguments[0]), torch.rand(3)
+
+    with tiling_everything():
+        ours = run()
+    torch.testing.assert_close(ours, run())
+
+
+def test_a_declaration_is_trusted_where_made_up_data_is_refused():
+    operator, calls = custom("cholesky", lambda x, weight: (torch.linalg.cholesky(x), weight.clone()), like_arguments)
+    outsize.register_tiling(operator, "n _ _, n -> n _ _, n")
+    with tiling_everything():
+        ours = operator(in_large_storage(4 * torch.eye(5).repeat(6, 1, 1)), torch.ones(6))[0]
+    assert calls[-1][0] < 6
+    assert torch.equal(ours, 2 * torch.eye(5).repeat(6, 1, 1))
+
+
+def test_an_operator_that_changes_its_argument_gives_its_own_result(arguments):
+    @torch.library.custom_op("outsize_tests::step", mutates_args=["state"])
+    def step(state: Tensor) -> Tensor:
+        return state.add_(1) * 10
+
+    step.register_fake(torch.empty_like)
+    outsize.register_tiling(step, "... -> ...")
+    with tiling_everything():
+        assert step(arguments[0].fill_(1)).eq(20).all()
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_autocast_holds_inside_an_operator(arguments, exact):
+    operator, _ = custom("cast", lambda x, weight: (x @ x.mT, weight.clone()), like_arguments)
+    with outsize.budget("+1GiB", exact=exact), torch.autocast("cpu"):
+        assert operator(*arguments)[0].dtype == torch.bfloat16
+        assert torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.float8_e4m3fn, torch.half])
+def test_indexing_with_rare_types(dtype):
+    def run():
+        torch.manual_seed(0)
+        table, mask = in_large_storage(torch.arange(60.0).view(20, 3).to(dtype)), torch.rand(20, 3) > 0.5
+        found = table[mask], table[torch.randint(20, (40,))]
+        if dtype == torch.half:
+            table[mask] = torch.tensor(0)
+        return [each.float() for each in (*found, table)]
+
+    with tiling_everything():
+        ours = run()
+    torch.testing.assert_close(ours, run())

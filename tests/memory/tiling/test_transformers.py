@@ -51,6 +51,17 @@ def test_attention(data, masking, is_causal, group, seed):
     )
 
 
+@pytest.mark.parametrize("value", [torch.finfo().min, -1e9, -1e3])
+@pytest.mark.parametrize("seed", range(4))
+def test_attention_with_padded_rows_as_hugging_face_masks_them(value, seed):
+    query, key, mask = torch.randn(1, 4, 9, 4), torch.randn(1, 2, 30, 4), torch.zeros(9, 30)
+    mask[:3], mask[3:, :20] = value, value
+    plain = F.scaled_dot_product_attention(query, key, key + 1, mask, enable_gqa=True)
+    with tiling_everything(seed):
+        ours = F.scaled_dot_product_attention(in_large_storage(query), key, key + 1, mask, enable_gqa=True)
+    torch.testing.assert_close(ours, plain, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "operator"),
     [

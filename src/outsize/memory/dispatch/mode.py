@@ -1,10 +1,12 @@
 """The dispatch mode that shows the engine every operation of forward, backward and the optimizer."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.dispatch import compiling
@@ -59,7 +61,9 @@ class DispatchMode(private.Mode):
             return op.kernel(*args, **kwargs)
         if (result := self._fast_path(op, args, kwargs)) is not BLOCKED:
             return result
-        call = Call(op, args, kwargs)
+        call = Call(
+            _under_autocast(op, private.callers_autocast(op.func)) if op.has_python_kernel else op, args, kwargs
+        )
         if op.is_composite and not call.unusual:
             with private.in_this_thread_alone(self):
                 return private.run_composite(op.func, args, kwargs)
@@ -67,6 +71,11 @@ class DispatchMode(private.Mode):
             with private.in_this_thread_alone(self):
                 return private.run_kernel(op.func, args, kwargs)
         return self._engine.run(call)
+
+
+@functools.cache
+def _under_autocast(op: Operator, autocast: tuple[tuple[str, torch.dtype], ...]) -> Operator:
+    return dataclasses.replace(op, autocast=autocast) if autocast else op
 
 
 @functools.cache

@@ -20,6 +20,8 @@ def forward(call: Call, nbytes: int) -> tuple[Tensor, ...]:
     used, weights = (indices[is_used], bags[is_used]) if call["padding_idx"] >= 0 else (indices, bags), None
     rows, result = table.index_select(0, used[0]), table.new_zeros(count, table.shape[1])
     if mode == _MAX:
+        if rows.isnan().any():  # The kernel skips it, unless it comes first.
+            raise CannotTile
         where = used[1][:, None].expand(rows.shape)
         result.scatter_reduce_(0, where, rows, "amax", include_self=False)
         places = torch.arange(len(rows), device=rows.device)[:, None].where(rows == result[used[1]], len(rows))

@@ -26,4 +26,5 @@ def resolved_view(call: Call, nbytes: int) -> Tensor:
 
 def python_kernel(call: Call, nbytes: int) -> Any:
     """A custom operator's own function."""
-    return private.run_kernel(call.op.func, call.args, call.kwargs)
+    with call.autocasting():
+        return private.run_kernel(call.op.func, call.args, call.kwargs)

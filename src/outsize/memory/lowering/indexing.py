@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize.memory.lowering.lookups import in_range
 from outsize.memory.ops.calls import Call
+from outsize.memory.tiling.lookups import as_movable
 from outsize.memory.tiling.plan import CannotTile
 
 _BYTES_A_POSITION = 24
@@ -63,10 +64,15 @@ def index(call: Call, nbytes: int) -> Tensor:
 def index_put(call: Call, nbytes: int) -> Tensor:
     result, values = call["self"] if call.op.written else call["self"].clone(), call["values"]
     found = _lookup(result, call["indices"])
-    values = values.to(result.device)[(0,) * max(0, values.dim() - len(found.shape))].expand(found.shape)
+    values = values.to(result.device, result.dtype if values.numel() == 1 else values.dtype)[
+        (0,) * max(0, values.dim() - len(found.shape))
+    ].expand(found.shape)
     table = found.moved.reshape(found.table_shape)
     values = values.reshape([len(found.rows) if d == found.dim else n for d, n in enumerate(found.table_shape)])
-    (table.index_add_ if call["accumulate"] else table.index_copy_)(found.dim, found.rows, values)
+    if call["accumulate"]:
+        table.index_add_(found.dim, found.rows, values)
+    else:
+        as_movable(table).index_copy_(found.dim, found.rows, as_movable(values))
     if table.untyped_storage() is not result.untyped_storage():
         found.moved.copy_(table.view(found.moved.shape))
     return result

@@ -64,7 +64,7 @@ def _rows_at(table: Tensor, index: Tensor, nbytes: int) -> Tensor:
         block = block.clone()
         for span, rows in parts:
             result[span] = block.index_select(0, rows)
-    for chunk, order in partition.chunks(result):
+    for chunk, order in partition.chunks(lookups.as_movable(result)):
         chunk.copy_(torch.empty_like(chunk).index_copy_(0, order.clone(), chunk.clone()))
     return result
 

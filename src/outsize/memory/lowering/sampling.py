@@ -59,6 +59,8 @@ def _chunks(call: Call, nbytes: int) -> Iterator[tuple[int, slice, Iterator[_Ban
     source, points = call["input"], call["grid"].flatten(1, -2)
     if not source.numel() or (call["interpolation_mode"] == _BICUBIC and call["padding_mode"] != _ZEROS):
         raise CannotTile
+    if call["padding_mode"] != _ZEROS and not points.isfinite().all():  # Each kernel clips NaN in its own way.
+        raise CannotTile
     length = max(4, nbytes // (_BYTES_A_POINT + _BYTES_A_VALUE * source.shape[1]))
     for sample in range(len(source)):
         for start in range(0, points.shape[1], length):

@@ -1,7 +1,8 @@
 """One call of an operator, with its arguments by name."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,7 @@ class Operator:
         rule_out_of_place: For an in-place operator, a rule that gives a new tensor, with which a chain can go on.
         rule_packed: A rule that keeps the last result in fewer bytes, from which its last pass unpacks it.
         tables: The arguments that its rule looks up in, which cannot be pulled.
+        autocast: The kinds of device and the types with which a Python kernel's own operations are cast.
         lowering: Computes it by other operators, where it has no plan.
         has_python_kernel: It is a custom operator, whose function may make any operations.
         factors: For a product, its factors and the multiplications that one element of its result takes.
@@ -70,6 +72,7 @@ class Operator:
     tables: tuple[str, ...] = ()
     lowering: Callable[["Call", int], Any] | None = None
     has_python_kernel: bool = False
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
     asks_for_address: bool = False
 
 
@@ -159,7 +162,15 @@ class Call:
 
     def run(self, /, **changes: Any) -> Any:
         """Run the kernel, with some arguments replaced."""
-        return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
+        with self.autocasting() if self.op.autocast else nullcontext():
+            return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
+
+    @contextmanager
+    def autocasting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device_type, dtype in self.op.autocast:
+                stack.enter_context(torch.autocast(device_type, dtype, cache_enabled=False))
+            yield
 
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Call":
         """The same call on others, in the order of `tensors`. For one that has no list of them."""

@@ -19,6 +19,7 @@ from outsize.memory.tiling.slabs import Box, Cut, Window
 
 # The heads are those of the keys. Each has a group of the queries'.
 _BATCH, _HEADS, _QUERIES, _KEYS = range(4)
+_HEAVILY_MASKED = -100.0
 
 
 @dataclass(frozen=True)
@@ -34,27 +35,43 @@ class _Groups:
 def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
     sizes, by_query, by_key, mask = _layout(call)
     result, normaliser = plan.empty_results()
-    total = _wide(plan, result)
+    total, counts = _wide(plan, result), plan.empty(normaliser.shape, normaliser.dtype)
 
-    def kernel(box: Box, query: Tensor, key: Tensor, value: Tensor, mask: Any, total: Tensor, lse: Tensor) -> None:
+    def kernel(box: Box, query: Tensor, key: Tensor, value: Tensor, mask: Any, *so_far: Tensor) -> None:
+        """So far, a row's normaliser is `count * exp(peak)`."""
         if not box[_KEYS].start:
-            total.zero_()
-            lse.fill_(-math.inf)
+            for each, start in zip(so_far, (0, -math.inf, 0), strict=True):
+                each.fill_(start)
         for rows, columns, options in _parts(call, box, mask):
+            (total, peak, count), own_count = (each[:, :, rows] for each in so_far), torch.ones(())
             out, own = call.run(query=query[:, :, rows], key=key[:, :, columns], value=value[:, :, columns], **options)
             if mask is not None:  # The kernel gives 0 for a row that sees no key.
                 own.masked_fill_(options["attn_mask"].amax(-1).isneginf(), -math.inf)
-            merged = torch.logaddexp(before := lse[:, :, rows], own)
-            base = merged.nan_to_num(math.nan, math.inf, 0)
-            total[:, :, rows].mul_((before - base).exp_()[..., None]).addcmul_(out, (own - base).exp_()[..., None])
-            before.copy_(merged)
+                if ((own < _HEAVILY_MASKED) & own.isfinite() & (own > 2 * peak)).any():
+                    own, own_count = _peak_and_count(call, query, key, options["attn_mask"])
+            base = (higher := torch.maximum(peak, own)).nan_to_num(math.nan, math.inf, 0)
+            before, added = count * (peak - base).exp_(), own_count * (own - base).exp_()
+            both = torch.add(before, added, out=count).clamp(min=1)
+            total.mul_((before / both)[..., None]).addcmul_(out, (added / both)[..., None])
+            peak.copy_(higher)
         if box[_KEYS].stop == sizes[_KEYS]:
-            lse.nan_to_num_(math.nan, math.inf, 0)
+            so_far[1].add_(so_far[2].log()).nan_to_num_(math.nan, math.inf, 0)
 
     operands = [Operand(call["query"], by_query), Operand(call["key"], by_key), Operand(call["value"], by_key), mask]
-    operands += [Operand(total, by_query, Access.SUM), Operand(normaliser, by_query[:3], Access.SUM)]
+    operands += [Operand(each, by_query[: each.dim()], Access.SUM) for each in (total, normaliser, counts)]
     plan.add_pass(sizes, operands, kernel, scratch=1.5)
     return result if total is result else passes.copy(plan, result, total), normaliser
+
+
+def _peak_and_count(call: Call, query: Tensor, key: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's normalisers in two parts. Beside a mask such as -1e9, the kernel's logarithm loses the second."""
+    scale, found = call["scale"] or query.shape[-1] ** -0.5, []
+    keys, step = passes.widen(key)[:, :, None].mT, max(1, key.shape[-1] * key.shape[1] // query.shape[1] // 2)
+    for rows, own in zip(query.split(step, 2), mask.expand(-1, -1, query.shape[2], -1).split(step, 2), strict=True):
+        scores = (passes.widen(rows).unflatten(1, (key.shape[1], -1)) @ keys).flatten(1, 2).mul_(scale).add_(own)
+        peak = scores.amax(-1, keepdim=True)
+        found.append((peak[..., 0], scores.sub_(peak.nan_to_num(math.nan, math.inf, 0)).exp_().sum(-1)))
+    return torch.cat([peak for peak, _ in found], 2), torch.cat([count for _, count in found], 2)
 
 
 def backward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:

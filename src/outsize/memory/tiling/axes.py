@@ -131,7 +131,9 @@ def _from_batching_rules(call: Call, outputs: list[Tensor]) -> Iterator[tuple[_D
 
 def _leading_batches(func: private.OpOverload, arguments: dict[str, Any]) -> Iterator[_Dims]:
     arguments, taken = dict(arguments), {name: 0 for name, each in arguments.items() if isinstance(each, Tensor)}
-    while taken and (first := max((arguments[name] for name in taken), key=Tensor.dim)).dim():
+    # An operator along the last dimension takes a scalar too, and its author's rule need not be right for that.
+    least_rank = 0 if func.namespace == "aten" and "dim" not in arguments else 1
+    while taken and (first := max((arguments[name] for name in taken), key=Tensor.dim)).dim() > least_rank:
         batched = [name for name in taken if arguments[name].shape[:1] == first.shape[:1]]
         # An example may keep a batch of one, which the rule then folds back.
         is_dropped = _maps_to_itself(func, arguments, batched, keep_dim=False)

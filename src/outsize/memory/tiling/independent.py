@@ -27,6 +27,8 @@ def derived(plan: TilePlan, call: Call) -> Any:
         raise CannotTile
     if len(call.named_tensors()) != len(call.tensors):  # Some are in a list.
         raise CannotTile
+    if call.op.written and call.op.func.namespace != "aten":  # Its results are not what it has changed.
+        raise CannotTile
     # A float is not in the signature, but may choose the kernel's path, as a norm's order does.
     key = call.signature, tuple(each for each in trees.leaves(call.named()) if isinstance(each, float)), plan.slab_bytes
     if key not in _trials or (finding.is_declared(call) and not _trials[key].axes):
@@ -46,7 +48,7 @@ def _try_axes(plan: TilePlan, call: Call, outputs: list[Tensor]) -> trials.Trial
     if not axes or _LEAST_LINES * line_bytes > max(plan.slab_bytes, MIB):
         return trials.Trial([], outputs, 0)
     plan.make_room(_LINES_FOR_A_TRIAL * line_bytes)
-    trial = trials.run_trial(call, outputs, axes)
+    trial = trials.run_trial(call, outputs, axes, is_trusted=finding.is_declared(call))
     if finding.is_declared(call) and trial.axes != axes:
         wrong = next(axis for axis in axes if axis not in trial.axes)
         raise ValueError(

@@ -91,6 +91,12 @@ def in_place(call: Call, dim: int) -> _Kernel:
     )
 
 
+def as_movable(tensor: Tensor) -> Tensor:
+    """Not every kernel that moves values takes fp8 or the wider unsigned types, so those are viewed as integers."""
+    is_rare = tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) or "float8" in str(tensor.dtype)
+    return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")) if is_rare else tensor
+
+
 def cropped(tensor: Tensor, index: Tensor, dim: int | None) -> Tensor:
     """As far as the index reaches, except along `dim`."""
     return tensor[tuple(slice(None if d == dim else size) for d, size in enumerate(index.shape))]
@@ -101,7 +107,7 @@ def _read(plan: TilePlan, table: Tensor, dim: int, index: Tensor, result: Tensor
         (torch.index_select if index.dim() == 1 else torch.gather)(table, dim, index, out=out)
 
     def part(table: Tensor, index: Tensor, out: Tensor) -> None:
-        here = _among(index, table.shape[dim])
+        here, table, out = _among(index, table.shape[dim]), as_movable(table), as_movable(out)
         if index.dim() == 1:
             out.index_copy_(dim, at := here.nonzero()[:, 0], table.index_select(dim, index[at]))
         else:

@@ -41,7 +41,7 @@ def draw(plan: TilePlan, call: Call) -> Any:
         t.shape == metas[0].shape and (t.is_contiguous() or (is_in_storage_order and is_dense(t))) for t in tensors
     ):
         raise CannotTile
-    if not _draws_alike_in_pieces(call):
+    if (written and len(set(map(id, call.tensors))) < len(call.tensors)) or not _draws_alike_in_pieces(call):
         raise CannotTile
     results, count = call["self"] if written else plan.empty_results(), metas[0].numel()
     reads = [each for each in call.read() if not any(each is target for target in written)]

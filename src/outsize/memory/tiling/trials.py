@@ -17,6 +17,9 @@ from outsize.runtime import private, trees
 _MAGNITUDES = (1.0, 1e3)
 # One line's results are taken to show the kernel's workspace from this size on.
 _TELLING_BYTES = MIB // 8
+# Of shorter lines, so many are tried, since two could agree by chance.
+_SHORT_LINES = 9
+_UNMEASURED_SCRATCH = 3
 
 
 class Trial(NamedTuple):
@@ -39,20 +42,30 @@ def line_bytes(call: Call, outputs: list[Tensor], axes: Sequence[Axis]) -> int:
     return sum(torch.Size(shape).numel() * tensor.itemsize for tensor, shape in zip(tensors, shapes, strict=True))
 
 
-def run_trial(call: Call, outputs: list[Tensor], axes: list[Axis]) -> Trial:
-    """Only the axes shrink, so that the call's other arguments stay valid."""
-    with warnings.catch_warnings(action="ignore"):
-        confirmed = [axis for axis in axes if all(_holds(call, outputs, axes, axis, each) for each in _MAGNITUDES)]
-        if not confirmed:
-            return Trial([], outputs, 0)
+def run_trial(call: Call, outputs: list[Tensor], axes: list[Axis], *, is_trusted: bool) -> Trial:
+    """Only the axes shrink, so that the call's other arguments stay valid.
+
+    Args:
+        call: With the real sizes.
+        outputs: Its results, as meta tensors.
+        axes: The candidates.
+        is_trusted: An axis holds if the kernel refuses made-up data, as one for positive matrices does.
+    """
+    gpus = {each.device.index for each in call.tensors if each.is_cuda}
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(gpus):
+        verdicts = [[_holds(call, outputs, axes, axis, each) for each in _MAGNITUDES] for axis in axes]
+        pairs = zip(axes, verdicts, strict=True)
+        confirmed = [axis for axis, found in pairs if all(is_trusted if each is None else each for each in found)]
+        if not confirmed or any(None in found for axis, found in zip(axes, verdicts, strict=True) if axis in confirmed):
+            return Trial(confirmed, outputs, _UNMEASURED_SCRATCH)
         lengths = [1] * len(axes)
         for at, axis in enumerate(axes):
             if axis in confirmed and line_bytes(call, outputs, axes) * torch.Size(lengths).numel() <= _TELLING_BYTES:
                 lengths[at] = 2
         arguments = _miniatures(call, _shapes(call, outputs, axes, lengths), 1.0)
         results, peak = private.peak_allocation(lambda: tensors_in(call.with_tensors(arguments).run()))
-    pairs = zip(results, outputs, strict=True)
-    laid_out = [layouts.laid_out_like(got, meta) if _same_long_dims(got, meta) else meta for got, meta in pairs]
+    both = zip(results, outputs, strict=True)
+    laid_out = [layouts.laid_out_like(got, meta) if _same_long_dims(got, meta) else meta for got, meta in both]
     return Trial(confirmed, laid_out, peak / max(sum(each.nbytes for each in arguments + results), _TELLING_BYTES))
 
 
@@ -60,8 +73,10 @@ def _same_long_dims(a: Tensor, b: Tensor) -> bool:
     return [size > 1 for size in a.shape] == [size > 1 for size in b.shape]
 
 
-def _holds(call: Call, outputs: list[Tensor], axes: list[Axis], axis: Axis, magnitude: float) -> bool:
-    shapes = _shapes(call, outputs, axes, [2 if each is axis else 1 for each in axes])
+def _holds(call: Call, outputs: list[Tensor], axes: list[Axis], axis: Axis, magnitude: float) -> bool | None:
+    """`None` if the kernel refuses the miniature."""
+    length = _SHORT_LINES if line_bytes(call, outputs, axes) < _TELLING_BYTES else 2
+    shapes = _shapes(call, outputs, axes, [length if each is axis else 1 for each in axes])
     arguments = _miniatures(call, shapes, magnitude)
 
     def run(at: int | None) -> list[Tensor]:
@@ -71,18 +86,21 @@ def _holds(call: Call, outputs: list[Tensor], axes: list[Axis], axis: Axis, magn
 
     try:
         whole = run(None)
+    except Exception:
+        return None
+    try:
         wanted = [(shape, meta.dtype) for shape, meta in zip(shapes[len(arguments) :], outputs, strict=True)]
         if [(list(each.shape), each.dtype) for each in whole] != wanted:
             return False
         sums = {nth: torch.zeros_like(whole[nth]) for nth, dim in enumerate(axis.results) if dim is None}
-        for at in range(2):
+        for at in range(length):
             for nth, (part, dim) in enumerate(zip(run(at), axis.results, strict=True)):
                 if dim is None:
                     sums[nth] += part
                 elif not _are_close(part, whole[nth].narrow(dim, at, 1)):
                     return False
         return all(_are_close(total, whole[nth]) for nth, total in sums.items())
-    except (RuntimeError, IndexError, ValueError):  # The made-up data or the sizes make no sense to it.
+    except Exception:  # A piece makes no sense to it.
         return False
 
 
@@ -104,14 +122,15 @@ def _shapes(call: Call, outputs: list[Tensor], axes: Sequence[Axis], lengths: Se
 
 
 def _miniatures(call: Call, shapes: list[list[int]], magnitude: float) -> list[Tensor]:
-    """Random numbers in the arguments' layouts. An integer may be an index, a length or a pivot, and 1 suits all."""
+    """Random numbers in the arguments' layouts. An integer may be an index, a length or a pivot, so it is 0 or 1."""
 
     def made_up(tensor: Tensor, shape: list[int]) -> Any:
         made = torch.empty_permuted(shape, layouts.order(tensor), dtype=tensor.dtype, device=tensor.device)
-        if tensor.dtype != torch.bool and not (tensor.is_floating_point() or tensor.is_complex()):
+        is_exact = not (tensor.is_floating_point() or tensor.is_complex())
+        if is_exact and tensor.dtype != torch.bool and call.op.func.namespace == "aten":  # LAPACK counts from 1.
             return made.fill_(1)
         values = torch.randn(shape, generator=generator, dtype=torch.cfloat if tensor.is_complex() else torch.float)
-        return made.copy_(values > 0 if tensor.dtype == torch.bool else values.mul_(magnitude))
+        return made.copy_(values > 0 if is_exact else values.mul_(magnitude))
 
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(int(magnitude))
     return trees.tensors([made_up(tensor, shape) for tensor, shape in zip(call.tensors, shapes, strict=False)])
