@@ -208,20 +208,19 @@ def test_threads_that_each_enter_the_budget():
 @pytest.mark.parametrize(
     "operation", ["x[x > 0]", "(x > 0).nonzero()", "torch.ones(4).repeat_interleave(torch.full([4], 10**7))"]
 )
-def test_a_result_whose_size_depends_on_the_data_is_refused_beforehand(operation, tmp_path):
+def test_a_result_whose_size_depends_on_the_data_stays_inside_the_limit(operation, tmp_path):
     code = f"""
         base = start_measuring()
-        try:
-            with outsize.budget(base + 100 * MIB):
-                x = torch.ones(200, 200, 200)
-                few = x[x < 0]
-                {operation}
-        except outsize.BudgetError as error:
-            answer(peak=status("VmHWM") - base, few=len(few))
+        with outsize.budget(base + 100 * MIB):
+            x = torch.ones(200, 200, 200)
+            few, many = x[x < 0], {operation}
+        peak = status("VmHWM") - base
+        answer(peak=peak, few=len(few), is_right=torch.equal(many, {operation}))
         """
     found = fresh_process.run(code, tmp_path)
     assert found["peak"] <= 100 * MIB
     assert found["few"] == 0
+    assert found["is_right"]
 
 
 @pytest.mark.parametrize("flavour", [pytest.param("foreach", marks=pytest.mark.slow), "fused"])

@@ -193,6 +193,6 @@ def test_a_report_says_where_the_time_went_and_writes_a_trace(tmp_path):
     assert min(report.seconds[name] for name in ("computing", "writing", "reading")) > 0
     report.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert {"roll", "writing", "reading", "memory"} <= {event["name"] for event in events}
+    assert {"roll (tiled)", "writing", "reading", "memory"} <= {event["name"] for event in events}
     waited = sum(event["dur"] for event in events if event["name"] == "writing") / 1e6
     assert waited == pytest.approx(report.seconds["writing"], abs=1e-3)

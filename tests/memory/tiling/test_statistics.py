@@ -8,7 +8,7 @@ from forcing import check_tiled, in_large_storage, tiling_everything
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outsize.memory.tiling import lines
+from outsize.memory.tiling import softmax
 
 
 def affine(data, shape):
@@ -133,7 +133,7 @@ def test_softmax(name, line_fits, data, seed):
     x = data.draw(tensors(data.draw(shapes())))
     dim = data.draw(st.integers(-x.dim(), x.dim() - 1))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_LINES_PER_SLAB", 0 if line_fits else 1)
+        patch.setattr(softmax, "_LINES_PER_SLAB", 0 if line_fits else 1)
         check_tiled(lambda x: getattr(x * 30, name)(dim), [x], f"_{name} _{name}_backward_data", seed, tolerance=1e-4)
 
 

@@ -79,7 +79,7 @@ class Deferrer:
     def defer(self, call: Call, expected: Forecast, executor: Executor) -> Any:
         """Run the passes that cannot wait, and give the results. `None` if the result had better be stored."""
         target, arguments = self.target_of(call), dict[int, UntypedStorage]()
-        plan, blank = TilePlan(expected, executor.slab_bytes, executor.make_room), _without_data(call, arguments)
+        plan, blank = executor.new_plan(expected), _without_data(call, arguments)
         rule = (call.op.rule_packed or call.op.rule) if target is None else call.op.rule_out_of_place
         assert rule
         plan.results = rule(plan, blank)

@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 from outsize.memory.blocks import Block
 from outsize.memory.offload.pager import Pager, Pagers
 from outsize.memory.ops.calls import Call
+from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.geometry import Geometry, bytes_of
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers.tier import Staged
@@ -66,9 +67,11 @@ class Executor:
             return call
         return Call(call.op, trees.map_only(Tensor, at_hand, call.args), trees.map_only(Tensor, at_hand, call.kwargs))
 
-    def make_room(self, nbytes: int) -> None:
-        """For a trial, of whose memory about half is in use at once."""
-        self._pager.make_room(nbytes // 2, spare_bytes=nbytes)
+    def new_plan(self, expected: Forecast) -> TilePlan:
+        """A deferred kernel may keep its plan, which therefore must not refer to this and its storages."""
+        pager = self._pager
+        # About half of a trial's memory is in use at once.
+        return TilePlan(expected, self.slab_bytes, lambda nbytes: pager.make_room(nbytes // 2, spare_bytes=nbytes))
 
     def bind(self, storages: dict[int, UntypedStorage]) -> None:
         """By their ids, the storages of a plan that stand for these."""

@@ -85,13 +85,11 @@ class TilePlan:
         self.results: Any = None
         self.flops = 0.0
 
-    @classmethod
-    def of(cls, call: Call, expected: Forecast, slab_bytes: int, make_room: Callable[[int], object]) -> "TilePlan":
-        """For a call that `can_tile`."""
+    def lay_down(self, call: Call) -> "TilePlan":
+        """Have the rule of a call that `can_tile` add its passes."""
         assert call.op.rule
-        plan = cls(expected, slab_bytes, make_room)
-        plan.results = call.op.rule(plan, call)
-        return plan
+        self.results = call.op.rule(self, call)
+        return self
 
     def empty_results(self) -> Any:
         """Buffers with the shapes and strides that plain PyTorch gives the results."""
