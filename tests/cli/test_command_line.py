@@ -51,6 +51,7 @@ def test_train_logs_plain_lines_and_saves_the_model(call, tmp_path):
     assert safetensors.torch.load_file(tmp_path / "runs/tiny/model.safetensors")["weight"].shape == (1, 4)
 
 
+@pytest.mark.slow
 def test_train_resumes_and_doctor_examines_a_job_and_its_run(call):
     call("train jobs/tiny.py --steps 2")
     done = call("train jobs/tiny.py --steps 4 --max-time 1h --save-every 1 --json")

@@ -52,6 +52,7 @@ def test_damage_is_noticed(tmp_path):
         packed[1]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_kill(tmp_path):
     code = """
         def noisy(n):

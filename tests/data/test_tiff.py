@@ -165,6 +165,7 @@ def test_separate_images_and_bands_that_are_no_colours_are_refused(tmp_path):
         data.read_image(tmp_path / "a.tif")
 
 
+@pytest.mark.slow
 def test_a_file_is_read_inside_the_limit_or_refused_by_its_name(tmp_path):
     pixels = (np.arange(12_000, dtype="u2")[:, None] + np.arange(9000, dtype="u2")) // 100
     tifffile.imwrite(tmp_path / "tiles.tif", pixels, tile=(512, 512), compression="zstd")

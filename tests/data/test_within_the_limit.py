@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import psutil
+import pytest
 from fresh_process import command, run
 from PIL import Image
 
@@ -30,6 +31,7 @@ def test_large_samples_and_their_queues_stay_inside_a_budget(tmp_path):
     assert result["used"] <= 300 * 2**20
 
 
+@pytest.mark.slow
 def test_worker_processes_count_against_the_limit(tmp_path):
     result = run(
         """

@@ -241,6 +241,7 @@ def test_a_model_whose_kernel_has_parameters_of_its_own_loads(tmp_path):
     np.testing.assert_array_equal(load(path, kernel=Matern(2.0)).predict(points), model.predict(points))
 
 
+@pytest.mark.slow
 def test_predictions_that_do_not_fit_are_refused(tmp_path):
     code = """
     from outsize.kernel import KernelRegressor
@@ -253,6 +254,7 @@ def test_predictions_that_do_not_fit_are_refused(tmp_path):
     assert "Holding the predictions" in fresh_process.run(code, tmp_path)["error"]
 
 
+@pytest.mark.slow
 def test_it_stays_inside_a_limit_that_neither_the_rows_nor_the_features_fit(tmp_path):
     np.save(tmp_path / "points.npy", points := np.random.default_rng(0).random((300_000, 100), np.float32))
     np.save(tmp_path / "target.npy", points[:, 0])

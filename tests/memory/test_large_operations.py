@@ -34,12 +34,15 @@ PROGRAMS = {
     "several results": ("def program(): return torch.geqrf(torch.rand(400_000, 5, 5, dtype=torch.double))", ["geqrf"]),
     "NumPy inside an operator": (CUSTOM.format("torch.tensor(x.numpy().cumsum(1))", (8000, 4000)), ["mine::kernel"]),
 }  # fmt: skip
+MARKS = {
+    "many lookups in a large table": pytest.mark.slow,
+    "a long sort": pytest.mark.slow,
+    "several results": mapped_only,
+    "NumPy inside an operator": [mapped_only, pytest.mark.slow],
+}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[mapped_only] * ("NumPy" in n or "several" in n)) for n in PROGRAMS],
-)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n in PROGRAMS])
 def test_it_fits_and_equals_plain(name, tmp_path):
     code, paged = PROGRAMS[name]
     found = fresh_process.run(
@@ -65,6 +68,7 @@ def test_it_fits_and_equals_plain(name, tmp_path):
     assert found["threads"] == [torch.get_num_threads(), len(os.sched_getaffinity(0))]
 
 
+@pytest.mark.slow
 @mapped_only
 def test_paging_again_and_again_leaves_no_files_or_mappings_behind_even_after_an_error(tmp_path):
     found = fresh_process.run(

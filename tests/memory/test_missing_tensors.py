@@ -27,7 +27,7 @@ from torch.backends import mkldnn
 import outsize
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.policy.eviction import Policy
-from outsize.memory.tiling.regions import Frame, locate
+from outsize.memory.tiling.regions import Frame, boxes_of, locate
 from outsize.memory.values import deferred_value
 
 pytestmark = tracks_writes
@@ -220,7 +220,7 @@ def test_a_region_holds_exactly_what_any_view_shows(shape, data):
     frame = Frame.of(Geometry.of(whole))
     region, on_buffer = locate(frame, Geometry.of(view))
     buffer = torch.full([region.numel], -1)
-    for box, offset, steps in region.boxes(frame):
+    for box, offset, steps in boxes_of(frame, region):
         piece = whole.view(frame.sizes)[tuple(slice(each.start, each.stop) for each in box)]
         buffer.as_strided(piece.shape, steps, offset).copy_(piece)
     assert buffer.min() >= 0
@@ -242,6 +242,7 @@ def test_masks_and_pooling_indices_are_kept_packed():
     assert all(map(torch.equal, ours, plain))
 
 
+@pytest.mark.slow
 def test_a_chain_that_needs_whole_rows_and_then_whole_columns_is_stored_in_between():
     def run():
         torch.manual_seed(0)

@@ -29,7 +29,9 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("workload", [pytest.param(w, marks=[pytest.mark.slow] * ("volume" in w)) for w in WORKLOADS])
+@pytest.mark.parametrize(
+    "workload", [pytest.param(w, marks=[pytest.mark.slow] * ("volume" in w or "2D" in w)) for w in WORKLOADS]
+)
 def test_a_step_stays_inside_and_equals_plain(workload, tmp_path):
     exact = "exactly" in workload
     found = fresh_process.run(
@@ -75,6 +77,7 @@ def test_what_cannot_fit_is_refused_beforehand_and_fits_at_the_limit_named(opera
     assert fresh_process.run(code.replace("LIMIT", str(refused["needed"])), tmp_path)["ran"]
 
 
+@pytest.mark.slow
 def test_the_limit_named_has_room_for_the_backward_pass(tmp_path):
     code = """
         try:

@@ -205,6 +205,7 @@ def test_threads_that_each_enter_the_budget():
         assert list(threads.map(work, range(3))) == [20, 21, 22]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operation", ["x[x > 0]", "(x > 0).nonzero()", "torch.ones(4).repeat_interleave(torch.full([4], 10**7))"]
 )
@@ -223,7 +224,8 @@ def test_a_result_whose_size_depends_on_the_data_stays_inside_the_limit(operatio
     assert found["is_right"]
 
 
-@pytest.mark.parametrize("flavour", [pytest.param("foreach", marks=pytest.mark.slow), "fused"])
+@pytest.mark.slow
+@pytest.mark.parametrize("flavour", ["foreach", "fused"])
 def test_a_model_whose_state_alone_exceeds_the_limit(flavour, tmp_path):
     found = fresh_process.run(
         f"""

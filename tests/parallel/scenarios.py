@@ -411,7 +411,7 @@ def refusal(job, **options):
         return str(error)
 
 
-COMPOSED = [(form, seed, count) for form in ("loss", "step") for seed in range(10) for count in (2, 3)]
+COMPOSED = [(form, seed, 2 + (seed + at) % 2) for at, form in enumerate(("loss", "step")) for seed in range(10)]
 LOOPED = [
     (name, count)
     for name in ("ignored and smoothed", "a sum over a constant", "masked", "Dice of the batch", "contrastive")

@@ -66,6 +66,7 @@ def watched(command, folder, each_moment):
     return output
 
 
+@pytest.mark.slow
 def test_the_processes_share_the_limit_listen_on_loopback_and_stop_for_ctrl_c(tmp_path):
     """Plain PyTorch would take 900 MiB for the activations of each."""
     (tmp_path / "job.py").write_text(
@@ -143,6 +144,7 @@ np.savez("weights.npz", *keras.saving.load_model("last.keras").get_weights())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_keras_own_fit_on_two_processes_is_that_on_one(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text(KERAS_SCRIPT)

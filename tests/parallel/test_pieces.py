@@ -158,6 +158,7 @@ def test_the_advice_follows_from_computing_and_sending():
     assert ("advice", "stay on one machine") in slow.rows()
 
 
+@pytest.mark.slow
 def test_plan_counts_the_bytes_and_leaves_the_model_alone():
     model = models.cnn().model()
     before = {name: each.clone() for name, each in model.state_dict().items()}

@@ -32,6 +32,7 @@ def run_onnx(path, **inputs):
     return onnxruntime.InferenceSession(path).run(None, {name: np.asarray(each) for name, each in inputs.items()})
 
 
+@pytest.mark.slow
 def test_a_model_in_training_mode_is_exported_for_evaluation_at_any_size(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.MaxPool2d(2))
     result = export(model, torch.randn(1, 3, 8, 8), tmp_path / "model.onnx")
@@ -45,6 +46,7 @@ def test_a_model_in_training_mode_is_exported_for_evaluation_at_any_size(tmp_pat
     torch.testing.assert_close(predict(result.path, inputs), model(inputs))
 
 
+@pytest.mark.slow
 def test_an_export_that_differs_replaces_nothing(tmp_path):
     class Branching(nn.Module):
         def forward(self, x):
@@ -62,6 +64,7 @@ def test_an_export_that_differs_replaces_nothing(tmp_path):
     torch.testing.assert_close(predict(result.path, torch.ones(7, 8), trust_code=True), torch.ones(7, 8).cos())
 
 
+@pytest.mark.slow
 def test_a_program_with_named_inputs_is_exported_loaded_and_run_inside_a_limit(tmp_path):
     class Difference(nn.Module):
         def forward(self, left, right):
@@ -99,6 +102,7 @@ def test_an_lstms_length_is_not_baked_in(tmp_path):
     np.testing.assert_allclose(run_onnx(result.path, **longer)[0], model(**longer)["tags"].detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_commands_export_and_compare_a_keras_run(keras, tmp_path):
     layers, inputs = keras.layers, np.random.rand(9, 8, 8, 1).astype("float32")
     hidden = [layers.Conv2D(3, 3, padding="same"), layers.BatchNormalization(), layers.Dropout(0.5), layers.Flatten()]

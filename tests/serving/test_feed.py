@@ -72,6 +72,7 @@ def get(url, path, **headers):
         return (response := connection.getresponse()).status, response.read()
 
 
+@pytest.mark.slow
 def test_batches_stay_the_same_as_feeders_hang_and_die(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "_LEAST_PATIENCE_SECONDS", 60)
     monkeypatch.setenv("OUTSIZE_TOKEN", TOKEN)
@@ -140,6 +141,7 @@ job = outsize.Job(keras.Sequential, outsize.Loader(Shuffling(), feeders={urls}))
 """
 
 
+@pytest.mark.slow
 def test_a_keras_dataset_that_shuffles_itself_and_fails_only_on_the_feeder(keras, tmp_path, monkeypatch):
     monkeypatch.setattr(client, "_LEAST_PATIENCE_SECONDS", 60)
     local = job_in(tmp_path, text=KERAS_JOB).data

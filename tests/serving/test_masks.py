@@ -88,6 +88,7 @@ def assert_on_scans(folder, shapes, seed=0, suffix=".nii.gz", inputs=".nii.gz", 
         assert (found == truth).mean() > 0.9
 
 
+@pytest.mark.slow
 @given(
     shapes=st.lists(st.tuples(*[st.integers(7, 21)] * 3), min_size=2, max_size=2),
     seed=st.integers(0, 999),

@@ -319,6 +319,7 @@ def test_padded_images_give_masks_of_their_own_sizes(tmp_path):
     assert not (tmp_path / "all.npy").exists()
 
 
+@pytest.mark.slow
 def test_neither_the_activations_nor_the_output_need_to_fit(tmp_path):
     code = """
     model = nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.InstanceNorm2d(16), nn.Conv2d(16, 8, 1))

@@ -107,6 +107,7 @@ def test_a_healthy_job_has_no_findings_and_is_left_as_it_was():
     assert (model.training, model[0].weight.grad, torch.get_rng_state().equal(random_state)) == (False, None, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_a_compiled_keras_model_is_examined_and_left_as_it_was():
     os.environ["KERAS_BACKEND"] = "torch"

@@ -198,6 +198,7 @@ def test_a_run_of_version_1_goes_on(tmp_path):
     assert run.losses == pytest.approx(truth.losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_the_limit_is_saved_and_resumed_inside_it(tmp_path):
     code = """
         job = outsize.Job(

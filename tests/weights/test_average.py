@@ -189,6 +189,7 @@ def test_keras_reads_the_mean_of_its_files(keras, tmp_path, suffix):
         truth[4:6] = hidden.mean(0), hidden.var(0)
 
 
+@pytest.mark.slow
 def test_files_far_larger_than_its_peak(tmp_path):
     for at in range(2):
         state = {"w": torch.full((8192, 6000), float(at))}

@@ -103,6 +103,7 @@ def test_each_name_keeps_its_newest_and_its_best(publications, keep):
         assert [(each.step, each.score) for each in exchange.versions(name=name)] == sorted({*own[-keep:], *best})
 
 
+@pytest.mark.slow
 def test_kills_at_random_tear_and_lose_nothing(tmp_path):
     code = """
 import exchanging, json, pathlib

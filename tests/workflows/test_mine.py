@@ -63,6 +63,7 @@ def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
     assert miners() == []
 
 
+@pytest.mark.slow
 def test_with_batch_norm_and_wrong_labels_it_is_about_as_good_as_random_batches():
     (plain, _), (mined, hard) = (mining.accuracy("even", 0.2, 0, options) for options in (None, {}))
     assert hard > 100
@@ -110,6 +111,7 @@ def test_fit_trains_a_keras_model_on_it_and_a_mistake_in_the_miner_is_raised(ker
     assert (0 < source.report().hard < source.report().random, miners()) == (True, [])
 
 
+@pytest.mark.slow
 def test_it_shares_the_trainers_limit_and_does_not_outlive_it(tmp_path):
     code = """
     import itertools, psutil

@@ -33,6 +33,7 @@ def run_job(code, folder, loss="F.mse_loss"):
     return fresh_process.run(JOB.replace("LOSS", loss) + code, folder)
 
 
+@pytest.mark.slow
 def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     found = run_job(
         """
@@ -82,6 +83,7 @@ U_NET = """
 """
 
 
+@pytest.mark.slow
 def test_a_u_net_runs_in_the_least_limit_there_and_then(tmp_path):
     code = """
         report = outsize.fit(job, memory=outsize.plan(job).least_bytes, steps=2).report

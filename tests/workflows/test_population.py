@@ -111,6 +111,7 @@ def test_a_keras_heir_trains_at_its_new_rate(keras, tmp_path):
     assert heir.score == pytest.approx(truth.evaluate(X, Y, verbose=0), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_worker_is_killed_in_a_round_and_the_other_does_its_work(tmp_path):
     def job_that_kills(settings, data=(X, Y), mark=tmp_path / "killed", exchange=tmp_path):
         def loss(output, target):

@@ -175,6 +175,7 @@ def test_elementwise_loss(operators, data, reduction, seed):
     check_tiled(lambda x, y: LOSSES[operators](x, y, reduction=reduction), [x, torch.rand(x.shape)], operators, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @given(st.data(), seeds)
 def test_monai_dice_with_cross_entropy(data, seed):

@@ -41,7 +41,7 @@ from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
 from outsize.memory.tiling.executor import Executor
-from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
+from outsize.memory.tiling.plan import CannotTile, can_tile
 from outsize.memory.timeline import timeline
 from outsize.memory.values import Recipe, deferred_value
 from outsize.runtime import private, signals, trees

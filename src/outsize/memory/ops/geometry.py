@@ -22,8 +22,9 @@ class Geometry(NamedTuple):
     def of(cls, tensor: Tensor) -> "Geometry":
         return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
-    def key(self) -> tuple[object, ...]:
-        return self.dtype, self.offset, tuple(self.shape), tuple(self.strides)
+    def key(self) -> "Geometry":
+        """The same, hashable."""
+        return Geometry(self.dtype, self.offset, tuple(self.shape), tuple(self.strides))
 
     def on(self, storage: UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)

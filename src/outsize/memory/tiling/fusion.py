@@ -1,5 +1,6 @@
 """Pulling a slab through deferred results: the kernels of a whole chain run on pieces that stay in cache."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -13,14 +14,15 @@ from outsize.memory.ops.geometry import Geometry, new_storage
 from outsize.memory.sizes import KIB, SMALLEST_BLOCK
 from outsize.memory.tiling import slabs
 from outsize.memory.tiling.plan import Pass
-from outsize.memory.tiling.regions import Frame, Region, dense_strides, locate
-from outsize.memory.tiling.slabs import Box, Grid, OperandLayout
+from outsize.memory.tiling.regions import Frame, Region, boxes_of, dense_strides, locate
+from outsize.memory.tiling.slabs import Box, Cut, Grid, OperandLayout
 from outsize.memory.tiling.windows import clip
 from outsize.memory.values import Source, Value, deferred_value
 from outsize.runtime import private
 
 # Work is counted in bytes moved. These shape the slabs and thus the rounding, so they cannot be measured.
 _FLOPS_A_BYTE, _STEP_COST, _ROW_COST, _WRITE_COST = 64, 64 * KIB, 64, 16
+_REMEMBERED = 256
 
 
 class Producer(NamedTuple):
@@ -113,7 +115,7 @@ class SlabProgram:
             return self._known[key]
         if 0 in view.shape:
             return Temporary(self._new_buffer(0, value.device), view._replace(offset=0))
-        region, on_buffer = locate(value.deferral.frame, view)
+        region, on_buffer = locate(value.deferral.frame, view.key())
         if (value, region) not in self._known:
             self._known[value, region] = self._compute(value, region)
         return Temporary(self._known[value, region], on_buffer)
@@ -121,18 +123,21 @@ class SlabProgram:
     def run(self, kernel: Callable[..., object], box: Box, pieces: list[Any]) -> None:
         """And then the consumer's kernel. A buffer has memory only from its first use to its last."""
         steps, memory = [*self.steps, Step(kernel, box, pieces, 0)], dict[int, UntypedStorage]()
+        views: dict[int, dict[Geometry, Tensor]] = {}
 
         def tensor(piece: Any) -> Tensor | None:
             if not isinstance(piece, Temporary):
                 return piece
             if piece.buffer not in memory:
-                memory[piece.buffer] = new_storage(*self._buffers[piece.buffer])
-            return piece.geometry.on(memory[piece.buffer])
+                memory[piece.buffer], views[piece.buffer] = new_storage(*self._buffers[piece.buffer]), {}
+            if (key := piece.geometry.key()) not in (made := views[piece.buffer]):
+                made[key] = key.on(memory[piece.buffer])
+            return made[key]
 
         for step, ended in zip(steps, _endings(steps), strict=True):
             step.kernel(step.box, *map(tensor, step.pieces))
             for buffer in ended:
-                del memory[buffer]
+                del memory[buffer], views[buffer]
 
     def peak_bytes(self, pieces: list[Any]) -> int:
         """Of its buffers and its kernels' scratch, if the consumer takes those pieces."""
@@ -152,38 +157,34 @@ class SlabProgram:
         dtype = deferral.geometry.dtype
         buffer = self._new_buffer(region.numel * dtype.itemsize, value.device)
         before = len(self.steps)
-        for box, offset, strides in region.boxes(deferral.frame):
-            parts = [(each, tuple(map(clip, box, each.box))) for each in deferral.producers]
+        for box, offset, strides in boxes_of(deferral.frame, region):
+            parts = [(each, _overlap(box, each.box)) for each in deferral.producers]
             covering = max((at for at, (_, part) in enumerate(parts) if part == box), default=0)
             for producer, part in parts[covering:]:
                 if all(part):
                     shift = sum((own.start - whole.start) * t for own, whole, t in zip(part, box, strides, strict=True))
                     self._produce(value, producer, part, buffer, offset + shift, strides)
-        own = [step for step in self.steps[before:] if any(_is_on(buffer, piece) for piece in step.pieces)]
-        if len(own) == 1 and own[0].is_copy and isinstance(source := own[0].pieces[0], Temporary):
-            is_whole = self._buffers[source.buffer] == self._buffers[buffer]
-            if (
-                is_whole
-                and _long_dims(source.geometry) == _long_dims(own[0].pieces[1].geometry)
-                and own[0] is self.steps[-1]
-            ):
-                self.steps.pop()
-                return source.buffer
+        return self._without_needless_copy(buffer, before)
+
+    def _without_needless_copy(self, buffer: int, first_step: int) -> int:
+        """If all that fills a buffer is a copy of one with the same layout, that one serves."""
+        if len(self.steps) == first_step or not (last := self.steps[-1]).is_copy:
+            return buffer
+        if not isinstance(source := last.pieces[0], Temporary) or not _is_on(buffer, last.pieces[1]):
+            return buffer
+        is_alone = not any(_is_on(buffer, piece) for step in self.steps[first_step:-1] for piece in step.pieces)
+        is_whole = self._buffers[source.buffer] == self._buffers[buffer]
+        if is_alone and is_whole and _long_dims(source.geometry) == _long_dims(last.pieces[1].geometry):
+            self.steps.pop()
+            return source.buffer
         return buffer
 
     def _produce(self, value: Value, producer: Producer, part: Box, buffer: int, at: int, strides: list[int]) -> None:
         planned, dtype = producer.planned, value.deferral.geometry.dtype
         result = planned.operands[producer.result]
         assert result.tensor is not None
-        box, wanted, computed = list(map(range, planned.sizes)), list[range](), list[range]()
-        for dim, cut, size in zip(producer.dims, result.cuts, result.tensor.shape, strict=True):
-            start = 0 if dim is None else part[dim].start - producer.box[dim].start
-            wanted.append(range(start, start + (1 if dim is None else len(part[dim]))))
-            if isinstance(cut, int) and planned.grains[cut] < size:
-                box[cut] = wanted[-1]
-                computed.append(wanted[-1])
-            else:
-                computed.append(range(size))
+        written = tuple(zip(producer.dims, result.cuts, result.tensor.shape, strict=True))
+        box, wanted, computed = _slab_for(part, producer.box, written, planned.sizes, planned.grains)
         shape = tuple(map(len, computed))
         own = Geometry(dtype, at, tuple(map(len, wanted)), _strides_of(producer.dims, strides, wanted))
         out = target = Temporary(buffer, own)
@@ -194,14 +195,14 @@ class SlabProgram:
             out = Temporary(self._new_buffer(math.prod(shape) * dtype.itemsize, value.device), layout)
         pieces, nbytes = list[Any](), math.prod(shape) * max(dtype.itemsize, 4)
         for position, (source, operand) in enumerate(zip(producer.sources, planned.operands, strict=True)):
-            view = source and slabs.piece_of(source.geometry, operand.cuts, tuple(box))
+            view = source and slabs.piece_of(source.geometry, operand.cuts, box)
             pieces.append(self.piece(source.storage(), view) if source and view else None)
             if source and position in planned.tables:
                 self.tables.add(source.storage())
             elif view:
                 nbytes += math.prod(view.shape) * max(view.dtype.itemsize, 4)
         pieces[producer.result] = out
-        self.steps.append(Step(planned.kernel, tuple(box), pieces, int(planned.scratch * nbytes), planned.is_copy))
+        self.steps.append(Step(planned.kernel, box, pieces, int(planned.scratch * nbytes), planned.is_copy))
         row = len(part[-1]) * (
             len(part[-2]) if len(part) > 1 and len(part[-1]) == value.deferral.frame.sizes[-1] else 1
         )
@@ -212,7 +213,33 @@ class SlabProgram:
             self.steps.append(Step(_copy, (), [cropped, target], 0))
 
 
-def _strides_of(dims: Sequence[int | None], strides: list[int], spans: list[range]) -> tuple[int, ...]:
+@functools.lru_cache(_REMEMBERED)
+def _overlap(a: Box, b: Box) -> Box:
+    return tuple(map(clip, a, b))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _slab_for(
+    part: Box,
+    whole: Box,
+    written: tuple[tuple[int | None, Cut, int], ...],
+    sizes: tuple[int, ...],
+    grains: tuple[int, ...],
+) -> tuple[Box, Box, Box]:
+    """The slab of a pass that gives a part of what it writes, and what is wanted and computed of that operand."""
+    box, wanted, computed = list(map(range, sizes)), list[range](), list[range]()
+    for dim, cut, size in written:
+        start = 0 if dim is None else part[dim].start - whole[dim].start
+        wanted.append(range(start, start + (1 if dim is None else len(part[dim]))))
+        if isinstance(cut, int) and grains[cut] < size:
+            box[cut] = wanted[-1]
+            computed.append(wanted[-1])
+        else:
+            computed.append(range(size))
+    return tuple(box), tuple(wanted), tuple(computed)
+
+
+def _strides_of(dims: Sequence[int | None], strides: list[int], spans: Box) -> tuple[int, ...]:
     """A dimension of length 1 gets the stride that it would have in a contiguous tensor."""
     found: list[int] = []
     for at in reversed(range(len(dims))):

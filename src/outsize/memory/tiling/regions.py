@@ -1,12 +1,16 @@
 """Finding which elements of a dense tensor a strided view covers, as boxes that a tiling rule can compute."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.tiling.slabs import Box
+
+# The links of a chain ask for the same regions, one after the other.
+_REMEMBERED = 256
 
 
 class Frame(NamedTuple):
@@ -44,20 +48,21 @@ class Region(NamedTuple):
     def numel(self) -> int:
         return math.prod(map(len, self.spans))
 
-    def boxes(self, frame: Frame) -> Iterator[tuple[Box, int, list[int]]]:
-        """Those that make it up, each with its offset and its strides in the buffer."""
-        steps = dense_strides([len(span) for span in self.spans])
-        pairs = list(zip(self.groups, steps, strict=True))
-        strides = [step * frame.strides[dim] // frame.strides[dims[-1]] for dims, step in pairs for dim in dims]
-        origin = sum(span.start * step for span, step in zip(self.spans, steps, strict=True))
-        parts = (
-            _split(span, [frame.sizes[d] for d in dims]) for dims, span in zip(self.groups, self.spans, strict=True)
-        )
-        for chosen in product(*parts):
-            box = tuple(stretch for part in chosen for stretch in part)
-            yield box, sum(each.start * stride for each, stride in zip(box, strides, strict=True)) - origin, strides
+
+@functools.lru_cache(_REMEMBERED)
+def boxes_of(frame: Frame, region: Region) -> list[tuple[Box, int, list[int]]]:
+    """Those that make up a region, each with its offset and its strides in the buffer."""
+    groups, spans = region
+    steps = dense_strides([len(span) for span in spans])
+    pairs = list(zip(groups, steps, strict=True))
+    strides = [step * frame.strides[dim] // frame.strides[dims[-1]] for dims, step in pairs for dim in dims]
+    origin = sum(span.start * step for span, step in zip(spans, steps, strict=True))
+    parts = (_split(span, [frame.sizes[d] for d in dims]) for dims, span in zip(groups, spans, strict=True))
+    boxes = [tuple(stretch for part in chosen for stretch in part) for chosen in product(*parts)]
+    return [(box, sum(each.start * t for each, t in zip(box, strides, strict=True)) - origin, strides) for box in boxes]
 
 
+@functools.lru_cache(_REMEMBERED)
 def locate(frame: Frame, view: Geometry) -> tuple[Region, Geometry]:
     """The region of a view that has elements, and the view on that region's buffer."""
     groups = [range(dim, dim + 1) for dim in range(len(frame.sizes))]
