@@ -15,7 +15,7 @@ test: .venv/has-test
 	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory -k '(not tiling or test_windows.py) and not whatever_people_bring and not test_the_limit.py'
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory -k '(not tiling or test_windows.py) and not whatever_people_bring and not test_the_limit.py and not test_large_operations.py and not test_a_chain_of_any_length'
 	$(PYTEST) tests/gpu --stand-in
 
 test-slow: .venv/has-test-slow

@@ -10,6 +10,7 @@ from fresh_process import command, run
 from PIL import Image
 
 
+@pytest.mark.slow
 def test_large_samples_and_their_queues_stay_inside_a_budget(tmp_path):
     for number in range(24):
         np.save(tmp_path / f"{number:02}.npy", np.full((4, 1024, 1024), number, np.float32))

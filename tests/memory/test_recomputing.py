@@ -70,6 +70,7 @@ def test_random_models_train_bit_for_bit(layers, second_order, seed):
     assert all(map(torch.equal, ours, plain))
 
 
+@pytest.mark.slow
 def test_a_tiled_result_is_recomputed_with_the_same_slabs():
     def gradients(squeeze):
         torch.manual_seed(0)

@@ -100,11 +100,14 @@ def test_weights_and_optimizer_state_cross_once_each_way_in_a_step(kind):
         optimizer = torch.optim.AdamW(weights, **kind)
         for weight in weights:
             weight.grad = torch.randn(MIB)
+        optimizer.step()
+        # Nothing is resident at either end, or one step's writes would be counted in the next.
         squeeze()
-        for _ in range(3):
-            before = count()
+        before = count()
+        for _ in range(2):
             optimizer.step()
-        return weights, [now - then for now, then in zip(count(), before, strict=True)]
+        squeeze()
+        return weights, [(now - then) / 2 for now, then in zip(count(), before, strict=True)]
 
     plain, _ = train(list)
     with outsize.budget("+100MiB", exact=True) as budget:

@@ -34,6 +34,7 @@ def job_that(misbehaves):
     return outsize.Job(lambda: nn.Linear(3, 1), data, loss=loss, optimizer=models.sgd, batch_size=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "kind", "message"),
     [

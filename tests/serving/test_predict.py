@@ -80,6 +80,7 @@ def test_a_run_gives_its_best_weights_preprocessing_and_classes_and_runs_code_on
         load(folder / "run", model=predictor.model)(images)
 
 
+@pytest.mark.slow
 def test_an_export_of_a_run_has_its_transform(pets, tmp_path):
     (folder, truth, images), path = pets, tmp_path / "model.onnx"
     predictor = load(folder / "run", trust_code=True)
@@ -156,6 +157,7 @@ def test_whatever_would_clash_is_found_before_any_work(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_two_runs_share_no_partial_file_and_none_is_left_behind(tmp_path):
     def meanwhile(batch):
         predict(torch.neg, batch, out=tmp_path / "out.npy")

@@ -261,6 +261,7 @@ def test_any_json_is_read_right_or_refused(changes):
             assert asked.arrays["input"].ravel().tolist() == np.ravel(entry["data"]).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["s3", "folder"])
 def test_it_learns_a_shift_refuses_wrong_labels_survives_a_kill_and_rolls_back(run, tmp_path, store, request):
     url, access = request.getfixturevalue("s3") if store == "s3" else (tmp_path, {})

@@ -32,6 +32,7 @@ def miners():
     return [child for child in psutil.Process().children() if "mining" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_the_hard_ones_follow_the_weights_within_the_bound_and_nobody_waits():
     model, options = nn.Linear(1, 1), {"num_workers": 2, "worker_kind": "threads", "transform": lambda sample: sample}
     nn.init.ones_(model.weight)
