@@ -267,7 +267,7 @@ class Engine:
     def _tile(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> tuple[Any, int] | None:
         def attempt() -> tuple[Any, int]:
             executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
-            plan = executor.new_plan(expected).lay_down(executor.with_small_arguments_at_hand(call))
+            plan = executor.new_plan(expected).apply_rule(executor.with_small_arguments_at_hand(call))
             return executor.run(plan), plan.slab_bytes
 
         with suppress(CannotTile):
@@ -378,7 +378,7 @@ class Engine:
                     results = self._execute(call, expected, blocks, tiling)[0]
                 else:
                     executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes, must_pull=True)
-                    results = executor.run(executor.new_plan(expected).lay_down(call))
+                    results = executor.run(executor.new_plan(expected).apply_rule(call))
                 blocks |= self.pagers.use(tensors_in(results))
             return results
         finally:

@@ -48,7 +48,7 @@ def weigh(kernel: KernelStats, example: SampleCall) -> None:
         kernel.total_bytes = min(expected.total_bytes, arguments + expected.new_bytes + expected.workspace_bytes)
         if not expected.is_small and (passes := _plan(call, expected, LEAST_SLAB)) is not None:
             kernel.least_bytes = max([LEAST_SLAB, *(grid.nbytes for _, grid in passes)])
-            kernel.is_deferrable = is_deferrable(call, TilePlan(expected, LEAST_SLAB, room.make_room).lay_down(call))
+            kernel.is_deferrable = is_deferrable(call, TilePlan(expected, LEAST_SLAB, room.make_room).apply_rule(call))
         elif not expected.is_small and call.op.lowering:
             kernel.least_bytes = _LEAST_FOR_A_LOWERING
         kernel.is_repeatable = (
@@ -147,7 +147,7 @@ def _plan(call: Call, expected: Forecast, slab_bytes: int) -> list[tuple[Pass, G
     """The passes of a tiled run, if there can be one."""
     if can_tile(call, expected):
         with suppress(CannotTile):
-            plan = TilePlan(expected, slab_bytes, room.make_room).lay_down(call)
+            plan = TilePlan(expected, slab_bytes, room.make_room).apply_rule(call)
             return list(zip(plan.passes, plan.grids(), strict=True))
     return None
 

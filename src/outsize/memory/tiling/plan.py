@@ -85,7 +85,7 @@ class TilePlan:
         self.results: Any = None
         self.flops = 0.0
 
-    def lay_down(self, call: Call) -> "TilePlan":
+    def apply_rule(self, call: Call) -> "TilePlan":
         """Have the rule of a call that `can_tile` add its passes."""
         assert call.op.rule
         self.results = call.op.rule(self, call)
