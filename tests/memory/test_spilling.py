@@ -132,7 +132,7 @@ def test_tensors_and_backward_outlive_the_block():
     with outsize.budget(ROOMY):
         hidden = weight.sin()
         loss = hidden.square().sum()
-        evict_all()
+        spill(hidden)
     assert is_spilled(hidden)
     (gradient,) = torch.autograd.grad(loss, weight)
     assert torch.equal(gradient, torch.autograd.grad(weight.sin().square().sum(), weight)[0])
