@@ -30,6 +30,7 @@ INTERNAL = """
     check_prepared cache_counts can_be_sent can_take shaped is_random most_decoded_bytes read_stable take
     cropped_in_the_middle numbered_as run with_origins opening only
     disagreement bound_on of rows
+    leave_others_to_a_supervisor
     store_everything amended adapted_optimizer reduce_for_shipping cache_hits cache_reads kept_bytes waited_seconds
 """.split()
 CONSTRUCTED = ("Augment", "Exchange", "Job", "Loader", "KernelKMeans", "KernelRegressor", "Nystroem")

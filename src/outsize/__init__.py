@@ -122,5 +122,10 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(_HOMES[name]), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext outsize` calls."""
+    importlib.import_module("outsize.memory.magic").CellBudget(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

@@ -4,7 +4,7 @@ import torch
 
 import outsize
 from outsize.memory.sizes import GIB, MIB, parse_limit
-from outsize.memory.tiers.machine import container_headrooms
+from outsize.memory.tiers.machine import containers
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_parent_containers_limit_counts_and_its_page_cache_does_not(tmp_path, 
         (folder / names[1]).write_text("700\n")
         (folder / "memory.stat").write_text(f"anon 500\n{names[2]} 200\n")
     (tmp_path / "cgroup").write_text(membership)
-    assert list(container_headrooms(tmp_path / "cgroup", tmp_path)) == [500]
+    assert list(containers(tmp_path / "cgroup", tmp_path)) == [(1000, 500)]
 
 
 def test_an_operation_on_another_device_never_escapes_the_limit_silently():

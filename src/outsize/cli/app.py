@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from outsize.cli import using
-from outsize.cli.job_file import load_job
+from outsize.cli import scripts, using
+from outsize.cli.job_file import load_job, may_define_a_job
 from outsize.cli.options import (
     FLAGS,
     AsJson,
@@ -213,7 +213,8 @@ def doctor(
 
 @app.command()
 def plan(
-    file: JobFile,
+    file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A file with a `job`, or any script.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="A script's own arguments, after --.")] = None,
     memory: Memory = "auto",
     device: Device = None,
     spill_dir: SpillDir = None,
@@ -227,14 +228,29 @@ def plan(
     network: NetworkRate = "1Gbit",
     as_json: AsJson = False,
 ) -> None:
-    """Tell what a job needs, and how fast it will be. It does not train it."""
+    """Tell what a job or script needs, and its speed. A job is not trained, and a script for two steps."""
     import outsize
+    from outsize.memory.budget import resolve
+    from outsize.workflows.plan import plan_script
 
+    is_script = bool(arguments) or not may_define_a_job(file)
+    if is_script and workers:
+        raise typer.BadParameter("It needs a file that defines `job`.", param_hint="--workers")
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         scope = budget_for(memory, device, "auto", spill_dir, exact)
-        with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
-            job = load_job(file)
-        found = outsize.plan(job, memory=scope, device=device, workers=workers, network=network)
+        if is_script:
+            with redirect_stdout(sys.stderr):
+                found = plan_script(file, arguments or [], *resolve(scope, device))
+        else:
+            with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
+                job = load_job(file)
+            found = outsize.plan(job, memory=scope, device=device, workers=workers, network=network)
+        if found is None:
+            raise typer.BadParameter(
+                f"{file} defines no `job`, and has ended before its third training step in this process. "
+                "Give it the arguments that make it train, after --.",
+                param_hint="FILE",
+            )
     print(json.dumps(dataclasses.asdict(found)) if as_json else found)
     if plot:
         found.plot(plot)
@@ -315,45 +331,7 @@ def feed(
         feed_from(file, host, port)
 
 
-@app.command(context_settings={"allow_interspersed_args": False})
-def run(
-    script: Annotated[str, typer.Argument(help="A Python file, or with -m a module.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")] = None,
-    is_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
-    memory: Memory = "auto",
-    device: Device = None,
-    host_limit: HostLimit = "auto",
-    spill_dir: SpillDir = None,
-    exact: Exact = False,
-    processes: Processes = 1,
-    timeout: Timeout = "10min",
-) -> None:
-    """Run any script, unedited, inside a memory limit. The report goes to stderr."""
-    if not is_module and not Path(script).exists():
-        raise typer.BadParameter(f"{script} does not exist. For a module, put -m before it.", param_hint="SCRIPT")
-    from outsize.memory.budget import BudgetOptions
-    from outsize.parallel.options import ParallelOptions
-    from outsize.parallel.rank_context import Resources
-    from outsize.workflows.script import run_as_main, run_in_processes, usual_device
-
-    if processes > 1:
-        with as_wrong_call():
-            (spread := ParallelOptions(processes, timeout=timeout)).rank_info()
-            budget_options = BudgetOptions(memory, exact, device, host_limit, spill_dir)
-            machine = Resources.of(
-                budget_options, device or usual_device(), None, take_turns=False, timeout=spread.seconds
-            )
-        with plain_failures():
-            exit_code, report = run_in_processes(script, arguments or [], machine, processes, is_module=is_module)
-        if report:
-            logger.info(report)
-        raise typer.Exit(exit_code)
-    with plain_failures(), budget_for(memory, device, host_limit, spill_dir, exact) as scope:
-        exit_code = run_as_main(script, arguments or [], is_module=is_module)
-    logger.info(scope.report())
-    raise typer.Exit(exit_code)
-
-
+app.command(context_settings={"allow_interspersed_args": False})(scripts.run)
 for command in (using.predict, using.export, using.compare, using.serve):
     app.command()(command)
 FLAGS.update(flag for each in typer.main.get_group(app).commands.values() for p in each.params for flag in p.opts)

@@ -1,5 +1,7 @@
 """Getting the job from a user's Python file."""
 
+import importlib.util
+import symtable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,6 +9,15 @@ import typer
 
 if TYPE_CHECKING:
     from outsize.training.job import Job
+
+
+def may_define_a_job(file: Path) -> bool:
+    """Judged without running it."""
+    try:
+        top = symtable.symtable(source := importlib.util.decode_source(file.read_bytes()), str(file), "exec")
+    except (SyntaxError, ValueError):  # Running it gives the better error.
+        return True
+    return "job" in top.get_identifiers() or ("import *" in source and "outsize" in source)
 
 
 def load_job(file: Path) -> "Job":

@@ -89,7 +89,7 @@ Memory = Annotated[str, typer.Option(callback=_checked_limit, metavar="LIMIT", h
 SpillDir = Annotated[Path | None, typer.Option(help="Where to spill: a folder on a fast disk.")]
 Device = Annotated[str | None, typer.Option(metavar="NAME", help="Whose memory the limit is for: cpu or cuda.")]
 HostLimit = Annotated[
-    str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the process itself.")
+    str, typer.Option(callback=_checked_limit, metavar="LIMIT", help="On a GPU, the limit for the host's memory.")
 ]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs a token in OUTSIZE_TOKEN.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Never tile, and give plain PyTorch's every bit.")]

@@ -40,7 +40,7 @@ def budget_for(
     try:
         return budget(memory, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--device") from None
+        raise typer.BadParameter(str(error)) from None
 
 
 @contextmanager

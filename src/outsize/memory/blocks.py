@@ -56,6 +56,7 @@ class Block:
         last_use: The policy's clock when an operation last used it.
         version_source: For an activation, an empty tensor that shares its version counter.
         next_use: When the policy expects that it is needed again, if it can tell.
+        is_stray: It was found on the heap, and no operation has used it since. Anything may be writing to it.
         loans: The `Loan`s of its address, during which that has to stay.
     """
 
@@ -69,6 +70,7 @@ class Block:
     last_use: int = 0
     version_source: Tensor | None = None
     next_use: int | None = None
+    is_stray: bool = False
     loans: dict[int, Any] = field(default_factory=dict)
 
     @property
@@ -162,7 +164,8 @@ class Block:
         """Whether, as far as is known, nothing but torch's operations has had a way to write to it."""
         storage = self.storage()
         is_own = storage is not None and storage.resizable() and not self.is_exposed  # NumPy takes that flag away.
-        return (is_own or self._state.is_unshared) and self._state.is_movable and not self.was_accessed()
+        is_known = self._state.is_movable and not self.is_stray
+        return (is_own or self._state.is_unshared) and is_known and not self.was_accessed()
 
     def are_writes_tracked(self) -> bool:
         """Whether the engine sees every write to it. If not, neither an old copy nor a recipe is good."""

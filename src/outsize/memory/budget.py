@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory.dispatch.engine import CPU, engine
+from outsize.memory.dispatch.engine import CPU, LEAST_ROOM, engine
 from outsize.memory.dispatch.limits import Bound
 from outsize.memory.dispatch.mode import DispatchMode, reach_past_the_mode
 from outsize.memory.dispatch.scopes import PAGED, USE_THE_CPU, Scope, active
+from outsize.memory.dispatch.watchers import watchers
 from outsize.memory.errors import BudgetError
+from outsize.memory.offload.share import bytes_of_children
 from outsize.memory.report import Report
-from outsize.memory.sizes import MIB, format_size, parse_limit
+from outsize.memory.sizes import format_size, parse_limit
 from outsize.memory.threads import membership
-from outsize.memory.tiers import cuda
+from outsize.memory.tiers import cuda, machine
 from outsize.memory.tiers.disk import choose_folder
 from outsize.memory.timeline import ACTIVITIES, timeline
 from outsize.runtime import frameworks, private, signals
 
-LEAST_ROOM = 8 * MIB
 _COUNTS = ("spilled_bytes", "read_bytes", "steps", "recomputed_ops", "tiled_ops", "deferred_ops")
 
 
@@ -44,7 +45,7 @@ def budget(
     ```
 
     Args:
-        limit: The most that the whole process may hold, or on a GPU the most that torch may reserve there.
+        limit: The most that the process and its children may hold, or on a GPU the most that torch may reserve there.
             Bytes as an int, `"8GiB"`, `"8 GB"`, `"80%"` of what is available, `"+256MiB"` above what is held
             now, or `"auto"`, which is `"80%"`.
         exact: Never tile, so that every bit of the results is plain PyTorch's.
@@ -54,7 +55,7 @@ def budget(
         spill_dir: The folder for the spill file. By default, the temporary folder if it is on a real disk.
 
     Raises:
-        ValueError: The limit cannot be read, or the device is not supported.
+        ValueError: The limit cannot be read or is more than the machine has, or the device is not supported.
         BudgetError: On entering, if the process already holds too much.
         OSError: The spill folder cannot be used.
     """
@@ -117,10 +118,17 @@ class Budget:
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
         host.release_unused()
-        bound, host_bound = (Bound.resolve(each, host, exact=exact) for each in (stated, on_host))
+        children = bytes_of_children()
+        bound, host_bound = (
+            Bound.resolve(each, host, exact=exact, others_bytes=children) for each in (stated, on_host)
+        )
+        is_for_the_host = named == CPU or (named is None and not torch.cuda.device_count())
+        for each in (on_host, stated)[: 1 + is_for_the_host]:
+            machine.check_has(int(each.amount) * (each.kind == "total"))
         if host_limit != "auto":
             bound = min(bound, host_bound, key=lambda each: each.limit_bytes)
         self._scope = Scope(None if named == CPU else stated, host_bound, exact, folder, {CPU: bound})
+        self._scope.is_share = stated.kind == on_host.kind == "share"
         for gpu in cuda.devices_in_use() if named in (None, CPU) else [named]:
             self._scope.extend_to(gpu)
         self._exits: dict[int, list[ExitStack]] = {}
@@ -157,6 +165,12 @@ class Budget:
         self._scope.stores_all = engine().recomputer.stores_all = True
         engine().store_all()
 
+    def leave_others_to_a_supervisor(self, gpu_limit: int | str | None) -> None:
+        """It is the whole job's. `gpu_limit` is for each GPU, from the moment that this process uses it."""
+        self._scope.is_supervised = True
+        if gpu_limit is not None:
+            self._scope.limit = parse_limit(gpu_limit)
+
     def bound_on(self, device: torch.device) -> Bound:
         if device not in self._scope.bounds:
             raise ValueError(f"This budget does not bound {device}. Give `budget` and the job the same device.")
@@ -173,6 +187,7 @@ class Budget:
             if not private.is_active(DispatchMode):
                 undo.enter_context(membership.as_member())
                 undo.enter_context(DispatchMode(engine()))
+                undo.enter_context(watchers().arrays.in_this_thread())
             self._exits.setdefault(threading.get_ident(), []).append(undo.pop_all())
         return self
 
@@ -205,6 +220,9 @@ class Budget:
     def _check_room(self, device: torch.device) -> None:
         pager = engine().pagers[device]
         with engine().exclusively():
+            if device == CPU and not self._scope.is_supervised:
+                engine().host_pager.share.note_children(bytes_of_children())
+            engine().between_operations(0)
             if pager.can_fit(LEAST_ROOM):
                 return pager.make_room(LEAST_ROOM)
         needed, held = pager.no_room(LEAST_ROOM).advised_bytes(), format_size(pager.used_bytes())
@@ -212,7 +230,8 @@ class Budget:
         limit = f"The {option} of {format_size(pager.tier.limit_bytes)}"
         cause = f"{device} already holds {held}, and {format_size(pager.tier.margin)} have to stay free"
         if device == CPU:
-            cause = f"this process already holds {held}, and the limit counts all of it, Python and torch too"
+            holder = "this process already holds" if not pager.child_bytes() else "this process and its children hold"
+            cause = f"{holder} {held}, and the limit counts all of it, Python and torch too"
         may_mean_gpu = self.device == CPU and self._scope.limit and torch.cuda.is_available()
         others = ' or more, state it as room above what is held ("+1GiB"), or load large things inside the budget'
         others += '. If it is meant for the GPU, say device="cuda"' * bool(may_mean_gpu)

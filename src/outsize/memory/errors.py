@@ -40,7 +40,13 @@ class SpillError(OSError):
 
 
 class NoRoom(Exception):
-    """Internal: a tier cannot free enough. The engine adds which operation asked."""
+    """Internal: a tier cannot free enough. The engine adds which operation asked.
+
+    Attributes:
+        others_bytes: Of the limit, what other processes hold.
+    """
+
+    others_bytes = 0
 
     def __init__(self, wanted_bytes: int, limit_bytes: int, least_bytes: int, option: str) -> None:
         self.wanted_bytes, self.limit_bytes, self.option = wanted_bytes, limit_bytes, option
@@ -54,9 +60,10 @@ class NoRoom(Exception):
     def explain(self, operation: str, advice: str, operation_bytes: int = 0) -> BudgetError:
         """`operation_bytes` are all that it would take in one piece."""
         advised = self.advised_bytes(operation_bytes)
+        others = f"Other processes hold {format_size(self.others_bytes)} of it. " * (self.others_bytes >= 64 * MIB)
         return BudgetError(
             f"{operation} needs {format_size(self.wanted_bytes)} at once, and a {self.option} of "
-            f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out. "
+            f"{format_size(self.limit_bytes)} does not leave that much, even with all else moved out. {others}"
             f"It alone would run in {format_size(self.least_bytes)}, but what follows tends to need more.\n"
             f"{_user_line()}",
             advised,

@@ -11,7 +11,7 @@ from outsize.memory.offload.pager import Pager
 from outsize.memory.ops.geometry import bytes_of, new_storage
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK, parse_limit
 from outsize.memory.threads import membership
-from outsize.memory.tiers import machine
+from outsize.memory.tiers import cuda, machine
 from outsize.runtime import private
 
 _WORTH_RELEASING = 8 * MIB
@@ -55,6 +55,11 @@ def make_room_outside(nbytes: int, purpose: str, advice: str) -> None:
                 raise no_room.explain(purpose, advice) from None
     elif (needed := pager.fixed_bytes + nbytes) > pager.tier.limit_bytes:
         raise NoRoom(nbytes, pager.tier.limit_bytes, needed, "limit").explain(purpose, advice)
+
+
+def spills_here() -> bool:
+    """Whether a tensor that this thread makes may be larger than the room."""
+    return bool(_bounded_host() and membership.is_member() and engine().tilings[CPU])
 
 
 def unwatched_if_it_fits(nbytes: int) -> AbstractContextManager[None]:
@@ -102,6 +107,12 @@ def store_all() -> None:
     """Before threads that the engine does not see read the user's tensors."""
     if _has_engine() and engine().recomputer.has_recipes():
         engine().store_all()
+
+
+def gpu_share(device: torch.device, share: float) -> int | None:
+    """That share of what is free under a GPU's limit, if it has one."""
+    device = cuda.with_index(device)
+    return int(engine().pagers[device].free_bytes() * share) if _has_engine() and device in engine().tilings else None
 
 
 def enclosing_limit() -> int | None:

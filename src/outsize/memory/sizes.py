@@ -7,8 +7,10 @@ from fractions import Fraction
 from typing import Literal
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-# Smaller storages stay where they are: each spilled one costs two of a process's 65,000 mappings.
+# Smaller storages are not spilled one by one, since each would cost two of a process's 65,000 mappings.
 SMALLEST_BLOCK = 128 * KIB
+# Below this size, most of a tensor's memory is that of its objects.
+SMALLEST_PACKED = 512
 
 _AUTO_SHARE = Fraction(4, 5)
 _UNITS = {"": 1, "b": 1}

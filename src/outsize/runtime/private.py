@@ -415,6 +415,24 @@ def address_of(storage: UntypedStorage | int) -> int:
 
 # What `torch.save` passes a storage to, in its two formats.
 STORAGE_WRITERS = ((_C.PyTorchFileWriter, "write_record"), (UntypedStorage, "_write_file"))
+# What copies a storage into shared memory, as a `DataLoader`'s worker does with each batch.
+STORAGE_SHARERS = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+
+def wrap_loading(load: Callable[[Any, int, int, Callable[[], Tensor]], Tensor]) -> None:
+    """Have `torch.load` get each storage, as a tensor, from `load(file, offset, nbytes, read_as_usual)`."""
+    opener: Any = torch.serialization._open_zipfile_reader
+
+    class Reader(_C.PyTorchFileReader):  # type: ignore[misc]
+        def __init__(self, file: Any) -> None:
+            super().__init__(file)
+            self._file = file
+
+        def get_storage_from_record(self, name: str, count: int, kind: Any) -> Tensor:
+            usual = functools.partial(super().get_storage_from_record, name, count, kind)
+            return load(self._file, self.get_record_offset(name), count, usual) if kind is UntypedStorage else usual()
+
+    opener.__init__ = lambda self, file: super(opener, self).__init__(Reader(file))
 
 
 def can_watch_access() -> bool:
@@ -486,6 +504,19 @@ def point_at(storage: UntypedStorage, address: int, nbytes: int) -> None:
     swap_memory(storage, _C._construct_storage_from_data_pointer(address, storage.device, nbytes))
     _word(storage, _fields().allocator).value = allocator
     _set_resizable(storage)
+
+
+def point_into(storage: UntypedStorage, owner: UntypedStorage, start: int) -> None:
+    """Free the storage's memory, and make it a slice of `owner`, which it keeps alive. It stays resizable."""
+    allocator = _word(storage, _fields().allocator).value
+    swap_memory(storage, _C.StorageBase.__getitem__(owner, slice(start, start + storage.nbytes())))
+    _word(storage, _fields().allocator).value = allocator
+    _set_resizable(storage)
+
+
+def is_only_pythons(tensor: Tensor) -> bool:
+    """Whether no C++ code holds the tensor, or any other on its storage."""
+    return _C.TensorBase._use_count(tensor) == 1 and tensors_on(tensor.untyped_storage()) == 1
 
 
 def storage_without_memory(nbytes: int, device: torch.device) -> UntypedStorage:

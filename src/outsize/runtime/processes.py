@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from outsize.runtime import frameworks
+from outsize.runtime import frameworks, process_tree
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -44,7 +44,7 @@ def start(
     environment = os.environ | dict.fromkeys(_THREAD_COUNTS, str(threads)) | frameworks.environment(device)
     environment["PYTHONPATH"] = os.pathsep.join(str(folder) or "." for folder in sys.path)
     order = json.dumps([os.getpid(), cores, main.__module__, main.__name__, arguments])
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [sys.executable, "-P", "-c", "from outsize.runtime.child import main; main()", order],
         stdin=subprocess.PIPE if has_pipes else subprocess.DEVNULL,
         stdout=subprocess.PIPE if has_pipes else None,
@@ -52,6 +52,8 @@ def start(
         pass_fds=files,
         start_new_session=True,  # Ctrl-C is for the parent to handle.
     )
+    process_tree.counted_apart.add(process.pid)  # Whoever starts one has set its memory aside.
+    return process
 
 
 def end(*processes: Process) -> None:
@@ -62,6 +64,7 @@ def end(*processes: Process) -> None:
                 os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
     for process in processes:
         process.wait()
+        process_tree.counted_apart.discard(process.pid)
 
 
 def how_it_ended(exit_code: int, doing: str = "") -> str:

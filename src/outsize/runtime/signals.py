@@ -1,7 +1,9 @@
 """Ctrl-C and its kin: handling them for a while, and holding them back while a tensor is half moved."""
 
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -49,6 +51,31 @@ def deliver() -> None:
     while _pending and threading.current_thread() is threading.main_thread():
         handler, number, frame = _pending.pop(0)
         handler(number, frame)
+
+
+def raise_soon(error: BaseException, not_inside: str) -> None:
+    """In the main thread, for an exception that a handler has raised where it cannot propagate. Only on Linux.
+
+    Args:
+        not_inside: The file whose frames would swallow it again.
+    """
+    is_delivered = threading.Event()
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        is_safe = not _handlers and all(
+            each.f_code.co_filename != not_inside for each, _ in traceback.walk_stack(frame)
+        )
+        if frame and is_safe and not is_delivered.is_set():
+            is_delivered.set()
+            raise error
+
+    def knock(ident: int) -> None:
+        while not is_delivered.wait(1e-3):
+            signal.pthread_kill(ident, signal.SIGRTMAX)
+
+    if sys.platform == "linux" and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGRTMAX, on_signal)
+        threading.Thread(target=knock, args=[threading.get_ident()], daemon=True).start()
 
 
 @contextmanager

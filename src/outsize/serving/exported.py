@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from outsize.data.errors import import_extra
 from outsize.serving import batch_trees
+from outsize.serving.onnx_session import OnnxSession
 from outsize.weights.errors import WeightsError
 
 CARD_KEY, CARD_VERSION = "outsize.card", 2
@@ -20,35 +20,20 @@ _ONNX_TYPES = {"float": "float32", "double": "float64"}
 class OnnxModel:
     """A model in ONNX Runtime.
 
-    ONNX Runtime has memory of its own, which a limit notices but cannot spill.
-
     Attributes:
         shapes: Of each input, with `None` for a size that may vary.
     """
 
     def __init__(self, source: Path | bytes, device: torch.device | None = None, *, as_written: bool = False) -> None:
-        runtime = import_extra("onnxruntime", "onnx")
-        options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
-        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
-        if as_written:
-            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if device and device.type == "cuda":
-            if "CUDAExecutionProvider" not in runtime.get_available_providers():
-                raise ValueError("This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU.")
-            providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
-        try:
-            self._session = runtime.InferenceSession(source, options, providers)
-        except Exception as error:  # It has many kinds of its own.
-            name, cause = source if isinstance(source, Path) else "The model", str(error).rstrip(". \n")
-            raise WeightsError(f"{name} cannot be run by ONNX Runtime: {cause:.300}. Export it again.") from None
-        self.source, inputs = source, self._session.get_inputs()
+        self._session = OnnxSession(source, device, as_written=as_written)
+        self.source, inputs = source, self._session.opened.get_inputs()
         self.shapes = {each.name: [size if isinstance(size, int) else None for size in each.shape] for each in inputs}
         self.dtypes = {each.name: _ONNX_TYPES.get(each.type[7:-1], each.type[7:-1]) for each in inputs}
-        self.outputs = [each.name for each in self._session.get_outputs()]
+        self.outputs = [each.name for each in self._session.opened.get_outputs()]
 
     @property
     def card(self) -> dict[str, Any]:
-        return json.loads(self._session.get_modelmeta().custom_metadata_map.get(CARD_KEY, "{}"))
+        return json.loads(self._session.opened.get_modelmeta().custom_metadata_map.get(CARD_KEY, "{}"))
 
     def example(self) -> Any:
         """`None` if a size other than the batch's may vary, and the file does not tell a usual one."""
@@ -64,10 +49,7 @@ class OnnxModel:
             raise ValueError(f"The ONNX model takes {list(self.shapes)}, and got {len(tensors)} tensors.")
         given = by_name if by_name.keys() == self.shapes.keys() else dict(zip(self.shapes, tensors, strict=True))
         arrays = {name: _as_array(each) for name, each in given.items()}
-        try:
-            found = batch_trees.as_tensors(list(map(_from_runtime, self._session.run(None, arrays))))
-        except Exception as error:
-            raise ValueError(f"ONNX Runtime refuses the input: {' '.join(str(error).split()):.400}") from None
+        found = batch_trees.as_tensors(list(map(_from_runtime, self._session.run(arrays))))
         return found[0] if len(found) == 1 else dict(zip(self.outputs, found, strict=True))
 
 

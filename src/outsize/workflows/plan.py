@@ -1,15 +1,20 @@
 """`plan`: what a job will take, before it is trained."""
 
+import dataclasses
 import shutil
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, resolve
+from outsize.memory.dispatch.engine import engine
 from outsize.memory.errors import BudgetError
+from outsize.memory.planning.loop_recorder import LoopRecorder, StepRecorded
 from outsize.memory.planning.projection import DeviceUsage, Projection, least_limit
+from outsize.memory.planning.recorder import Recording
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB
 from outsize.parallel.data_parallel.timing import timed_step
@@ -20,6 +25,7 @@ from outsize.training.recording import batch_size_of, largest_sample, record_on_
 from outsize.training.seeding import seeded
 from outsize.workflows.loading_speed import epoch_figures
 from outsize.workflows.plan_result import Plan
+from outsize.workflows.script import run_script, usual_device
 
 _POINTS_ON_THE_CURVE = 12
 _MOST_SAMPLES_IN_A_BATCH = 2**20
@@ -65,23 +71,50 @@ def plan(
         recording, real_step_reason = record_step(job, sample, scope, named)
         projection = Projection.measure(recording, scope, before)
 
+    found, scaling = _plan_of(recording, projection, scope, batch_size_of(loading)), None
+    if workers and found.least_bytes <= found.limit_bytes:
+        with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
+            scaling = Scaling.of(timed_step(job, *prepared_model(job, scope, named), scope, workers), workers, network)
+    return dataclasses.replace(
+        found,
+        scaling=scaling,
+        samples_seen=samples_seen,
+        samples=samples_seen if loading.samples.stream else len(loading.samples),
+        real_step_reason=real_step_reason,
+        **epoch_figures(loading, found.seconds_per_step, shares_cores=recording.device.type == "cpu"),
+    )
+
+
+def plan_script(script: Path, arguments: list[str], scope: Budget, named: torch.device | None) -> Plan | None:
+    """Run an unedited script inside the limit until it has taken two steps, and plan from the second.
+
+    Gives `None` if it ends before that.
+    """
+    recorder, before = LoopRecorder(named or torch.device(usual_device())), DeviceUsage.now()
+    try:
+        with scope, engine().recomputer.paused(), recorder:
+            run_script(str(script), arguments, is_module=False)
+    except StepRecorded:  # Its traceback keeps the script's tensors alive.
+        assert recorder.recording
+        recording = recorder.recording._replace(device=named or scope.device)
+        return _plan_of(recording, Projection.measure(recording, scope, before), scope, batch_size=1)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    return None
+
+
+def _plan_of(recording: Recording, projection: Projection, scope: Budget, batch_size: int) -> Plan:
     bound, least_bytes, parts = scope.bound_on(recording.device), projection.least_bytes(), projection.plain_parts()
     limit_bytes, free_disk_bytes = bound.limit_bytes, shutil.disk_usage(scope.report().spill_dir).free
     outcome = projection.under(bound if least_bytes <= limit_bytes else least_bytes)
-    batch_size = batch_size_of(loading)
     largest = max((operation.kernel for operation in recording.trace.operations), key=lambda each: each.total_bytes)
 
     def runs(size: int) -> bool:
         on_disk = projection.unspilled_bytes(size / batch_size) - limit_bytes
         return on_disk <= free_disk_bytes and projection.least_bytes(size / batch_size) <= limit_bytes
 
-    scaling = None
-    if workers and least_bytes <= limit_bytes:
-        with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
-            scaling = Scaling.of(timed_step(job, *prepared_model(job, scope, named), scope, workers), workers, network)
-
     return Plan(
-        scaling=scaling,
         device=str(recording.device),
         limit_bytes=limit_bytes,
         plain_bytes=sum(parts.values()),
@@ -99,10 +132,9 @@ def plan(
         largest_batch=_largest(runs),
         largest_unspilled_batch=_largest(lambda size: projection.unspilled_bytes(size / batch_size) <= limit_bytes),
         curve=[(limit, projection.under(limit).seconds) for limit in _limits(least_bytes, sum(parts.values()))],
-        samples_seen=samples_seen,
-        samples=samples_seen if loading.samples.stream else len(loading.samples),
-        real_step_reason=real_step_reason,
-        **epoch_figures(loading, outcome.seconds, shares_cores=recording.device.type == "cpu"),
+        samples_seen=0,
+        samples=0,
+        real_step_reason="the script's second",
     )
 
 

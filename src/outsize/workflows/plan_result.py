@@ -32,11 +32,12 @@ class Plan(ShownAsPrinted):
         written_bytes: To the spill file, in a step.
         read_bytes: From it.
         free_disk_bytes: In the spill folder.
-        largest_batch: The largest that runs in the limit and on the disk. 0 if none does.
+        largest_batch: The largest that runs in the limit and on the disk. 0 if none does. For a script, whose
+            batch size is not known, it and the next are multiples of that.
         largest_unspilled_batch: The largest that needs no spilling.
         curve: Pairs of a limit and the seconds for a step in it.
         samples_seen: Among how many of the `samples` the largest was looked for.
-        samples: In the data. For a stream, those that were seen.
+        samples: In the data. For a stream, those that were seen. 0 for a script.
         real_step_reason: Why fake tensors would not do and one real step was run, or `None`.
         epoch_seconds: With the loading. `None` for a stream.
         packed_epoch_seconds: The same if the data were packed on a local disk. `None` if it is in memory, or cannot be.
@@ -83,6 +84,7 @@ class Plan(ShownAsPrinted):
             verdict = (
                 f"no: it needs {disk}, and {format_size(self.free_disk_bytes)} are free. Choose another spill folder."
             )
+        unit = "" if self.samples else " times the script's"
         rows = [
             ("fits", verdict),
             ("a step", _about(self.seconds_per_step)),
@@ -92,7 +94,7 @@ class Plan(ShownAsPrinted):
             *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
             ("largest operation", f"{format_size(self.largest_operation_bytes)}: {self.largest_operation}"),
             ("least limit", f"{format_size(self.least_bytes)}, for {self.least_operation}"),
-            ("largest batch", f"{self.largest_batch:,}, or {self.largest_unspilled_batch:,} without spilling"),
+            ("largest batch", f"{self.largest_batch:,}{unit}, or {self.largest_unspilled_batch:,} without spilling"),
         ]
         if self.epoch_seconds is not None:
             rows.append(("an epoch", _about(self.epoch_seconds)))

@@ -1,4 +1,4 @@
-"""Running an unedited script or module as `python` would."""
+"""Running an unedited script or module inside this process, alone or as one of several copies."""
 
 import functools
 import os
@@ -60,19 +60,23 @@ def _run_as_one(
     return None if rank_info.rank else scope.report()
 
 
-def run_as_main(target: str, arguments: list[str], *, is_module: bool) -> int:
-    """Returns the exit code, having printed what the interpreter would have."""
+def run_script(target: str, arguments: list[str], *, is_module: bool) -> None:
     sys.argv = [target, *arguments]
     folder = str(Path.cwd() if is_module else Path(target).resolve().parent)
     if not sys.flags.safe_path:
         sys.path[0] = folder
     elif RankInfo.from_environment():  # The flag is the launcher's, and not the user's.
         sys.path.insert(0, folder)
+    if is_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")
+
+
+def run_as_main(target: str, arguments: list[str], *, is_module: bool) -> int:
+    """Returns the exit code, having printed what the interpreter would have."""
     try:
-        if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
+        run_script(target, arguments, is_module=is_module)
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

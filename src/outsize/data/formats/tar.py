@@ -88,7 +88,7 @@ def _decoded(name: str, data: bytes) -> Any:
     """By its suffix. Pickles, and all else that is unknown, stay bytes."""
     lower = name.lower()
     if lower.endswith((".nii", ".nii.gz")):
-        return nifti.decode_nifti(name, data)
+        return nifti.decode_nifti(name, io.BytesIO(data))
     if lower.endswith(".gz"):
         return _decoded(name[:-3], bytes(read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), name)))
     if lower.endswith(images.SUFFIXES):

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,8 +23,9 @@ from outsize.memory.dispatch.refusal import refusal
 from outsize.memory.dispatch.storage_events import StorageEvents
 from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
+from outsize.memory.offload.host_pager import HostPager
 from outsize.memory.offload.pager import Pager, Pagers
-from outsize.memory.offload.transfers import TransferQueue
+from outsize.memory.offload.strays import StraySearch
 from outsize.memory.operators import describe
 from outsize.memory.ops import foreach
 from outsize.memory.ops.calls import Call, Operator, tensors_in
@@ -35,7 +36,6 @@ from outsize.memory.recompute.deferring import Deferrer, is_scalar_or_vector
 from outsize.memory.recompute.recomputer import Recomputer
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 from outsize.memory.tiers import cuda, linux
-from outsize.memory.tiers.forks import forks
 from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
@@ -47,6 +47,7 @@ from outsize.memory.values import Recipe, deferred_value
 from outsize.runtime import private, signals, trees
 
 CPU = torch.device("cpu")
+LEAST_ROOM = 8 * MIB
 # A deferred result that is pulled this often is stored after all.
 _MOST_PULLS = 12
 _SLAB_FOR_COPIES = 16 * MIB
@@ -68,7 +69,7 @@ class Engine:
         on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
         under_the_mode: Has this thread's operations come to the engine again, from inside one.
         paged_ops: How often each operator has taken the last resort.
-        is_inherited: This is a forked child, such as a loader's worker. It has the mode, but not the budget.
+        is_inherited: This is a forked child with no supervisor. It has the mode, but no limit.
     """
 
     def __init__(self, host: HostTier) -> None:
@@ -80,16 +81,12 @@ class Engine:
         self.host, self.pagers = host, Pagers()
         self.recomputer = Recomputer(self.pagers, self)
         self.deferrer = Deferrer(self.recomputer)
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._busy_thread: int | None = None
-        self._forking = ExitStack()
-        self.fast_path = FastPath(self.pagers, self._lock)
-        self._add(host)
+        self.fast_path = FastPath(self.pagers, self.lock, self.accept_offer)
+        self.pagers[CPU] = self.host_pager = HostPager(host, self.recomputer)
+        self.strays = StraySearch(self.host_pager, self.recomputer.sees_all_readers)
         self.storages = StorageEvents(self)
-        if sys.platform != "win32":
-            os.register_at_fork(
-                before=self._before_fork, after_in_parent=self._after_fork, after_in_child=self._in_forked_child
-            )
 
     @property
     def is_busy_here(self) -> bool:
@@ -99,30 +96,21 @@ class Engine:
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
             if device not in self.pagers:
-                self._add(gpu := Gpu(device, self.pagers[CPU]))
+                self.pagers[device] = Pager(gpu := Gpu(device, self.pagers[CPU]), self.recomputer)
                 gpu.stop_transfers = self.pagers[device].transfers.close
                 self.pagers[CPU].upper_tiers.append(gpu)
         return self.pagers[device].tier
 
-    def _add(self, tier: Tier) -> None:
-        self.pagers[tier.device] = Pager(tier, self.recomputer)
+    def accept_offer(self) -> None:
+        """Of a lower cap. Under the lock, and between two operations, since each counts on the room that it found."""
+        if supervisor := self.host_pager.share.supervisor:
+            supervisor.accept_offer()
 
-    def _before_fork(self) -> None:
-        self._forking.enter_context(self._lock)
-        if self.recomputer.has_missing() and not self.is_busy_here:
-            self.store_all()
-        self._forking.enter_context(forks.forking(is_shared=self.host.has_spilled()))
-        self.host.prepare_to_fork()
-
-    def _after_fork(self) -> None:
-        self._forking.pop_all().close()
-
-    def _in_forked_child(self) -> None:
-        self._after_fork()
-        self.is_inherited = True
-        self.host.detach_from_parent()
-        for pager in self.pagers.values():
-            pager.transfers = TransferQueue(pager.tier, bool)  # Its thread stayed with the parent.
+    def between_operations(self, nbytes: int) -> None:
+        """Before the host is asked for that much."""
+        self.accept_offer()
+        if not self._lowering:
+            self.strays.run_if_short(nbytes + LEAST_ROOM)
 
     # One operation
 
@@ -141,7 +129,11 @@ class Engine:
         is_new = self.fast_path.learn(call, expected, is_large=bool(tiling and tiling.is_large(expected)))
         if is_new and (results := self.fast_path.run(call.op, call.args, call.kwargs)) is not BLOCKED:
             return results
+        is_outermost = not self.is_busy_here
         with self.exclusively(call), suppress(NeedsLowering):
+            if is_outermost:
+                on_host = min(expected.new_bytes, tiling.whole_bytes if tiling else UNLIMITED)
+                self.between_operations(on_host * (expected.device == CPU))
             started, pager = time.perf_counter(), self.pagers[expected.device]
             if expected.depends_on_data and call.op.count_results:
                 counted_bytes = call.op.count_results(call, self._reduce)
@@ -157,7 +149,7 @@ class Engine:
 
     def _lower(self, call: Call, expected: Forecast, tiling: Tiling) -> Any:
         """Its operations come back through the mode. Those of its own kind must not be lowered again."""
-        with self._lock, self.recomputer.on_behalf_of(call), self.under_the_mode():
+        with self.lock, self.recomputer.on_behalf_of(call), self.under_the_mode():
             self._lowering.add(call.op)
             try:
                 results = run_lowered(call, expected, tiling.slab_bytes)
@@ -396,9 +388,19 @@ class Engine:
     # Keeping others out, and explaining a lack of room
 
     @contextmanager
+    def if_idle(self) -> Iterator[bool]:
+        """Gives whether it has got the lock without waiting."""
+        is_idle = self.lock.acquire(blocking=False)
+        try:
+            yield is_idle
+        finally:
+            if is_idle:
+                self.lock.release()
+
+    @contextmanager
     def exclusively(self, call: Call | None = None) -> Iterator[None]:
         """Keep other threads, signals and torch's own machinery out while storages move."""
-        with signals.deferred(), self._lock, private.bare_kernels():
+        with signals.deferred(), self.lock, private.bare_kernels():
             outer, self._busy_thread = self._busy_thread, threading.get_ident()
             try:
                 yield

@@ -3,7 +3,7 @@
 It takes no forecast and moves nothing. It only spends the room that the last reading of memory found.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -37,8 +37,8 @@ class _Known(NamedTuple):
 class FastPath:
     """Runs a call with no bookkeeping, which is sound while no storage is evicted and none has a recipe."""
 
-    def __init__(self, pagers: Pagers, lock: Any) -> None:
-        self._pagers, self._lock = pagers, lock
+    def __init__(self, pagers: Pagers, lock: Any, before_reading: Callable[[], None]) -> None:
+        self._pagers, self._lock, self._before_reading = pagers, lock, before_reading
         self._known: dict[Hashable, _Known] = {}
         self._credit, self._next_reading, self._is_all_resident = 0, 0.0, False
 
@@ -114,6 +114,7 @@ class FastPath:
 
     def _read_memory(self, cost: int) -> bool:
         started = perf_counter()
+        self._before_reading()
         self._credit = min([pager.free_bytes() for pager in self._pagers.values()])
         self._is_all_resident = self._pagers.are_all_resident()
         pause = (perf_counter() - started) / _SHARE_OF_TIME_FOR_READINGS

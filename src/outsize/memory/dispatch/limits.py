@@ -38,8 +38,9 @@ class Bound:
     tiling: Tiling | None
 
     @classmethod
-    def resolve(cls, limit: Limit, tier: Tier, *, exact: bool) -> "Bound":
-        limit_bytes = limit.resolve(*tier.held_and_available_bytes())
+    def resolve(cls, limit: Limit, tier: Tier, *, exact: bool, others_bytes: int = 0) -> "Bound":
+        held, available = tier.held_and_available_bytes()
+        limit_bytes = limit.resolve(held + others_bytes, available)
         if exact:
             return cls(limit_bytes, None)
         # The size follows from the limit as it was stated, and not from what happened to be held.

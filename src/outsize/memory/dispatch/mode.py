@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor, UntypedStorage
 from outsize.memory.dispatch import compiling
 from outsize.memory.dispatch.engine import Engine, engine
 from outsize.memory.dispatch.fast_path import BLOCKED
+from outsize.memory.dispatch.watchers import watchers
 from outsize.memory.operators import describe
 from outsize.memory.ops import addresses
 from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.sizes import MIB
 from outsize.memory.threads import membership
-from outsize.runtime import private
+from outsize.runtime import private, trees
 
 # So that weights and optimizer state cross the link once, a step updates about this much at a time.
 _OPTIMIZER_GROUP = 4 * MIB
@@ -46,6 +47,8 @@ class DispatchMode(private.Mode):
                 return compiling.run_higher_order(self, func, args, kwargs)
             op = _operators[id(func)] = describe(func)
         if types and any(private.has_own_dispatch(kind) for kind in types):
+            if private.is_faking():  # A tracer's tensors expect their own mode, which lies below this one.
+                return op.kernel(*args, **kwargs)
             return NotImplemented  # The subclass goes first, and its plain operations come back here.
         if self._engine.is_inherited or not self._engine.tilings:  # A thread may outlive its budget.
             return op.kernel(*args, **kwargs)
@@ -59,6 +62,9 @@ class DispatchMode(private.Mode):
             return result
         if private.is_faking():
             return op.kernel(*args, **kwargs)
+        if op.is_collective:  # Its threads go on using the memory after it has returned.
+            for tensor in trees.tensors(args):
+                self._engine.storages.pin_small(tensor)
         if (result := self._fast_path(op, args, kwargs)) is not BLOCKED:
             return result
         call = Call(
@@ -78,6 +84,12 @@ def _under_autocast(op: Operator, autocast: tuple[tuple[str, torch.dtype], ...])
     return dataclasses.replace(op, autocast=autocast) if autocast else op
 
 
+@contextmanager
+def _in_the_budget() -> Iterator[None]:
+    with private.in_this_thread_alone(DispatchMode(engine())), watchers().arrays.in_this_thread():
+        yield
+
+
 @functools.cache
 def reach_past_the_mode() -> None:
     """Cover what torch does behind a mode's back: compiled kernels, printing, bare storages and new threads."""
@@ -95,7 +107,7 @@ def reach_past_the_mode() -> None:
     compiling.run_eagerly(when=lambda: bool(engine().tilings) and private.is_active(DispatchMode))
     membership.watch_starts(
         is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
-        join=lambda: private.in_this_thread_alone(DispatchMode(engine())),
+        join=_in_the_budget,
     )
     private.split_optimizer_groups(
         lambda: _OPTIMIZER_GROUP if engine().tilings and not engine().pagers.are_all_resident() else None

@@ -11,7 +11,7 @@ def refusal(no_room: NoRoom, call: Call, expected: Forecast, *, may_tile: bool) 
     shapes = ", ".join(str(list(tensor.shape)) for tensor in call.tensors[:3] or tensors_in(expected.results))
     is_tiled = may_tile and can_tile(call, expected) and call.op.rule is not independent.derived
     if expected.is_small:
-        advice = ", or free some of what cannot be moved out: NumPy arrays, Python objects and tensors under 128 KiB"
+        advice = ", or free some of what cannot be moved out: Python objects, small arrays and what libraries hold"
     elif not may_tile:
         advice = ", or allow tiling with exact=False"
     else:

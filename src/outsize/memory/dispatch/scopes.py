@@ -11,6 +11,7 @@ import torch
 
 from outsize.memory.dispatch.engine import CPU, engine
 from outsize.memory.dispatch.limits import Bound
+from outsize.memory.dispatch.watchers import watchers
 from outsize.memory.ops.calls import Call
 from outsize.memory.sizes import Limit
 from outsize.memory.tiers import cuda
@@ -31,6 +32,8 @@ class Scope:
         limit: What is stated for each GPU that is used. `None` if the limit is the process's, come what may.
         host_bound: What holds for the process once the limit has gone to a GPU.
         device: The device that the limit is reported for.
+        is_share: The host's limit was stated as a share of what is available.
+        is_supervised: It is the whole job's, whose supervisor counts the other processes.
         stores_all: Nothing is to be dropped or deferred.
     """
 
@@ -42,6 +45,8 @@ class Scope:
     device: torch.device = CPU
     peak_bytes: Counter[torch.device] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
+    is_share: bool = False
+    is_supervised: bool = False
     stores_all: bool = False
     obstacle: str | None = None
     first_entered: float = 0.0
@@ -134,6 +139,11 @@ class ActiveScopes:
                 pager.tier.set_limit(bound.limit_bytes)
                 pager.tier.spill_to(self._scopes[-1].spill_dir)
                 engine().tilings[device] = bound.tiling
+        own = [scope for scope in self._scopes if not scope.is_supervised]
+        engine().host_pager.share.configure(
+            counts_children=bool(own), follows_machine=bool(own) and all(scope.is_share for scope in own)
+        )
+        watchers().monitor.wake()
         with ExitStack() as closing:
             for device in before.keys() - engine().tilings.keys():
                 closing.callback(engine().pagers[device].close)

@@ -1,6 +1,6 @@
 """What happens to storages outside any operation: they are made, resized, read and handed out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -14,10 +14,12 @@ from outsize.memory.ops.addresses import Loan, Use
 from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.ops.geometry import bytes_of
 from outsize.memory.recompute.recomputer import Recomputer
-from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.memory.sizes import SMALLEST_BLOCK, SMALLEST_PACKED
 from outsize.memory.tiers import cuda
 from outsize.memory.values import value_of
 from outsize.runtime import private
+
+CPU = torch.device("cpu")
 
 
 class EngineState(Protocol):
@@ -39,6 +41,7 @@ class StorageEvents:
 
     def __init__(self, engine: EngineState) -> None:
         self._engine = engine
+        self.on_lending_evicted: Callable[[], None] = lambda: None
         addresses.watch_resizing(self._before_resizing)
         addresses.watch_loans(self._minds_loans_of, self._lend)
         addresses.watch_reading(self.expose)
@@ -76,6 +79,11 @@ class StorageEvents:
                     self._engine.pagers[block.device].prepare_to_write(block)
                     block.mark_exposed()
 
+    def pin_small(self, owner: Tensor | UntypedStorage) -> None:
+        """Its address has to stay, so it must not be packed with others."""
+        if (storage := addresses.storage_of(owner)) is not None and storage.nbytes() >= SMALLEST_PACKED:
+            self._engine.pagers[CPU].registry.handed_out.add(storage)
+
     def _before_resizing(self, storage: UntypedStorage, nbytes: int) -> None:
         if not self._engine.is_inherited and storage.resizable() and storage.nbytes() >= SMALLEST_BLOCK:
             self.expose(storage, to_writes=True)
@@ -88,7 +96,10 @@ class StorageEvents:
             return False
         with private.bare_kernels():
             is_large = _is_large(owner) if isinstance(owner, Tensor) else owner.nbytes() >= SMALLEST_BLOCK
-            if not is_large or owner.device not in self._engine.pagers:
+            if owner.device not in self._engine.pagers:
+                return False
+            if not is_large:
+                self.pin_small(owner)
                 return False
             storage = owner.untyped_storage() if isinstance(owner, Tensor) else owner
         self.expose(storage)
@@ -107,6 +118,8 @@ class StorageEvents:
                 return
         with self._engine.exclusively():
             pager.lend(tensor, use, loan)
+            if (block := pager.find(tensor)) and block.is_offloaded:
+                self.on_lending_evicted()
 
 
 def _is_large(tensor: Tensor) -> bool:

@@ -42,11 +42,11 @@ class UntiledCall:
         for block in self._to_fetch:
             self._pagers[block.device].fetch(block, to_write=block in written)
         pager.offload_and_prefetch(self._blocks)
-        before, incoming = pager.used_bytes(), pager.transfers.incoming_bytes
+        before, incoming = pager.tier.used_bytes(), pager.transfers.incoming_bytes
         with self._pagers.writing_parts_of(call.written() if self._to_stage else []):
             results = self._run_staged() if self._to_stage else call.run()
         if not any(block.is_offloaded or not block.state.is_movable for block in self._blocks):
-            expected.learn(pager.used_bytes() - before - incoming)
+            expected.learn(pager.tier.used_bytes() - before - incoming)
         if not call.op.fills_results:
             for result in tensors_in(results):
                 pager.tier.touch(result.untyped_storage())

@@ -106,6 +106,7 @@ class Pager:
         if storage.nbytes() < SMALLEST_BLOCK or not private.address_of(storage):
             return None
         block = self.registry.find(storage) or self.registry.adopt(storage)
+        block.is_stray = False
         self.transfers.receive(block)
         if block.state.place is BlockPlace.MAPPED:
             self._read_in(block, storage)
@@ -152,7 +153,8 @@ class Pager:
         """Take in a storage that was filled outside any operation, and make room for the next."""
         nbytes = tensor.untyped_storage().nbytes()
         if self.tier.keeps_addresses or tensor.untyped_storage().resizable():
-            self.use(tensor)
+            if (block := self.use(tensor)) and not block.state.is_movable:  # Shared memory takes none until it is read.
+                return
         else:  # Whether anything else shares it shows only once the running call has let go of it.
             earlier, self._newcomer = self._newcomer(), weakref.ref(tensor)
             if earlier is not None:
@@ -248,13 +250,21 @@ class Pager:
     # How much room there is
 
     def used_bytes(self) -> int:
-        used = self.tier.used_bytes() + sum(reservation.child_bytes for reservation in self._reservations)
+        used = self.tier.used_bytes() + self.child_bytes()
         self.peak_bytes = max(self.peak_bytes, used)
         return used
 
+    def child_bytes(self) -> int:
+        return sum(reservation.child_bytes for reservation in self._reservations)
+
     def free_bytes(self) -> int:
-        promised = self.transfers.incoming_bytes + sum(reservation.promised_bytes for reservation in self._reservations)
-        return self.tier.limit_bytes - self.tier.margin - promised - self.used_bytes()
+        return self._usable_bytes() - self.tier.margin - self._promised_bytes() - self.used_bytes()
+
+    def _usable_bytes(self) -> int:
+        return self.tier.limit_bytes
+
+    def _promised_bytes(self) -> int:
+        return self.transfers.incoming_bytes + sum(reservation.promised_bytes for reservation in self._reservations)
 
     def room_bytes(self) -> int:
         self.tier.release_unused()
@@ -377,6 +387,8 @@ class Pager:
             self.tier.release_unused()
             return has_more
         block, eviction = choice
+        if self._let_go_without_writing(block):
+            return True
         if eviction is Eviction.SPILL and not self.transfers.is_as_fetched(block):
             self._wait_of_last_written = self._policy.wait_of(block)
         if eviction is Eviction.DROP:
@@ -395,6 +407,9 @@ class Pager:
             del storage  # Held until here, so that it could not die half moved.
         self._policy.remove(block)
         return True
+
+    def _let_go_without_writing(self, block: Block) -> bool:
+        return False
 
     def _choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None:
         return self._policy.choose(keep, self._rematerializer.cost, self.transfers.is_copied)

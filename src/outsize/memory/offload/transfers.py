@@ -42,7 +42,7 @@ class TransferQueue:
 
     @property
     def incoming_bytes(self) -> int:
-        return sum(block.nbytes for block in self._incoming)
+        return sum(block.nbytes for block in list(self._incoming))
 
     def is_copied(self, block: Block) -> bool:
         return block in self._outgoing and self._outgoing[block].stamp == self._stamp(block)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from outsize.memory.budget import LEAST_ROOM, Budget, budget
-from outsize.memory.dispatch.engine import engine
+from outsize.memory.budget import Budget, budget
+from outsize.memory.dispatch.engine import LEAST_ROOM, engine
 from outsize.memory.dispatch.limits import Bound
 from outsize.memory.offload.pager import SLACK_BETWEEN_RUNS
 from outsize.memory.planning import profiling

@@ -28,6 +28,12 @@ def as_member() -> Iterator[None]:
             del _members[ident]
 
 
+def forget_other_threads() -> None:
+    """In a forked child, whose new threads may get their idents."""
+    for ident in _members.keys() - {threading.get_ident()}:
+        del _members[ident]
+
+
 def is_member() -> bool:
     return threading.get_ident() in _members
 

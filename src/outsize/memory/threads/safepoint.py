@@ -34,6 +34,8 @@ class _Pause:
         while running := self._running(_others(members_too=members_too)):
             if time.monotonic() - started > _LONGEST_WAIT_SECONDS:
                 raise TimeoutError(_stuck(*next(iter(running.items()))))
+            for chore in _chores:
+                chore()
             time.sleep(_POLL_SECONDS)
 
     def _running(self, frames: dict[int, FrameType]) -> dict[int, FrameType]:
@@ -57,6 +59,20 @@ class _Pause:
 
 
 _current: list[_Pause] = []
+_chores: list[Callable[[], None]] = []
+
+
+@contextmanager
+def from_the_background(meanwhile: Callable[[], None]) -> Iterator[None]:
+    """For a thread of the engine's own, which may find the program anywhere. So every pause holds all threads.
+
+    `meanwhile` is called again and again while one of them is in a long native call.
+    """
+    _chores.append(meanwhile)
+    try:
+        yield
+    finally:
+        _chores.remove(meanwhile)
 
 
 @contextmanager
@@ -69,6 +85,7 @@ def paused(*, members_too: bool = True) -> Iterator[None]:
         members_too: Also those that belong to the budget. Their operations wait for that lock anyway, so it takes a
             storage that they can reach in another way.
     """
+    members_too = members_too or bool(_chores)
     with ExitStack() as undo:
         if not _current and not is_alone(members_too=members_too):
             if gc.isenabled():  # A finalizer may take any lock.

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from outsize.memory.sizes import GIB, MIB
 from outsize.memory.tiers import linux
+from outsize.memory.tiers.host import HUGE_PAGE
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _DEFAULT_MMAP_MAX = 65536
@@ -67,6 +68,14 @@ class Heap:
             linux.advise(address, length, linux.MADV_HUGEPAGE)
         return address
 
+    def aligned_pages(self, length: int, phase: int) -> int:
+        """Fresh ones, which begin that far behind the start of a huge page."""
+        start = self.fresh_pages(length + HUGE_PAGE)
+        lead = (phase - start) % HUGE_PAGE
+        linux.unmap(start, lead)
+        linux.unmap(start + lead + length, HUGE_PAGE - lead)
+        return start + lead
+
     def is_tuned_here(self) -> bool:
         """Whether this thread's large blocks come from the vast chunk. Other threads have heaps of their own."""
         if not self._areas or not (chunk := self._take_free_chunk(256 * MIB)):
@@ -99,7 +108,7 @@ class Heap:
 
     def _make_free_chunk(self) -> None:
         piece = _largest_request()
-        self._libc.mallopt(_M_MMAP_MAX, 0)
+        self._libc.mallopt(_M_MMAP_MAX, -(2**31))  # Freeing an array's header takes the count below 0.
         chunks = [chunk for _ in range(_ADDRESS_SPACE // piece + 1) if (chunk := self._libc.malloc(piece))]
         self._libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
         in_heap = sorted(chunk for chunk in chunks if chunk < self._libc.sbrk(0))

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.tiers.system import address_of
 
@@ -32,6 +34,7 @@ def libc() -> ctypes.CDLL:
     for name, result, arguments in [
         ("mmap", word, [word, word, number, number, number, ctypes.c_int64]),
         ("mremap", word, [word, word, word, number, word]),
+        ("mincore", number, [word, word, ctypes.c_char_p]),
         ("munmap", number, [word, word]),
         ("madvise", number, [word, word, number]),
         ("fallocate", number, [number, number, ctypes.c_int64, ctypes.c_int64]),
@@ -74,6 +77,35 @@ def unmap(address: int, length: int) -> None:
 
 def advise(address: int, length: int, advice: int) -> None:
     libc().madvise(address, length, advice)
+
+
+def resident_bytes(pages: range) -> int:
+    """Of anonymous memory."""
+    states = ctypes.create_string_buffer(len(pages) // PAGE)
+    return 0 if libc().mincore(pages.start, len(pages), states) else len(pages) - states.raw.count(0) * PAGE
+
+
+def written_since_mapped(pages: range) -> list[range]:
+    """The runs of a private mapping of a file that have become copies. All of it, if the kernel does not tell."""
+    try:
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as file:
+            entries = os.pread(file.fileno(), len(pages) // PAGE * 8, pages.start // PAGE * 8)
+    except OSError:
+        return [pages]
+    if len(entries) != len(pages) // PAGE * 8:
+        return [pages]
+    flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)  # Present, swapped, of a file.
+    is_copy = (flags >= 2) & (flags % 2 == 0)
+    edges = np.flatnonzero(np.diff(is_copy, prepend=False, append=False)) * PAGE + pages.start
+    return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
+
+
+def drop_unwritten(pages: range) -> int:
+    """From a private mapping of a file, while nothing can write to it. Gives the bytes that had to stay."""
+    written = written_since_mapped(pages)
+    for clean in difference(pages, written):
+        advise(clean.start, len(clean), MADV_DONTNEED)
+    return sum(map(len, written))
 
 
 def punch_hole(descriptor: int, offset: int, length: int) -> None:

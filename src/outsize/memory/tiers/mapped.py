@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory.blocks import Block, Exposure
+from outsize.memory.blocks import Block, BlockPlace, Exposure
 from outsize.memory.ops.geometry import first_byte
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.policy.eviction import Link
 from outsize.memory.sizes import MIB
 from outsize.memory.threads import safepoint
 from outsize.memory.tiers import host, linux, machine, system
+from outsize.memory.tiers.arrays import Arrays
 from outsize.memory.tiers.heap import Heap, gets_huge_pages
-from outsize.memory.tiers.host import HUGE_PAGE
 from outsize.memory.tiers.scratch_heap import ScratchHeap, scratch_heap
 from outsize.memory.tiers.spill_file import Extent, SpillFile
 from outsize.memory.tiers.staging import StagedFromFile
@@ -57,7 +57,8 @@ class MappedHost:
         self._shared: set[Block] = set()
         self._mapped_privately: dict[Block, Extent] = {}
         self._orphans: list[tuple[range, Extent]] = []
-        self._file_bytes_when_swept = 0
+        self._file_bytes_when_swept = self._file_bytes_when_paused = 0
+        self.arrays = Arrays(self._heap, self._reserve)
 
     def open(self) -> None:
         self._is_tuned = False
@@ -73,6 +74,7 @@ class MappedHost:
         self.limit_bytes = UNLIMITED
         self._heap.restore()
         system.trim_allocator()
+        self.arrays.release_dead()
         self._release_orphans()
         for file in list(self._files):
             file.shrink()
@@ -95,13 +97,53 @@ class MappedHost:
 
     def release_unused(self) -> None:
         system.trim_allocator()
-        if self._residency.total_and_file_bytes()[1] > self._file_bytes_when_swept:
+        self.arrays.release_young()
+        self.release_touched()
+
+    def release_touched(self) -> None:
+        if self._file_bytes() > self._file_bytes_when_swept:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
+            self.arrays.release_pages()
             for block in list(self._blocks):
                 storage = block.storage()  # Held, so that it cannot die under the call.
                 if (block.is_offloaded or block in self._shared) and block.describes(storage):
                     linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
-        self._file_bytes_when_swept = self._residency.total_and_file_bytes()[1]
+        self._file_bytes_when_swept = self._file_bytes()
+
+    def release_copy_on_write(self, least_bytes: int = MIB) -> None:
+        """What was read from the spill file since a fork. That pauses the other threads, since one might write."""
+        mapped = [block for block in list(self._mapped_privately) if block.state.place is BlockPlace.MAPPED]
+        self._file_bytes_when_paused = min(self._file_bytes_when_paused, self._file_bytes())
+        has_grown = self._file_bytes() > self._file_bytes_when_paused + least_bytes
+        if has_grown and (mapped or self.arrays.has_private_pages()):
+            with safepoint.paused():
+                self.arrays.release_private_pages()
+                for block in mapped:
+                    if block.describes(_storage := block.storage()):
+                        linux.drop_unwritten(_pages(block))
+            self._file_bytes_when_paused = self._file_bytes()
+
+    def drop_if_unwritten(self, block: Block) -> bool:
+        if block not in self._mapped_privately:
+            return False
+        with safepoint.paused():
+            if is_unwritten := not linux.drop_unwritten(_pages(block)):
+                block.mark_mapped()
+        return is_unwritten
+
+    def evict_array(self, least_age: float) -> bool:
+        def borrowed() -> list[range]:
+            return [_pages(block) for block in list(self._borrowed) if block.state.is_movable]
+
+        return self.arrays.evict_some(borrowed, least_age)
+
+    def zeros_on_file(self, length: int) -> Extent:
+        """In a file of its own, since an extent that is used again has old bytes."""
+        self._files.add(file := SpillFile(self._folder, self.link))
+        return file.reserve(length)
+
+    def _file_bytes(self) -> int:
+        return self._residency.total_and_file_bytes()[1]
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:
         if storage.is_shared():
@@ -117,6 +159,9 @@ class MappedHost:
         if not block.is_borrowed:
             return
         self._borrowed.add(block)
+        if self.arrays.lend(addresses):
+            block.mark_immovable()
+            return
         under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
         ours = {file.inode for file in list(self._files)}
         # Mapping over a shared mapping, such as a writable `np.memmap`, would lose its writes.
@@ -176,11 +221,7 @@ class MappedHost:
     def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
         pages, extent = _pages(block), block.state.slot
-        start = self._heap.fresh_pages(len(pages) + HUGE_PAGE)
-        lead = (pages.start - start) % HUGE_PAGE  # Huge pages survive the move only if aligned alike.
-        aside = start + lead
-        linux.unmap(start, lead)
-        linux.unmap(aside + len(pages), HUGE_PAGE - lead)
+        aside = self._heap.aligned_pages(len(pages), pages.start)  # Huge pages survive the move only if aligned alike.
 
         def commit() -> Move:
             linux.move_pages(aside, len(pages), to=pages.start)
@@ -270,6 +311,7 @@ class MappedHost:
         return scratch_heap(self._heap, self._folder, nbytes, arguments)
 
     def release_mapped(self, blocks: set[Block]) -> None:
+        self.arrays.release_pages()
         for block in [each for each in list(blocks) if each.is_offloaded or each in self._shared]:
             linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
 
@@ -281,6 +323,7 @@ class MappedHost:
     def prepare_to_fork(self) -> None:
         if not self.has_spilled():
             return
+        self.arrays.map_privately()
         offloaded = [block for block in list(self._blocks) if block.is_offloaded and block.describes(block.storage())]
         # A write that the engine does not see would reach the child through the file.
         for block in [block for block in offloaded if block.is_exposed]:
@@ -295,6 +338,8 @@ class MappedHost:
 
     def detach_from_parent(self) -> None:
         self._residency, self._file = linux.Residency(), None
+        self._file_bytes_when_swept = self._file_bytes_when_paused = 0
+        self.arrays.detach_from_parent()
         for file in list(self._files):
             file.is_inherited = True
         for block in list(self._blocks):

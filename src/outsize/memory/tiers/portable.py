@@ -53,6 +53,9 @@ class PortableHost(SwappingTier):
 
     def release_unused(self) -> None:
         system.trim_allocator()
+        self.release_touched()
+
+    def release_touched(self) -> None:
         self.release_mapped(self._offloaded)
 
     def inspect(self, block: Block, storage: UntypedStorage) -> None:

@@ -138,6 +138,9 @@ class HostTier(Tier, Protocol):
     def release_mapped(self, blocks: set[Block]) -> None:
         """Drop the pages that were touched through the evicted ones' mappings. Any thread may call it."""
 
+    def release_touched(self) -> None:
+        """The same for all that is evicted, under the engine's lock."""
+
     def has_spilled(self) -> bool:
         """Whether a child would read a spill file."""
 

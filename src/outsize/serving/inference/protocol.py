@@ -21,6 +21,7 @@ DTYPES = {
 }
 DATATYPES = {np.dtype(name): datatype for datatype, name in DTYPES.items()}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "O": {str}}
+_BYTES_FOR_EACH, _NOT_WORTH_COUNTING = {b",": 72, b"[": 112, b"{": 256, b'"': 48}, 2**16
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -84,6 +85,14 @@ def parse(body: bytes, header_length: str | None, inputs: list[Spec], outputs: l
     return InferRequest({spec.name: arrays[spec.name] for spec in inputs}, chosen, request.get("id"))
 
 
+def bytes_to_parse(body: bytes, header_length: str | None) -> int:
+    """At most, for the objects of its JSON."""
+    end = int(header_length) if header_length and header_length.isdecimal() and len(header_length) < 12 else len(body)
+    if end < _NOT_WORTH_COUNTING or end > LARGEST_JSON:
+        return 0
+    return 3 * end + sum(cost * body.count(mark, 0, end) for mark, cost in _BYTES_FOR_EACH.items())
+
+
 def parse_json(text: bytes) -> dict[str, Any]:
     try:
         found = orjson.loads(text)
@@ -98,19 +107,21 @@ def reply(
     about: dict[str, Any], asked: InferRequest, arrays: Arrays, classes: list[str] | None
 ) -> tuple[bytes, dict[str, str]]:
     """The body, and its headers."""
-    entries, blobs = [], []
+    entries, blobs = list[dict[str, Any]](), []
     for name, parameters in asked.outputs.items():
         array = (
             _top_classes(arrays[name], count, classes) if (count := parameters.get("classification")) else arrays[name]
         )
-        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        entry: dict[str, Any] = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if parameters["binary_data"]:
             blobs.append(b"".join(map(_with_length, array.flat)) if array.dtype == object else array.tobytes())
             entries.append(entry | {"parameters": {"binary_data_size": len(blobs[-1])}})
-        else:
-            data = array.ravel().tolist()  # What is not finite becomes null.
-            entries.append(entry | {"data": list(map(_as_text, data)) if array.dtype == object else data})
-    text = orjson.dumps(about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries})
+        elif array.dtype == object:
+            entries.append(entry | {"data": list(map(_as_text, array.flat))})
+        else:  # What is not finite becomes null.
+            entries.append(entry | {"data": array.ravel().astype(float) if array.dtype.kind == "f" else array.ravel()})
+    fields = about | ({"id": asked.id} if asked.id else {}) | {"outputs": entries}
+    text = orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
     if not blobs:
         return text, {"content-type": "application/json"}
     return b"".join([text, *blobs]), {"content-type": "application/octet-stream", HEADER_LENGTH: str(len(text))}

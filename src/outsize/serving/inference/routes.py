@@ -25,6 +25,7 @@ from outsize.serving.inference.metrics import Metrics
 from outsize.serving.inference.protocol import Refusal
 
 _SECONDS_FOR_A_BODY, _BODIES_AT_ONCE = 300, 2
+_PIECE = 2**18
 Handler = Callable[[Request], Awaitable[Response]]
 
 
@@ -33,8 +34,9 @@ class Routes:
     """The handlers for one model.
 
     Attributes:
-        max_body: In bytes, also once unpacked. All bodies together may take twice that.
+        max_body: In bytes, also once unpacked. All bodies and replies together may take twice that.
         max_queue: The requests that may be under way.
+        parse_bytes: What the objects of one request's JSON may take.
     """
 
     name: str
@@ -44,8 +46,10 @@ class Routes:
     token: str
     max_body: int
     max_queue: int
+    parse_bytes: int = 2**40
     _requests: int = 0
     _bytes: int = 0
+    _outputs_per_input: float = 0
 
     def table(self) -> list[Route]:
         models = ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"]
@@ -134,6 +138,22 @@ class Routes:
         self._take(request, max(0, len(body) - request.state.nbytes))
         return body
 
+    async def _parsable(self, request: Request) -> bytes:
+        body = await self._body(request)
+        if protocol.bytes_to_parse(body, request.headers.get(protocol.HEADER_LENGTH)) > self.parse_bytes:
+            raise Refusal("The JSON has too many values for the limit. Send the tensors as binary data.", 413)
+        return body
+
+    def _take_for_the_reply(self, request: Request, nbytes: int) -> None:
+        if nbytes <= _PIECE:
+            return
+        if self._bytes > request.state.nbytes and self._bytes + nbytes > _BODIES_AT_ONCE * self.max_body:
+            raise Refusal("The replies that are waiting fill the memory for them. Try again soon.", 429)
+        self._bytes, request.state.nbytes = self._bytes + nbytes, request.state.nbytes + nbytes
+
+    def _count(self, nbytes: int) -> None:
+        self._bytes += nbytes
+
     def _take(self, request: Request, nbytes: int) -> None:
         if request.state.nbytes + nbytes > self.max_body:
             raise Refusal(f"The body is over {self.max_body:,} bytes. Send fewer samples, or raise --max-body.", 413)
@@ -144,7 +164,9 @@ class Routes:
     async def _infer(self, request: Request) -> Response:
         started, signature = time.perf_counter(), self.batcher.signature
         length = request.headers.get(protocol.HEADER_LENGTH)
-        asked = protocol.parse(await self._body(request), length, signature.inputs, signature.outputs)
+        asked = protocol.parse(await self._parsable(request), length, signature.inputs, signature.outputs)
+        given = sum(each.nbytes for each in asked.arrays.values())
+        self._take_for_the_reply(request, int(given * self._outputs_per_input))
         self.batcher.submit(task := Task(asked.arrays, asyncio.get_running_loop().create_future()))
         await task.waiter
         if not isinstance(task.result, tuple):
@@ -152,21 +174,24 @@ class Routes:
         version, outputs = task.result
         if request.path_params.get("version", version) != version:
             raise Refusal(f"That version is not live. Leave it out, or ask for {version}.", 404)
+        self._outputs_per_input = sum(each.nbytes for each in outputs.values()) / max(1, given)
         about = {"model_name": self.name, "model_version": version}
         body, headers = protocol.reply(about, asked, outputs, self.batcher.predictor.classes)
         self.metrics.seconds.observe(time.perf_counter() - started)
-        return Response(body, headers=headers)
+        if len(body) <= _PIECE:
+            return Response(body, headers=headers)
+        return _LargeReply(body, headers, self._count)
 
     async def _examples(self, request: Request) -> Response:
         assert self.trainer
         length = request.headers.get(protocol.HEADER_LENGTH)
-        asked = protocol.parse(await self._body(request), length, self.trainer.specs, [])
+        asked = protocol.parse(await self._parsable(request), length, self.trainer.specs, [])
         count = await asyncio.to_thread(self.trainer.store, asked.arrays)
         return JSONResponse({"stored": count})
 
     async def _roll_back(self, request: Request) -> Response:
         assert self.trainer
-        wanted = protocol.parse_json(await self._body(request) or b"{}").get("version")
+        wanted = protocol.parse_json(await self._parsable(request) or b"{}").get("version")
         return JSONResponse({"model_version": await asyncio.to_thread(self.trainer.roll_back, wanted)})
 
     async def _learning(self, request: Request) -> Response:
@@ -214,6 +239,25 @@ class Routes:
 
     async def _prometheus(self, request: Request) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class _LargeReply(Response):
+    """A reply that is sent a piece at a time, and counts as waiting until the client has taken it."""
+
+    def __init__(self, body: bytes, headers: dict[str, str], count: Callable[[int], None]) -> None:
+        super().__init__(body, headers=headers)
+        self._count = count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._count(len(self.body))
+        try:
+            async with asyncio.timeout(_SECONDS_FOR_A_BODY):
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                for start in range(0, len(self.body), _PIECE):
+                    piece, is_last = self.body[start : start + _PIECE], start + _PIECE >= len(self.body)
+                    await send({"type": "http.response.body", "body": piece, "more_body": not is_last})
+        finally:
+            self._count(-len(self.body))
 
 
 def _wake(tasks: list[Task]) -> None:

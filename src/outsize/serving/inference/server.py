@@ -51,7 +51,7 @@ def serve(predictor: LoadedModel, example: Any, options: Options, listener: sock
             "The job's transform loads its input from a path, and a request must not name files of this machine. "
             "Let `data.open` read the job's files."
         )
-    max_body = _reserve_for_bodies(options.max_body)
+    max_body, parse_bytes = _reserve_for_bodies(options.max_body)
     with predictor.evaluating():
         batcher = Batcher(predictor, Signature.of(predictor, example, sizer), sizer, metrics)
     metrics.version.set(int(predictor.version) if predictor.version.isdecimal() else 0)
@@ -68,7 +68,9 @@ def serve(predictor: LoadedModel, example: Any, options: Options, listener: sock
             if trainer:
                 trainer.go_live = follower.catch_up
                 _in_background(trainer.run)
-        app = Routes(options.name, batcher, metrics, trainer, options.token, max_body, options.max_queue).app()
+        app = Routes(
+            options.name, batcher, metrics, trainer, options.token, max_body, options.max_queue, parse_bytes
+        ).app()
         with listening.serving(app, listener) as wind_down:
             print(listening.url_of(listener), flush=True)
             logger.info(f"Serving {options.name!r}, version {predictor.version}. Ctrl-C stops.")
@@ -83,13 +85,16 @@ def _origin(trainer: OnlineTrainer | None, follow: str | None) -> WeightSource |
     return FromEither(follow) if follow else None
 
 
-def _reserve_for_bodies(stated: int | None) -> int:
+def _reserve_for_bodies(stated: int | None) -> tuple[int, int]:
+    """The largest body, and the room for parsing one."""
+    parse_bytes = min(GIB, room.room_bytes() // _SHARE_OF_THE_ROOM)
     max_body = stated or min(GIB // 4, room.room_bytes() // (_SHARE_OF_THE_ROOM * _BYTES_PER_BYTE_OF_BODY))
     room.require_room(promised := _BYTES_PER_BYTE_OF_BODY * max_body, "Taking in requests", ", or lower --max-body")
+    promised += parse_bytes
     reservations.append(
         reservation := Reservation(lambda: None, lambda: setattr(reservation, "promised_bytes", 0), promised)
     )
-    return max_body
+    return max_body, parse_bytes
 
 
 def _stop_on_signals(wind_down: Callable[[], None], batcher: Batcher) -> None:

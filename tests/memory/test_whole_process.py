@@ -1,0 +1,195 @@
+"""What a budget holds besides the tensors of its operations: arrays, stray tensors, files and children."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import zipfile
+
+import fresh_process
+import numpy as np
+import pytest
+import torch
+from cases import seeds
+from forcing import ROOMY, evict_all, mapped_only
+from hypothesis import given
+
+import outsize
+from outsize.memory.dispatch.engine import engine
+from outsize.memory.tiers import machine
+
+MIB = 2**20
+
+
+def evict_arrays():
+    with engine().exclusively():
+        engine().host_pager.mapped.arrays.reconsider()
+        engine().host_pager.evict_arrays(2**62)
+        engine().host.release_touched()
+
+
+def in_a_child(check):
+    if not (pid := os.fork()):
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(2)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
+
+
+@mapped_only
+@given(seeds)
+def test_arrays_keep_their_values_through_evictions_tensors_forks_and_resizing(seed):
+    choices, pairs, tensors = np.random.default_rng(seed), [], []
+    with outsize.budget(ROOMY):
+        for _ in range(30):
+            action, value = choices.integers(8) if pairs else 0, int(choices.integers(1, 255))
+            if action == 0:
+                size = int(choices.integers(4 * MIB, 6 * MIB))
+                pairs.append((np.zeros(size, np.uint8), bytearray(size)))
+            ours, truth = pairs[at := choices.integers(len(pairs))]
+            start, stop = sorted(choices.integers(len(truth), size=2).tolist())
+            if action == 1:
+                ours[start:stop], truth[start:stop] = value, bytes([value]) * (stop - start)
+            elif action == 2:
+                tensors.append(torch.from_numpy(ours[start:stop]).fill_(value))
+                truth[start:stop] = bytes([value]) * (stop - start)
+            elif action == 3:
+                evict_arrays()
+            elif action == 4:
+                evict_all()
+            elif action == 5:
+                assert in_a_child(lambda: ours.tobytes() == truth and not ours.fill(0))  # noqa: B023
+            elif action == 6:
+                tensors.clear()
+                ours.resize(size := int(choices.integers(MIB, 9 * MIB)), refcheck=False)
+                truth[:] = truth[:size].ljust(size, b"\0")
+            elif action == 7:
+                del pairs[at]
+            with engine().exclusively():
+                engine().host.release_copy_on_write(0)
+        evict_arrays()
+    assert all(ours.tobytes() == truth for ours, truth in pairs)
+
+
+@mapped_only
+def test_a_dead_array_gives_back_its_memory_and_its_disk():
+    with outsize.budget(ROOMY) as budget:
+        arrays = engine().host.arrays
+        gc.collect()
+        engine().host_pager.catch_up()
+        count, held = len(arrays), budget.held_bytes()
+        for _ in range(6):
+            array = np.ones(32 * MIB, np.uint8)
+            evict_arrays()
+            assert budget.held_bytes() < held + 16 * MIB
+            del array
+            engine().host_pager.catch_up()
+        assert len(arrays) == count
+
+
+@mapped_only
+def test_ctrl_c_and_other_exceptions_pass_through_numpys_allocator():
+    with outsize.budget(ROOMY):
+        with pytest.raises(ZeroDivisionError):
+            [np.ones(2**20), np.ones(2), 1 / 0]
+        for _ in range(20):
+            timer, deadline = threading.Timer(0.005, os.kill, [os.getpid(), signal.SIGINT]), time.monotonic() + 20
+
+            def allocate():
+                timer.start()  # noqa: B023
+                while time.monotonic() < deadline:  # noqa: B023
+                    np.empty(3)
+
+            with pytest.raises(KeyboardInterrupt):
+                allocate()
+            timer.join()
+
+
+@mapped_only
+def test_what_no_operation_moves_stays_inside_the_limit(tmp_path):
+    found = fresh_process.run(
+        """
+        import ctypes, nibabel, safetensors.torch
+        scan = (np.arange(2**26) % 251).astype("int16").reshape(256, 512, 512)
+        nibabel.save(nibabel.Nifti1Image(scan, np.eye(4)), "scan.nii")
+        corner, scan = scan[3, 4, :9].tolist(), None
+        from outsize.data import read_volume
+        base, peaks, right = start_measuring(), {}, {}
+        untouched = [torch.full([2**22], float(n)) for n in range(10)]
+
+        def note(name, is_right):
+            peaks[name], right[name] = (status("VmHWM") - base) // MIB, bool(is_right)
+            open("/proc/self/clear_refs", "w").write("5")
+
+        with outsize.budget(base + 120 * MIB):
+            note("entering", True)
+            small = [torch.full([8192], float(n)) for n in range(6000)]
+            lent = torch.ones(8192)
+            address = lent.data_ptr()
+            small += [torch.full([4096], n) for n in range(3000)]
+            note("small", all(each[-1] == n for n, each in enumerate(small[:6000])) and lent.data_ptr() == address)
+            note("untouched", [int(each.max()) for each in untouched] == list(range(10)))
+            del small, untouched
+            cache = [np.full(2**22, n, "float32") for n in range(12)]
+            note("arrays", [int((each + 1).mean()) for each in cache] == list(range(1, 13)))
+            del cache
+            state = {"large": torch.arange(2.0**25, dtype=torch.float64), "small": torch.ones(3)}
+            torch.save(state, "state.pt")
+            safetensors.torch.save_file(state, "state.safetensors")
+            note("saving", True)
+            for read in (torch.load("state.pt"), safetensors.torch.load_file("state.safetensors")):
+                note("loading", (read["large"] != state["large"]).sum() == 0)
+            note("nifti", read_volume("scan.nii").voxels[3, 4, :9].tolist() == corner)
+        answer(peaks=peaks, right=right)
+        """,
+        tmp_path,
+    )
+    assert all(found["right"].values()), found
+    assert {name: peak for name, peak in found["peaks"].items() if peak > 120}.keys() == {"entering"}, found
+    with zipfile.ZipFile(tmp_path / "state.pt") as archive:
+        assert archive.testzip() is None
+
+
+def test_a_child_counts_against_the_limit_and_an_error_says_so():
+    code = "import sys; kept = b'x' * 300 * 2**20; print(flush=True); sys.stdin.read()"
+    budget = outsize.budget("+200MiB")
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        with pytest.raises(outsize.BudgetError, match="this process and its children hold"), budget:
+            pass
+    with budget:
+        assert torch.ones(3).sum() == 3
+
+
+def test_a_limit_above_the_machine_is_refused():
+    with pytest.raises(ValueError, match=r"more than the .* has"):
+        outsize.budget(machine.capacity().total_bytes + MIB, device="cpu")
+
+
+def test_a_container_is_throttled_at_its_high_mark_and_its_unmapped_cache_is_available(tmp_path):
+    files = {"max": 1000, "high": 800, "current": 700, "stat": "inactive_file 100\nactive_file 250\nfile_mapped 50"}
+    for name, value in files.items():
+        (tmp_path / f"memory.{name}").write_text(f"{value}\n")
+    (tmp_path / "cgroup").write_text("0::/")
+    assert list(machine.containers(tmp_path / "cgroup", tmp_path)) == [(800, 400)]
+
+
+def test_exporting_inside_a_budget():
+    model, example = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU()).eval(), torch.rand(2, 3, 256, 256)
+    with outsize.budget("+500MiB"):
+        model(example)
+        exported = torch.export.export(model, (example,))
+    torch.testing.assert_close(exported.module()(example), model(example))
+
+
+def test_keras_that_is_imported_on_another_backend_is_refused_at_once(tmp_path, monkeypatch):
+    (tmp_path / "keras.py").write_text("class backend:\n    backend = lambda: 'tensorflow'")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "keras", None)
+    del sys.modules["keras"]
+    with outsize.budget(ROOMY), pytest.raises(RuntimeError, match=r"tensorflow backend.*KERAS_BACKEND"):
+        __import__("keras")
