@@ -27,7 +27,7 @@ _COMMANDS = {
     "keras": [sys.executable, _PROGRAMS / "keras_pydataset.py"],
 }
 _TOLERANCE = 1e-3
-# Reading a PSS takes time from the program, so a run that is only timed is read seldom.
+# Reading a PSS takes time from the program, so a run that is timed is read seldom.
 _SECONDS_BETWEEN_READINGS = 0.5
 
 
@@ -53,13 +53,14 @@ def compare(name: str, folder: Path) -> bool:
             sys.exit(f"{name} has failed under {limit}:\n{ran.err[-3000:]}")
         return ran, np.array(re.findall(r"^loss (\S+)$", ran.out, re.MULTILINE), float)
 
-    plain, truth = run(None, 0.1)
-    half, losses = run(f"{(limit_mib := plain.peak_bytes // MIB // 2)}MiB")
-    (timed, _), (roomy, roomy_losses) = run(None, _SECONDS_BETWEEN_READINGS), run("auto", _SECONDS_BETWEEN_READINGS)
+    plain, truth = run(None, _SECONDS_BETWEEN_READINGS)
+    limit = f"{(limit_mib := plain.peak_bytes // MIB // 2)}MiB"
+    (half, losses), (timed, _) = run(limit), run(limit, _SECONDS_BETWEEN_READINGS)
+    roomy, roomy_losses = run("auto", _SECONDS_BETWEEN_READINGS)
     error = max(np.abs(each - truth).max() / np.abs(truth).max() for each in (losses, roomy_losses))
     written = re.search(r"^spilled +(nothing|\S+ \S+)", half.err, re.MULTILINE)[1]
     cells = [name, plain.peak_bytes // MIB, limit_mib, half.peak_bytes // MIB, written, f"{error:.0e}"]
-    cells += [f"{timed.seconds:.0f}", f"{half.seconds / timed.seconds:.2f}", f"{roomy.seconds / timed.seconds:.2f}"]
+    cells += [f"{plain.seconds:.0f}", *(f"{each.seconds / plain.seconds:.2f}" for each in (timed, roomy))]
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     return half.peak_bytes <= limit_mib * MIB and error <= _TOLERANCE
 
@@ -73,12 +74,12 @@ def main() -> None:
         os.environ |= {f"nnUNet_{kind}": str(Path(root, kind)) for kind in ("raw", "preprocessed", "results")}
         os.environ |= {
             "nnUNet_extTrainer": str(_PROGRAMS / "nnunet"),
-            "nnUNet_n_proc_DA": "0",
             "KERAS_BACKEND": "torch",
         }
         if "nnunet" in names:
-            prepare = "nnUNetv2_plan_and_preprocess -d 1 -c 3d_fullres -npfp 1 -np 1 -gpu_memory_target 2.5"
+            prepare = "nnUNetv2_plan_and_preprocess -d 1 -c 3d_fullres -npfp 1 -np 1 -gpu_memory_target 1.2"
             subprocess.run(prepare.split(), check=True, stdout=subprocess.DEVNULL)
+            os.environ["nnUNet_n_proc_DA"] = "0"  # Its workers take no seed, so the losses could not be compared.
         print("| Program | Plain, MiB | Limit | Peak | Written | Error of losses | Plain, s | In half | With room |")
         print("|---" * 9 + "|")
         holds = [compare(name, folder) for name in names]

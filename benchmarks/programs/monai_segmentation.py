@@ -20,7 +20,9 @@ data = CacheDataset(files * 3, transforms.Compose(steps), num_workers=2, progres
 model = UNet(3, 1, 2, channels=(16, 32, 64, 128), strides=(2, 2, 2), num_res_units=2)
 optimizer, dice = torch.optim.Adam(model.parameters(), 1e-3), DiceLoss(to_onehot_y=True, softmax=True)
 for _ in range(2):
-    for batch in DataLoader(data, batch_size=3, shuffle=True, num_workers=2):
+    for batch in DataLoader(
+        data, batch_size=3, sampler=torch.utils.data.RandomSampler(data, num_samples=12), num_workers=2
+    ):
         optimizer.zero_grad()
         loss = dice(model(batch["image"]), batch["label"])
         loss.backward()

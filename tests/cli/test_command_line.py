@@ -150,7 +150,7 @@ def test_run_takes_a_module(call):
 def test_run_shows_the_scripts_own_traceback(call):
     done = call("run jobs/broken.py")
     assert done.returncode == 1
-    assert re.match(r'Traceback.*\n  File "jobs/broken.py", line 1', done.stderr)
+    assert re.match(r'Traceback.*\n  File ".*jobs/broken.py", line 1', done.stderr)
 
 
 def test_plan_prints_json_and_draws(call, tmp_path):

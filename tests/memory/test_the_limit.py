@@ -91,13 +91,13 @@ def test_the_limit_named_has_room_for_the_backward_pass(tmp_path):
     assert fresh_process.run(code.replace("LIMIT", str(int(needed))), tmp_path)["needed"] is None
 
 
-def test_numpys_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
+def test_pythons_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
     found = fresh_process.run(
         """
         base = start_measuring()
         with outsize.budget(base + 150 * MIB) as budget:
             held = [torch.ones(2 * MIB) for _ in range(14)]
-            array = np.ones(100 * MIB, np.uint8)
+            text = b"x" * 100 * MIB
             torch.ones(1) + 1
             after = status("VmRSS") - base
         answer(after=after, report=str(budget.report()))

@@ -1,9 +1,9 @@
 """What a budget holds besides the tensors of its operations: arrays, stray tensors, files and children."""
 
 import gc
+import json
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -15,6 +15,7 @@ import pytest
 import torch
 from cases import seeds
 from forcing import ROOMY, evict_all, mapped_only
+from from_outside import watched
 from hypothesis import given
 
 import outsize
@@ -154,15 +155,40 @@ def test_what_no_operation_moves_stays_inside_the_limit(tmp_path):
         assert archive.testzip() is None
 
 
-def test_a_child_counts_against_the_limit_and_an_error_says_so():
-    code = "import sys; kept = b'x' * 300 * 2**20; print(flush=True); sys.stdin.read()"
-    budget = outsize.budget("+200MiB")
-    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
-        child.stdout.readline()
-        with pytest.raises(outsize.BudgetError, match="this process and its children hold"), budget:
-            pass
-    with budget:
-        assert torch.ones(3).sum() == 3
+@mapped_only
+def test_children_count_against_the_limit_and_an_error_says_so(tmp_path):
+    code = """
+        import subprocess
+        cache = []
+
+        class Scans(torch.utils.data.Dataset):
+            def __len__(self): return len(cache)
+            def __getitem__(self, index): return cache[index].max() + len(self.kept)
+
+        def start(worker):
+            Scans.kept = []
+            while len(Scans.kept) < 40:
+                Scans.kept.append(b"x" * 2 * MIB)
+                time.sleep(0.02)
+
+        with outsize.budget("700MiB") as budget:
+            cache += [np.full(2**22, n, "float32") for n in range(40)]
+            values = [int(each) for each in torch.utils.data.DataLoader(Scans(), num_workers=2, worker_init_fn=start)]
+        cache.clear()
+        tight = outsize.budget("+100MiB")
+        hog = "import sys; kept = b'x' * 200 * 2**20; print(flush=True); sys.stdin.read()"
+        with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            try:
+                tight.__enter__()
+            except outsize.BudgetError as error:
+                answer(values=values, error=str(error))
+        """
+    done = watched(*fresh_process.command(code, tmp_path))
+    assert done.code == 0, done.err
+    found = json.loads(done.out)
+    assert (found["values"], "this process and its children hold" in found["error"]) == (list(range(40, 80)), True)
+    assert done.peak_bytes <= 700 * MIB
 
 
 def test_a_limit_above_the_machine_is_refused():

@@ -129,7 +129,7 @@ def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
     with never_dropping(), outsize.budget("+150MiB", exact=True):
         ours = [gradient() for _ in range(2)]
     assert {event.name for event in timeline.events if "queue" in event.thread} == {"write", "read"}
-    assert not any("outsize" in thread.name for thread in threading.enumerate())
+    assert [each.name for each in threading.enumerate() if "outsize" in each.name] == ["outsize-transfer-monitor"]
     assert all(torch.equal(each, gradient()) for each in ours)
 
 

@@ -38,7 +38,7 @@ def test_forked_workers_read_a_cache_of_arrays_and_tensors_without_writing_it_ag
             print([int((batch + 1).mean()) for batch in torch.utils.data.DataLoader(Scans(), num_workers=2)])
             arrays[3][:] = 4
         """
-    done, sums = run(650, code), [3 * n + 1 for n in range(20)]
+    done, sums = run(750, code), [3 * n + 1 for n in range(20)]
     assert done.out == f"{sums}\n{[*sums[:3], 12, *sums[4:]]}\n"
     amount, unit = re.search(r"spilled +(\S+) (\S+)", done.err).groups()
     assert float(amount) * {"MiB": 1, "GiB": 1024}[unit] < 1.7 * 640

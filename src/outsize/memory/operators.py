@@ -96,6 +96,7 @@ add("roll", rule=rearranging.roll, lowering=decompositions.torchs_own, workspace
 add("tril triu tril_ triu_", rule=rearranging.triangle)
 add("arange", rule=pointwise.arange)
 add("slice_backward select_backward", rule=rearranging.slice_backward)
+add("resize_", workspace=LEAN)
 add("_local_scalar_dense equal", rule=None, workspace=LEAN)
 
 # Random numbers

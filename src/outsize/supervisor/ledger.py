@@ -66,7 +66,7 @@ class Account:
     fixed_bytes: int | None = None
     shared_bytes: int = 0
     request: _Request | None = None
-    offers: deque[Offer] = field(default_factory=lambda: deque([Offer(0, 0, 0, 0, False)]))
+    offers: deque[Offer] = field(default_factory=lambda: deque([Offer(0, 0, 0, 0)]))
     needed: RecentPeak = field(default_factory=RecentPeak)
     used: RecentPeak = field(default_factory=RecentPeak)
     granted: tuple[float, int] = (0.0, 0)
@@ -106,13 +106,13 @@ class Account:
         used = self.used.note(max(self.resident_bytes - (self.fixed_bytes or 0), asked * (not is_needed)))
         return Claim(max(0, kept - floor), asked * is_needed, self.needed.note(0), used * 3 // 2 + _ROOM_TO_GROW)
 
-    def offer(self, cap_bytes: int, spare_bytes: int, most_bytes: int, *, is_answer: bool) -> None:
-        self.offers.append(offer := Offer(self.offers[-1].number + 1, cap_bytes, spare_bytes, most_bytes, is_answer))
+    def offer(self, offer: Offer) -> None:
+        self.offers.append(offer)
         with suppress(OSError):  # It has ended.
             messages.send(self.connection, offer)
-        if is_answer and (request := self.request):
+        if offer.is_answer and (request := self.request):
             self.request = None
-            if cap_bytes >= request.cap_bytes - _SMALLEST_CHANGE and self.status.stage != "starting":
+            if offer.cap_bytes >= request.cap_bytes - _SMALLEST_CHANGE and self.status.stage != "starting":
                 self.granted = time.monotonic() + _SECONDS_TO_USE_A_GRANT, request.cap_bytes
                 self.needed.note((request.cap_bytes - self.floor_bytes) * request.is_needed)
 
@@ -152,4 +152,4 @@ def deal(accounts: list[Account], limit_bytes: int) -> None:
         )
         if is_answer or (has_changed and len(account.offers) < _MOST_OPEN_OFFERS):
             unassigned -= max(0, cap - committed)
-            account.offer(cap, spare, most, is_answer=is_answer)
+            account.offer(Offer(last.number + 1, cap, spare, most, is_answer, len(accounts)))

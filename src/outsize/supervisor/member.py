@@ -18,7 +18,7 @@ _TOTALS = ("written_bytes", "read_bytes")
 _SLACK = 4 * MIB
 _SECONDS_BETWEEN_TOTALS = 0.2
 # Others may free their memory soon: a worker ends its batch, or a rank its operation.
-_SECONDS_TO_INSIST, _SECONDS_BETWEEN_TRIES = 10.0, 0.05
+_SECONDS_TO_INSIST, _SECONDS_TO_INSIST_ALONE, _SECONDS_BETWEEN_TRIES = 60.0, 1.0, 0.05
 
 
 class Membership:
@@ -38,12 +38,13 @@ class Membership:
         self._connection: Connection | None = None
         self._lower_offer: Offer | None = None
         self._status, self._sent, self._lock = status, Status(0), threading.RLock()
-        self._is_alone, self._next_totals = False, 0.0
+        self._is_cut_off, self._next_totals, self._members = False, 0.0, 1
 
     def start_afresh(self) -> None:
         if self._connection:
             self._connection.close()
-        margin, self._inherited = self._status.margin_bytes, {name: self.describe().get(name, 0) for name in _TOTALS}
+        figures = self.describe()
+        margin, self._inherited = figures["margin_bytes"], {name: figures[name] for name in _TOTALS}
         self._begin(Status(os.getpid(), stage="forked", margin_bytes=margin), system.held_bytes() + margin)
 
     def _own_figures(self) -> dict[str, Any]:
@@ -82,17 +83,20 @@ class Membership:
         wanted = self.cap_bytes + nbytes
         return wanted + _SLACK <= self._spare_bytes and self._ask(wanted, is_needed=False)
 
-    def ask_for_needed(self, nbytes: int, fixed_bytes: int, *, insist: bool) -> bool:
-        wanted, deadline = self.cap_bytes + nbytes, time.monotonic() + _SECONDS_TO_INSIST
+    def ask_for_needed(self, nbytes: int, *, insist: bool) -> bool:
+        wanted, started = self.cap_bytes + nbytes, time.monotonic()
         if wanted > self.most_bytes and not insist:
             return False
-        while not self._ask(wanted, is_needed=True, fixed_bytes=fixed_bytes):
-            is_hopeless = self.most_bytes == self._spare_bytes < wanted  # The others have nothing left to give.
-            if not insist or time.monotonic() > deadline - (_SECONDS_TO_INSIST - 1) * is_hopeless:
+        while not self._ask(wanted, is_needed=True):
+            if not insist or time.monotonic() > started + self._patience_seconds:
                 return False
             self.accept_offer()  # Or two that insist would keep each other waiting.
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return True
+
+    @property
+    def _patience_seconds(self) -> float:
+        return _SECONDS_TO_INSIST if self._members > 1 else _SECONDS_TO_INSIST_ALONE
 
     def _ask(self, wanted: int, **news: Any) -> bool:
         with self._lock:
@@ -101,7 +105,7 @@ class Membership:
 
     def _talk(self) -> None:
         """Send the status if it is new, and hear the offers. A request waits for its answer."""
-        if self._is_alone:
+        if self._is_cut_off:
             return
         try:
             connection = self._connection = self._connection or Client(self._address)
@@ -115,10 +119,11 @@ class Membership:
                 self._hear(offer := messages.receive(connection, Offer))
                 is_waiting &= not offer.is_answer
         except (OSError, EOFError):
-            self._is_alone, self.cap_bytes, self._lower_offer = True, _NO_CAP, None
+            self._is_cut_off, self.cap_bytes, self._lower_offer = True, _NO_CAP, None
 
     def _hear(self, offer: Offer) -> None:
         self.most_bytes, self._spare_bytes, self._lower_offer = offer.most_bytes, offer.spare_bytes, offer
+        self._members = offer.members
         if offer.cap_bytes >= self.cap_bytes:
             self._accept(offer)
 

@@ -64,7 +64,8 @@ class Offer(NamedTuple):
     cap_bytes: int
     spare_bytes: int
     most_bytes: int
-    is_answer: bool
+    is_answer: bool = False
+    members: int = 1
 
 
 class Connection(Protocol):

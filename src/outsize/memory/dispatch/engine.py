@@ -111,6 +111,7 @@ class Engine:
         self.accept_offer()
         if not self._lowering:
             self.strays.run_if_short(nbytes + LEAST_ROOM)
+            self.host_pager.report_fixed()
 
     # One operation
 

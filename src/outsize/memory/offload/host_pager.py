@@ -1,5 +1,6 @@
 """The pager of the process's own memory, which also holds NumPy's arrays, and whose limit other processes share."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -9,11 +10,13 @@ from outsize.memory.blocks import Block
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.pager import Pager, Rematerializer
 from outsize.memory.offload.share import Share
+from outsize.memory.sizes import MIB
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.tier import HostTier
 
 # An array that has lived this long is a cache. It is written once, so it goes before any tensor.
 _SECONDS_OF_A_CACHE = 2.0
+_SHORT_OF_ROOM, _SECONDS_BETWEEN_REPORTS = 32 * MIB, 0.25
 
 
 class HostPager(Pager):
@@ -27,6 +30,7 @@ class HostPager(Pager):
     def __init__(self, tier: HostTier, rematerializer: Rematerializer) -> None:
         super().__init__(tier, rematerializer)
         self.share, self.mapped = Share(), tier if isinstance(tier, MappedHost) else None
+        self._next_report = 0.0
 
     def child_bytes(self) -> int:
         return super().child_bytes() + self.share.child_bytes
@@ -139,10 +143,18 @@ class HostPager(Pager):
 
     def _ask_for_needed(self, nbytes: int, keep: set[Block], *, insist: bool) -> bool:
         missing, supervisor = self._missing_bytes(nbytes, keep), self.share.supervisor
-        if not supervisor or not self._is_the_cap_at_fault(missing):
-            return False
-        fixed = self.tier.used_bytes() - self._evictable_bytes(set()) - self._array_bytes()
-        return supervisor.ask_for_needed(missing, fixed, insist=insist)
+        return bool(
+            supervisor and self._is_the_cap_at_fault(missing) and supervisor.ask_for_needed(missing, insist=insist)
+        )
+
+    def report_fixed(self) -> None:
+        """Between two operations, since one's own temporaries would seem to stay. The supervisor needs it when short."""
+        supervisor, now = self.share.supervisor, time.monotonic()
+        if supervisor and now > self._next_report and self.free_bytes() < _SHORT_OF_ROOM:
+            self.catch_up()
+            self._release_unused()
+            supervisor.report_fixed(max(0, self.tier.used_bytes() - self.movable_bytes()))
+            self._next_report = now + max(_SECONDS_BETWEEN_REPORTS, 50 * (time.monotonic() - now))
 
     def start_afresh(self) -> None:
         """In a forked child. Evicting what the parent has too would free nothing."""

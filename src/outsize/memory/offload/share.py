@@ -34,8 +34,8 @@ class Supervisor(Protocol):
     def ask_for_spare(self, nbytes: int) -> bool:
         """For a higher cap, out of what no other process wants."""
 
-    def ask_for_needed(self, nbytes: int, fixed_bytes: int, *, insist: bool) -> bool:
-        """For a higher cap, which others may have to evict for. `fixed_bytes` of this process cannot be evicted."""
+    def ask_for_needed(self, nbytes: int, *, insist: bool) -> bool:
+        """For a higher cap, which others may have to evict for."""
 
     def report_fixed(self, fixed_bytes: int) -> None:
         """This process can get no smaller."""

@@ -112,11 +112,15 @@ def punch_hole(descriptor: int, offset: int, length: int) -> None:
     libc().fallocate(descriptor, _PUNCH_HOLE, offset, length)
 
 
+def stop_using_huge_pages() -> bool:
+    return not libc().prctl(_SET_THP_DISABLE, 1, 0, 0, 0)
+
+
 @contextmanager
 def without_huge_pages() -> Iterator[None]:
     was_off = libc().prctl(_GET_THP_DISABLE, 0, 0, 0, 0) > 0
     if not was_off:
-        libc().prctl(_SET_THP_DISABLE, 1, 0, 0, 0)
+        stop_using_huge_pages()
     try:
         yield
     finally:

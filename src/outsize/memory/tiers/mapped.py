@@ -340,6 +340,8 @@ class MappedHost:
         self._residency, self._file = linux.Residency(), None
         self._file_bytes_when_swept = self._file_bytes_when_paused = 0
         self.arrays.detach_from_parent()
+        if self.limit_bytes != UNLIMITED and linux.stop_using_huge_pages():  # Each worker would need their margin.
+            self.margin = system.MARGIN
         for file in list(self._files):
             file.is_inherited = True
         for block in list(self._blocks):
