@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators zoo gpu docs
+.PHONY: demo test test-slow lint benchmark benchmark-jobs benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators zoo gpu docs
 
 demo: .venv/has-demo
 	$(BIN)/outsize demo
@@ -33,6 +33,9 @@ docs: .venv/has-docs
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python benchmarks/against_peers.py
+
+benchmark-jobs: .venv/has-benchmark
+	$(BIN)/python benchmarks/whole_jobs.py
 
 benchmark-data: .venv/has-benchmark
 	for name in loading slow_storage many_samples sequences; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -30,7 +30,7 @@ plugins:
 nav:
   - index.md
   - recipes.md
-  - Memory: [limit.md, operations.md, gpu.md, keras.md, planning.md]
+  - Memory: [limit.md, running.md, operations.md, gpu.md, keras.md, planning.md]
   - Training: [training.md, runs.md, doctor.md]
   - Data: [data.md, loader.md, packing.md, augmenting.md, sequences.md, feeding.md]
   - Many processes: [processes.md, stages.md, spark.md]

@@ -79,7 +79,7 @@ def main() -> None:
         if "nnunet" in names:
             prepare = "nnUNetv2_plan_and_preprocess -d 1 -c 3d_fullres -npfp 1 -np 1 -gpu_memory_target 1.2"
             subprocess.run(prepare.split(), check=True, stdout=subprocess.DEVNULL)
-            os.environ["nnUNet_n_proc_DA"] = "0"  # Its workers take no seed, so the losses could not be compared.
+            os.environ.update(nnUNet_n_proc_DA="0")  # Its workers take no seed, so the losses could not be compared.
         print("| Program | Plain, MiB | Limit | Peak | Written | Error of losses | Plain, s | In half | With room |")
         print("|---" * 9 + "|")
         holds = [compare(name, folder) for name in names]

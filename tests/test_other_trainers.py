@@ -75,6 +75,10 @@ def test_in_a_notebook_tensors_outlive_their_cell_and_processes_start(tmp_path, 
         "job = outsize.Job(Line(2, 1), data, loss=nn.MSELoss(), optimizer=torch.optim.Adam, batch_size=4)",
         "outsize.fit(job, steps=3)",
         "run = outsize.fit(job, steps=3, processes=2)\nassert isinstance(run.model, Line)",
+        "%load_ext outsize\n%budget +150MiB",
+        "import numpy as np\ncache = [np.ones(2**22) for _ in range(10)]\nx = torch.ones(100_000_000)",
+        "assert x.min() == 1\n%budget",
+        "%budget off\nfrom outsize.memory import room\nassert room.enclosing_limit() is None",
     ]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     nbclient.NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()
@@ -85,4 +89,5 @@ def test_in_a_notebook_tensors_outlive_their_cell_and_processes_start(tmp_path, 
     print(*shown, sep="\n--\n")
     assert re.match(r"peak memory .*spilled", shown[2], re.DOTALL)
     assert "over by" not in shown[2]
+    assert (bool(re.search(r"spilled +\d+ MiB", shown[9])), "over by" in shown[9]) == (True, False)
     assert ("step 3/3" in shown[5], "step 3/3" in shown[6]) == (True, True)

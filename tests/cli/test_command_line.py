@@ -162,3 +162,26 @@ def test_plan_prints_json_and_draws(call, tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert not (tmp_path / "runs").exists()
     assert call("plan jobs/tiny.py --plot plan.txt").returncode == 2
+
+
+LOOP = """
+import sys, torch
+
+if __name__ == "__main__":
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 1024, bias=False), torch.nn.ReLU())
+    optimizer = torch.optim.Adam(model.parameters())
+    while True:
+        loss = model(torch.rand(int(sys.argv[1]), 1024)).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        print("stepped")
+"""
+
+
+def test_plan_stops_an_unedited_script_after_two_steps(call, tmp_path):
+    (tmp_path / "loop.py").write_text(LOOP)
+    done = call("plan --memory 2GiB --json loop.py -- 4096")
+    assert (done.returncode, done.stderr.count("stepped")) == (0, 2), done.stderr
+    parts = {name: nbytes / 2**20 for name, nbytes in json.loads(done.stdout)["plain_parts"].items()}
+    assert (parts["weights"], round(parts["optimizer"]), 64 <= parts["activations"] <= 112) == (4, 8, True), parts

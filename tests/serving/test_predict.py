@@ -140,6 +140,7 @@ def test_whatever_would_clash_is_found_before_any_work(tmp_path):
     (tmp_path / "out/a.png").symlink_to(tmp_path / "in/c.png")
     (tmp_path / "list.csv").write_text("file,label\nin/c.png,cat\n")
     np.save(tmp_path / "in/rows.npy", np.ones((2, 2)))
+    nibabel.save(nibabel.Nifti1Image(np.ones((2, 2, 2)), np.eye(4)), tmp_path / "in/scan.nii")
     rows, before = np.load(tmp_path / "in/rows.npy", "r"), sorted(tmp_path.rglob("*"))
     for inputs, out, message in [
         (tmp_path / "in/*.png", "link/{name}.png", "is an input"),
@@ -147,6 +148,7 @@ def test_whatever_would_clash_is_found_before_any_work(tmp_path):
         (tmp_path / "in/*.png", "out/{name}.png", "is an input"),
         (tmp_path / "in/rows.npy", "new/../link/rows.npy", "is an input"),
         (rows, "link/rows.npy", "is an input"),
+        (outsize.data.read_volume(tmp_path / "in/scan.nii"), "link/scan.nii", "is an input"),
         (outsize.Loader(Subset(outsize.data.open(tmp_path / "in/rows.npy"), [0])), "in/rows.npy", "is an input"),
         (outsize.data.open(tmp_path / "list.csv", target="label"), "in/c.png", "is an input"),
         (tmp_path / "two", "new/{name}.png", r"a\.jpg and .*a\.png would both"),

@@ -16,12 +16,12 @@ from outsize.data.formats.files import SERIES_SEPARATOR, read_file
 from outsize.data.formats.folders import samples_among
 from outsize.data.formats.packed import Packed
 from outsize.data.formats.picking import Fields, Picker, Picks
-from outsize.data.formats.volume import Volume
+from outsize.data.formats.volume import Volume, origins
 from outsize.data.padding import Padding
 from outsize.data.records import Records
 from outsize.data.shaping import Shaping
 from outsize.data.storage.cache import Cache
-from outsize.data.storage.store import store_of
+from outsize.data.storage.store import Store, store_of
 from outsize.memory.sizes import parse_limit
 from outsize.memory.tiers import disk
 from outsize.runtime.urls import is_url, shown
@@ -139,6 +139,13 @@ def read_volume(path: Path) -> Volume:
         DataError: The scan is missing or damaged, or its slices make no even grid.
     """
     store, name = store_of(path)
+    volume = _read_volume(store, name)
+    if not store.is_remote:
+        origins[volume] = os.path.realpath(name)
+    return volume
+
+
+def _read_volume(store: Store, name: str) -> Volume:
     if name.lower().endswith((*nifti.SUFFIXES, ".img", ".img.gz")):
         return nifti.read_nifti(store, name)
     if name.lower().endswith(itk.SUFFIXES):

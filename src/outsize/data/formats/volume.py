@@ -1,6 +1,7 @@
 """`Volume`: a scan, and where it lies in space."""
 
 import itertools
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,7 +55,10 @@ class Volume:
         for axis in flipped:
             affine[:, 3] += affine[:, axis] * (array.shape[axis] - 1)
             affine[:, axis] *= -1
-        return Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine, self.scale)
+        turned = Volume(torch.from_numpy(np.flip(array, flipped).copy() if flipped else array), affine, self.scale)
+        if self in origins:
+            origins[turned] = origins[self]
+        return turned
 
     def disagreement(self, other: "Volume") -> str | None:
         """How its grid differs from the other's, in words. `None` if they agree to a twentieth of a voxel."""
@@ -64,3 +68,7 @@ class Volume:
         corners = np.array([[*corner, 1] for corner in itertools.product(*((0, size) for size in shape))])
         gap = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
         return None if gap <= _TOLERANCE * min(self.spacing) else f"their affines put them up to {gap:.3g} mm apart"
+
+
+# The local file that `read_volume` has read each from, so that a prediction does not replace it.
+origins: "weakref.WeakKeyDictionary[Volume, str]" = weakref.WeakKeyDictionary()

@@ -14,12 +14,12 @@ from outsize.memory.sizes import MIB
 from outsize.memory.threads import safepoint
 from outsize.memory.threads.membership import TRANSFER_PREFIX
 
-# It looks before the free room could be gone at this rate, and within these times.
-_BYTES_A_SECOND = 1e10
+# It looks before the free room could be gone at these rates, and within these times.
+_BYTES_A_SECOND, _BYTES_READ_A_SECOND = 1e10, 1e11
 _URGENT_SECONDS, _USUAL_SECONDS, _LONGEST_SECONDS = 1e-3, 1e-2, 5e-2
 _SECONDS_ON_ALERT, _SECONDS_AFTER_A_FAILURE, _SECONDS_WITHOUT_A_BUDGET = 5.0, 0.1, 1.0
 # What grows once tends to go on.
-_ROOM_TO_GROW = 32 * MIB
+_ROOM_TO_GROW, _ROOM_TO_READ = 32 * MIB, 128 * MIB
 
 
 class Monitor:
@@ -65,11 +65,17 @@ class Monitor:
         with engine.if_idle() as is_idle:
             if is_idle and CPU in engine.tilings:
                 engine.accept_offer()
+                if pager.mapped and self._is_urgent() and pager.free_bytes() < _ROOM_TO_READ:
+                    pager.mapped.release_touched(least_bytes=_ROOM_TO_GROW // 2)
                 if pager.free_bytes() < -pager.tier.margin // 4:
                     self._make_room()
-        is_urgent = time.monotonic() < self._on_alert_until or bool(pager.mapped and pager.mapped.arrays.has_evicted)
-        least = _URGENT_SECONDS if is_urgent and is_idle else _USUAL_SECONDS
-        return max(least, min(pager.free_bytes() / _BYTES_A_SECOND, _LONGEST_SECONDS))
+        is_urgent = is_idle and self._is_urgent()
+        least, rate = (_URGENT_SECONDS, _BYTES_READ_A_SECOND) if is_urgent else (_USUAL_SECONDS, _BYTES_A_SECOND)
+        return max(least, min(pager.free_bytes() / rate, _LONGEST_SECONDS))
+
+    def _is_urgent(self) -> bool:
+        mapped = self._pager.mapped
+        return time.monotonic() < self._on_alert_until or bool(mapped and mapped.arrays.has_evicted)
 
     def _make_room(self) -> None:
         engine, pager = self._engine, self._pager

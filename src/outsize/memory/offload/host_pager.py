@@ -15,7 +15,7 @@ from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.tier import HostTier
 
 # An array that has lived this long is a cache. It is written once, so it goes before any tensor.
-_SECONDS_OF_A_CACHE = 2.0
+_SECONDS_OF_A_CACHE, _SECONDS_OF_A_TEMPORARY = 2.0, 0.1
 _SHORT_OF_ROOM, _SECONDS_BETWEEN_REPORTS = 32 * MIB, 0.25
 
 
@@ -72,9 +72,8 @@ class HostPager(Pager):
         if self.mapped:
             self.mapped.release_copy_on_write()
             self.mapped.arrays.release_dead()
-            may_do = self._missing_bytes(nbytes, keep) <= self.mapped.arrays.most_evictable_bytes()
-            while may_do and self._missing_bytes(nbytes, keep) > 0 and self.mapped.evict_array(0):
-                pass
+            if self._missing_bytes(nbytes, keep) <= self._array_bytes():
+                self.evict_arrays(nbytes - self._evictable_bytes(keep))
         return self._missing_bytes(nbytes, keep) <= 0 or self._ask_for_needed(nbytes, keep, insist=False)
 
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
@@ -113,8 +112,13 @@ class HostPager(Pager):
         return self.is_free(nbytes)
 
     def evict_arrays(self, free_bytes: int, least_age: float = 0) -> None:
-        while self.mapped and self.free_bytes() < free_bytes and self.mapped.evict_array(least_age):
-            pass
+        """Once it has begun it frees some more, or each small array would cost a sweep over all the others."""
+        age = max(least_age, _SECONDS_OF_A_TEMPORARY)
+        if self.mapped and self.free_bytes() < free_bytes:
+            while self.free_bytes() < free_bytes and self.mapped.evict_array(least_age):
+                pass
+            while self.free_bytes() < free_bytes + _SHORT_OF_ROOM and self.mapped.evict_array(age):
+                pass
 
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
         no_room = super().no_room(nbytes, keep)
@@ -148,7 +152,7 @@ class HostPager(Pager):
         )
 
     def report_fixed(self) -> None:
-        """Between two operations, since one's own temporaries would seem to stay. The supervisor needs it when short."""
+        """Between two operations, since one's own temporaries would seem to stay. It matters when room is short."""
         supervisor, now = self.share.supervisor, time.monotonic()
         if supervisor and now > self._next_report and self.free_bytes() < _SHORT_OF_ROOM:
             self.catch_up()

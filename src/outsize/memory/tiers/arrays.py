@@ -65,7 +65,7 @@ class Arrays:
         self._heap, self._reserve = heap, reserve
         self._all: dict[int, _Array] = {}
         self._untouched: dict[_Array, bool] = {}
-        self._evictable: dict[_Array, bool] = {}  # Those that may have resident pages, the oldest first.
+        self._evictable: dict[_Array, int] = {}  # The most that each may have resident, the oldest first.
         self._inherited: set[_Array] = set()
         self._header, self._memory = b"", -1
         self.has_evicted = False
@@ -121,7 +121,7 @@ class Arrays:
             array.stretches, self.has_evicted = [_Stretch(array.pages, extent)], True
         self._all[array.address] = array
         if not extent:
-            self._evictable[array] = self._untouched[array] = True
+            self._evictable[array], self._untouched[array] = length, True
         return array.address
 
     def size_of(self, address: int) -> int:
@@ -161,6 +161,7 @@ class Arrays:
             linux.unmap(array.pages.start, len(array.pages))
             for stretch in array.stretches:
                 stretch.extent.file.release(stretch.extent)
+        self.has_evicted = self.has_evicted and any(array.stretches for array in list(self._all.values()))
 
     def release_pages(self) -> None:
         """Those that were touched through shared mappings. The file keeps their bytes."""
@@ -175,7 +176,7 @@ class Arrays:
         """While all other threads are paused. An array that has been written to can be evicted again."""
         for array in list(self._all.values()):
             if sum(linux.drop_unwritten(each.pages) for each in array.stretches if each.is_private):
-                self._evictable[array] = True
+                self._evictable[array] = len(array.pages)
 
     def _stretches(self) -> list[_Stretch]:
         return [stretch for array in list(self._all.values()) for stretch in array.stretches]
@@ -183,7 +184,7 @@ class Arrays:
     # Evicting
 
     def most_evictable_bytes(self) -> int:
-        return sum(len(array.pages) for array in list(self._evictable))
+        return sum(self._evictable.values())
 
     def evictable_bytes(self) -> int:
         plain = [array for array in list(self._evictable) if not (array.stretches or array.was_borrowed)]
@@ -214,7 +215,7 @@ class Arrays:
         """Those that had nothing to evict may have been filled since, or be borrowed no longer."""
         for array in list(self._all.values()):
             if array not in self._inherited and sum(len(each.pages) for each in array.stretches) < len(array.pages):
-                self._evictable[array] = True
+                self._evictable[array] = len(array.pages)
 
     def _evict_stretch(self, array: _Array, holes: list[range]) -> bool:
         stale = [each for each in array.stretches if each.is_private and linux.written_since_mapped(each.pages)]
@@ -232,6 +233,7 @@ class Arrays:
                 raise
             linux.map_file(extent.file.descriptor, extent.offset, len(pages), at=pages.start)
         array.stretches.append(_Stretch(pages, extent))
+        self._evictable[array] = max(0, self._evictable[array] - len(pages))
         for old in stale[:1]:
             array.stretches.remove(old)
             old.extent.file.release(old.extent)
@@ -243,6 +245,11 @@ class Arrays:
             extent.file.write(extent.offset + done, system.bytes_at(piece.start, len(piece)))
             if old:  # Writing has read it in.
                 linux.drop_unwritten(piece)
+
+    def is_anonymous(self, addresses: range) -> bool:
+        """Whether that is an array's start, and no file has ever been mapped there."""
+        array = self._all.get(addresses.start)
+        return bool(array and not array.stretches and not array.was_borrowed)
 
     def lend(self, addresses: range) -> bool:
         """A tensor is going to share that memory. Gives whether some of it is evicted, and so must not be moved."""

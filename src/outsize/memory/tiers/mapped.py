@@ -100,15 +100,16 @@ class MappedHost:
         self.arrays.release_young()
         self.release_touched()
 
-    def release_touched(self) -> None:
-        if self._file_bytes() > self._file_bytes_when_swept:
+    def release_touched(self, least_bytes: int = 0) -> None:
+        if self._file_bytes() > self._file_bytes_when_swept + least_bytes:
             # Something has read through a mapping. The file keeps the bytes, so the pages can go.
             self.arrays.release_pages()
             for block in list(self._blocks):
                 storage = block.storage()  # Held, so that it cannot die under the call.
                 if (block.is_offloaded or block in self._shared) and block.describes(storage):
                     linux.advise(_pages(block).start, len(_pages(block)), linux.MADV_DONTNEED)
-        self._file_bytes_when_swept = self._file_bytes()
+            self._file_bytes_when_swept = self._file_bytes()
+        self._file_bytes_when_swept = min(self._file_bytes_when_swept, self._file_bytes())
 
     def release_copy_on_write(self, least_bytes: int = MIB) -> None:
         """What was read from the spill file since a fork. That pauses the other threads, since one might write."""
@@ -159,8 +160,10 @@ class MappedHost:
         if not block.is_borrowed:
             return
         self._borrowed.add(block)
-        if self.arrays.lend(addresses):
+        is_anonymous = self.arrays.is_anonymous(addresses)
+        if is_evicted := self.arrays.lend(addresses):
             block.mark_immovable()
+        if is_anonymous or is_evicted:  # Reading the mappings takes long, with one for each array.
             return
         under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
         ours = {file.inode for file in list(self._files)}

@@ -12,6 +12,7 @@ import numpy as np
 
 from outsize.data.errors import DataError
 from outsize.data.formats.files import Files, without_suffix
+from outsize.data.formats.volume import Volume, origins
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.records import Records
 from outsize.runtime.durable import remove_abandoned
@@ -94,7 +95,9 @@ def _files_of(source: Any) -> Iterator[str]:
             yield from itertools.chain(value.reader.files(), value.reader.named_files())
         parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         for part in (*parts, *getattr(value, "__dict__", {}).values()):
-            if isinstance(part, np.memmap) and part.filename:
+            if isinstance(part, Volume) and part in origins:
+                yield origins[part]
+            elif isinstance(part, np.memmap) and part.filename:
                 yield str(part.filename)
             elif isinstance(part, str | os.PathLike) and "\0" not in (name := os.fspath(part)):
                 yield name
