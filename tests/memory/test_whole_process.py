@@ -191,9 +191,11 @@ def test_children_count_against_the_limit_and_an_error_says_so(tmp_path):
     assert done.peak_bytes <= 700 * MIB
 
 
-def test_a_limit_above_the_machine_is_refused():
+def test_a_limit_above_the_machine_is_refused_but_may_be_planned_for():
     with pytest.raises(ValueError, match=r"more than the .* has"):
         outsize.budget(machine.capacity().total_bytes + MIB, device="cpu")
+    job = outsize.Job(torch.nn.Linear(2, 1), (torch.ones(2, 2), torch.ones(2, 1)), loss=torch.nn.MSELoss())
+    assert outsize.plan(job, memory="900TiB").fits
 
 
 def test_a_container_is_throttled_at_its_high_mark_and_its_unmapped_cache_is_available(tmp_path):

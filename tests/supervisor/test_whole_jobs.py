@@ -106,4 +106,8 @@ def test_a_script_that_uses_outsize_itself(run):
 @slow
 def test_a_limit_below_torchs_own_size_is_one_plain_error(tmp_path):
     done = watched(sys.executable, "-m", "outsize", "run", "--memory=150MiB", sys.executable, "-c", "import torch")
-    assert (done.code, "Traceback" in done.err, done.err.count("Error: ")) == (1, False, 1)
+    assert (done.code, "Traceback" in done.err, done.err.count("Error: The limit of 150 MiB is too low")) == (
+        1,
+        False,
+        1,
+    )

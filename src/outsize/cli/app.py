@@ -237,7 +237,7 @@ def plan(
     if is_script and workers:
         raise typer.BadParameter("It needs a file that defines `job`.", param_hint="--workers")
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        scope = budget_for(memory, device, "auto", spill_dir, exact)
+        scope = budget_for(memory, device, "auto", spill_dir, exact, for_any_machine=True)
         if is_script:
             with redirect_stdout(sys.stderr):
                 found = plan_script(file, arguments or [], *resolve(scope, device))

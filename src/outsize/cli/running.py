@@ -32,13 +32,19 @@ _PLAIN = (
 
 
 def budget_for(
-    memory: str, device: str | None = None, host_limit: str = "auto", spill_dir: Path | None = None, exact: bool = False
+    memory: str,
+    device: str | None = None,
+    host_limit: str = "auto",
+    spill_dir: Path | None = None,
+    exact: bool = False,
+    *,
+    for_any_machine: bool = False,
 ) -> "Budget":
     import_torch_for_good()
-    from outsize import budget
+    from outsize.memory.budget import BudgetOptions
 
     try:
-        return budget(memory, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
+        return BudgetOptions(memory, exact, device, host_limit, spill_dir).budget(for_any_machine=for_any_machine)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 

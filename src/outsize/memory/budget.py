@@ -59,7 +59,7 @@ def budget(
         BudgetError: On entering, if the process already holds too much.
         OSError: The spill folder cannot be used.
     """
-    return Budget(limit, exact=exact, device=device, host_limit=host_limit, spill_dir=spill_dir)
+    return BudgetOptions(limit, exact, device, host_limit, spill_dir).budget()
 
 
 def checked_device(device: str | torch.device) -> torch.device:
@@ -97,8 +97,13 @@ class BudgetOptions(NamedTuple):
         parse_limit(memory)
         return cls(memory, device=device)
 
-    def budget(self) -> "Budget":
-        return Budget(**self._asdict())
+    def budget(self, *, for_any_machine: bool = False) -> "Budget":
+        """Only a plan may be made `for_any_machine`, and so for a limit that this one does not have."""
+        made = Budget(**self._asdict())
+        is_for_the_host = made.device == CPU and (self.device is not None or not torch.cuda.device_count())
+        for limit in [] if for_any_machine else [self.host_limit, *[self.limit] * is_for_the_host]:
+            machine.check_has(parse_limit(limit))
+        return made
 
 
 class Budget:
@@ -122,9 +127,6 @@ class Budget:
         bound, host_bound = (
             Bound.resolve(each, host, exact=exact, others_bytes=children) for each in (stated, on_host)
         )
-        is_for_the_host = named == CPU or (named is None and not torch.cuda.device_count())
-        for each in (on_host, stated)[: 1 + is_for_the_host]:
-            machine.check_has(int(each.amount) * (each.kind == "total"))
         if host_limit != "auto":
             bound = min(bound, host_bound, key=lambda each: each.limit_bytes)
         self._scope = Scope(None if named == CPU else stated, host_bound, exact, folder, {CPU: bound})
@@ -239,8 +241,13 @@ class Budget:
 
 
 def resolve(
-    memory: int | str | Budget | BudgetOptions, device: str | torch.device | None = None
+    memory: int | str | Budget | BudgetOptions,
+    device: str | torch.device | None = None,
+    *,
+    for_any_machine: bool = False,
 ) -> tuple[Budget, torch.device | None]:
     """A public call's `memory=` and `device=`, checked. Nothing below the call sees them in any other form."""
     named = None if device is None else checked_device(device)
-    return memory if isinstance(memory, Budget) else BudgetOptions.of(memory, named).budget(), named
+    if isinstance(memory, Budget):
+        return memory, named
+    return BudgetOptions.of(memory, named).budget(for_any_machine=for_any_machine), named

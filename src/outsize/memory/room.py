@@ -14,7 +14,7 @@ from outsize.memory.threads import membership
 from outsize.memory.tiers import cuda, machine
 from outsize.runtime import private
 
-_WORTH_RELEASING = 8 * MIB
+_WORTH_RELEASING, _SUPERVISOR_BYTES = 8 * MIB, 32 * MIB
 
 
 def room_bytes() -> int:
@@ -116,7 +116,10 @@ def gpu_share(device: torch.device, share: float) -> int | None:
 
 
 def enclosing_limit() -> int | None:
-    return pager.tier.limit_bytes if (pager := _bounded_host()) else None
+    """Less what a supervisor holds of it."""
+    if not (pager := _bounded_host()):
+        return None
+    return pager.tier.limit_bytes - _SUPERVISOR_BYTES * bool(engine().host_pager.share.supervisor)
 
 
 def is_short() -> bool:

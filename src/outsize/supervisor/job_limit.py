@@ -25,9 +25,13 @@ class JobLimit:
         self._is_on_gpu = settings.device not in (None, "cpu")
         self._at_start = own_bytes, machine.available_bytes()
         self.spare_bytes, self._machine_bytes, self._next_look = 0, 0, 0.0
-        may_mean_gpu = self._is_on_gpu or (not self._is_for_the_host and shutil.which("nvidia-smi"))
+        may_mean_gpu = self._is_on_gpu or self.may_yet_mean_gpu
         for limit in (self._on_host, self._stated)[: 1 if may_mean_gpu else 2]:
-            machine.check_has(int(limit.amount) * (limit.kind == "total"))
+            machine.check_has(limit)
+
+    @property
+    def may_yet_mean_gpu(self) -> bool:
+        return not (self._is_on_gpu or self._is_for_the_host) and bool(shutil.which("nvidia-smi"))
 
     def now(self, held_bytes: int, base_bytes: int, *, uses_gpu: bool) -> int:
         """`base_bytes` is what a limit such as "+1GiB" comes on top of."""

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from outsize.supervisor.member import Membership
 
 _BYTES_TO_IMPORT_TORCH = 320 * 2**20
-# What the supervisor holds, so that `fit` leaves it out of the shares of its processes.
-_SUPERVISOR_BYTES = 32 * 2**20
 
 
 def join_when_torch_is_imported() -> None:
@@ -71,7 +69,6 @@ class _Joining:
         from outsize.memory.budget import budget, checked_device
         from outsize.memory.dispatch.engine import CPU, engine
         from outsize.memory.errors import BudgetError, SpillError
-        from outsize.memory.sizes import parse_limit
         from outsize.memory.tiers.system import held_bytes
 
         settings, host = self._settings, engine().host
@@ -87,9 +84,7 @@ class _Joining:
                 spill_dir=settings.spill_dir,
             )
             scope.leave_others_to_a_supervisor(settings.memory if is_for_gpus else None)
-            if parse_limit(limit).kind == "total" and scope.device == CPU:
-                scope.limit_bytes -= _SUPERVISOR_BYTES
-            membership.tell(stage="running", fixed_bytes=held_bytes(), margin_bytes=host.largest_margin)
+            membership.tell(margin_bytes=host.largest_margin)
             engine().host_pager.share.supervisor = membership
             membership.describe = lambda: {
                 "is_on_gpu": scope.device != CPU,
@@ -99,6 +94,7 @@ class _Joining:
             }
             self._until_exit.callback(lambda: membership.tell(report=dataclasses.asdict(scope.report())))
             scope.__enter__()
+            membership.tell(stage="running", fixed_bytes=held_bytes())
         except (BudgetError, SpillError, ValueError, RuntimeError) as error:
             membership.tell(error=str(error))
             os._exit(1)

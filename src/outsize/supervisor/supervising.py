@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from outsize.memory.sizes import MIB
+from outsize.memory.sizes import GIB, MIB
 from outsize.memory.tiers import system
 from outsize.memory.tiers.disk import choose_folder
 from outsize.runtime.log import logger
@@ -196,6 +196,8 @@ class _Job:
 
     def _judge(self) -> None:
         evictable = sum(each.resident_bytes - (each.fixed_bytes or 0) for each in self._members())
+        # One that is importing torch will say by itself if that does not fit.
+        evictable += sum(min(each.resident_bytes, GIB) for each in self._members() if each.status.stage == "starting")
         is_hopeless = self._held_bytes - evictable > self._limit_bytes
         self._hopeless_since = (self._hopeless_since or time.monotonic()) if is_hopeless else None
         has_lasted = self._hopeless_since and time.monotonic() > self._hopeless_since + _SECONDS_OVER_THE_LIMIT
@@ -207,3 +209,4 @@ class _Job:
             self.error = verdicts.outgrown(
                 usages, members, self._limit_bytes, is_machine_full=self._limit.spare_bytes < 0
             )
+            self.error += " If the limit is meant for the GPU, say --device cuda." * self._limit.may_yet_mean_gpu

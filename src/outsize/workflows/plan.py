@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, resolve
+from outsize.memory.budget import Budget, budget, resolve
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.errors import BudgetError
 from outsize.memory.planning.loop_recorder import LoopRecorder, StepRecorded
@@ -48,7 +48,7 @@ def plan(
 
     Args:
         job: What would be trained. Its model is not changed.
-        memory: A limit, in any form that `budget` takes, or a `budget(...)` itself.
+        memory: A limit, in any form that `budget` takes, or a `budget(...)` itself. It may be a larger machine's.
         device: Where it would train, as for `fit`.
         workers: Also tell what this many machines or GPUs would gain. That times real steps, inside the limit.
         network: Between them: a rate and perhaps a one-way delay, such as `"10Gbit"` or `"100Mbit,20ms"`.
@@ -64,7 +64,7 @@ def plan(
     Network.parse(network)
     if workers is not None:
         check_count("workers", workers, least=1)
-    scope, named = resolve(memory, device)
+    scope, named = resolve(memory, device, for_any_machine=True)
     before, loading = DeviceUsage.now(), job.loading[0]
     with seeded(job.seed):
         sample, samples_seen = largest_sample(loading)
@@ -92,7 +92,7 @@ def plan_script(script: Path, arguments: list[str], scope: Budget, named: torch.
     """
     recorder, before = LoopRecorder(named or torch.device(usual_device())), DeviceUsage.now()
     try:
-        with scope, engine().recomputer.paused(), recorder:
+        with budget(device="cpu", exact=scope.exact), scope, engine().recomputer.paused(), recorder:
             run_script(str(script), arguments, is_module=False)
     except StepRecorded:  # Its traceback keeps the script's tensors alive.
         assert recorder.recording

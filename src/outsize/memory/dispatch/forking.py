@@ -13,7 +13,7 @@ from outsize.memory.threads import membership
 from outsize.memory.tiers.forks import forks
 
 # A child keeps the tensors that are resident for as long as it lives. They may take this share of the room.
-_SHARE_FOR_A_SNAPSHOT = 4
+_SHARE_FOR_A_SNAPSHOT, _SHARE_WHEN_SHORT = 0.45, 0.1
 _ROOM_FOR_A_CHILD = 48 * MIB
 
 
@@ -42,7 +42,8 @@ class ForkHandlers:
         pager = self._engine.host_pager
         pager.catch_up()
         pager.tier.release_unused()
-        if pager.movable_bytes() * _SHARE_FOR_A_SNAPSHOT > (room := pager.room_bytes()):
+        share = _SHARE_FOR_A_SNAPSHOT if pager.is_all_resident else _SHARE_WHEN_SHORT
+        if pager.movable_bytes() > share * (room := pager.room_bytes()):
             pager.evict_what_can_go(room)
         else:
             pager.evict_what_can_go(min(room, _ROOM_FOR_A_CHILD))

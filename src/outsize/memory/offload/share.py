@@ -70,9 +70,12 @@ class Share:
 
     def configure(self, *, counts_children: bool, follows_machine: bool) -> None:
         self.counts_children, self.follows_machine = counts_children, follows_machine
-        if not counts_children:
+        self._forget_what_is_off()
+
+    def _forget_what_is_off(self) -> None:
+        if not self.counts_children:
             self.child_bytes = self.headroom_bytes = self._most_child_bytes = 0
-        if not follows_machine:
+        if not self.follows_machine:
             self._machine_cap_bytes = UNLIMITED
 
     def refresh(self, resident_bytes: int, room_bytes: int) -> None:
@@ -84,6 +87,7 @@ class Share:
         if self.follows_machine and time.monotonic() > self._next_look_at_the_machine:
             self._next_look_at_the_machine = time.monotonic() + _SECONDS_BETWEEN_LOOKS_AT_THE_MACHINE
             self._machine_cap_bytes = resident_bytes + machine.spare_bytes()
+        self._forget_what_is_off()  # A budget may have ended meanwhile.
 
     def note_children(self, nbytes: int) -> None:
         self.child_bytes = nbytes

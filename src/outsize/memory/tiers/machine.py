@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from outsize.memory.sizes import GIB, format_size
+from outsize.memory.sizes import GIB, Limit, format_size
 
 _LARGEST_RESERVE, _SHARE_IN_RESERVE = GIB // 2, 20
 
@@ -48,8 +48,8 @@ def spare_bytes() -> int:
     return available - min(_LARGEST_RESERVE, total // _SHARE_IN_RESERVE)
 
 
-def check_has(limit_bytes: int) -> None:
-    if limit_bytes > (total := capacity().total_bytes):
+def check_has(limit: Limit) -> None:
+    if limit.kind == "total" and (limit_bytes := int(limit.amount)) > (total := capacity().total_bytes):
         place = "container" if total < psutil.virtual_memory().total else "machine"
         raise ValueError(
             f"A limit of {format_size(limit_bytes)} is more than the {format_size(total)} that this {place} has, so "

@@ -55,6 +55,7 @@ class MappedHost:
         self._blocks: set[Block] = set()
         self._borrowed: set[Block] = set()
         self._shared: set[Block] = set()
+        self._on_evicted_arrays: set[Block] = set()
         self._mapped_privately: dict[Block, Extent] = {}
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = self._file_bytes_when_paused = 0
@@ -134,7 +135,7 @@ class MappedHost:
 
     def evict_array(self, least_age: float) -> bool:
         def borrowed() -> list[range]:
-            return [_pages(block) for block in list(self._borrowed) if block.state.is_movable]
+            return [_pages(block) for block in list(self._borrowed) if block not in self._on_evicted_arrays]
 
         return self.arrays.evict_some(borrowed, least_age)
 
@@ -163,6 +164,7 @@ class MappedHost:
         is_anonymous = self.arrays.is_anonymous(addresses)
         if is_evicted := self.arrays.lend(addresses):
             block.mark_immovable()
+            self._on_evicted_arrays.add(block)
         if is_anonymous or is_evicted:  # Reading the mappings takes long, with one for each array.
             return
         under = [mapping for mapping in linux.mappings() if linux.intersection(mapping.addresses, addresses)]
@@ -260,7 +262,7 @@ class MappedHost:
         return StagedFromFile(block, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
-        for blocks in (self._blocks, self._borrowed, self._shared):
+        for blocks in (self._blocks, self._borrowed, self._shared, self._on_evicted_arrays):
             blocks.discard(block)
         pages, extent = _pages(block), block.state.slot or self._mapped_privately.pop(block, None)
         if not extent:
