@@ -194,7 +194,8 @@ def test_children_count_against_the_limit_and_an_error_says_so(tmp_path):
 def test_a_limit_above_the_machine_is_refused_but_may_be_planned_for():
     with pytest.raises(ValueError, match=r"more than the .* has"):
         outsize.budget(machine.capacity().total_bytes + MIB, device="cpu")
-    job = outsize.Job(torch.nn.Linear(2, 1), (torch.ones(2, 2), torch.ones(2, 1)), loss=torch.nn.MSELoss())
+    data = torch.ones(2, 2), torch.ones(2, 1)
+    job = outsize.Job(torch.nn.Linear(2, 1), data, loss=torch.nn.MSELoss(), optimizer=torch.optim.Adam)
     assert outsize.plan(job, memory="900TiB").fits
 
 
