@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import fresh_process
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -71,7 +73,7 @@ def test_arrays_keep_their_values_through_evictions_tensors_forks_and_resizing(s
             elif action == 7:
                 del pairs[at]
             with engine().exclusively():
-                engine().host.release_copy_on_write(0)
+                engine().host.release_file_pages(0)
         evict_arrays()
     assert all(ours.tobytes() == truth for ours, truth in pairs)
 
@@ -90,6 +92,18 @@ def test_a_dead_array_gives_back_its_memory_and_its_disk():
             del array
             engine().host_pager.catch_up()
         assert len(arrays) == count
+
+
+@mapped_only
+def test_an_array_that_a_native_read_is_filling_loses_nothing(tmp_path):
+    values = np.arange(2**23)
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.create_dataset("values", data=values, chunks=(2**14,), compression="gzip", compression_opts=1)
+    with outsize.budget(ROOMY), h5py.File(tmp_path / "data.h5") as file, ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(lambda: [file["values"][:] for _ in range(3)])
+        while not reading.done():
+            evict_arrays()
+        assert all(np.array_equal(each, values) for each in reading.result())
 
 
 @mapped_only
@@ -144,6 +158,8 @@ def test_what_no_operation_moves_stays_inside_the_limit(tmp_path):
             note("saving", True)
             for read in (torch.load("state.pt"), safetensors.torch.load_file("state.safetensors")):
                 note("loading", (read["large"] != state["large"]).sum() == 0)
+            mapped = np.memmap("state.pt", np.uint8, "r")
+            note("mapped", sum(torch.tensor(mapped[at : at + MIB]).numel() for at in range(0, 256 * MIB, MIB)) == 2**28)
             note("nifti", read_volume("scan.nii").voxels[3, 4, :9].tolist() == corner)
         answer(peaks=peaks, right=right)
         """,

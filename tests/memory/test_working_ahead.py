@@ -9,6 +9,7 @@ from forcing import ROOMY, evict_all, is_spilled, never_dropping, spill, tracks_
 
 import outsize
 from outsize.memory.dispatch.engine import CPU, engine
+from outsize.memory.threads import membership
 from outsize.memory.timeline import timeline
 
 MIB = 2**20
@@ -129,7 +130,7 @@ def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
     with never_dropping(), outsize.budget("+150MiB", exact=True):
         ours = [gradient() for _ in range(2)]
     assert {event.name for event in timeline.events if "queue" in event.thread} == {"write", "read"}
-    assert [each.name for each in threading.enumerate() if "outsize" in each.name] == ["outsize-transfer-monitor"]
+    assert [t.name for t in membership.by_ident().values() if "outsize" in t.name] == ["outsize-transfer-monitor"]
     assert all(torch.equal(each, gradient()) for each in ours)
 
 

@@ -88,13 +88,18 @@ def test_wrong_calls(arguments, code, message):
     )
 
 
-def test_a_signal_reaches_the_command_and_its_death_by_one_is_passed_on():
+def test_a_signal_reaches_the_command_once_and_its_death_by_one_is_passed_on():
     code = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: print('heard')); print(); time.sleep(60)"
-    with subprocess.Popen([*RUN, sys.executable, "-uc", code], stdout=subprocess.PIPE, text=True) as running:
+    with subprocess.Popen(
+        [*RUN, sys.executable, "-uc", code], stdout=subprocess.PIPE, text=True, process_group=0
+    ) as running:
         running.stdout.readline()
-        running.send_signal(signal.SIGUSR1)
-        assert running.stdout.readline() == "heard\n"
+        for send in (os.kill, os.killpg, os.kill):
+            send(running.pid, signal.SIGUSR1)
+            assert running.stdout.readline() == "heard\n"
+            time.sleep(0.5)
         running.terminate()
+        assert running.stdout.read() == ""
     assert running.returncode == -signal.SIGTERM
 
 
@@ -128,7 +133,7 @@ def test_a_kill_leaves_no_process_and_no_file(tmp_path_factory, victim):
     deadline = time.monotonic() + 20
     while any(map(is_alive, family)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert (len(family), list(filter(is_alive, family))) == (4, [])
+    assert (len(family), list(filter(is_alive, family))) == (5, [])
     assert (list(temporary.iterdir()), os.path.exists(folder)) == ([], False)  # noqa: PTH110
 
 

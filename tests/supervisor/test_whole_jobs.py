@@ -44,19 +44,22 @@ def test_forked_workers_read_a_cache_of_arrays_and_tensors_without_writing_it_ag
     assert float(amount) * {"MiB": 1, "GiB": 1024}[unit] < 1.7 * 640
 
 
-def test_a_waiting_parent_gives_its_room_to_its_children(run):
+def test_a_waiting_parent_gives_its_room_to_its_children_and_ends_as_under_python(run, tmp_path):
     code = """
-        import subprocess, sys, torch
+        import subprocess, sys, threading, torch
+        log, keeps_the_globals_in_a_cycle = open("log", "w"), lambda: 0
         kept = [torch.full([2**23], float(n)) for n in range(14)]
         subprocess.run([sys.executable, "hog.py"], check=True)
         subprocess.run([sys.executable, "child.py"], check=True)
         print(sum(int(each.mean()) for each in kept))
+        log.write(f"{threading.active_count()} thread")
         """
     hog = "import time\nkept = [bytes([n]) * 2**23 for n in range(40)]\ntime.sleep(0.2)"
     child = (
         "import torch\nkept = [torch.full([2**23], 2.0) for n in range(12)]\nprint(sum(int(t.mean()) for t in kept))"
     )
     assert run(800, code, hog=hog, child=child).out == "24\n91\n"
+    assert (tmp_path / "log").read_text() == "1 thread"
 
 
 @slow

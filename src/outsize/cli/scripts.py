@@ -25,7 +25,7 @@ def run(
     timeout: Timeout = "10min",
 ) -> None:
     """Run a script or command, unedited, in a limit. All its processes share it. The report goes to stderr."""
-    from outsize.supervisor import command
+    from outsize.supervisor import command, relay
     from outsize.supervisor.supervising import supervise
 
     arguments = arguments or []
@@ -48,7 +48,7 @@ def run(
             raise
         except OSError as error:
             raise typer.BadParameter(f"Cannot start {script}: {error.strerror}.", param_hint="SCRIPT") from None
-    raise typer.Exit(command.end_like(exit_code))
+    raise typer.Exit(relay.end_like(exit_code))
 
 
 def _run_copies(

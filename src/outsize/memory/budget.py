@@ -122,7 +122,8 @@ class Budget:
         stated, on_host = parse_limit(limit), parse_limit(host_limit)
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
-        host.release_unused()
+        with engine().lock:
+            host.release_unused()
         children = bytes_of_children()
         bound, host_bound = (
             Bound.resolve(each, host, exact=exact, others_bytes=children) for each in (stated, on_host)

@@ -92,6 +92,9 @@ class Meter:
         self._processes: dict[int, psutil.Process] = {}
         self._last_read = self._seconds_to_read = 0.0
 
+    def read_exactly_next(self) -> None:
+        self._exact = {}
+
     def read(self, pids: Iterable[int], share_of_time: float, *, settled: Container[int] = ()) -> dict[int, Usage]:
         """A process counts from the second time on, unless it is `settled`. Before `exec`, it has its parent's size."""
         known, self._processes, resident = self._processes, {}, dict[int, int]()

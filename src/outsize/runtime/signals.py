@@ -53,6 +53,11 @@ def deliver() -> None:
         handler(number, frame)
 
 
+def forget_held() -> None:
+    """In a forked child. They were sent to the parent."""
+    _pending.clear()
+
+
 def raise_soon(error: BaseException, not_inside: str) -> None:
     """In the main thread, for an exception that a handler has raised where it cannot propagate. Only on Linux.
 

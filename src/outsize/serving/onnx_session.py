@@ -35,7 +35,8 @@ class OnnxSession:
 
     def run(self, arrays: dict[str, NDArray[Any]]) -> list[Any]:
         """A batch that does not fit in the share runs in parts."""
-        if (limit := room.enclosing_limit()) and not 0.9 * self._limit_bytes <= limit <= 1.5 * self._limit_bytes:
+        limit = room.enclosing_limit()
+        if limit and not 0.9 * self._limit_bytes <= limit <= 1.5 * self._limit_bytes:
             self._open()
         rows = max((len(each) for each in arrays.values() if each.ndim), default=1)
         if rows > self._most_rows and self._has_rows(arrays, rows):
@@ -60,7 +61,8 @@ class OnnxSession:
 
     def _open(self) -> None:
         runtime, device = self._runtime, self._device
-        self.opened: Any = None  # Its memory goes first.
+        weights = self._source.stat().st_size if isinstance(self._source, Path) else len(self._source)
+        room.require_room(2 * weights, "Opening the ONNX model", "")
         self._limit_bytes, self._share_bytes, self._most_rows = room.enclosing_limit() or 0, 0, 2**62
         options, self._run_options = runtime.SessionOptions(), runtime.RunOptions()
         options.log_severity_level = self._run_options.log_severity_level = 4
@@ -72,14 +74,12 @@ class OnnxSession:
                 raise ValueError("This ONNX Runtime has no CUDA. Install onnxruntime-gpu, or use the CPU.")
             share = {"gpu_mem_limit": nbytes} if (nbytes := room.gpu_share(device, _SHARE_OF_THE_ROOM)) else {}
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0} | share))
-        weights = self._source.stat().st_size if isinstance(self._source, Path) else len(self._source)
         if self._limit_bytes:
-            room.require_room(2 * weights, "Opening the ONNX model", "")
             room.make_room(2 * weights)
             self._hold_to(weights + max(MIB, int((room.room_bytes() - weights) * _SHARE_OF_THE_ROOM)), options)
             self._share_bytes -= weights
         try:
-            self.opened = runtime.InferenceSession(self._source, options, providers)
+            self.opened: Any = runtime.InferenceSession(self._source, options, providers)
         except Exception as error:
             name, cause = self._source if isinstance(self._source, Path) else "The model", str(error).rstrip(". \n")
             raise WeightsError(f"{name} cannot be run by ONNX Runtime: {cause:.300}. Export it again.") from None

@@ -1,14 +1,12 @@
-"""The job's processes: starting the command as a shell would, passing signals on, and leaving nothing behind."""
+"""The job's processes: starting the command as a shell would, and leaving nothing behind."""
 
 import ctypes
 import json
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,14 +15,15 @@ import psutil
 
 from outsize.runtime import process_tree
 from outsize.supervisor.messages import VARIABLE, Settings
+from outsize.supervisor.relay import SignalRelay
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
-_PR_SET_CHILD_SUBREAPER, _SI_KERNEL = 36, 0x80
-_PASSED_ON = "SIGHUP SIGINT SIGQUIT SIGTERM SIGUSR1 SIGUSR2 SIGALRM".split()
+_PR_SET_CHILD_SUBREAPER = 36
 # These remove the semaphores and the shared memory of processes that have died, and then end by themselves.
 _CLEANERS = ("multiprocessing.resource_tracker", "torch_shm_manager")
 # It reads the job's processes, and a word if all is well. Its input ends when the supervisor does, by `kill -9` too.
 _GUARD = """
+trap '' HUP INT TERM USR1 USR2
 while read -r line; do [ "$line" = done ] && exit; pids=$line; done
 kill -9 $pids 2>/dev/null; printf "$2" >&2; sleep 0.2; rm -rf -- "$1"
 """
@@ -69,14 +68,15 @@ class Command:
             self._guard = subprocess.Popen(
                 guard, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
+        self._helpers = {self._guard.pid} if self._guard else set()
         if sys.platform == "linux":  # Orphans stay below this process, and so are counted.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
         paths = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": paths, VARIABLE: json.dumps(settings), "KERAS_BACKEND": "torch"}
         self.process = subprocess.Popen(words, env=os.environ | variables, close_fds=False)
-        self._tree = process_tree.Descendants(os.getpid(), but=[self._guard.pid] if self._guard else [])
+        self._tree = process_tree.Descendants(os.getpid(), but=self._helpers)
         self._tell_guard([self.process.pid])
-        self._pass_signals_on(before_suspending)
+        self._relay = SignalRelay(self.process, before_suspending, self._helpers)
 
     def pids(self) -> list[int]:
         self._tell_guard(pids := self._tree.now())
@@ -92,7 +92,7 @@ class Command:
 
     def survivors(self) -> list[psutil.Process]:
         found = []
-        for pid in process_tree.descendants(os.getpid(), but=[self._guard.pid] if self._guard else []):
+        for pid in process_tree.descendants(os.getpid(), but=self._helpers):
             with suppress(psutil.Error):
                 if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
@@ -120,37 +120,3 @@ class Command:
             with suppress(OSError):
                 line = " ".join(str(pid) for pid in alive if not self._cleans_up(pid))
                 os.write(self._guard.stdin.fileno(), f"{line}\n".encode())
-
-    def _pass_signals_on(self, before_suspending: Callable[[], None]) -> None:
-        """The terminal signals the command by itself. Call it before any other thread starts."""
-        numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-        if sys.platform != "linux":
-            for number in numbers:
-                signal.signal(number, lambda heard, _: heard == signal.SIGINT or self.process.send_signal(heard))
-            return
-
-        def listen() -> None:
-            while heard := signal.sigwaitinfo([*numbers, signal.SIGTSTP]):
-                is_hangup = heard.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()  # The leader alone gets it.
-                if (heard.si_code != _SI_KERNEL or is_hangup) and self.process.returncode is None:
-                    with suppress(ProcessLookupError):
-                        os.kill(self.process.pid, heard.si_signo)
-                if heard.si_signo == signal.SIGTSTP:
-                    before_suspending()
-                    os.kill(os.getpid(), signal.SIGSTOP)
-
-        signal.pthread_sigmask(signal.SIG_BLOCK, [*numbers, signal.SIGTSTP])
-        threading.Thread(target=listen, daemon=True).start()
-
-
-def end_like(exit_code: int) -> int:
-    """A command that a signal has ended ends this process in the same way, so that a shell's loop stops on Ctrl-C."""
-    if exit_code < 0 and sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # It would replace the command's.
-        with suppress(OSError):  # SIGKILL has no handler.
-            signal.signal(-exit_code, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-exit_code])
-        signal.raise_signal(-exit_code)
-    return exit_code if exit_code >= 0 else 128 - exit_code

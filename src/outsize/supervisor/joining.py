@@ -33,6 +33,7 @@ class _Joining:
         self._hook = ImportHook(lambda name: name == "torch" or name.startswith("outsize."), self._importing)
         self._hook.install()
         when_imported("multiprocessing.process", self._keep_temporary_files_with_the_job)
+        atexit.register(gc.unfreeze)  # Or the script's globals would never die, and its open files not be flushed.
         atexit.register(self._until_exit.close)  # Now, so that it comes after all of the program's own.
 
     def _keep_temporary_files_with_the_job(self, module: ModuleType) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import system
 from outsize.supervisor import messages
-from outsize.supervisor.messages import Connection, Offer, Status
+from outsize.supervisor.messages import NO_CAP, Connection, Offer, Status
 
-_NO_CAP = 2**62
 _TOTALS = ("written_bytes", "read_bytes")
 # So that the next small operation need not ask again.
 _SLACK = 4 * MIB
@@ -34,7 +33,7 @@ class Membership:
         self._begin(Status(os.getpid()), system.held_bytes())
 
     def _begin(self, status: Status, cap_bytes: int) -> None:
-        self.cap_bytes, self.most_bytes, self._spare_bytes = cap_bytes, _NO_CAP, _NO_CAP
+        self.cap_bytes, self.most_bytes, self._spare_bytes = cap_bytes, NO_CAP, NO_CAP
         self._connection: Connection | None = None
         self._lower_offer: Offer | None = None
         self._status, self._sent, self._lock = status, Status(0), threading.RLock()
@@ -119,7 +118,7 @@ class Membership:
                 self._hear(offer := messages.receive(connection, Offer))
                 is_waiting &= not offer.is_answer
         except (OSError, EOFError):
-            self._is_cut_off, self.cap_bytes, self._lower_offer = True, _NO_CAP, None
+            self._is_cut_off, self.cap_bytes, self._lower_offer = True, NO_CAP, None
 
     def _hear(self, offer: Offer) -> None:
         self.most_bytes, self._spare_bytes, self._lower_offer = offer.most_bytes, offer.spare_bytes, offer

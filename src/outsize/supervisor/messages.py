@@ -4,6 +4,7 @@ import json
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 VARIABLE = "OUTSIZE_JOB"
+NO_CAP = 2**62
 
 
 class Settings(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 import queue
 import shutil
+import socket
 import sys
 import tempfile
 import threading
@@ -24,7 +25,7 @@ from outsize.supervisor import messages, verdicts
 from outsize.supervisor.command import Command
 from outsize.supervisor.job_limit import BASE_OF_ANY_PROCESS, JobLimit
 from outsize.supervisor.ledger import Account, deal
-from outsize.supervisor.messages import Settings, Status
+from outsize.supervisor.messages import NO_CAP, Offer, Settings, Status
 from outsize.supervisor.outsiders import Outsiders
 from outsize.supervisor.status_line import StatusLine
 
@@ -86,6 +87,7 @@ class _Job:
         self._held_bytes = self._limit_bytes = self._most_processes = 0
         self._peak = 0, 0  # With the limit of that moment.
         self._hopeless_since: float | None = None
+        self._is_in_doubt = False
 
     def accept_members(self, listener: connections.Listener) -> None:
         with suppress(OSError):
@@ -139,6 +141,7 @@ class _Job:
             try:
                 while connection.poll():
                     status = messages.receive(connection, Status)
+                    status = status._replace(pid=_peer_of(connection) or status.pid)
                     account = self._accounts[connection] = self._accounts[connection] or Account(connection, status)
                     account.hear(status._replace(report=status.report or account.status.report))
                     self.error = self.error or status.error
@@ -181,6 +184,8 @@ class _Job:
 
     def _deal(self) -> None:
         members = [each for each in self._members() if each.status.pid in self._usages]
+        for unseen in (each for each in self._members() if each.request and each not in members):
+            unseen.offer(Offer(unseen.offers[-1].number + 1, NO_CAP, NO_CAP, NO_CAP, is_answer=True))
         others = self._held_bytes - sum(self._usages[each.status.pid].held for each in members)
         room = self._limit_bytes - others - sum(each.floor_bytes - each.shared_bytes for each in members)
         asked = max((each.request.cap_bytes - each.floor_bytes for each in members if each.request), default=0)
@@ -203,10 +208,22 @@ class _Job:
         has_lasted = self._hopeless_since and time.monotonic() > self._hopeless_since + _SECONDS_OVER_THE_LIMIT
         is_far_over = self._held_bytes - evictable > self._limit_bytes * 5 // 4 + _LEAST_FREE
         is_machine_full = self._limit.spare_bytes < 0 and self._held_bytes > self._limit_bytes + _LEAST_FREE
-        if not self.error and (has_lasted or is_far_over or is_machine_full):
-            usages = Meter().read(self._usages, 1, settled=self._usages)
+        # Between exact readings, what several processes have begun to share counts for each.
+        was_in_doubt, self._is_in_doubt = self._is_in_doubt, bool(has_lasted or is_far_over or is_machine_full)
+        if self._is_in_doubt and not was_in_doubt:
+            self._meter.read_exactly_next()
+        elif self._is_in_doubt and not self.error:
+            usages = self._usages
             members = {each.status.pid for each in self._members()}
             self.error = verdicts.outgrown(
                 usages, members, self._limit_bytes, is_machine_full=self._limit.spare_bytes < 0
             )
             self.error += " If the limit is meant for the GPU, say --device cuda." * self._limit.may_yet_mean_gpu
+
+
+def _peer_of(connection: Any) -> int:
+    """Its pid, which it knows otherwise in a namespace of its own. 0 where the system does not tell."""
+    if sys.platform != "linux":
+        return 0
+    with socket.socket(fileno=os.dup(connection.fileno())) as copy:
+        return copy.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)

@@ -11,6 +11,7 @@ from outsize.memory.offload.transfers import TransferQueue
 from outsize.memory.sizes import MIB
 from outsize.memory.threads import membership
 from outsize.memory.tiers.forks import forks
+from outsize.runtime import signals
 
 # A child keeps the tensors that are resident for as long as it lives. They may take this share of the room.
 _SHARE_FOR_A_SNAPSHOT, _SHARE_WHEN_SHORT = 0.45, 0.1
@@ -29,14 +30,16 @@ class ForkHandlers:
     def _before(self) -> None:
         engine = self._engine
         self._forking.enter_context(engine.lock)
-        if not engine.is_busy_here:
-            if engine.recomputer.has_missing():
-                engine.store_all()
-            if CPU in engine.tilings and not engine.is_inherited:
-                with engine.exclusively(), engine.recomputer.paused(), suppress(SpillError):
-                    self._make_room()
-        self._forking.enter_context(forks.forking(is_shared=engine.host.has_spilled()))
-        engine.host.prepare_to_fork()
+        with signals.deferred(deliver_at_end=False):  # Python swallows an exception here, and forks all the same.
+            try:
+                if engine.recomputer.has_missing() and not engine.is_busy_here:
+                    engine.store_all()
+                if CPU in engine.tilings and not engine.is_inherited and not engine.is_busy_here:
+                    with engine.exclusively(), engine.recomputer.paused(), suppress(SpillError):
+                        self._make_room()
+            finally:
+                self._forking.enter_context(forks.forking(is_shared=engine.host.has_spilled()))
+                engine.host.prepare_to_fork()
 
     def _make_room(self) -> None:
         pager = self._engine.host_pager
@@ -56,6 +59,7 @@ class ForkHandlers:
         engine = self._engine
         self._after()
         membership.forget_other_threads()
+        signals.forget_held()
         engine.is_inherited = not engine.host_pager.share.supervisor
         engine.host.detach_from_parent()
         for pager in engine.pagers.values():
@@ -67,5 +71,5 @@ class ForkHandlers:
                 engine.tilings.pop(gpu, None)
             engine.fast_path.reset()
             engine.fast_path.distrust_reading()
-        if CPU in engine.tilings and (not engine.is_inherited or engine.host.has_spilled()):
+        if CPU in engine.tilings:
             self._monitor.wake()

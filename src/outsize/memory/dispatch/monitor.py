@@ -110,5 +110,5 @@ class Monitor:
         """In a forked child, which has no limit of its own, but counts against its parent's."""
         with self._engine.if_idle() as is_idle:
             if is_idle and self._pager.mapped:
-                self._pager.mapped.release_copy_on_write(least_bytes=_ROOM_TO_GROW)
+                self._pager.mapped.release_file_pages(least_bytes=_ROOM_TO_GROW)
         return _USUAL_SECONDS

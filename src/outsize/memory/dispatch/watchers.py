@@ -7,6 +7,7 @@ from outsize.memory.dispatch.forking import ForkHandlers
 from outsize.memory.dispatch.large_arrays import LargeArrays
 from outsize.memory.dispatch.monitor import Monitor
 from outsize.memory.dispatch.streaming import Streaming
+from outsize.memory.threads import membership
 
 
 class Watchers:
@@ -18,6 +19,7 @@ class Watchers:
         engine().storages.on_lending_evicted = self.monitor.alert
         ForkHandlers(engine(), self.monitor)
         Streaming(engine())
+        membership.hide_the_engines_threads()
 
 
 @functools.cache

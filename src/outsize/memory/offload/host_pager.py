@@ -70,7 +70,7 @@ class HostPager(Pager):
         if super().can_fit(nbytes, keep) or self.ask_for_spare(self._missing_bytes(nbytes, keep)):
             return True
         if self.mapped:
-            self.mapped.release_copy_on_write()
+            self.mapped.release_file_pages()
             self.mapped.arrays.release_dead()
             if self._missing_bytes(nbytes, keep) <= self._array_bytes():
                 self.evict_arrays(nbytes - self._evictable_bytes(keep))
@@ -79,7 +79,7 @@ class HostPager(Pager):
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
         keep, wanted = set(keep), nbytes + spare_bytes
         if not self.ask_for_spare(wanted - self.free_bytes()) and self.mapped and self.free_bytes() < wanted:
-            self.mapped.release_copy_on_write()
+            self.mapped.release_file_pages()
             if self.mapped.arrays.has_evictable(_SECONDS_OF_A_CACHE) and not self.is_free(wanted):
                 self.evict_arrays(wanted, _SECONDS_OF_A_CACHE)
         try:
@@ -101,7 +101,7 @@ class HostPager(Pager):
     def evict_what_can_go(self, nbytes: int) -> bool:
         """Until that much is free, without asking other processes. Gives whether it is."""
         if self.mapped:
-            self.mapped.release_copy_on_write()
+            self.mapped.release_file_pages()
         if not self.is_free(nbytes):
             self.evict_arrays(nbytes, _SECONDS_OF_A_CACHE)
             while self.free_bytes() < nbytes and self._evictable_bytes(set()):

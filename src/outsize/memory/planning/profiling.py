@@ -67,7 +67,8 @@ def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, 
         times = []
         for _ in range(2):  # The first builds the kernel.
             if is_tight and kernel.total_bytes >= SMALLEST_BLOCK:
-                pager.tier.release_unused()
+                with engine().lock:
+                    pager.tier.release_unused()
             with pager.tier.stopwatch() as seconds:
                 run()
             times.append(seconds())

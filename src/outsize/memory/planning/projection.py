@@ -51,7 +51,8 @@ class DeviceUsage(NamedTuple):
         gc.collect()
         holdings = cls(Counter(), Counter())
         for device, pager in engine().pagers.items():
-            pager.tier.release_unused()
+            with engine().lock:
+                pager.tier.release_unused()
             holdings.resident[device], holdings.offloaded[device] = (
                 pager.used_bytes(),
                 pager.registry.offloaded_bytes(),

@@ -78,6 +78,17 @@ def watch_starts(is_active: Callable[[], bool], join: Callable[[], AbstractConte
     threading.Thread.start = starting  # type: ignore[method-assign,assignment]
 
 
+def hide_the_engines_threads() -> None:
+    """A program may wait until every thread that it can list has ended, and these never do."""
+    listed = threading.enumerate
+
+    @functools.wraps(listed)
+    def visible() -> list[threading.Thread]:
+        return [thread for thread in listed() if not thread.name.startswith(TRANSFER_PREFIX)]
+
+    vars(threading).update(enumerate=visible, active_count=lambda: len(visible()))
+
+
 def _is_own(thread: threading.Thread) -> bool:
     module = getattr(getattr(thread, "_target", None), "__module__", None) or ""
     return thread.name.startswith("outsize-") or module.startswith("outsize.")

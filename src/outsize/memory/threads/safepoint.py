@@ -45,7 +45,7 @@ class _Pause:
             return frames  # They may have gone on meanwhile.
         calls = {ident: states.called_name(frames[ident]) for ident in frames.keys() - self._stopped}
         self.receivers |= {ident for ident, name in calls.items() if states.fills_a_buffer(name)}
-        in_doubt = [ident for ident, name in calls.items() if not states.is_a_wait(name)]
+        in_doubt = [ident for ident, name in calls.items() if not states.is_a_wait(name, ident)]
         return {ident: frames[ident] for ident in in_doubt if not states.is_idle(ident)}
 
     def _stop(self) -> None:

@@ -45,12 +45,15 @@ def _called_name(code: CodeType, offset: int) -> str:
     return ""
 
 
-def is_a_wait(name: str) -> bool:
+def is_a_wait(name: str, ident: int) -> bool:
+    """A call named `read` may as well be filling an array, as h5py's does."""
+    if name == "read" and _TASKS.is_dir() and (task := _task_of(ident)):
+        return _sleeps(task)
     return name in _WAITS
 
 
 def fills_a_buffer(name: str) -> bool:
-    return name.endswith(("into", "readv"))
+    return name.endswith(("into", "readv", "read"))
 
 
 def is_idle(ident: int) -> bool:

@@ -43,12 +43,18 @@ class _Stretch:
 
 @dataclass(eq=False)
 class _Array:
-    """One allocation. `pages` are all but its first."""
+    """One allocation.
+
+    Attributes:
+        pages: All but its first.
+        is_one_mapping: Its pages can be moved to another array. Most kernels refuse to move several mappings at once.
+    """
 
     pages: range
     born: float = field(default_factory=time.monotonic)
     stretches: list[_Stretch] = field(default_factory=list)
     was_borrowed: bool = False
+    is_one_mapping: bool = True
 
     @property
     def address(self) -> int:
@@ -109,13 +115,18 @@ class Arrays:
         start = self._heap.aligned_pages(PAGE + length, phase=-PAGE)
         array, is_filled = _Array(range(start + PAGE, start + PAGE + length)), zeroed or bool(extent)
         ctypes.memmove(start, self._header, _HEADER)
-        for dead in self._take_dead(self._youngest()):
-            if not (is_filled or dead.was_borrowed) and 2 * len(dead.pages) > length:  # Fresh pages are slow.
-                moved = dead.pages[:length]
-                with suppress(OSError):
-                    linux.move_pages(moved.start, len(moved), to=array.pages.start)
-                    dead.pages, is_filled = dead.pages[length:], True
-            linux.unmap(dead.pages.start, len(dead.pages))
+        dead = self._take_dead(self._youngest())
+        donors = [each for each in dead if each.is_one_mapping and 2 * len(each.pages) > length and not is_filled]
+        try:
+            for donor in donors[:1]:  # Fresh pages are slow.
+                moved = donor.pages[:length]
+                linux.move_pages(moved.start, len(moved), to=array.pages.start)
+                donor.pages, array.is_one_mapping = donor.pages[length:], len(moved) == length
+        except OSError:  # It may have unmapped the new pages, which then are no longer ours to touch.
+            return 0
+        finally:
+            for each in dead:
+                linux.unmap(each.pages.start, len(each.pages))
         if extent:
             linux.map_file(extent.file.descriptor, extent.offset, length, at=array.pages.start)
             array.stretches, self.has_evicted = [_Stretch(array.pages, extent)], True
@@ -256,7 +267,7 @@ class Arrays:
         array = self._all.get(addresses.start)
         arrays = [array] if array else [a for a in list(self._all.values()) if linux.intersection(a.pages, addresses)]
         for each in arrays:
-            each.was_borrowed = True
+            each.was_borrowed, each.is_one_mapping = True, False
         return any(linux.intersection(stretch.pages, addresses) for each in arrays for stretch in each.stretches)
 
     # Forking

@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import platform
+import re
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +20,7 @@ from outsize.memory.tiers.system import address_of
 
 MADV_RANDOM, MADV_WILLNEED, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 1, 3, 4, 14, 15
 
-_READ_WRITE = 3
+_READ_WRITE, _GIB = 3, 2**30
 _MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _MREMAP_MAYMOVE_FIXED = 3
 _PUNCH_HOLE, _SET_THP_DISABLE, _GET_THP_DISABLE = 3, 41, 42
@@ -102,7 +103,7 @@ def written_since_mapped(pages: range) -> list[range]:
 
 def drop_unwritten(pages: range) -> int:
     """From a private mapping of a file, while nothing can write to it. Gives the bytes that had to stay."""
-    written = written_since_mapped(pages)
+    written = [run for at in range(0, len(pages), _GIB) for run in written_since_mapped(pages[at : at + _GIB])]
     for clean in difference(pages, written):
         advise(clean.start, len(clean), MADV_DONTNEED)
     return sum(map(len, written))
@@ -171,14 +172,24 @@ class Mapping(NamedTuple):
     shared: bool
     offset: int
     inode: int
+    writable: bool
+    path: bytes
+
+    def is_of_data(self) -> bool:
+        """Of a file on disk, other than a library."""
+        is_special = self.path.startswith((b"/dev/", b"/sys/", b"/proc/", b"/memfd:")) or self.path.endswith(
+            b"(deleted)"
+        )
+        return self.path.startswith(b"/") and not is_special and not re.search(rb"\.so(\.|$)", self.path)
 
 
 def mappings() -> list[Mapping]:
     found = []
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        addresses, permissions, offset, _, inode, *_ = line.split()
+        addresses, permissions, offset, _, inode, *path = line.split(maxsplit=5)
         start, stop = (int(end, 16) for end in addresses.split(b"-"))
-        found.append(Mapping(range(start, stop), permissions.endswith(b"s"), int(offset, 16), int(inode)))
+        is_shared, is_writable = permissions.endswith(b"s"), b"w" in permissions
+        found.append(Mapping(range(start, stop), is_shared, int(offset, 16), int(inode), is_writable, b"".join(path)))
     return found
 
 

@@ -32,7 +32,7 @@ from outsize.runtime import private
 # The ragged ends of huge pages, and the 16 MiB that khugepaged may fill in at any moment.
 _HUGE_PAGE_MARGIN = 20 * MIB
 _LEAST_ROOM_FOR_HUGE_PAGES = 192 * MIB
-_CHUNK = 4 * MIB
+_CHUNK, _WORTH_READING_THE_MAPPINGS = 4 * MIB, 16 * MIB
 
 
 class MappedHost:
@@ -59,6 +59,7 @@ class MappedHost:
         self._mapped_privately: dict[Block, Extent] = {}
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = self._file_bytes_when_paused = 0
+        self._file_bytes_of_code = self._file_bytes()
         self.arrays = Arrays(self._heap, self._reserve)
 
     def open(self) -> None:
@@ -112,8 +113,8 @@ class MappedHost:
             self._file_bytes_when_swept = self._file_bytes()
         self._file_bytes_when_swept = min(self._file_bytes_when_swept, self._file_bytes())
 
-    def release_copy_on_write(self, least_bytes: int = MIB) -> None:
-        """What was read from the spill file since a fork. That pauses the other threads, since one might write."""
+    def release_file_pages(self, least_bytes: int = MIB) -> None:
+        """What was read from the spill file since a fork, and from the program's files. It pauses other threads."""
         mapped = [block for block in list(self._mapped_privately) if block.state.place is BlockPlace.MAPPED]
         self._file_bytes_when_paused = min(self._file_bytes_when_paused, self._file_bytes())
         has_grown = self._file_bytes() > self._file_bytes_when_paused + least_bytes
@@ -124,6 +125,21 @@ class MappedHost:
                     if block.describes(_storage := block.storage()):
                         linux.drop_unwritten(_pages(block))
             self._file_bytes_when_paused = self._file_bytes()
+        self._release_mapped_data()
+
+    def _release_mapped_data(self) -> None:
+        """The pages of the program's own mapped files, such as an `np.memmap`, LMDB's or Arrow's."""
+        self._file_bytes_of_code = min(self._file_bytes_of_code, self._file_bytes())
+        if self._file_bytes() > self._file_bytes_of_code + _WORTH_READING_THE_MAPPINGS:
+            self.release_touched()
+        if self._file_bytes() > self._file_bytes_of_code + _WORTH_READING_THE_MAPPINGS:
+            with safepoint.paused():  # Or one might be unmapped meanwhile, and its addresses used again.
+                for mapping in filter(linux.Mapping.is_of_data, linux.mappings()):
+                    if mapping.shared:
+                        linux.advise(mapping.addresses.start, len(mapping.addresses), linux.MADV_DONTNEED)
+                    elif not mapping.writable:
+                        linux.drop_unwritten(mapping.addresses)
+            self._file_bytes_of_code = self._file_bytes()
 
     def drop_if_unwritten(self, block: Block) -> bool:
         if block not in self._mapped_privately:
@@ -262,7 +278,7 @@ class MappedHost:
         return StagedFromFile(block, view)
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
-        for blocks in (self._blocks, self._borrowed, self._shared, self._on_evicted_arrays):
+        for blocks in (self._blocks, self._shared, self._on_evicted_arrays):
             blocks.discard(block)
         pages, extent = _pages(block), block.state.slot or self._mapped_privately.pop(block, None)
         if not extent:
@@ -271,8 +287,7 @@ class MappedHost:
         elif address_is_valid and not block.is_borrowed:
             self._heap.fresh_pages(len(pages), at=pages.start)  # `free` must not get a piece of the file.
             extent.file.release(extent)
-        # A finalizer cannot pause the threads that may be writing to the array which stays.
-        elif address_is_valid and block.is_offloaded and safepoint.is_alone() and self._has_room_for(block.nbytes):
+        elif address_is_valid and block.is_offloaded and self._may_fetch_for_its_owner(block):
             (fetching := self.begin_fetching(block)).run()
             fetching.commit()
             extent.file.release(extent)
@@ -280,10 +295,14 @@ class MappedHost:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))
         block.mark_resident()
+        self._borrowed.discard(block)  # Until now, its array must not be evicted.
 
-    def _has_room_for(self, nbytes: int) -> bool:
+    def _may_fetch_for_its_owner(self, block: Block) -> bool:
+        """A finalizer cannot pause the threads that may be writing to the array which stays."""
+        if self.arrays.size_of(block.address) or not safepoint.is_alone():
+            return False
         system.trim_allocator()
-        return self.used_bytes() + nbytes + self.margin <= self.limit_bytes
+        return self.used_bytes() + block.nbytes + self.margin <= self.limit_bytes
 
     def _reserve(self, length: int) -> Extent:
         if len(self._orphans) >= 8:
