@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from outsize.memory.threads import membership
+from outsize.runtime import process_tree
 
 # `pytest --hypothesis-profile=thorough` tries many more cases, and other ones each time.
 settings.register_profile(
@@ -67,3 +68,9 @@ def keras():
 def earlier_tests_threads_take_no_tensors():
     """Or an idle server's thread would keep the engine from dropping and deferring, in whichever tests follow."""
     membership._joining.update(set(threading.enumerate()) - {threading.current_thread()})
+
+
+@pytest.fixture(autouse=True)
+def earlier_tests_processes_do_not_count():
+    """Or Spark's JVM would take from the limits of whichever tests follow."""
+    process_tree.counted_apart.update(process_tree.descendants(os.getpid()))

@@ -203,7 +203,7 @@ def test_children_count_against_the_limit_and_an_error_says_so(tmp_path):
     done = watched(*fresh_process.command(code, tmp_path))
     assert done.code == 0, done.err
     found = json.loads(done.out)
-    assert (found["values"], "this process and its children hold" in found["error"]) == (list(range(40, 80)), True)
+    assert (found["values"], "with its children, already holds" in found["error"]) == (list(range(40, 80)), True)
     assert done.peak_bytes <= 700 * MIB
 
 

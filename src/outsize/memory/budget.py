@@ -233,7 +233,11 @@ class Budget:
         limit = f"The {option} of {format_size(pager.tier.limit_bytes)}"
         cause = f"{device} already holds {held}, and {format_size(pager.tier.margin)} have to stay free"
         if device == CPU:
-            holder = "this process already holds" if not pager.child_bytes() else "this process and its children hold"
+            holder = (
+                "this process already holds"
+                if not pager.child_bytes()
+                else "this process, with its children, already holds"
+            )
             cause = f"{holder} {held}, and the limit counts all of it, Python and torch too"
         may_mean_gpu = self.device == CPU and self._scope.limit and torch.cuda.is_available()
         others = ' or more, state it as room above what is held ("+1GiB"), or load large things inside the budget'

@@ -393,6 +393,8 @@ class Engine:
         """Gives whether it has got the lock without waiting."""
         is_idle = self.lock.acquire(blocking=False)
         try:
+            if is_idle:
+                self.fast_path.close_until_read()
             yield is_idle
         finally:
             if is_idle:

@@ -50,6 +50,10 @@ class FastPath:
         """The engine has had its hands on memory."""
         self._next_reading = 0.0
 
+    def close_until_read(self) -> None:
+        """Small operations too wait for the lock, since its holder may be making up for an overshoot."""
+        self._credit = -1
+
     def learn(self, call: Call, expected: Forecast, *, is_large: bool) -> bool:
         """Let such calls through from now on, if they are simple enough. Gives whether that is news."""
         op, given_bytes = call.op, sum(tensor.nbytes for tensor in call.tensors)
