@@ -54,7 +54,8 @@ def test_a_waiting_parent_gives_its_room_to_its_children_and_ends_as_under_pytho
         print(sum(int(each.mean()) for each in kept))
         log.write(f"{threading.active_count()} thread")
         """
-    hog = "import time\nkept = [bytes([n]) * 2**23 for n in range(40)]\ntime.sleep(0.2)"
+    # A process that is only counted can outrun a supervisor that is not scheduled, so this one keeps below 1 GB/s.
+    hog = "import time\nkept = [time.sleep(0.01) or bytes([n]) * 2**23 for n in range(40)]\ntime.sleep(0.2)"
     child = (
         "import torch\nkept = [torch.full([2**23], 2.0) for n in range(12)]\nprint(sum(int(t.mean()) for t in kept))"
     )

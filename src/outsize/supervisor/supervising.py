@@ -29,7 +29,8 @@ from outsize.supervisor.messages import NO_CAP, Offer, Settings, Status
 from outsize.supervisor.outsiders import Outsiders
 from outsize.supervisor.status_line import StatusLine
 
-_URGENT_SECONDS, _USUAL_SECONDS, _BYTES_A_SECOND = 0.005, 0.05, 1e10
+_URGENT_SECONDS, _TIGHT_SECONDS, _USUAL_SECONDS, _BYTES_A_SECOND = 0.004, 0.015, 0.05, 1e10
+_SECONDS_TO_SETTLE = 1.0
 _SHARE_OF_TIME_FOR_PSS, _SHARE_OF_TIME_WHILE_ASKED = 0.02, 0.3
 _SECONDS_OVER_THE_LIMIT, _SECONDS_TO_SAVE, _SECONDS_TO_END = 2.0, 10.0, 2.0
 # Short of this, processes that cannot be asked are held back.
@@ -88,6 +89,7 @@ class _Job:
         self._peak = 0, 0  # With the limit of that moment.
         self._hopeless_since: float | None = None
         self._is_in_doubt = False
+        self._pids, self._newest_since = set[int](), 0.0
 
     def accept_members(self, listener: connections.Listener) -> None:
         with suppress(OSError):
@@ -127,11 +129,15 @@ class _Job:
             self._measure()
             self._deal()
             self._judge()
-            is_urgent = self._outsiders.any_large() or any(each.request for each in self._members())
-            free = 0 if any(each.request for each in self._members()) else self._limit_bytes - self._held_bytes
-            self._hear(
-                min(max(free / _BYTES_A_SECOND, _URGENT_SECONDS), _USUAL_SECONDS) if is_urgent else _USUAL_SECONDS
-            )
+            self._hear(self._seconds_to_wait())
+
+    def _seconds_to_wait(self) -> float:
+        """Less than it would take to fill the free room. A new process may begin to at once."""
+        if any(each.request for each in self._members()):
+            return _URGENT_SECONDS
+        is_urgent = self._outsiders.any_large() or time.monotonic() < self._newest_since + _SECONDS_TO_SETTLE
+        seconds = min((self._limit_bytes - self._held_bytes) / _BYTES_A_SECOND, _USUAL_SECONDS)
+        return max(seconds, _URGENT_SECONDS if is_urgent else _TIGHT_SECONDS)
 
     def _hear(self, seconds: float) -> None:
         while not self._arrivals.empty():
@@ -161,6 +167,7 @@ class _Job:
         members, own = {each.status.pid: each for each in self._members()}, os.getpid()
         share = _SHARE_OF_TIME_WHILE_ASKED if any(each.request for each in members.values()) else _SHARE_OF_TIME_FOR_PSS
         pids = {own, *members, *self.command.pids()}
+        self._newest_since, self._pids = time.monotonic() if pids - self._pids else self._newest_since, pids
         self._usages = usages = self._meter.read(pids, share, settled={own, *members})
         self._outsiders.measure({pid: usage for pid, usage in usages.items() if pid not in members and pid != own})
         self._bases = {pid: self._bases.get(pid, 0) for pid in usages}
