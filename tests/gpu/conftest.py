@@ -1,14 +1,19 @@
 import gc
+import importlib
 
 import pytest
 import torch
 
 
 @pytest.fixture(scope="session")
-def gpu(request):
-    if request.config.getoption("--stand-in"):
-        import stand_in
+def stand_in(request):
+    """Its package, or `None` on a real GPU."""
+    return importlib.import_module("stand_in") if request.config.getoption("--stand-in") else None
 
+
+@pytest.fixture(scope="session")
+def gpu(stand_in):
+    if stand_in:
         return stand_in.install()
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, or --stand-in")
@@ -18,7 +23,11 @@ def gpu(request):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_left_over(gpu):
+def _nothing_left_over(gpu, stand_in):
     gc.collect()
     torch.get_device_module(gpu).empty_cache()
     torch.get_device_module(gpu).reset_peak_memory_stats()
+    yield
+    if stand_in:
+        hazards, stand_in.state.hazards = stand_in.state.hazards, []
+        assert not hazards

@@ -32,7 +32,7 @@ def test_batches_arrive_on_the_device_and_are_augmented_as_on_the_cpu(gpu, num_w
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_ragged_gives_what_each_sequence_gives_alone(gpu, kind):
     if gpu.type != "cuda" and kind is not nn.RNN:
-        pytest.skip("the stand-in has no fused cells")
+        pytest.skip("the stand-in has no cells for packed sequences")
     rnn, sequences = kind(3, 4, 2, bidirectional=True), [torch.randn(length, 3) for length in (5, 1, 9)]
     outputs, _ = outsize.ragged(copy.deepcopy(rnn).to(gpu), [each.to(gpu) for each in sequences])
     torch.testing.assert_close([each.cpu() for each in outputs], [rnn(s)[0] for s in sequences], atol=1e-3, rtol=0)

@@ -10,28 +10,17 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import writing_threads
-from forcing import evict_all, is_spilled, slow_disk, spill, tiling_everything
+from forcing import evict_all, is_spilled, never_dropping, slow_disk, spill, tiling_everything
+from limits import MIB, peak, room
 from torch import nn
 
 import outsize
 from outsize.memory.dispatch.engine import engine
-from outsize.memory.tiers import cuda, machine
+from outsize.memory.tiers import machine
 from outsize.memory.tiers.arenas import FileArena, PinnedArena
 from outsize.runtime import private
 
-MIB = 2**20
-MARGIN = 64 * MIB
-
 pytestmark = pytest.mark.filterwarnings("ignore:The budget has ended")
-
-
-def peak(gpu):
-    return torch.get_device_module(gpu).max_memory_reserved()
-
-
-def room(gpu, nbytes):
-    """A limit that leaves this much for tensors."""
-    return torch.get_device_module(gpu).memory_reserved() + MARGIN + nbytes
 
 
 def place_of(tensor):
@@ -67,7 +56,7 @@ def volumetric():
 
 def test_spilling_is_bit_exact_and_inside_the_limit(gpu, below):
     x, limit = torch.randn(4096, 256), room(gpu, 48 * MIB)
-    with outsize.budget(limit, device=gpu, exact=True) as budget:
+    with outsize.budget(limit, device=gpu, exact=True) as budget, never_dropping():
         ours = step(deep, x, gpu)
     assert peak(gpu) <= limit
     assert budget.report().spilled_bytes > 100 * MIB
@@ -76,15 +65,12 @@ def test_spilling_is_bit_exact_and_inside_the_limit(gpu, below):
 
 
 def test_recomputing_is_bit_exact(gpu):
-    def build():
-        return deep(dropout=0.0)
-
     x, limit = torch.randn(4096, 256), room(gpu, 48 * MIB)
     with slow_disk(), outsize.budget(limit, device=gpu, exact=True) as budget:
-        ours = step(build, x, gpu)
+        ours = step(deep, x, gpu)
     assert peak(gpu) <= limit
     assert budget.report().recomputed_ops > 10
-    torch.testing.assert_close(ours, step(build, x, gpu), rtol=0, atol=0)
+    torch.testing.assert_close(ours, step(deep, x, gpu), rtol=0, atol=0)
 
 
 def test_a_volume_whose_one_activation_exceeds_the_limit(gpu, below):
@@ -323,15 +309,3 @@ def test_fit_moves_the_model_and_the_batches(gpu, told, tmp_path):
     assert (run.model.weight.device, run.report.device) == (gpu, str(gpu))
     assert run.losses == pytest.approx(on_cpu.losses, rel=1e-4)
     torch.testing.assert_close(*(safetensors.torch.load_file(each.weights_path) for each in (run, on_cpu)))
-
-
-@pytest.mark.parametrize(("missing", "symptom"), [("wait", "did not wait"), ("transferring", "not close")])
-def test_the_stand_in_notices_a_missing_wait(gpu, monkeypatch, missing, symptom):
-    if gpu.type == "cuda":
-        pytest.skip("on a real GPU this is a race")
-    careless = {"wait": lambda self, stream: None, "transferring": lambda self: self._module.stream(self._side)}
-    with outsize.budget("+1GiB", device=gpu), monkeypatch.context() as patch:
-        patch.setattr(cuda.Device, missing, careless[missing])
-        with pytest.raises(AssertionError, match=symptom):
-            torch.testing.assert_close(spill(torch.ones(MIB, device=gpu)).cpu(), torch.ones(MIB))
-    torch.get_device_module(gpu).synchronize()

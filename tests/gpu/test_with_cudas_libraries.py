@@ -65,7 +65,7 @@ def test_mixed_precision_with_dropout_attention_and_a_fused_optimizer(dtype):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_cudnns_recurrent_layers(kind):
+def test_a_stack_of_recurrent_layers_is_bit_exact(kind):
     def train():
         layers, x = nn.ModuleList(kind(256, 256) for _ in range(24)).cuda(), torch.randn(50, 64, 256, device="cuda")
         for layer in layers:
@@ -95,7 +95,7 @@ def test_a_volume_is_tiled_while_cudnn_tries_its_algorithms(layout, half, monkey
     assert (ours[0] - plain[0]).norm() < (3e-2 if half else 1e-3) * plain[0].norm()
 
 
-def test_work_on_a_stream_of_the_users_own():
+def test_backward_on_a_stream_of_the_users_own():
     def train():
         weight, stream = torch.randn(2048, 2048, device="cuda").div_(40).requires_grad_(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

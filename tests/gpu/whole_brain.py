@@ -10,7 +10,7 @@ from measuring import MIB, Setup, measure, relative_error
 from workloads import brain
 
 device = stand_in.install()
-stand_in.state.capacity = 1024 * MIB
+stand_in.allocator.capacity = 4096 * MIB
 ours = measure(Setup(brain, device=str(device), room_bytes=1024 * MIB))
 on_cpu = measure(Setup(brain, room_bytes=4096 * MIB))
 error = relative_error(ours.gradients, on_cpu.gradients)

@@ -1,6 +1,7 @@
 """The one table of what is known of operators, beyond their schemas and tags. `Operator` explains its columns."""
 
 import functools
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from outsize.memory.ops.calls import Operator, from_schema
 from outsize.memory.ops.workspace import (
     ATTENTION_MATRIX,
     CONVOLUTION,
+    CUDNN_RECURRENT,
+    GPU_ATTENTION_BACKWARD,
     LEAN,
     POINTWISE,
     PRODUCT,
@@ -24,6 +27,7 @@ from outsize.memory.ops.workspace import (
 from outsize.memory.tiling import (
     attention,
     convolution,
+    cudnn_recurrent,
     independent,
     lookups,
     losses,
@@ -50,8 +54,10 @@ _RESAMPLING = """
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
     reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
 """
+_GPU_ATTENTION = " ".join(f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn"))
 _UPDATES = "scatter scatter_add scatter_reduce index_add index_copy index_fill index_reduce "
 _MASKED: dict[str, Any] = {"rule": None, "count_results": data_dependent.masked_index}
+_TWO_GRADIENTS = re.compile("prod$|prod_$|linalg_(?!vector_norm)|ctc_loss|masked_fill|index_fill|median")
 _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 TABLE: dict[str, dict[str, Any]] = {}
@@ -123,13 +129,27 @@ add("convolution_backward", rule=convolution.backward, workspace=CONVOLUTION, fa
 add("mm addmm bmm baddbmm", rule=products.matrix_product, workspace=PRODUCT, factors=products.factors)
 add("_scaled_dot_product_flash_attention_for_cpu", rule=attention.forward)
 add("_scaled_dot_product_flash_attention_for_cpu_backward", rule=attention.backward)
-add("_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention _fused_rms_norm", is_repeatable=True)
+add(_GPU_ATTENTION, rule=attention.forward, is_repeatable=True)
+add(_backward(_GPU_ATTENTION), rule=attention.backward, workspace=GPU_ATTENTION_BACKWARD)
 add("repeat glu im2col pixel_shuffle pixel_unshuffle", is_repeatable=True)
 add("_transformer_encoder_layer_fwd", rule=None, lowering=transformer.encoder_layer, workspace=ATTENTION_MATRIX)
 add("_native_multi_head_attention", rule=None, lowering=transformer.multi_head_attention, workspace=ATTENTION_MATRIX)
 # It takes another kernel when grad mode is off.
 add("mkldnn_rnn_layer", rule=recurrent.forward, workspace=RECURRENT, is_repeatable=False)
 add("mkldnn_rnn_layer_backward", rule=recurrent.backward, workspace=RECURRENT)
+add(
+    "_cudnn_rnn",
+    rule=cudnn_recurrent.forward,
+    workspace=CUDNN_RECURRENT,
+    is_repeatable=False,
+    written=("dropout_state",),
+)
+add(
+    "_cudnn_rnn_backward",
+    rule=cudnn_recurrent.backward,
+    meta=cudnn_recurrent.backward_results,
+    workspace=CUDNN_RECURRENT,
+)
 
 # Norms. Batch norm changes its running statistics, though its schema does not say so.
 add("native_batch_norm", rule=norms.forward, written=_RUNNING_STATISTICS)
@@ -137,6 +157,8 @@ add("cudnn_batch_norm miopen_batch_norm", rule=norms.library_forward, written=_R
 add("batch_norm_update_stats", written=_RUNNING_STATISTICS)
 add("native_group_norm native_layer_norm", rule=norms.forward)
 add(_backward("native_batch_norm native_group_norm native_layer_norm"), rule=norms.backward)
+add("_fused_rms_norm", rule=norms.rms_forward)
+add("_fused_rms_norm_backward", rule=norms.rms_backward)
 add(_backward("cudnn_batch_norm miopen_batch_norm"), rule=norms.library_backward)
 
 # Windows
@@ -213,7 +235,7 @@ def describe(func: OpOverload) -> Operator:
             facts |= {"rule": facts.get("rule") if facts.get("rule") in _TAKE_OUT else None, "lowering": None}
     if facts.get("rule") is pointwise.pointwise and op.written == ("self",) and func.namespace == "aten":
         facts["rule_out_of_place"] = pointwise.out_of_place
-    return replace(op, **facts)
+    return replace(op, **facts, differs_under_a_mode=op.is_collective or bool(_TWO_GRADIENTS.search(op.name)))
 
 
 def _general(op: Operator) -> dict[str, Any]:

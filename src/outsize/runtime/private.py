@@ -7,6 +7,7 @@ import importlib
 import itertools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -41,7 +42,7 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled under it, and the wrapper that keeps the compiler out is slow.
+        return False  # The wrapper that keeps the compiler out is slow, and `keep_the_compiler_out` costs nothing.
 
 
 def load_lazy_modules() -> None:
@@ -53,6 +54,16 @@ def load_lazy_modules() -> None:
 def is_active(mode: type[TorchDispatchMode]) -> bool:
     """Whether this thread's operations already pass through such a mode."""
     return any(isinstance(active, mode) for active in _get_current_dispatch_mode_stack())
+
+
+def is_only_mode(mode: type[TorchDispatchMode]) -> bool:
+    return [type(active) for active in _get_current_dispatch_mode_stack()] == [mode]
+
+
+def is_called_by_autograd(depth: int) -> bool:
+    """Whether the function so many frames up was reached from a backward pass with no Python in between."""
+    caller = sys._getframe(depth + 1).f_back
+    return caller is None or caller.f_code.co_name == "_engine_run_backward"
 
 
 @contextmanager
@@ -119,34 +130,37 @@ def wrap_printing(wrap: Callable[[Tensor], AbstractContextManager[Any]]) -> None
     printing._tensor_str = values_as_text
 
 
-def split_optimizer_groups(most_bytes: Callable[[], int | None]) -> None:
-    """Have `foreach` optimizers finish the update of some parameters before they begin that of the next.
+# A device and a type; the lists of parameters, of gradients and of each state; and the parameters' positions.
+OptimizerGroup = tuple[tuple[torch.device, Any], tuple[list[list[Any]], list[int]]]
 
-    They already loop over groups of one device and type. `None` leaves those groups whole.
+
+def regroup_optimizers(regroup: Callable[[OptimizerGroup, bool], Iterator[OptimizerGroup]]) -> None:
+    """`foreach` and fused optimizers loop over groups of tensors. Have them loop over what `regroup` makes of each.
+
+    It is also told whether the update has to stay on its device.
     """
     optimizer: Any = torch.optim.Optimizer
     usual = optimizer._group_tensors_by_device_and_dtype
 
     def grouped(lists: Any, with_indices: bool = False) -> Any:
         groups = usual(lists, with_indices)
-        if torch.compiler.is_compiling() or (most := most_bytes()) is None:
+        if torch.compiler.is_compiling():
             return groups
-        parts = {}
-        for key, (own, indices) in groups.items():
-            start = nbytes = 0
-            for stop, parameter in enumerate(own[0], 1):
-                if (nbytes := nbytes + parameter.numel() * parameter.itemsize) >= most or stop == len(own[0]):
-                    parts[_DistinctKey(key)] = [each[start:stop] for each in own], indices[start:stop]
-                    start, nbytes = stop, 0
-        return parts
+        caller = sys._getframe(1)
+        is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
+        must_stay = not is_torchs or caller.f_code.co_name.startswith("_group")  # Adafactor takes all groups first.
+        must_stay |= bool(caller.f_locals.get("capturable")) and "fused" not in caller.f_code.co_name
+        return _LazyGroups(groups, lambda: (each for group in groups.items() for each in regroup(group, must_stay)))
 
     optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)
 
 
-class _DistinctKey(tuple[Any, ...]):
-    """A key that equals no other."""
+class _LazyGroups(dict[Any, Any]):
+    """Makes each group only once the loop has updated the one before."""
 
-    __hash__, __eq__ = object.__hash__, object.__eq__
+    def __init__(self, groups: dict[Any, Any], items: Callable[[], Iterator[OptimizerGroup]]) -> None:
+        super().__init__(groups)
+        vars(self).update(items=items, values=lambda: (value for _, value in items()))
 
 
 # Fake tensors
@@ -182,22 +196,98 @@ def is_fake(tensor: Tensor) -> bool:
 # Compiling
 
 
-def run_compiled_functions_eagerly(when: Callable[[], bool], notify: Callable[[], None]) -> None:
+def keep_the_compiler_out(*functions: Callable[..., Any]) -> None:
+    """Of those functions and all that they call, also where a compiled function reaches them between two graphs."""
+    frames: Any = importlib.import_module("torch._dynamo.eval_frame")
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames.FrameExecStrategy(*[frames.FrameAction.SKIP] * 2))
+
+
+def run_compiled_functions_eagerly(when: Callable[[], bool]) -> None:
     """Torch's own `force_eager` would hold for every thread, and break `torch.cond`, which has to be traced."""
     frames: Any = importlib.import_module("torch._dynamo.eval_frame")
-    operators: Any = importlib.import_module("torch._higher_order_ops.utils")
     usual = frames._callback_from_stance
 
     def choose(callback: Any) -> Any:
-        if (chosen := usual(callback)) is None or operators._in_hop_compile() or not when():
+        if (chosen := usual(callback)) is None or _is_tracing_a_branch() or not when():
             return chosen
-        notify()
         # After torch 2.11, `fullgraph=True` insists on a compiled frame.
         if (set_count := getattr(frames, "set_fullgraph_compiled_frame_count", None)) and set_count(-1) >= 0:
             set_count(1)
         return None
 
+    keep_the_compiler_out(choose)
     frames._callback_from_stance = choose
+
+
+def _is_tracing_a_branch() -> bool:
+    return bool(importlib.import_module("torch._higher_order_ops.utils")._in_hop_compile())
+
+
+def wrap_compiled_regions(wrap: Callable[[torch.fx.GraphModule, Callable[[], Any], bool], Any]) -> None:
+    """Have `torch.compile` run `wrap(graph, compile, is_inductors)` for each region that it traces.
+
+    What it has compiled so far is traced again. Regions that replay CUDA graphs do not count as Inductor's.
+    """
+    graphs: Any = importlib.import_module("torch._dynamo.output_graph").OutputGraph
+    usual = graphs.call_user_compiler
+
+    def call_user_compiler(self: Any, graph: torch.fx.GraphModule, *args: Any) -> Any:
+        if self.export or _is_tracing_a_branch():
+            return usual(self, graph, *args)
+        is_inductors, backend = False, self.compiler_fn
+        while backend is not None and not is_inductors:
+            is_inductors = isinstance(backend, torch._TorchCompileInductorWrapper)
+            is_inductors &= is_inductors and not backend.config.get("triton.cudagraphs")
+            backend = vars(backend).get("_torchdynamo_orig_backend") if hasattr(backend, "__dict__") else None
+        return wrap(graph, lambda: usual(self, graph, *args), is_inductors)
+
+    graphs.call_user_compiler = call_user_compiler
+    forget_compiled_regions()
+
+
+def forget_compiled_regions() -> None:
+    importlib.import_module("torch._dynamo").reset_code_caches()
+
+
+def wrap_inductor_graphs(run: Callable[[Callable[[list[Any]], Any], list[Any]], Any]) -> None:
+    """Have the forward and the backward graphs of Inductor's regions go through `run(kernels, inputs)`."""
+    kind: Any = importlib.import_module("torch._inductor.output_code").CompiledFxGraph
+    usual = kind.__call__
+    if not hasattr(usual, "__wrapped__"):
+        kind.__call__ = functools.wraps(usual)(lambda self, inputs: run(functools.partial(usual, self), inputs))
+
+
+def compiling_in_this_process() -> AbstractContextManager[Any]:
+    """Inductor would start a pool of workers, each of which imports torch."""
+    return importlib.import_module("torch._inductor.config").patch(compile_threads=1)
+
+
+def evaluator(known: Sequence[tuple[Any, Any]]) -> Callable[[Any], int]:
+    """Works out a traced size, given the values of some. The others have theirs from the trace, or count as 1."""
+    values = {size.node.expr: value for size, value in known if isinstance(size, torch.SymInt)}
+
+    def value_of(size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        shapes = size.node.shape_env
+        traced = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+        formula = size.node.expr
+        return int(formula.subs({each: values.get(each, traced.get(each, 1)) for each in formula.free_symbols}))
+
+    return value_of
+
+
+def plain_tensors_in(tensor: Tensor) -> list[Tensor]:
+    """Itself, or those that a subclass such as `DTensor` wraps."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for each in inner if isinstance(each, Tensor) for part in plain_tensors_in(each)]
+    return [tensor] if has_plain_storage(tensor := without_functorch(tensor)) else []
+
+
+def without_any_mode() -> AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def is_subgraph(argument: Any) -> bool:
@@ -227,8 +317,11 @@ def is_composite(func: OpOverload) -> bool:
     return bool(
         _C._dispatch_has_kernel(name)
         and _C._dispatch_has_kernel_for_dispatch_key(name, DispatchKey.CompositeImplicitAutograd)
-        and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in (DispatchKey.CPU, DispatchKey.CUDA))
+        and not any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _BACKENDS)
     )
+
+
+_BACKENDS = (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.PrivateUse1)
 
 
 def run_composite(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -664,6 +757,11 @@ def set_allocator_settings(settings: str) -> None:
     _C._accelerator_setAllocatorSettings(settings)
 
 
+def observe_refusals(observer: Callable[..., None]) -> None:
+    """It is called with the device's index and the size, before the allocator raises. What it raises goes first."""
+    _C._cuda_attach_out_of_memory_observer(observer)
+
+
 def empty_host_cache() -> None:
     """Give back the pinned memory that nothing uses. Torch 2.11 has no public name for it."""
     (getattr(torch.accelerator, "empty_host_cache", None) or _C._host_emptyCache)()
@@ -711,6 +809,26 @@ def newest_node_number() -> int:
     return _C._autograd._get_sequence_nr() - 1
 
 
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def wrap_backward(wrap: Callable[[Callable[[], Any], Sequence[Any]], Any]) -> None:
+    """Have `backward` and `grad` go through `wrap(run, roots)`."""
+    autograd: Any = torch.autograd
+    usual = autograd._engine_run_backward
+
+    @functools.wraps(usual)
+    def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        return wrap(lambda: usual(roots, *args, **kwargs), roots)
+
+    autograd._engine_run_backward = run_backward
+
+
 def running_node_number() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else node._sequence_nr()
@@ -732,6 +850,9 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def shares_storage(a: Tensor, b: Tensor) -> bool:
     return has_plain_storage(a) and has_plain_storage(b) and a.untyped_storage()._cdata == b.untyped_storage()._cdata
+
+
+CUDNN_RNN = torch.ops.aten._cudnn_rnn.default, torch.ops.aten._cudnn_rnn_backward.default
 
 
 # Convolution

@@ -1,5 +1,6 @@
 """Ctrl-C and its kin: handling them for a while, and holding them back while a tensor is half moved."""
 
+import _signal  # type: ignore[import-not-found]
 import signal
 import sys
 import threading
@@ -31,15 +32,16 @@ def deferred(*, deliver_at_end: bool = True) -> Iterator[None]:
         return
     try:
         for number in _STOPPING:
-            if callable(handler := signal.getsignal(number)):
+            # This runs for each operation, and `signal`'s own functions spend ten times as long on enums.
+            if callable(handler := _signal.getsignal(number)):
                 _handlers[number] = handler
-                signal.signal(number, _hold)
+                _signal.signal(number, _hold)
         yield
     finally:
         try:
             for number, handler in reversed(_handlers.items()):
-                if signal.getsignal(number) is _hold:
-                    signal.signal(number, handler)
+                if _signal.getsignal(number) is _hold:
+                    _signal.signal(number, handler)
         finally:
             _handlers.clear()
         if deliver_at_end:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory.blocks import Block
+from outsize.memory.dispatch import foreach
 from outsize.memory.dispatch.fast_path import BLOCKED, FastPath
 from outsize.memory.dispatch.limits import Tiling
 from outsize.memory.dispatch.lowered import NeedsLowering, run_lowered
@@ -24,10 +25,11 @@ from outsize.memory.dispatch.storage_events import StorageEvents
 from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.host_pager import HostPager
-from outsize.memory.offload.pager import Pager, Pagers
+from outsize.memory.offload.pager import Pager
+from outsize.memory.offload.pagers import Pagers
+from outsize.memory.offload.retrying import until_it_fits
 from outsize.memory.offload.strays import StraySearch
 from outsize.memory.operators import describe
-from outsize.memory.ops import foreach
 from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.forecast import Forecast, forecast
 from outsize.memory.ops.workspace import UNKNOWN
@@ -40,7 +42,7 @@ from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
-from outsize.memory.tiling.executor import Executor
+from outsize.memory.tiling.executor import Executor, can_start_again
 from outsize.memory.tiling.plan import CannotTile, can_tile
 from outsize.memory.timeline import timeline
 from outsize.memory.values import Recipe, deferred_value
@@ -66,6 +68,7 @@ class Engine:
 
     Attributes:
         tilings: For each device that a budget bounds, how to tile there. `None` forbids it.
+        rooms: For each of them, what the limit as stated leaves for tensors.
         on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
         under_the_mode: Has this thread's operations come to the engine again, from inside one.
         paged_ops: How often each operator has taken the last resort.
@@ -74,6 +77,7 @@ class Engine:
 
     def __init__(self, host: HostTier) -> None:
         self.tilings: dict[torch.device, Tiling | None] = {}
+        self.rooms: dict[torch.device, int] = {}
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
         self.under_the_mode: Callable[[], AbstractContextManager[None]] = nullcontext
         self.tiled_ops, self.paged_ops, self.is_inherited = 0, Counter[str](), False
@@ -93,10 +97,13 @@ class Engine:
         """Whether this thread is inside the engine."""
         return self._busy_thread == threading.get_ident()
 
+    def _holds_lock(self) -> bool:
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
     def tier(self, device: torch.device) -> Tier:
         with self.exclusively():
             if device not in self.pagers:
-                self.pagers[device] = Pager(gpu := Gpu(device, self.pagers[CPU]), self.recomputer)
+                self.pagers[device] = Pager(gpu := Gpu(device, self.pagers[CPU], self._holds_lock), self.recomputer)
                 gpu.stop_transfers = self.pagers[device].transfers.close
                 self.pagers[CPU].upper_tiers.append(gpu)
         return self.pagers[device].tier
@@ -124,15 +131,20 @@ class Engine:
                 for tensor in call.tensors + call.hidden_tensors():
                     self.storages.expose(tensor.untyped_storage(), to_writes=bool(call.op.written))
                 return call.run()
-        if call.op.takes_all_parameters and len(call.args[0]) > 1 and not expected.is_small:
-            return foreach.run_one_by_one(call, self.run)
         tiling = self._tiling_for(call, expected)
+        if call.op.takes_all_parameters and len(call.args[0]) > 1 and not expected.is_small:
+            if not foreach.fits_together(call, expected, self.pagers, tiling.whole_bytes if tiling else UNLIMITED):
+                return foreach.run_one_by_one(call, self.run)
+            tiling = None
         is_new = self.fast_path.learn(call, expected, is_large=bool(tiling and tiling.is_large(expected)))
         if is_new and (results := self.fast_path.run(call.op, call.args, call.kwargs)) is not BLOCKED:
             return results
         is_outermost = not self.is_busy_here
+        if call.op.fills_results or expected.total_bytes > MIB:
+            self.fast_path.streak.digest = None
         with self.exclusively(call), suppress(NeedsLowering):
             if is_outermost:
+                self.pagers.note_streams()
                 on_host = min(expected.new_bytes, tiling.whole_bytes if tiling else UNLIMITED)
                 self.between_operations(on_host * (expected.device == CPU))
             started, pager = time.perf_counter(), self.pagers[expected.device]
@@ -140,7 +152,9 @@ class Engine:
                 counted_bytes = call.op.count_results(call, self._reduce)
                 expected = replace(expected, new_bytes=expected.new_bytes + counted_bytes)
             may_lower = bool(may_lower and tiling and call.op.lowering and call.op not in self._lowering)
-            results, how = self._run_and_record(call, expected, tiling, may_lower)
+            attempt = functools.partial(self._run_and_record, call, expected, tiling, may_lower)
+            # A refusal that nothing further in has met comes before the kernel, as the arguments are got ready.
+            results, how = until_it_fits(pager, attempt)
             timeline.add(call.op.name + how, started, pager.used_bytes(), is_operation=True)
             return results
         assert tiling
@@ -202,14 +216,37 @@ class Engine:
         # A custom function's forward runs without grad mode, and may write through raw pointers.
         is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
         with self.pagers.computing_on(blocks):
-            with pager.tier.stopwatch() as seconds:
+            with pager.tier.timing(call.signature) as seconds:
                 results, slab_bytes = self._execute(call, expected, blocks, tiling, may_lower)
             for result in tensors_in(results):
                 if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
                     if is_differentiated and block not in blocks and not pager.is_all_resident:
                         self.pagers[block.device].track_writes(block, result)
                     blocks.add(block)
+            if not pager.is_all_resident and expected.device != CPU:
+                pager.tier.note_written(filter(None, map(pager.find, tensors_in(results) + call.written())))
         return results, slab_bytes, seconds
+
+    def make_resident(self, tensors: list[Tensor], new_bytes: Counter[torch.device]) -> set[Block]:
+        """For kernels that may read and write all of these, and allocate so much on each device."""
+        self.pagers.note_streams()
+        self.between_operations(new_bytes[CPU])
+        self.recomputer.begin()
+        if not self.pagers.are_all_resident():
+            with self.recomputer.paused():  # Or one would be dropped to make room for the next.
+                for tensor in tensors:
+                    self.recomputer.compute(tensor.untyped_storage())
+                    self.prepare_to_write(tensor)
+        blocks = self.pagers.use(tensors)
+        for device, pager in reversed(self.pagers.items()):
+            away = [
+                each for each in blocks if each.device == device and each.is_offloaded and pager.tier.can_move(each)
+            ]
+            slack_bytes = new_bytes[device] // 4 * (device != CPU)  # They cannot be tried again.
+            pager.make_room(new_bytes[device] + sum(each.nbytes for each in away), blocks, spare_bytes=slack_bytes)
+            for block in away:
+                until_it_fits(pager, functools.partial(pager.fetch, block, to_write=True), blocks)
+        return blocks
 
     def prepare_to_write(self, tensor: Tensor) -> None:
         self.recomputer.prepare_to_write(tensor.untyped_storage())
@@ -251,8 +288,11 @@ class Engine:
                 return paged.run(), None
         elif may_lower and call.op.has_python_kernel:
             raise NeedsLowering
-        whole = self._until_it_fits(lambda: UntiledCall(self.pagers, call, expected, blocks).run(), expected, blocks)
-        return whole, None
+
+        def whole() -> Any:
+            return UntiledCall(self.pagers, call, expected, blocks).run()
+
+        return self._until_it_fits(whole, call, expected, blocks), None
 
     def _fits(self, call: Call, expected: Forecast, blocks: set[Block]) -> bool:
         return UntiledCall(self.pagers, call, expected, blocks).fits(with_spare=call.op.workspace is UNKNOWN)
@@ -264,28 +304,21 @@ class Engine:
             return executor.run(plan), plan.slab_bytes
 
         with suppress(CannotTile):
-            # One that has begun to write cannot start again.
-            outcome = attempt() if call.op.written else self._until_it_fits(attempt, expected, set())
+            outcome = self._until_it_fits(attempt, call, expected)
             self.tiled_ops += 1
             return outcome
         return None
 
-    def _until_it_fits(self, attempt: Callable[[], Any], expected: Forecast, keep: set[Block]) -> Any:
-        """A GPU's allocator refuses what would pass the limit, such as a workspace that no forecast saw."""
-        pager = self.pagers[expected.device]
-        while True:
-            try:
-                return attempt()
-            except torch.OutOfMemoryError as error:
-                if pager.tier.limit_bytes == UNLIMITED:
-                    raise
-                refused = cuda.bytes_refused(error)
-            free = pager.free_bytes()
-            wanted = 2 * max(free, 0) + refused + pager.tier.margin
-            pager.make_room(0, keep, spare_bytes=wanted)
-            if pager.free_bytes() <= free:
-                raise pager.no_room(wanted, keep)
-            expected.learn(min(wanted, pager.free_bytes()))
+    def _until_it_fits(
+        self, attempt: Callable[[], Any], call: Call, expected: Forecast, keep: Iterable[Block] | None = None
+    ) -> Any:
+        """With `keep`, the attempt is one kernel. Without, it may be refused after it has changed small things."""
+        if expected.device == CPU:
+            return attempt()
+        if keep is not None:
+            return until_it_fits(self.pagers[expected.device], attempt, keep, expected, may_compact=True)
+        restoring = _restoring(call, expected.device, attempt) if can_start_again(call) else attempt
+        return until_it_fits(self.pagers[expected.device], restoring)
 
     # Deferring and recomputing
 
@@ -328,7 +361,7 @@ class Engine:
             return self.deferrer.defer(executor.with_small_arguments_at_hand(call), expected, executor)
 
         with self.pagers.computing_on(blocks), suppress(CannotTile):
-            results = attempt() if call.written() else self._until_it_fits(attempt, expected, set())
+            results = self._until_it_fits(attempt, call, expected)
             self.tiled_ops += results is not None
             return results
         return None
@@ -428,9 +461,28 @@ def _is_repeatable(call: Call, expected: Forecast) -> bool:
     is_pure = (
         call.op.is_repeatable and not call.unusual if call.op.is_repeatable is not None else can_tile(call, expected)
     )
-    has_generator = expected.device.type in ("cpu", "cuda") or not call.op.is_random
-    return bool(is_pure and has_generator and tensors_in(expected.results)) and not call.get("pin_memory")
+    return bool(is_pure and tensors_in(expected.results)) and not call.get("pin_memory")
 
 
 def _deferred_among(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if deferred_value(tensor.untyped_storage())]
+
+
+def _restoring(call: Call, device: torch.device, attempt: Callable[[], Any]) -> Callable[[], Any]:
+    """The attempt, which if it is refused puts back what the call writes, and its generator."""
+    saved: list[tuple[Tensor, Tensor]] = []
+
+    def run() -> Any:
+        saved[:] = saved or [(each, each.clone()) for each in call.written()]
+        generator = call.op.is_random and (call.get("generator") or cuda.default_generator(device))
+        state = generator and generator.get_state()
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            for tensor, before in saved:
+                tensor.copy_(before)
+            if generator:
+                generator.set_state(state)
+            raise
+
+    return run

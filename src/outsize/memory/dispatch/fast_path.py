@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.memory.offload.pager import Pager, Pagers
+from outsize.memory.offload.pager import Pager
+from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.ops.forecast import Forecast
-from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.memory.sizes import MIB, SMALLEST_BLOCK
+from outsize.runtime import private
 
 # Memory is read again after this long. Little can be taken behind torch's back in so short a time.
 _SECONDS_BETWEEN_READINGS = 1e-3
@@ -21,6 +23,8 @@ _SHARE_OF_TIME_FOR_READINGS = 0.05
 # Or later, if the room is too large to be taken so soon.
 _MOST_BYTES_A_SECOND, _LONGEST_PAUSE_SECONDS = 1e11, 0.05
 _REMEMBERED = 8192
+# Up to this cost, seeing an operation takes a good part of its time.
+_TINY = 4 * MIB
 _BY_VALUE = frozenset({int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
 _SEQUENCES = frozenset({list, tuple, torch.Size})
 
@@ -32,6 +36,27 @@ class _Known(NamedTuple):
 
     cost: int
     pager: Pager | None
+    new_bytes: int
+    digest: int | None
+
+
+class Streak:
+    """The tiny operations since the last backward pass.
+
+    Attributes:
+        digest: Equal for equal sequences of calls. `None` once one of them was of another kind.
+        watches_callers: A call from Python ends the streak too, since a hook may do something else next time.
+    """
+
+    __slots__ = ("count", "digest", "largest_cost", "new_bytes", "watches_callers")
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self, *, watches_callers: bool = False) -> None:
+        self.digest: int | None = 0
+        self.count = self.new_bytes = self.largest_cost = 0
+        self.watches_callers = watches_callers
 
 
 class FastPath:
@@ -40,6 +65,7 @@ class FastPath:
     def __init__(self, pagers: Pagers, lock: Any, before_reading: Callable[[], None]) -> None:
         self._pagers, self._lock, self._before_reading = pagers, lock, before_reading
         self._known: dict[Hashable, _Known] = {}
+        self.streak = Streak()
         self._credit, self._next_reading, self._is_all_resident = 0, 0.0, False
 
     def reset(self) -> None:
@@ -59,32 +85,31 @@ class FastPath:
         op, given_bytes = call.op, sum(tensor.nbytes for tensor in call.tensors)
         # The arguments count too, since a mapped file takes memory only once it is read.
         cost = given_bytes + 2 * expected.new_bytes + expected.workspace_bytes
+        key = _key(op, call.args, call.kwargs)
+        digest = hash(key) if cost <= _TINY and not op.differs_under_a_mode else None
         if expected.may_be_any_size or (is_large and not expected.is_small):
             return False
         if expected.is_small:
-            known = _Known(expected.new_bytes, None)
+            known = _Known(expected.new_bytes, None, expected.new_bytes, digest)
         elif (
             not self._pagers.are_all_resident()
             or expected.results is None
             or expected.depends_on_data
-            or op.takes_all_parameters
             or not op.fills_results
             or any(tensor.device != expected.device and tensor.dim() for tensor in call.tensors)
         ):
             return False
         else:
-            known = _Known(
-                cost + expected.spare_bytes, self._pagers[expected.device] if cost >= SMALLEST_BLOCK else None
-            )
+            pager = self._pagers[expected.device] if cost >= SMALLEST_BLOCK else None
+            known = _Known(cost + expected.spare_bytes, pager, expected.new_bytes, digest)
         if len(self._known) >= _REMEMBERED:
             self._known.clear()
-        key = _key(op, call.args, call.kwargs)
         return self._known.setdefault(key, known) is known
 
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result, or `BLOCKED` if the engine has to look at the call."""
         try:
-            cost, pager = self._known[_key(op, args, kwargs)]
+            cost, pager, new_bytes, digest = self._known[_key(op, args, kwargs)]
         except (KeyError, RuntimeError):  # A nested tensor has no shape.
             return BLOCKED
         if not self._lock.acquire(blocking=False):
@@ -101,11 +126,18 @@ class FastPath:
         try:
             if (cost > self._credit or perf_counter() > self._next_reading) and not self._read_memory(cost):
                 return BLOCKED
-            if not self._is_all_resident and (pager or not _has_only_small_storages([*args, *kwargs.values()])):
-                return BLOCKED
+            if not self._is_all_resident:
+                if pager or not _has_only_small_storages([*args, *kwargs.values()]):
+                    return BLOCKED
+                self._pagers.note_streams()
             if pager and not _note_use(pager, [*args, *kwargs.values()]):
                 return BLOCKED
             self._credit -= cost
+            if (streak := self.streak).digest is not None:
+                is_foreign = streak.watches_callers and not private.is_called_by_autograd(1)
+                streak.digest = None if digest is None or is_foreign else hash((streak.digest, digest))
+                streak.count, streak.new_bytes = streak.count + 1, streak.new_bytes + new_bytes
+                streak.largest_cost = max(streak.largest_cost, cost)
             try:
                 results = op.kernel(*args, **kwargs)
             except torch.OutOfMemoryError:  # The engine can make room.

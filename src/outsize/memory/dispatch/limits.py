@@ -32,26 +32,28 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True)
 class Bound:
-    """The limit on one device, in bytes, with its tiling."""
+    """The limit on one device, in bytes, with its tiling and the room that it is taken to leave for tensors."""
 
     limit_bytes: int
     tiling: Tiling | None
+    room_bytes: int
 
     @classmethod
     def resolve(cls, limit: Limit, tier: Tier, *, exact: bool, others_bytes: int = 0) -> "Bound":
         held, available = tier.held_and_available_bytes()
         limit_bytes = limit.resolve(held + others_bytes, available)
+        base_bytes = _USUAL_BASE if tier.device.type == "cpu" else tier.largest_margin
+        room = int(limit.amount) if limit.kind == "extra" else limit_bytes - base_bytes
         if exact:
-            return cls(limit_bytes, None)
+            return cls(limit_bytes, None, room)
         # The size follows from the limit as it was stated, and not from what happened to be held.
         scale = int(limit.amount) // 4 if limit.kind == "extra" else limit_bytes // 8
         slab_bytes = max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB)
         if tier.device.type != "cpu":  # A GPU gains nothing from small pieces.
-            return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=4 * slab_bytes))
+            return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=4 * slab_bytes), room)
         slab_bytes = min(slab_bytes, _LARGEST_HOST_SLAB)
-        room = int(limit.amount) if limit.kind == "extra" else limit_bytes - _USUAL_BASE
-        return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=max(slab_bytes, room // 3)))
+        return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=max(slab_bytes, room // 3)), room)
 
     def stricter(self, other: "Bound") -> "Bound":
         tiling = min(self.tiling, other.tiling) if self.tiling and other.tiling else None
-        return Bound(min(self.limit_bytes, other.limit_bytes), tiling)
+        return Bound(min(self.limit_bytes, other.limit_bytes), tiling, min(self.room_bytes, other.room_bytes))

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from outsize.memory.dispatch import compiling
+from outsize.memory.dispatch.compiling import CompiledRegions
 from outsize.memory.dispatch.engine import Engine, engine
 from outsize.memory.dispatch.fast_path import BLOCKED
+from outsize.memory.dispatch.higher_order import run_higher_order
+from outsize.memory.dispatch.optimizer_steps import OptimizerSteps
+from outsize.memory.dispatch.repeated_backward import RepeatedBackward
 from outsize.memory.dispatch.watchers import watchers
 from outsize.memory.operators import describe
 from outsize.memory.ops import addresses
 from outsize.memory.ops.calls import Call, Operator
-from outsize.memory.sizes import MIB
 from outsize.memory.threads import membership
 from outsize.runtime import private, trees
 
-# So that weights and optimizer state cross the link once, a step updates about this much at a time.
-_OPTIMIZER_GROUP = 4 * MIB
 # By `id`, since an operator hashes itself in Python. Each entry keeps its operator alive.
 _operators: dict[int, Operator] = {}
 
@@ -44,7 +44,7 @@ class DispatchMode(private.Mode):
         if (op := _operators.get(id(func))) is None:
             if isinstance(func, private.HigherOrderOperator):
                 self._engine.store_all()  # Its kernel may run outside the mode.
-                return compiling.run_higher_order(self, func, args, kwargs)
+                return run_higher_order(self, func, args, kwargs)
             op = _operators[id(func)] = describe(func)
         if types and any(private.has_own_dispatch(kind) for kind in types):
             if private.is_faking():  # A tracer's tensors expect their own mode, which lies below this one.
@@ -103,14 +103,19 @@ def reach_past_the_mode() -> None:
         is_out_of_reach = not tensor.is_cpu and tensor.device in engine().tilings and private.is_ordinary(tensor)
         return DispatchMode(engine()) if is_out_of_reach else nullcontext()
 
+    def is_in_a_budget() -> bool:
+        """Torch takes the mode off while it traces, and a GPU's backward pass has threads of its own."""
+        is_member = membership.is_member() or private.is_active(DispatchMode)
+        return is_member and bool(engine().tilings) and not engine().is_inherited
+
     engine().under_the_mode = lambda: private.in_this_thread_alone(DispatchMode(engine()))
-    compiling.run_eagerly(when=lambda: bool(engine().tilings) and private.is_active(DispatchMode))
+    private.keep_the_compiler_out(DispatchMode.__torch_dispatch__)
+    CompiledRegions(engine(), is_in_a_budget)
+    OptimizerSteps(engine())
+    RepeatedBackward(engine(), DispatchMode)
     membership.watch_starts(
         is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
         join=_in_the_budget,
-    )
-    private.split_optimizer_groups(
-        lambda: _OPTIMIZER_GROUP if engine().tilings and not engine().pagers.are_all_resident() else None
     )
     private.wrap_printing(for_printing)
     addresses.watch_allocating(

@@ -130,7 +130,7 @@ class ActiveScopes:
     def _apply(self) -> None:
         engine().fast_path.reset()
         engine().recomputer.stores_all = any(scope.stores_all for scope in self._scopes)
-        before, engine().tilings = engine().tilings, {}
+        before, engine().tilings, engine().rooms = engine().tilings, {}, {}
         for device, pager in engine().pagers.items():
             if bounds := [scope.bounds[device] for scope in self._scopes if device in scope.bounds]:
                 bound = functools.reduce(Bound.stricter, bounds)
@@ -138,7 +138,7 @@ class ActiveScopes:
                     pager.tier.open()
                 pager.tier.set_limit(bound.limit_bytes)
                 pager.tier.spill_to(self._scopes[-1].spill_dir)
-                engine().tilings[device] = bound.tiling
+                engine().tilings[device], engine().rooms[device] = bound.tiling, bound.room_bytes
         own = [scope for scope in self._scopes if not scope.is_supervised]
         engine().host_pager.share.configure(
             counts_children=bool(own), follows_machine=bool(own) and all(scope.is_share for scope in own)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.dispatch.limits import Tiling
-from outsize.memory.offload.pager import Pagers
+from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops import addresses
 from outsize.memory.ops.addresses import Loan, Use
 from outsize.memory.ops.calls import Call, Operator

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory.blocks import Block
-from outsize.memory.offload.pager import Pagers
+from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.runs import Runs
@@ -37,15 +37,17 @@ class UntiledCall:
         call, expected, pager = self._call, self._expected, self._pagers[self._expected.device]
         # The host comes last, since a GPU makes room by taking some of the host's.
         for device, each in reversed(self._pagers.items()):
-            each.make_room(self._needed[device], self._blocks, spare_bytes=expected.spare_bytes * (each is pager))
+            if each is pager or self._needed[device]:
+                each.make_room(self._needed[device], self._blocks, spare_bytes=expected.spare_bytes * (each is pager))
         written = set(map(self._pagers.find, call.written()))
         for block in self._to_fetch:
             self._pagers[block.device].fetch(block, to_write=block in written)
         pager.offload_and_prefetch(self._blocks)
-        before, incoming = pager.tier.used_bytes(), pager.transfers.incoming_bytes
-        with self._pagers.writing_parts_of(call.written() if self._to_stage else []):
+        # A GPU's workspace is gone when the kernel returns. There, a refusal tells its size.
+        before, incoming = expected.device.type == "cpu" and pager.tier.used_bytes(), pager.transfers.incoming_bytes
+        with self._pagers.writing_parts_of(call.written() if self._to_stage else []), pager.tier.kernels():
             results = self._run_staged() if self._to_stage else call.run()
-        if not any(block.is_offloaded or not block.state.is_movable for block in self._blocks):
+        if before and not any(block.is_offloaded or not block.state.is_movable for block in self._blocks):
             expected.learn(pager.tier.used_bytes() - before - incoming)
         if not call.op.fills_results:
             for result in tensors_in(results):

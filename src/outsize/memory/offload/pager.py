@@ -3,8 +3,7 @@
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -21,7 +20,6 @@ from outsize.memory.ops.geometry import Geometry, new_storage
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.policy.eviction import Eviction, Policy, RecomputeCost
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
-from outsize.memory.threads import safepoint
 from outsize.memory.tiers.tier import UNLIMITED, Tier
 from outsize.runtime import private
 
@@ -328,7 +326,8 @@ class Pager:
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
         """Free `nbytes` or raise `NoRoom`, and `spare_bytes` more as far as that is possible."""
         self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
-        if self.is_free(nbytes + spare_bytes, roughly=True):
+        wanted = nbytes + spare_bytes + self.tier.slack_bytes * (not self.is_all_resident)
+        if self.is_free(wanted, roughly=True):
             return
         if caching := [reservation for reservation in self._reservations if reservation.cached_bytes]:
             caching[0].drop_cache()
@@ -336,7 +335,7 @@ class Pager:
         keep = set(keep)
         if self.can_fit(nbytes, keep):
             self.is_all_resident = False
-            while (is_short := self.free_bytes() < nbytes + spare_bytes) and self._evict_one(keep):
+            while (is_short := self.free_bytes() < wanted) and self._evict_one(keep):
                 pass
             # A good reading stands. The next may be lower, since a read under way counts twice as it fills its pages.
             if not is_short or self.is_free(nbytes):
@@ -370,7 +369,7 @@ class Pager:
         if nbytes < SMALLEST_BLOCK:
             return new_storage(nbytes, self.tier.device)
         at_work = sum(reservation.nbytes - reservation.cached_bytes for reservation in self._reservations)
-        if not self.can_fit(nbytes + spare_bytes + at_work, keep):
+        if not self.can_fit(nbytes + spare_bytes + at_work + self.tier.slack_bytes, keep):
             self.is_all_resident = False
             return self.tier.allocate_evicted(nbytes, self.registry.adopt)
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)
@@ -393,7 +392,7 @@ class Pager:
             self._wait_of_last_written = self._policy.wait_of(block)
         if eviction is Eviction.DROP:
             self.transfers.forget(block)
-            self.tier.wait(None)
+            self.tier.before_freeing(block)
             self._rematerializer.drop(block, self._policy.history_of(block))
             # Until the allocator is asked, the memory seems taken and more is evicted. A long walk is worth that.
             self._dropped_bytes += block.nbytes
@@ -427,7 +426,7 @@ class Pager:
     def _write_behind(self, keep: set[Block]) -> None:
         """Something has had to be written. Copy its like, so that the next few operations need not wait."""
         least_wait, self._wait_of_last_written = max(_LEAST_WAIT, self._wait_of_last_written * 3 // 4), 0
-        free = self.free_bytes()
+        free = self.free_bytes() - self.tier.slack_bytes
         wanted = min(_NEEDS_AHEAD * max(self._recent_needs), (free + self._policy.resident_bytes) // 2)
         for block in self._policy.next_to_offload(keep, least_wait):
             if free >= wanted:
@@ -438,7 +437,7 @@ class Pager:
 
     def _read_ahead(self, keep: set[Block]) -> None:
         """Fetch what is needed soon. Where the last step does not tell, backward needs the last evicted first."""
-        reserve = max(self._recent_needs) * 3 // 2  # Gradients pile up meanwhile.
+        reserve = max(self._recent_needs) * 3 // 2 + self.tier.slack_bytes  # Gradients pile up meanwhile.
         while (block := self.transfers.next_to_prefetch(self._policy.clock)) and block not in keep:
             is_foreseen = (wait := (block.next_use or 0) - self._policy.clock) > 0
             if wait > _OPERATIONS_AHEAD or not (is_foreseen or private.is_in_backward()):
@@ -475,38 +474,3 @@ class _OrAccessed:
 
     def __contains__(self, block: Any) -> bool:
         return block in self.blocks or block.was_accessed()
-
-
-class Pagers(dict[torch.device, Pager]):
-    """The pager of each device, the host's first."""
-
-    def are_all_resident(self) -> bool:
-        return all(pager.is_all_resident for pager in self.values())
-
-    def find(self, tensor: Tensor) -> Block | None:
-        pager = self.get(tensor.device)
-        return pager.find(tensor) if pager else None
-
-    def use(self, tensors: list[Tensor]) -> set[Block]:
-        blocks = (self[tensor.device].use(tensor) for tensor in tensors if tensor.device in self)
-        return {block for block in blocks if block}
-
-    @contextmanager
-    def computing_on(self, blocks: set[Block]) -> Iterator[None]:
-        """What asks for their data meanwhile is the engine's own kernel. The set may grow by the results."""
-        for block in blocks:
-            block.unwatch()
-        try:
-            yield
-        finally:
-            for block in () if self.are_all_resident() else blocks:  # The fast path would trip the watch.
-                block.watch()
-
-    def writing_parts_of(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
-        """A staged view goes back with the bytes around it, to which another thread may be writing."""
-        parts = [
-            block
-            for each in tensors
-            if (block := self.find(each)) and block.is_offloaded and each.nbytes < block.nbytes
-        ]
-        return safepoint.paused(members_too=not all(map(Block.is_private, parts))) if parts else nullcontext()

@@ -1,4 +1,4 @@
-"""Offloading and prefetching on a thread of their own, and keeping the copies that are still good.
+"""Offloading and prefetching beside the computation, and keeping the copies that are still good.
 
 User code runs while these transfers do, and may write to a tensor in ways that the engine cannot see. So
 they are only for storages whose address nobody has, and each is checked against torch's own marks of a write.
@@ -7,14 +7,14 @@ they are only for storages whose address nobody has, and each is checked against
 import heapq
 import itertools
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from outsize.memory.blocks import Block
 from outsize.memory.threads import safepoint
 from outsize.memory.threads.membership import TRANSFER_PREFIX
-from outsize.memory.tiers.tier import Move, Tier
+from outsize.memory.tiers.tier import Arrival, Move, Tier
 from outsize.memory.timeline import timeline
 from outsize.runtime import private
 
@@ -23,7 +23,7 @@ class _PendingMove(NamedTuple):
     """A move that is begun and not committed. It is good while the block's `stamp` stays."""
 
     move: Move
-    arrival: Future[None] | None
+    arrival: Arrival | None
     stamp: tuple[int, int]
 
 
@@ -50,7 +50,8 @@ class TransferQueue:
     # In the background
 
     def start_offload(self, block: Block) -> None:
-        if self._stamp(block) and block not in self._outgoing and block.describes(block.storage()):
+        storage = block.storage()  # Held, so that it cannot die meanwhile.
+        if self._stamp(block) and block not in self._outgoing and block.describes(storage):
             with suppress(OSError):  # A full disk is an error only once the room is needed.
                 self._keep_copy(block, self._start(block, self._tier.begin_evicting(block), "write"))
 
@@ -154,9 +155,11 @@ class TransferQueue:
             with timeline.event(name, block.nbytes):
                 move.run()
 
-        self._thread = self._thread or ThreadPoolExecutor(1, f"{TRANSFER_PREFIX}-queue")
         stamp = self._stamp(block)
         assert stamp
+        if arrival := move.launch():
+            return _PendingMove(move, arrival, stamp)
+        self._thread = self._thread or ThreadPoolExecutor(1, f"{TRANSFER_PREFIX}-queue")
         return _PendingMove(move, self._thread.submit(run), stamp)
 
     def _commit_fetch(self, block: Block, move: Move) -> None:
@@ -176,12 +179,12 @@ class TransferQueue:
 
 def _settle(pending: _PendingMove, activity: str, *, is_wanted: bool) -> bool:
     """Whether the move is ready to commit. If not it is abandoned, and one that failed is left to be tried afresh."""
-    arrival = pending.arrival
+    arrival, is_cancelled = pending.arrival, False
     # One that has not started would wait behind the others, so it is cheaper to begin again.
-    if arrival and not arrival.done() and not arrival.cancel():
+    if arrival and not arrival.done() and not (is_cancelled := arrival.cancel()):
         with timeline.doing(activity):
             arrival.exception()
-    if is_wanted and (arrival is None or not (arrival.cancelled() or arrival.exception())):
+    if is_wanted and (arrival is None or not (is_cancelled or arrival.exception())):
         return True
     pending.move.abandon()
     return False

@@ -33,6 +33,7 @@ class Operator:
         is_repeatable: Equal arguments and random state give equal bits. `None` means so if it has a rule.
         may_be_any_size: Even small arguments can give a large result.
         count_results: For results whose size depends on the data, a function of `data_dependent`.
+        meta: Gives its results as meta tensors, from a call on such, where torch cannot.
         workspace: A `WorkspaceModel`, if its kernel is unlike the usual.
         rule: Lays down the passes that tile it, and gives the results.
         rule_out_of_place: For an in-place operator, a rule that gives a new tensor, with which a chain can go on.
@@ -41,6 +42,7 @@ class Operator:
         autocast: The kinds of device and the types with which a Python kernel's own operations are cast.
         lowering: Computes it by other operators, where it has no plan.
         has_python_kernel: It is a custom operator, whose function may make any operations.
+        differs_under_a_mode: Its gradient has another formula while any dispatch mode is active.
         factors: For a product, its factors and the multiplications that one element of its result takes.
     """
 
@@ -64,6 +66,7 @@ class Operator:
     is_repeatable: bool | None = None
     may_be_any_size: bool = False
     count_results: Callable[["Call", Callable[[str, Tensor], int]], int] | None = None
+    meta: Callable[["Call"], Any] | None = None
     workspace: Any = None
     rule: Callable[[Any, "Call"], Any] | None = None
     rule_out_of_place: Callable[[Any, "Call"], Tensor] | None = None
@@ -74,6 +77,7 @@ class Operator:
     has_python_kernel: bool = False
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
     asks_for_address: bool = False
+    differs_under_a_mode: bool = False
 
 
 @functools.cache
@@ -164,6 +168,12 @@ class Call:
         """Run the kernel, with some arguments replaced."""
         with self.autocasting() if self.op.autocast else nullcontext():
             return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
+
+    def run_flat(self, pieces: Sequence[Tensor], length: int) -> list[Tensor]:
+        """Run an elementwise kernel on flat pieces of the tensors that it reads."""
+        shaped = pieces if self.op.reads_data else [each.new_empty(length) for each in self.tensors]
+        changes = {name: value for name, value in (("size", [length]), ("memory_format", None)) if name in self.named()}
+        return tensors_in(self.with_tensors(shaped).run(**changes))
 
     @contextmanager
     def autocasting(self) -> Iterator[None]:

@@ -107,7 +107,7 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
         raise LookupError("without a tensor to send it to the meta device, it would really run")
     before = {id(storage): (storage, storage.nbytes()) for storage in [tensor.untyped_storage() for tensor in inputs]}
     with warnings.catch_warnings(action="ignore"):  # The real kernel gives them.
-        results = call.op.func(**arguments)
+        results = call.op.meta(Call(call.op, (), arguments)) if call.op.meta else call.op.func(**arguments)
     after = {id(storage): storage for storage in [tensor.untyped_storage() for tensor in tensors_in(results)]}
     return results, sum(s.nbytes() for key, s in after.items() if key not in before or s.nbytes() > before[key][1])
 

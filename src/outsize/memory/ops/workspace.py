@@ -12,6 +12,8 @@ from outsize.runtime import private
 
 _ONEDNN_CHANNEL_BLOCK = 16
 RNN_VALUES_PER_UNIT = 20
+# By cuDNN's mode: RNN with ReLU, RNN with tanh, LSTM and GRU.
+_CUDNN_GATES = (1, 1, 4, 4)
 
 # Of a call and its results, the bytes that the kernel is known to take, and those that it may take besides.
 Estimate = Callable[[Call, Any], tuple[int, int]]
@@ -113,9 +115,19 @@ def _convolution_on_cpu(call: Call, results: Any) -> tuple[int, int]:
     return known, known // 4
 
 
-def _convolution_on_gpu(call: Call, results: Any) -> tuple[int, int]:
-    """With less room, cuDNN falls back to a slower algorithm."""
-    return _contiguous_copies(call, results)[0], sum(tensor.nbytes for tensor in call.tensors + tensors_in(results))
+def _cudnn_recurrent(call: Call, results: Any) -> tuple[int, int]:
+    """Its workspace, and in training the reserve, which its meta kernel gives as empty."""
+    workspace, reserve = cudnn_rnn_bytes(call)
+    has_reserve = "reserve" in call.op.positions and call["reserve"].numel()
+    workspace += sum(each.nbytes for each in call["weight"])
+    return workspace + reserve * (call["train"] and not has_reserve), 0
+
+
+def cudnn_rnn_bytes(call: Call) -> tuple[int, int]:
+    """An estimate of those two. The reserve has each layer's gates, states and outputs for every time step."""
+    source, gates = call["input"], _CUDNN_GATES[call["mode"]]
+    states = source.nbytes // max(1, source.shape[-1]) * call["hidden_size"] * (1 + call["bidirectional"])
+    return states * (2 * gates + call["num_layers"]), states * (gates + 2) * call["num_layers"]
 
 
 def _convolution(call: Call, outputs: list[Tensor]) -> int:
@@ -150,6 +162,9 @@ REDUCTION = WorkspaceModel(_reduction_cast)
 # Nobody has looked at its kernel, so it runs whole only with room for a few copies of its tensors.
 UNKNOWN = WorkspaceModel(_unknown, _contiguous_copies)
 ATTENTION_MATRIX = WorkspaceModel(_attention_matrix, _attention_matrix)
+# It sums the queries' gradient in fp32.
+GPU_ATTENTION_BACKWARD = WorkspaceModel(_nothing, lambda call, results: (4 * call["query"].numel(), 0))
 PRODUCT = WorkspaceModel(_product)
 RECURRENT = WorkspaceModel(_recurrent, _contiguous_copies)
-CONVOLUTION = WorkspaceModel(_convolution_on_cpu, _convolution_on_gpu)
+CONVOLUTION = WorkspaceModel(_convolution_on_cpu, _contiguous_copies)
+CUDNN_RECURRENT = WorkspaceModel(_nothing, _cudnn_recurrent)

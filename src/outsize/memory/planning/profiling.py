@@ -92,7 +92,7 @@ def measure_costs(device: torch.device) -> Costs:
     pager = engine().pagers[device]
     link, before = (
         Link(wear_seconds_a_byte=pager.tier.link.wear_seconds_a_byte),
-        [(each.nbytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)],
+        [(each.timed_bytes, each.seconds) for each in (pager.tier.link.writes, pager.tier.link.reads)],
     )
     tensor = torch.ones(max(MIB, min(64 * MIB, pager.free_bytes() // 3)), dtype=torch.uint8, device=device)
     with engine().exclusively():
@@ -102,10 +102,11 @@ def measure_costs(device: torch.device) -> Costs:
             if not block.is_offloaded:
                 pager.evict(block)
             pager.fetch(block, to_write=True)
+            tensor[0].item()  # A GPU's transfers are timed once they are over.
     for own, total, (nbytes, spent) in zip(
         (link.writes, link.reads), (pager.tier.link.writes, pager.tier.link.reads), before, strict=True
     ):
-        own.record(total.nbytes - nbytes, total.seconds - spent)
+        own.record(total.timed_bytes - nbytes, total.seconds - spent)
     with engine().exclusively():
         pager.evict(block)
     with engine().exclusively(), pager.tier.stopwatch() as seconds:

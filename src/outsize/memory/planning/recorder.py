@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from outsize.memory.dispatch import foreach
 from outsize.memory.operators import describe
-from outsize.memory.ops import foreach
 from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.planning.trace import KernelStats, Operation, Purpose, StepTrace, Storage

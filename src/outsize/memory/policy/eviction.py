@@ -36,17 +36,22 @@ class Eviction(Enum):
 
 @dataclass
 class Throughput:
-    """A speed, from the transfers that really took place."""
+    """A speed, from the transfers that really took place. A GPU's are timed later, and not all of them."""
 
     nbytes: int = 0
+    timed_bytes: int = 0
     seconds: float = 0.0
 
     def record(self, nbytes: int, seconds: float) -> None:
         self.nbytes += nbytes
+        self.note_time(nbytes, seconds)
+
+    def note_time(self, nbytes: int, seconds: float) -> None:
+        self.timed_bytes += nbytes
         self.seconds += seconds
 
     def seconds_for(self, nbytes: int) -> float:
-        return nbytes * self.seconds / self.nbytes if self.nbytes else 0.0
+        return nbytes * self.seconds / self.timed_bytes if self.timed_bytes else 0.0
 
 
 @dataclass
@@ -59,7 +64,7 @@ class Link:
 
     def seconds_to_read(self, nbytes: int) -> float:
         # Nothing is read back before the first backward pass, so writing stands in until then.
-        return (self.reads if self.reads.nbytes else self.writes).seconds_for(nbytes)
+        return (self.reads if self.reads.timed_bytes else self.writes).seconds_for(nbytes)
 
 
 @dataclass(frozen=True)

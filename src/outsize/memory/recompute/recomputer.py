@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.offload.pager import Pagers
+from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops import settings
 from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.geometry import Geometry, bytes_of, copy_of
 from outsize.memory.policy.eviction import RecomputeCost
 from outsize.memory.recompute.readers import Readers
 from outsize.memory.sizes import SMALLEST_BLOCK
+from outsize.memory.tiers import cuda
 from outsize.memory.values import Hold, Recipe, Source, Value, missing_value, set_holds, value_of
 from outsize.runtime import private, trees
 
@@ -341,7 +342,9 @@ class Recomputer:
 
         arguments, state = trees.map_only(Source, tensor, recipe.arguments), recipe.random_state
         if state is not None and "generator" in recipe.op.positions:
-            arguments["generator"], state = torch.Generator(value.device).set_state(state), None
+            arguments["generator"] = None
+            if value.device.type == "cpu":  # A loader's threads draw from its default generator meanwhile.
+                arguments["generator"], state = torch.Generator().set_state(state), None
         rewound = nullcontext() if state is None else _rewound(_generator(None, value.device), state)
         with rewound, settings.restored(recipe.settings):
             results = self._runner.replay(Call(recipe.op, (), arguments), recipe.slab_bytes)
@@ -395,7 +398,7 @@ def _locked(values: list[Value]) -> Iterator[None]:
 def _generator(given: torch.Generator | None, device: torch.device) -> torch.Generator:
     if given or device.type == "cpu":
         return given or torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index]
+    return cuda.default_generator(device)
 
 
 @contextmanager

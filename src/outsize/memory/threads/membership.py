@@ -38,6 +38,20 @@ def is_member() -> bool:
     return threading.get_ident() in _members
 
 
+def is_only_member() -> bool:
+    return _members.keys() == {threading.get_ident()}
+
+
+@contextmanager
+def on_leave() -> Iterator[None]:
+    """This member's operations pass the engine for a while, so it is paused like any thread outside the budget."""
+    count = _members.pop(ident := threading.get_ident())
+    try:
+        yield
+    finally:
+        _members[ident] = count
+
+
 def by_ident() -> dict[int, threading.Thread]:
     """The running threads. `threading.enumerate` takes a lock, which a paused thread may hold."""
     return vars(threading)["_active"].copy()

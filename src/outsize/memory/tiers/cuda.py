@@ -1,5 +1,6 @@
 """Every call that outsize makes to CUDA. They go through torch's device module, so a test can stand in for it."""
 
+import platform
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outsize.memory.sizes import MIB
 from outsize.runtime import private
 
 DEVICE_TYPES = {"cuda"}
@@ -40,39 +42,61 @@ def unpin_unused() -> None:
     private.empty_host_cache()
 
 
+def default_generator(device: torch.device) -> Any:
+    return torch.get_device_module(device).default_generators[device.index]
+
+
+def resident_threads(device: torch.device) -> int:
+    """How many threads a kernel that strides over its tensor starts, in blocks of 256."""
+    card = torch.get_device_module(device).get_device_properties(device.index)
+    return int(card.multi_processor_count * (card.max_threads_per_multi_processor // 256) * 256)
+
+
 def bytes_refused(error: torch.OutOfMemoryError) -> int:
     """The size of the allocation that failed, which only the message gives."""
     found = re.search(r"Tried to allocate ([\d.]+) ([KMG])iB", str(error))
     return int(float(found[1]) * 1024 ** " KMG".index(found[2])) if found else 0
 
 
+def has_expandable_segments() -> bool:
+    """Whether a budget's allocator can return free pages from between live tensors."""
+    settings = private.allocator_settings().replace(" ", "")
+    if "expandable_segments" in settings or "cudaMallocAsync" in settings:
+        return "expandable_segments:False" not in settings and sys.platform != "win32"
+    # Windows builds lack them. Under WSL2 the driver may refuse to map pages, and that error cannot be retried.
+    return sys.platform != "win32" and "microsoft" not in platform.release().lower() and not torch.version.hip
+
+
 @contextmanager
-def expandable_segments() -> Iterator[None]:
-    """Let the allocator return free pages from between live tensors, unless the user has chosen either way."""
-    settings = private.allocator_settings()
-    if sys.platform == "win32" or "expandable_segments" in settings or "cudaMallocAsync" in settings:
+def against_fragmentation(limit_bytes: int) -> Iterator[None]:
+    """Tune the allocator for a tight limit, where the user has not chosen."""
+    settings, expands = private.allocator_settings(), has_expandable_segments()
+    # A fixed segment is freed only as a whole, so no small tensor may move into a large one.
+    name, value = ("expandable_segments", True) if expands else ("max_split_size_mb", max(32, limit_bytes // MIB // 16))
+    if name in settings or "cudaMallocAsync" in settings:
         yield
         return
-    # Each call resets the options that it does not name, but for this one.
-    private.set_allocator_settings(",".join(filter(None, [settings, "expandable_segments:True"])))
+    private.set_allocator_settings(",".join(filter(None, [settings, f"{name}:{value}"])))
     try:
         yield
     finally:
-        private.set_allocator_settings("expandable_segments:False")
+        # Each call resets the options that it does not name, but for this one.
+        private.set_allocator_settings("expandable_segments:False" if expands else settings)
         private.set_allocator_settings(settings)
 
 
 class Device:
-    """One GPU, with a side stream for transfers."""
+    """One GPU: its allocator, its streams and its events."""
 
     def __init__(self, device: torch.device) -> None:
         self._module: Any = torch.get_device_module(device)
-        self._index = device.index
-        self._side = self._module.Stream(device)
+        self._device, self._index = device, device.index
         self.total_bytes: int = self._module.mem_get_info(self._index)[1]
 
-    def allocated_bytes(self) -> int:
-        return self._module.memory_stats_as_nested_dict(self._index)["allocated_bytes"]["all"]["current"]
+    def allocated_bytes_and_flushes(self) -> tuple[int, int]:
+        """The second is how often the allocator has had to empty its cache, for which it waits for the device."""
+        statistics = self._module.memory_stats_as_nested_dict(self._index)
+        return statistics["allocated_bytes"]["all"]["current"], statistics["num_alloc_retries"]
 
     def reserved_bytes(self) -> int:
         return self._module.memory_reserved(self._index)
@@ -95,36 +119,31 @@ class Device:
     def cap(self, share: float) -> None:
         self._module.set_per_process_memory_fraction(share, self._index)
 
+    def report_refusals(self, when: Callable[[], bool]) -> None:
+        """cuDNN catches the allocator's error, takes a slower algorithm and keeps it. This one it does not catch."""
+
+        def on_refusal(index: int, nbytes: int, *_: int) -> None:
+            if index == self._index and when():
+                raise torch.OutOfMemoryError(f"{self._device} is full. Tried to allocate {nbytes / MIB:.2f} MiB.")
+
+        private.observe_refusals(on_refusal)
+
+    def new_stream(self) -> Any:
+        return self._module.Stream(self._device)
+
     def current_stream(self) -> Any:
         return self._module.current_stream(self._index)
 
-    def wait(self, stream: Any) -> None:
-        """Wait for what has been queued so far on that stream, or with `None` on every stream."""
-        if stream is None:
-            self._module.synchronize(self._index)
-        else:
-            self._side.wait_stream(stream)
-            self._side.synchronize()
-
     @contextmanager
-    def transferring(self) -> Iterator[None]:
-        """Copies that are started in the block run beside the computation, and are done when it ends."""
-        try:
-            # Without the first, leaving the second would start CUDA on GPU 0, which a new thread takes for its own.
-            with self._module.device(self._index), self._module.stream(self._side):
-                yield
-        finally:
-            self._side.synchronize()
+    def on(self, stream: Any) -> Iterator[None]:
+        # Without the first, leaving the second would start CUDA on GPU 0, which a new thread takes for its own.
+        with self._module.device(self._index), self._module.stream(stream):
+            yield
 
-    @contextmanager
-    def stopwatch(self) -> Iterator[Callable[[], float]]:
-        """Kernels return before they have run, so the device itself has to time them."""
-        start, end = (self._module.Event(enable_timing=True) for _ in range(2))
+    def event(self, stream: Any, *, is_timed: bool = False) -> Any:
+        """One that is reached when the stream has done what it has been given so far."""
+        (event := self._module.Event(enable_timing=is_timed)).record(stream)
+        return event
 
-        def seconds() -> float:
-            end.synchronize()
-            return start.elapsed_time(end) / 1000
-
-        start.record(self.current_stream())
-        yield seconds
-        end.record(self.current_stream())
+    def synchronize(self) -> None:
+        self._module.synchronize(self._index)

@@ -1,8 +1,8 @@
 """What the two tiers of host memory have in common."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -30,8 +30,30 @@ def touch(storage: UntypedStorage) -> None:
     Geometry(torch.uint8, 0, [storage.nbytes() // step], [step]).on(storage).zero_()
 
 
-@contextmanager
-def stopwatch() -> Iterator[Callable[[], float]]:
-    started = time.perf_counter()
-    yield lambda: ended - started
-    ended = time.perf_counter()
+class Synchronous:
+    """The part of a `Tier` that is simple where a kernel is done when it returns."""
+
+    slack_bytes = 0
+
+    @contextmanager
+    def stopwatch(self) -> Iterator[Callable[[], float]]:
+        started = time.perf_counter()
+        yield lambda: ended - started
+        ended = time.perf_counter()
+
+    def timing(self, signature: Hashable) -> AbstractContextManager[Callable[[], float]]:
+        return self.stopwatch()
+
+    def kernels(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    with_fallbacks = kernels
+
+    def note_stream(self) -> None:
+        pass
+
+    def note_written(self, blocks: Iterable[Block]) -> None:
+        pass
+
+    def before_freeing(self, block: Block) -> None:
+        pass

@@ -35,13 +35,13 @@ _LEAST_ROOM_FOR_HUGE_PAGES = 192 * MIB
 _CHUNK, _WORTH_READING_THE_MAPPINGS = 4 * MIB, 16 * MIB
 
 
-class MappedHost:
+class MappedHost(host.Synchronous):
     """The `Tier` of the process's own memory, with a disk below it."""
 
     device = torch.device("cpu")
     largest_margin = system.MARGIN + _HUGE_PAGE_MARGIN
     keeps_addresses = True
-    stopwatch, touch = staticmethod(host.stopwatch), staticmethod(host.touch)
+    touch = staticmethod(host.touch)
 
     def __init__(self) -> None:
         self.link = Link()
@@ -253,9 +253,6 @@ class MappedHost:
             extent.file.read(extent.offset, system.bytes_at(aside, len(pages)))
 
         return Move(read, commit, lambda: linux.unmap(aside, len(pages)))
-
-    def wait(self, queue: None) -> None:
-        """A kernel is done when it returns."""
 
     def put_within_reach(self, block: Block) -> None:
         """It always is."""

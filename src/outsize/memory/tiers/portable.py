@@ -20,11 +20,11 @@ from outsize.runtime import private
 _CHUNK = 4 * MIB
 
 
-class PortableHost(SwappingTier):
+class PortableHost(host.Synchronous, SwappingTier):
     """The `Tier` of the process's own memory, with mapped files below it."""
 
     margin = largest_margin = system.MARGIN + 8 * MIB  # An unknown allocator may be slow to give memory back.
-    stopwatch, touch = staticmethod(host.stopwatch), staticmethod(host.touch)
+    touch = staticmethod(host.touch)
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
@@ -78,7 +78,7 @@ class PortableHost(SwappingTier):
         with safepoint.paused(members_too=not block.is_private()):
             for done in range(0, block.nbytes, _CHUNK):
                 for slot in (old, new):
-                    transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done), None)
+                    transfer = Transfer(slot, buffer, [(done, 0)], min(_CHUNK, block.nbytes - done))
                     self.move(transfer, outwards=slot is new)
             self._point_at_slot(block, storage, new)
 

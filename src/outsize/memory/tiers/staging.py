@@ -55,6 +55,9 @@ class StagedFromFile:
                 if part := linux.intersection(end, run):
                     ctypes.memmove(part.start, part.start + shift, len(part))
 
+    def launch(self, *, outwards: bool) -> None:
+        """A file takes a thread."""
+
     def _placed_runs(self) -> list[tuple[range, int]]:
         """Each run's addresses, and the distance from there to its copy."""
         return [

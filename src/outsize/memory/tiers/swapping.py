@@ -9,7 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,7 +19,7 @@ from outsize.memory.ops.geometry import Geometry, bytes_of, new_storage
 from outsize.memory.ops.runs import Runs
 from outsize.memory.policy.eviction import Link
 from outsize.memory.tiers.arenas import ArenaSlot, FileArenas
-from outsize.memory.tiers.tier import UNLIMITED, Move
+from outsize.memory.tiers.tier import UNLIMITED, Arrival, Move
 from outsize.runtime import private
 
 # Kernels choose their path by alignment, so a staged view keeps its own up to that of any allocator.
@@ -32,14 +32,14 @@ class Transfer(NamedTuple):
     Attributes:
         runs: The start of each run in the slot, and in the buffer.
         length: The bytes in each run.
-        queue: What `SwappingTier.queue` gave in the thread that computes with the buffer.
+        block: The one that is moved as a whole, if so.
     """
 
     slot: ArenaSlot
     buffer: Tensor
     runs: Sequence[tuple[int, int]]
     length: int
-    queue: Any
+    block: Block | None = None
 
 
 class SwappingTier(ABC):
@@ -59,12 +59,12 @@ class SwappingTier(ABC):
     def copy(self, transfer: Transfer, *, outwards: bool) -> None:
         """Move the bytes, and return once they have arrived."""
 
-    def queue(self) -> Any:
-        """What a transfer has to wait for, on a device that computes behind Python's back."""
-        return None
+    @abstractmethod
+    def before_freeing(self, block: Block) -> None: ...
 
-    def wait(self, queue: Any) -> None:  # noqa: B027
-        """Return once the work in that queue is done. `None` stands for all the work of the device."""
+    def launch(self, transfer: Transfer, *, outwards: bool) -> Arrival | None:
+        """Start to move them, if that takes no thread."""
+        return None
 
     def usual_margin(self, room_bytes: int) -> int:
         return self.margin
@@ -103,14 +103,11 @@ class SwappingTier(ABC):
         return self._way_down(block, self._take_slot(block.nbytes))
 
     def _way_down(self, block: Block, slot: ArenaSlot) -> Move:
-        def write() -> None:
-            self._move_whole(_storage_of(block), slot, outwards=True)
-
         def commit() -> None:
-            self.wait(None)  # Kernels on any stream may still be reading the memory that is freed here.
+            self.before_freeing(block)
             self._point_at_slot(block, _storage_of(block), slot)
 
-        return Move(write, commit, slot.release)
+        return self._whole_move(lambda: _whole(_storage_of(block), slot, block), commit, slot.release, outwards=True)
 
     def begin_fetching(self, block: Block) -> Move:
         slot, memory = block.state.slot, [new_storage(block.nbytes, self.device)]
@@ -122,11 +119,21 @@ class SwappingTier(ABC):
             block.mark_resident(private.address_of(storage))
             return self._way_down(block, slot)
 
-        return Move(lambda: self._move_whole(memory[0], slot, outwards=False), commit, memory.clear)
+        return self._whole_move(lambda: _whole(memory[0], slot, block), commit, memory.clear, outwards=False)
 
-    def _move_whole(self, storage: UntypedStorage, slot: ArenaSlot, *, outwards: bool) -> None:
-        with private.bare_kernels():
-            self.move(Transfer(slot, bytes_of(storage), [(0, 0)], storage.nbytes(), None), outwards=outwards)
+    def _whole_move(
+        self,
+        transfer: Callable[[], Transfer],
+        commit: Callable[[], Move | None],
+        abandon: Callable[[], None],
+        *,
+        outwards: bool,
+    ) -> Move:
+        def run() -> None:
+            with private.bare_kernels():  # This may be the transfer thread.
+                self.move(transfer(), outwards=outwards)
+
+        return Move(run, commit, abandon, lambda: self.launch(transfer(), outwards=outwards))
 
     def put_within_reach(self, block: Block) -> None:  # noqa: B027
         pass
@@ -149,7 +156,9 @@ class SwappingTier(ABC):
             slot.release()
 
     def move(self, transfer: Transfer, *, outwards: bool) -> None:
-        self.wait(transfer.queue)
+        """Kernels that are launched afterwards find it done."""
+        if arrival := self.launch(transfer, outwards=outwards):
+            return arrival.result()
         with self._bus:  # Transfers share the files' positions and a buffer.
             started = time.perf_counter()
             self.copy(transfer, outwards=outwards)
@@ -185,13 +194,20 @@ class StagedFromSlot:
         self.tensor = Geometry(view.dtype, lead // view.itemsize, view.shape, runs.staged_strides).on(storage)
         self.has_gaps = runs.has_gaps
         places = [(first + at, lead + staged_at) for at, staged_at in runs]
-        self._tier, self._transfer = tier, Transfer(slot, bytes_of(storage), places, runs.length, tier.queue())
+        self._tier, self._transfer = tier, Transfer(slot, bytes_of(storage), places, runs.length)
 
     def load(self) -> None:
         self._tier.move(self._transfer, outwards=False)
 
     def store(self) -> None:
         self._tier.move(self._transfer, outwards=True)
+
+    def launch(self, *, outwards: bool) -> Arrival | None:
+        return self._tier.launch(self._transfer, outwards=outwards)
+
+
+def _whole(storage: UntypedStorage, slot: ArenaSlot, block: Block) -> Transfer:
+    return Transfer(slot, bytes_of(storage), [(0, 0)], storage.nbytes(), block)
 
 
 def _storage_of(block: Block) -> UntypedStorage:

@@ -1,7 +1,7 @@
 """What the pager and the tiler ask of a kind of memory. They are written once, against this."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,18 @@ from outsize.memory.blocks import Block
 from outsize.memory.policy.eviction import Link
 
 UNLIMITED = sys.maxsize
+
+
+class Arrival(Protocol):
+    """The end of a transfer that is under way: a thread's `Future`, or a GPU's event."""
+
+    def done(self) -> bool: ...
+
+    def cancel(self) -> bool: ...
+
+    def result(self) -> None: ...
+
+    def exception(self) -> BaseException | None: ...
 
 
 class Staged(Protocol):
@@ -29,6 +41,9 @@ class Staged(Protocol):
 
     def store(self) -> None: ...
 
+    def launch(self, *, outwards: bool) -> Arrival | None:
+        """Start to store or to load it, if that takes no thread."""
+
 
 class Move(NamedTuple):
     """A storage's way down or back, in steps. Until the commit it lies whole where it was.
@@ -37,11 +52,13 @@ class Move(NamedTuple):
         run: Copies the bytes. It may be called from another thread.
         commit: Lets the copy take over. A fetch gives the way back, which needs no `run` while the bytes stay.
         abandon: Frees the copy instead.
+        launch: Starts what `run` does, if that takes no thread.
     """
 
     run: Callable[[], None]
     commit: Callable[[], "Move | None"]
     abandon: Callable[[], None]
+    launch: Callable[[], Arrival | None] = lambda: None
 
 
 class Tier(Protocol):
@@ -51,6 +68,7 @@ class Tier(Protocol):
         link: The measured speed of the way down and back.
         margin: The bytes to keep free for what no forecast sees.
         largest_margin: The most that `margin` can be, under any limit.
+        slack_bytes: More to keep free where that is possible, against fragmentation.
         keeps_addresses: A storage has the same address wherever its bytes are.
     """
 
@@ -59,6 +77,7 @@ class Tier(Protocol):
     link: Link
     margin: int
     largest_margin: int
+    slack_bytes: int
     keeps_addresses: bool
 
     def open(self) -> None:
@@ -86,6 +105,20 @@ class Tier(Protocol):
     def stopwatch(self) -> AbstractContextManager[Callable[[], float]]:
         """Gives a function that, after the block, tells how long its kernels took."""
 
+    def timing(self, signature: Hashable) -> AbstractContextManager[Callable[[], float]]:
+        """The same for a call of the program's, with no waiting. On a GPU, only its `kernels` blocks count."""
+
+    def kernels(self) -> AbstractContextManager[object]: ...
+
+    def note_stream(self) -> None:
+        """The program is about to launch a kernel."""
+
+    def note_written(self, blocks: Iterable[Block]) -> None:
+        """The kernels that write them have been launched."""
+
+    def with_fallbacks(self) -> AbstractContextManager[object]:
+        """In the block, a library that is refused a workspace may take a slower algorithm."""
+
     def release_unused(self) -> None:
         """Give back memory that holds nothing needed, such as an allocator's cache."""
 
@@ -110,8 +143,8 @@ class Tier(Protocol):
     def begin_fetching(self, block: Block) -> Move:
         """Its commit marks the block as resident."""
 
-    def wait(self, queue: None) -> None:
-        """Return once no kernel is using any storage."""
+    def before_freeing(self, block: Block) -> None:
+        """See that nothing reuses its memory before the kernels that read it have run."""
 
     def put_within_reach(self, block: Block) -> None:
         """If possible, move an evicted storage to where a kernel that the engine does not see can read it."""

@@ -1,18 +1,22 @@
-"""Fused attention on the CPU, block by block. With dropout it arrives as products and a softmax instead.
+"""Fused attention, block by block.
 
 The kernel itself runs on each block of queries and keys. Forward, the blocks of a row are merged by their softmax's
 normalisers. Backward needs no merging, since the kernel is given the normaliser of the whole row.
+
+With dropout it is cut only between heads, whose Philox offsets are known. The CPU spells that case out as products.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
+from outsize.memory.tiers import cuda
+from outsize.memory.tiling import attention_kernels as kernels
 from outsize.memory.tiling import passes
 from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
 from outsize.memory.tiling.slabs import Box, Cut, Window
@@ -32,22 +36,40 @@ class _Groups:
         return range(heads.start * self.size, heads.stop * self.size)
 
 
-def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
+class _Part(NamedTuple):
+    """One call of the kernel within a block: the queries and keys that it takes, and how many heads lie before it."""
+
+    rows: tuple[slice, ...]
+    columns: tuple[slice, ...]
+    options: dict[str, Any]
+    heads_before: int = 0
+
+
+def forward(plan: TilePlan, call: Call) -> tuple[Any, ...]:
     sizes, by_query, by_key, mask = _layout(call)
-    result, normaliser = plan.empty_results()
-    total, counts = _wide(plan, result), plan.empty(normaliser.shape, normaliser.dtype)
+    result, given = map(plan.empty_like, plan.expected.results[:2])
+    total, counts = _wide(plan, result), plan.empty(result.shape[:3], given.dtype)
+    normaliser = kernels.normalisers(given, sizes[_QUERIES]) if given.numel() else plan.empty_like(counts)
+    if given.numel() > normaliser.numel():
+        passes.fill(plan, given, math.inf)
+    offsets = kernels.offsets_of_a_head(call) if call["dropout_p"] else 0
+    generator: Any = offsets and cuda.default_generator(plan.expected.device)
+    first_offset = generator and generator.get_offset()
 
     def kernel(box: Box, query: Tensor, key: Tensor, value: Tensor, mask: Any, *so_far: Tensor) -> None:
         """So far, a row's normaliser is `count * exp(peak)`."""
         if not box[_KEYS].start:
             for each, start in zip(so_far, (0, -math.inf, 0), strict=True):
                 each.fill_(start)
-        for rows, columns, options in _parts(call, box, mask):
-            (total, peak, count), own_count = (each[:, :, rows] for each in so_far), torch.ones(())
-            out, own = call.run(query=query[:, :, rows], key=key[:, :, columns], value=value[:, :, columns], **options)
+        for rows, columns, options, heads_before in _parts(call, box, mask):
+            (total, peak, count), own_count = (each[rows] for each in so_far), torch.ones((), device="cpu")
+            if generator:
+                generator.set_offset(first_offset + heads_before * offsets)
+            out, own = kernels.forward(call, query=query[rows], key=key[columns], value=value[columns], **options)
             if mask is not None:  # The kernel gives 0 for a row that sees no key.
                 own.masked_fill_(options["attn_mask"].amax(-1).isneginf(), -math.inf)
-                if ((own < _HEAVILY_MASKED) & own.isfinite() & (own > 2 * peak)).any():
+                is_cut = len(box[_KEYS]) < sizes[_KEYS]
+                if is_cut and ((own < _HEAVILY_MASKED) & own.isfinite() & (own > 2 * peak)).any():
                     own, own_count = _peak_and_count(call, query, key, options["attn_mask"])
             base = (higher := torch.maximum(peak, own)).nan_to_num(math.nan, math.inf, 0)
             before, added = count * (peak - base).exp_(), own_count * (own - base).exp_()
@@ -59,8 +81,9 @@ def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
 
     operands = [Operand(call["query"], by_query), Operand(call["key"], by_key), Operand(call["value"], by_key), mask]
     operands += [Operand(each, by_query[: each.dim()], Access.SUM) for each in (total, normaliser, counts)]
-    plan.add_pass(sizes, operands, kernel, scratch=1.5)
-    return result if total is result else passes.copy(plan, result, total), normaliser
+    _add_pass(plan, call, sizes, operands, kernel)
+    others = kernels.other_results(call, plan.expected.results[2:])
+    return result if total is result else passes.copy(plan, result, total), given, *others
 
 
 def _peak_and_count(call: Call, query: Tensor, key: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,29 +97,41 @@ def _peak_and_count(call: Call, query: Tensor, key: Tensor, mask: Tensor) -> tup
     return torch.cat([peak for peak, _ in found], 2), torch.cat([count for _, count in found], 2)
 
 
-def backward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
+def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     sizes, by_query, by_key, mask = _layout(call)
-    results = plan.empty_results()
+    results, (grad_mask, *_) = (buffers := plan.empty_results())[:3], [*buffers[3:], None]
     totals = [_wide(plan, each) for each in results]
     of_queries, of_keys = ("grad_out", "query", "out", "logsumexp"), ("key", "value")
+    offsets = kernels.offsets_of_a_head(call) if call["dropout_p"] else 0
 
     def kernel(box: Box, *pieces: Any) -> None:
-        *given, mask, to_query, to_key, to_value = pieces
+        *given, mask, to_query, to_key, to_value, to_mask = pieces
         for total, other_axis in ((to_query, _KEYS), (to_key, _QUERIES), (to_value, _QUERIES)):
             if not box[other_axis].start:
                 total.zero_()
-        for rows, columns, options in _parts(call, box, mask):
+        for rows, columns, options, heads_before in _parts(call, box, mask):
             named = zip(of_queries + of_keys, given, strict=True)
-            parts = {name: piece[:, :, columns if name in of_keys else rows] for name, piece in named}
-            targets = to_query[:, :, rows], to_key[:, :, columns], to_value[:, :, columns]
-            for target, gradient in zip(targets, call.run(**parts, **options), strict=True):
+            parts = {name: piece[columns if name in of_keys else rows] for name, piece in named}
+            gradients = kernels.backward(call, heads_before * offsets, **parts, **options)
+            for target, gradient in zip((to_query[rows], to_key[columns], to_value[columns]), gradients, strict=False):
                 target.add_(gradient)
+            if to_mask is not None:
+                to_mask[rows].copy_(gradients[3])
 
-    operands = [Operand(call[name], by_query[: call[name].dim()]) for name in of_queries]
+    reads = [kernels.argument(call, name) for name in of_queries]
+    reads[-1] = kernels.normalisers(reads[-1], sizes[_QUERIES])
+    operands = [Operand(each, by_query[: each.dim()]) for each in reads]
     operands += [*(Operand(call[name], by_key) for name in of_keys), mask]
     operands += [Operand(t, cuts, Access.SUM) for t, cuts in zip(totals, (by_query, by_key, by_key), strict=True)]
-    plan.add_pass(sizes, operands, kernel, scratch=1.5)
-    return tuple(r if t is r else passes.copy(plan, r, t) for r, t in zip(results, totals, strict=True))
+    operands.append(Operand(grad_mask, [] if grad_mask is None else [*by_query[:3], _KEYS], Access.WRITE))
+    _add_pass(plan, call, sizes, operands, kernel)
+    gradients = (r if t is r else passes.copy(plan, r, t) for r, t in zip(results, totals, strict=True))
+    return (*gradients, grad_mask)[: len(plan.expected.results)]
+
+
+def _add_pass(plan: TilePlan, call: Call, sizes: list[int], operands: list[Operand], kernel: Any) -> None:
+    grains = [1, 1, *sizes[_QUERIES:]] if call["dropout_p"] else None
+    plan.add_pass(sizes, operands, kernel, scratch=1.5 if call["query"].is_cpu else 2.5, grains=grains)
 
 
 def _wide(plan: TilePlan, result: Tensor) -> Tensor:
@@ -105,8 +140,10 @@ def _wide(plan: TilePlan, result: Tensor) -> Tensor:
 
 def _layout(call: Call) -> tuple[list[int], list[Cut], list[Cut], Operand]:
     """The axes' sizes, how queries and keys follow them, and the mask."""
-    query, key, mask = call["query"], call["key"], call["attn_mask"]
-    if len(query) != len(key) or call["dropout_p"] or not query.numel() or not key.numel():
+    query, key, mask = call["query"], call["key"], kernels.argument(call, "attn_mask")
+    if len(query) != len(key) or call.get("return_debug_mask") or not query.numel() or not key.numel():
+        raise CannotTile
+    if call["is_causal"] and _is_square_only(call) and query.shape[2] != key.shape[2]:
         raise CannotTile
     heads = Window(_HEADS, _Groups(query.shape[1] // key.shape[1]))
     sizes, cuts = [*key.shape[:2], query.shape[2], key.shape[2]], [_BATCH, heads, _QUERIES, _KEYS]
@@ -117,16 +154,33 @@ def _layout(call: Call) -> tuple[list[int], list[Cut], list[Cut], Operand]:
     return sizes, [_BATCH, heads, _QUERIES, None], [_BATCH, _HEADS, _KEYS, None], Operand(mask, by_mask)  # type: ignore[arg-type]
 
 
-def _parts(call: Call, box: Box, mask: Tensor | None) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
-    """The rows and columns of a block that see each other, with the kernel's options for them."""
+def _is_square_only(call: Call) -> bool:
+    """Flash attention's causal diagonal ends in the last corner, and the others' begins in the first."""
+    return call.op.name.removesuffix("_backward").endswith("flash_attention")
+
+
+def _parts(call: Call, box: Box, mask: Tensor | None) -> Iterator[_Part]:
     queries, keys, everything = box[_QUERIES], box[_KEYS], slice(None)
-    if not call["is_causal"]:
-        yield everything, everything, {"attn_mask": mask}
+
+    def part(rows: slice = everything, columns: slice = everything, **options: Any) -> _Part:
+        return _Part((everything, everything, rows), (everything, everything, columns), options)
+
+    if call["dropout_p"]:
+        heads, key_heads = call["query"].shape[1], call["key"].shape[1]
+        step = len(box[_BATCH]) if len(box[_HEADS]) == key_heads else 1
+        for at in range(0, len(box[_BATCH]), step):
+            own, before = (slice(at, at + step),), box[_BATCH][at] * heads + box[_HEADS].start * heads // key_heads
+            yield _Part(own, own, {"attn_mask": mask if mask is None or len(mask) == 1 else mask[own]}, before)
+    elif not call["is_causal"]:
+        yield part(attn_mask=mask)
     elif mask is not None:
-        is_later = torch.ones(len(queries), len(keys), dtype=torch.bool).triu_(queries.start - keys.start + 1)
-        yield everything, everything, {"attn_mask": torch.where(is_later, -math.inf, mask), "is_causal": False}
+        is_later = mask.new_ones(len(queries), len(keys), dtype=torch.bool).triu_(queries.start - keys.start + 1)
+        yield part(attn_mask=torch.where(is_later, -math.inf, mask), is_causal=False)
     else:
         if keys.start < queries.start:
-            yield everything, slice(queries.start - keys.start), {"is_causal": False}
-        if (corner := max(keys.start, queries.start)) < min(keys.stop, queries.stop):
-            yield slice(corner - queries.start, None), slice(corner - keys.start, queries.stop - keys.start), {}
+            yield part(columns=slice(queries.start - keys.start), is_causal=False)
+        if (corner := max(keys.start, queries.start)) < (end := min(keys.stop, queries.stop)):
+            last, columns = end if _is_square_only(call) else queries.stop, slice(corner - keys.start, end - keys.start)
+            yield part(slice(corner - queries.start, last - queries.start), columns)
+            if last < queries.stop:
+                yield part(slice(last - queries.start, None), columns, is_causal=False)

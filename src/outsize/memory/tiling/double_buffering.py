@@ -1,7 +1,8 @@
 """Feeding slabs to a kernel: the next one loads and the last one is stored while this one computes."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from outsize.memory.threads import safepoint
 from outsize.memory.threads.membership import TRANSFER_PREFIX
-from outsize.memory.tiers.tier import Staged
+from outsize.memory.tiers.tier import Arrival, Staged
 from outsize.memory.tiling.fusion import SlabProgram
 from outsize.memory.tiling.slabs import Box
 from outsize.memory.timeline import timeline
@@ -37,27 +38,55 @@ def run_double_buffered(slabs: Iterable[Slab], compute: Callable[[Slab], None]) 
     """Compute each slab in turn. At most two slabs' loads and two slabs' stores hold memory at once."""
     if safepoint.is_paused():  # Starting a thread takes locks that a paused one may hold.
         return _in_this_thread(slabs, compute)
-    # One thread keeps the transfers in order. It ends with the pass, so a later `fork` finds none.
-    with ThreadPoolExecutor(1, TRANSFER_PREFIX, _calm_openmp) as mover:
-
-        def start(transfers: list[Callable[[], None]]) -> list[Future[None]]:
-            return [mover.submit(transfer) for transfer in transfers]
-
+    with closing(_Transfers()) as transfers:
         remaining = iter(slabs)
         slab = next(remaining)
-        loading = start([staged.load for staged in slab.early_loads])
-        storing: list[Future[None]] = []
+        loading, storing = transfers.start(slab.early_loads, outwards=False), list[Arrival]()
         while True:
-            loading += start([staged.load for staged in slab.late_loads])
+            if slab.late_loads:
+                transfers.finish(storing, "writing")
+                loading += transfers.start(slab.late_loads, outwards=False)
             following = next(remaining, None)
-            prefetching = start([staged.load for staged in following.early_loads] if following else [])
-            _finish(loading, "reading")
+            prefetching = transfers.start(following.early_loads if following else [], outwards=False)
+            transfers.finish(loading, "reading")
             compute(slab)
-            _finish(storing, "writing")
-            storing = start([staged.store for staged in slab.stores])
+            # A GPU's copy follows the kernels so far, and would follow this wait too.
+            stored, storing = storing, transfers.start(slab.stores, outwards=True)
+            transfers.finish(stored, "writing")
             if following is None:
-                return _finish(storing, "writing")
+                return transfers.finish(storing, "writing")
             slab, loading = following, prefetching
+
+
+class _Transfers:
+    """Those of one pass. Each holds its buffer until it is finished."""
+
+    def __init__(self) -> None:
+        self._under_way: dict[Arrival, Staged] = {}
+        # One thread keeps the transfers in order. It ends with the pass, so a later `fork` finds none.
+        self._mover: ThreadPoolExecutor | None = None
+
+    def start(self, pieces: list[Staged], *, outwards: bool) -> list[Arrival]:
+        arrivals = []
+        for staged in pieces:
+            if (arrival := staged.launch(outwards=outwards)) is None:
+                self._mover = self._mover or ThreadPoolExecutor(1, TRANSFER_PREFIX, _calm_openmp)
+                arrival = self._mover.submit(staged.store if outwards else staged.load)
+            self._under_way[arrival] = staged
+            arrivals.append(arrival)
+        return arrivals
+
+    def finish(self, arrivals: list[Arrival], activity: str) -> None:
+        with nullcontext() if all(each.done() for each in arrivals) else timeline.doing(activity):
+            while arrivals:
+                (arrival := arrivals.pop(0)).result()
+                del self._under_way[arrival]
+
+    def close(self) -> None:
+        for arrival in self._under_way:
+            arrival.exception()
+        if self._mover:
+            self._mover.shutdown()
 
 
 def _in_this_thread(slabs: Iterable[Slab], compute: Callable[[Slab], None]) -> None:
@@ -75,11 +104,3 @@ def _calm_openmp() -> None:
     OpenMP stops spinning once it has more threads than cores, and one parallel operation from here adds a team.
     """
     torch.zeros(2**16, dtype=torch.uint8, device="cpu")
-
-
-def _finish(transfers: list[Future[None]], activity: str) -> None:
-    if not all(transfer.done() for transfer in transfers):
-        with timeline.doing(activity):
-            wait(transfers)
-    for transfer in transfers:
-        transfer.result()

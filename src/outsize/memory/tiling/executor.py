@@ -1,5 +1,6 @@
 """The executor, which runs every plan within the limit."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
-from outsize.memory.offload.pager import Pager, Pagers
+from outsize.memory.offload.pager import Pager
+from outsize.memory.offload.pagers import Pagers
+from outsize.memory.offload.retrying import until_it_fits
 from outsize.memory.ops.calls import Call
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.geometry import Geometry, bytes_of
@@ -23,6 +26,11 @@ from outsize.runtime import private, signals, trees
 LEAST_SLAB = MIB
 # A fused pass may take this many slabs' memory, if that cuts its work to this share.
 _WIDEST, _WORTH_WIDENING = 3, 0.6
+
+
+def can_start_again(call: Call) -> bool:
+    """Whether all that it writes is small enough to be put back, as a norm's running statistics are."""
+    return all(tensor.untyped_storage().nbytes() < SMALLEST_BLOCK for tensor in call.written())
 
 
 class Executor:
@@ -44,8 +52,10 @@ class Executor:
         self._involved = [pager for device, pager in reversed(pagers.items()) if device in devices]
         self._blocks, self._given = set(blocks), blocks
         self._must_pull = must_pull
+        self._in_use: list[Block] = []
         self._buffers: dict[int, UntypedStorage] = {}
         self._written, self._may_stop_midway = call.written(), not call.op.written
+        self._may_start_again = can_start_again(call)
         # A reading of memory changes the rounding only where the planned slab cannot fit at all: here and in `_grid`.
         while slab_bytes > LEAST_SLAB and not all(pager.can_fit(slab_bytes) for pager in self._involved):
             slab_bytes //= 2
@@ -95,7 +105,8 @@ class Executor:
     def with_memory(self, tensor: Tensor) -> Tensor:
         """An argument as it is, or a view of a buffer on that buffer's storage."""
         if tensor.is_meta and (key := private.storage_id(meta := tensor.untyped_storage())) not in self._buffers:
-            self._buffers[key] = self._pager.allocate(meta.nbytes(), self._blocks, self.slab_bytes)
+            allocate = functools.partial(self._pager.allocate, meta.nbytes(), self._blocks, self.slab_bytes)
+            self._buffers[key] = until_it_fits(self._pager, allocate)
             self._blocks |= self._pagers.use([Geometry.of(tensor).on(self._buffers[key])])
         return self._as_argument(tensor)
 
@@ -135,12 +146,25 @@ class Executor:
             if block and operand.access is not Access.READ:
                 self._pagers[block.device].transfers.forget(block)  # It may have come with a copy.
         self._pager.offload_and_prefetch(self._blocks)
+        self._in_use = touched
+
+        # A sum that was refused memory may be half updated. An in-place kernel is refused before it writes.
+        is_sum = any(each.access in (Access.UPDATE, Access.SUM) for each in planned.operands) and self._may_start_again
+
+        def run_kernels(slab: Slab) -> None:
+            with self._pager.tier.kernels():
+                slab.program.run(planned.kernel, slab.box, slab.pieces)
 
         def compute(slab: Slab) -> None:
-            # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
-            self._pager.is_free(grid.scratch_bytes)
-            slab.program.run(planned.kernel, slab.box, slab.pieces)
-            self._pager.is_free(grid.nbytes - grid.scratch_bytes)
+            if self._pager.tier.device.type == "cpu":
+                # Nothing is evicted from here on, so a full disk cannot leave an in-place operation half done.
+                self._pager.is_free(grid.scratch_bytes)
+                run_kernels(slab)
+                self._pager.is_free(grid.nbytes - grid.scratch_bytes)
+            elif is_sum:
+                run_kernels(slab)
+            else:
+                until_it_fits(self._pager, lambda: run_kernels(slab), touched)
             if self._may_stop_midway:
                 signals.deliver()
 
@@ -161,22 +185,18 @@ class Executor:
         else:
             pager.make_room(needed, small)
         for block in to_fetch:
-            pager.fetch(block)
+            until_it_fits(pager, functools.partial(pager.fetch, block), small)
 
-    def _stage(self, block: Block, piece: Tensor, in_use: list[Block | None]) -> Staged:
+    def _stage(self, block: Block, piece: Tensor) -> Staged:
         pager = self._pagers[block.device]
-        try:
-            return pager.tier.stage(block, piece)
-        except torch.OutOfMemoryError:  # A GPU's free memory is in pieces, and stopping could leave a write half done.
-            pager.make_room(0, filter(None, in_use), spare_bytes=pager.tier.limit_bytes)
-            return pager.tier.stage(block, piece)
+        return until_it_fits(pager, lambda: pager.tier.stage(block, piece), self._in_use)
 
     def _gather(self, grid: Grid, box: Box, operands: Sequence[Operand], blocks: list[Block | None]) -> Slab:
         def load(storage: UntypedStorage, view: Geometry) -> Tensor:
             block = self._pagers.find(piece := view.on(storage))
             if not (block and block.is_offloaded and piece.numel()):
                 return piece
-            early_loads.append(staged := self._stage(block, piece, list(self._blocks)))
+            early_loads.append(staged := self._stage(block, piece))
             return staged.tensor
 
         early_loads: list[Staged] = []
@@ -190,7 +210,7 @@ class Executor:
                 continue
             piece = None if tensor is None else tensor[slabs.index(tuple(cuts), box)]
             if piece is not None and block and block.is_offloaded and piece.numel():
-                staged = self._stage(block, piece, blocks)
+                staged = self._stage(block, piece)
                 piece = staged.tensor
                 if block in written and (staged.has_gaps or grid.revisits(cuts)):
                     slab.late_loads.append(staged)

@@ -1,7 +1,7 @@
-"""Batch, instance, group and layer norm, as a reduction pass and then a pointwise pass.
+"""Batch, instance, group, layer and RMS norm, as a reduction pass and then a pointwise pass.
 
-Statistics taken slab by slab would leave seams, so they are always the whole tensor's. The four differ
-only in how the input is viewed, and in the shapes of the statistics and of the weight.
+Statistics taken slab by slab would leave seams, so they are always the whole tensor's. The first four
+differ only in how the input is viewed, and in the shapes of the statistics and of the weight.
 """
 
 import math
@@ -50,10 +50,10 @@ def _describe(call: Call) -> _Norm:
 
 
 def _statistics_dtype(call: Call) -> torch.dtype:
-    """A half-precision input beside fp32 parameters gets fp32 statistics."""
+    """That of the parameters. On a GPU they are at least fp32, but for group norm's."""
     parameters = [call.get(name) for name in ("weight", "bias", "running_mean")]
     dtype: torch.dtype = next((each for each in parameters if each is not None), call["input"]).dtype
-    return dtype if call["input"].is_cpu else torch.promote_types(dtype, torch.float32)
+    return dtype if call["input"].is_cpu or call.get("group") else torch.promote_types(dtype, torch.float32)
 
 
 def library_forward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
@@ -164,6 +164,52 @@ def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     return tuple(results)
 
 
+def rms_forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:
+    norm, source = _describe(call), call["input"]
+    if not source.is_floating_point():
+        raise CannotTile
+    wide = torch.promote_types(source.dtype, torch.float32)
+    eps, count = torch.finfo(wide).eps if call["eps"] is None else call["eps"], math.prod(norm.weight_shape)
+    output, rstd = plan.empty(source.shape, source.dtype), plan.empty(norm.statistics_shape, wide)
+    squares = passes.accumulator(plan, norm.statistics_shape, source.dtype)
+
+    def normalise(x: Tensor, rstd: Tensor, weight: Any, out: Tensor) -> None:
+        y = passes.widen(x) * rstd
+        out.copy_(y if weight is None else y.mul_(weight))
+
+    passes.elementwise(
+        plan, lambda x, s: passes.add_sum(s, passes.widen(x).square()), [source], [], [squares], scratch=2
+    )
+    passes.elementwise(plan, lambda squares, out: out.copy_((squares / count + eps).rsqrt()), [squares], [rstd])
+    passes.elementwise(plan, normalise, [source, rstd, call["weight"]], [output])
+    return output, rstd
+
+
+def rms_backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, Tensor | None]:
+    norm, source, weight = _describe(call), call["input"], call["weight"]
+    wants_input, wants_weight = call["output_mask"][0], call["output_mask"][1] and weight is not None
+    count, reads = math.prod(norm.weight_shape), [call["grad_out"], source, norm.statistic(call["rstd"]), weight]
+
+    def reduce(g: Tensor, x: Tensor, rstd: Tensor, weight: Any, weight_sum: Any, along_sum: Any) -> None:
+        along = (passes.widen(x) * rstd).mul_(g)
+        passes.add_sum(weight_sum, along)
+        passes.add_sum(along_sum, along if weight is None else along.mul_(weight))
+
+    def finish(g: Tensor, x: Tensor, rstd: Tensor, weight: Any, along_sum: Tensor, out: Tensor) -> None:
+        result = passes.widen(x) * (along_sum * rstd * rstd / -count).to(rstd.dtype)
+        out.copy_(result.addcmul_(passes.widen(g) if weight is None else passes.widen(g) * weight, rstd))
+
+    weight_sum = passes.accumulator(plan, norm.weight_shape, source.dtype) if wants_weight else None
+    along_sum = passes.accumulator(plan, norm.statistics_shape, source.dtype) if wants_input else None
+    passes.elementwise(plan, reduce, reads, updates=[weight_sum, along_sum], scratch=2)
+    grad_input = plan.empty(source.shape, source.dtype) if wants_input else None
+    if wants_input:
+        passes.elementwise(plan, finish, [*reads, along_sum], [grad_input], scratch=2)
+    if weight_sum is None:
+        return grad_input, None
+    return grad_input, passes.copy(plan, plan.empty(weight.shape, weight.dtype), weight_sum)
+
+
 def _parameter_dtype(call: Call) -> torch.dtype:
     dtype: torch.dtype = _statistics_dtype(call) if call["weight"] is None else call["weight"].dtype
     return dtype
@@ -173,4 +219,5 @@ def _empty_like_input(plan: TilePlan, call: Call, meta: Tensor) -> Tensor:
     """Layer norm gives contiguous results, and the others keep channels-last. Their meta kernels differ."""
     source = call["input"]
     keeps_layout = "normalized_shape" not in call.op.positions and not source.is_contiguous()
+    keeps_layout &= source.is_cpu or not call.get("group")  # CUDA's group norm knows only one layout.
     return plan.empty(meta.shape, source.dtype, suggested_format(source) if keeps_layout else None)

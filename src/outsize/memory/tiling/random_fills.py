@@ -1,7 +1,5 @@
 """Random fills, which draw in slabs the very numbers that they would draw whole."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,29 +8,21 @@ from torch import Tensor
 from outsize.memory.ops import packing
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.geometry import is_dense
+from outsize.memory.tiling import philox
 from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
-from outsize.memory.tiling.slabs import Box, Window
+from outsize.memory.tiling.slabs import Batches, Box, Window
 
 # `normal_` makes its numbers sixteen at a time, and redraws the last sixteen if some are left over.
 _BATCH = 16
 
 
-@dataclass(frozen=True)
-class _Batches:
-    """Stretches of whole batches. The last one takes the remainder along."""
-
-    numel: int
-
-    def __call__(self, batches: range) -> range:
-        is_last = batches.stop == self.numel // _BATCH
-        return range(batches.start * _BATCH, self.numel if is_last else batches.stop * _BATCH)
-
-
 def draw(plan: TilePlan, call: Call) -> Any:
     """Any operator that draws for each element in turn, with parameters that are numbers or of the results' shape."""
+    if plan.expected.device.type != "cpu":
+        return philox.draw(plan, call)
     metas, written = tensors_in(plan.expected.results), call.written()
     tensors = call.read() + metas
-    if plan.expected.device.type != "cpu" or metas[0].numel() < _BATCH or len(written) > 1:
+    if metas[0].numel() < _BATCH or len(written) > 1:
         raise CannotTile
     is_in_storage_order = (
         len(tensors) <= 1 + len(written) and "normal" not in call.op.name and "randn" not in call.op.name
@@ -49,20 +39,15 @@ def draw(plan: TilePlan, call: Call) -> Any:
     def kernel(_: Box, *pieces: Tensor) -> None:
         outs = pieces[len(reads) :]
         given = [*outs[: len(written)], *pieces[: len(reads)]]
-        for out, drawn in zip(outs, _run_on(call, given, len(outs[0])), strict=True):
+        for out, drawn in zip(outs, call.run_flat(given, len(outs[0])), strict=True):
             out.copy_(drawn)
 
     accesses = [(each, Access.READ) for each in reads] + [(each, Access.WRITE) for each in tensors_in(results)]
-    operands = [Operand(t.as_strided([count], [1]), [Window(0, _Batches(count))], access) for t, access in accesses]
+    operands = [
+        Operand(t.as_strided([count], [1]), [Window(0, Batches(count, _BATCH))], access) for t, access in accesses
+    ]
     plan.add_pass([count // _BATCH], operands, kernel, scratch=2)
     return results
-
-
-def _run_on(call: Call, pieces: Sequence[Tensor], length: int) -> list[Tensor]:
-    """The call on flat pieces of the tensors that it reads."""
-    shaped = pieces if call.op.reads_data else [each.new_empty(length) for each in call.tensors]
-    changes = {name: value for name, value in (("size", [length]), ("memory_format", None)) if name in call.named()}
-    return tensors_in(call.with_tensors(shaped).run(**changes))
 
 
 def packed_mask(plan: TilePlan, call: Call) -> Tensor:
@@ -102,8 +87,7 @@ def _draws_alike_in_pieces(call: Call, first: int = 23 * _BATCH) -> bool:
     def in_pieces(*lengths: int) -> list[Tensor]:
         try:
             found = [
-                _run_on(
-                    call,
+                call.run_flat(
                     [each.new_ones(n) / 2 if each.is_floating_point() else each.new_ones(n) for each in call.read()],
                     n,
                 )

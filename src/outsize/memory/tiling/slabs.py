@@ -31,6 +31,18 @@ class Window(NamedTuple):
     span: Callable[[range], range]
 
 
+@dataclass(frozen=True)
+class Batches:
+    """A span of whole batches of elements. The last one takes the remainder along."""
+
+    numel: int
+    size: int
+
+    def __call__(self, batches: range) -> range:
+        is_last = batches.stop == self.numel // self.size
+        return range(batches.start * self.size, self.numel if is_last else batches.stop * self.size)
+
+
 # How one dimension of an operand is cut: along an axis, by a window on an axis, or not at all.
 Cut = int | Window | None
 
