@@ -485,6 +485,11 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 # Storages
 
+# All of the process's memory, for the fields that each operation reads. A `ctypes` object takes ten times as long.
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_BYTES = memoryview((ctypes.c_char * 2**60).from_address(0)).cast("B")
+_WORDS = _BYTES.cast("N")
+
 
 def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
     """Of one that `torch.load` has put on the meta device, or else -1."""
@@ -503,7 +508,7 @@ def tensors_on(storage: UntypedStorage) -> int:
 def address_of(storage: UntypedStorage | int) -> int:
     """The data pointer, which `data_ptr` would count as handed out. A `storage_id` works in a finalizer too."""
     identity = storage if isinstance(storage, int) else storage._cdata
-    return ctypes.c_size_t.from_address(identity + _fields().data).value
+    return _WORDS[(identity + _fields().data) // _WORD]
 
 
 # What `torch.save` passes a storage to, in its two formats.
@@ -548,8 +553,9 @@ def watch_access(storage: UntypedStorage) -> bool:
 
 def is_access_watched(storage: UntypedStorage) -> bool:
     """Whether nothing has asked for writable data since `watch_access`."""
-    offset = _materializer_offset()
-    return offset is not None and _word(storage, offset).value == _NO_OP and _checks_access(storage).value
+    offset, start = _materializer_offset(), storage._cdata
+    is_hooked = offset is not None and _WORDS[(start + offset) // _WORD] == _NO_OP
+    return is_hooked and _BYTES[start + _fields().resizable + 2] != 0
 
 
 def unwatch_access(storage: UntypedStorage) -> None:
@@ -755,6 +761,11 @@ def allocator_settings() -> str:
 
 def set_allocator_settings(settings: str) -> None:
     _C._accelerator_setAllocatorSettings(settings)
+
+
+def launch_copies(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Between two devices it is a loop in C++."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
 def observe_refusals(observer: Callable[..., None]) -> None:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from outsize.runtime.private import pytree
 
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
 
 def map_leaves(convert: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """The tree with its leaves converted. Containers are rebuilt as the kinds that they were."""
@@ -17,6 +19,15 @@ def map_leaves(convert: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any]
 
 def map_only(kind: type | UnionType, convert: Callable[[Any], Any], tree: Any) -> Any:
     """The tree with each value of that kind converted, even if the kind is a named tuple."""
+    if isinstance(tree, kind):
+        return convert(tree)
+    # An operation's arguments are of these kinds, and a pytree takes several times as long.
+    if type(tree) in _SCALARS:
+        return tree
+    if type(tree) in (list, tuple):
+        return type(tree)([map_only(kind, convert, each) for each in tree])
+    if type(tree) is dict:
+        return {name: map_only(kind, convert, each) for name, each in tree.items()}
     return map_leaves(
         lambda leaf: convert(leaf) if isinstance(leaf, kind) else leaf, tree, lambda node: isinstance(node, kind)
     )

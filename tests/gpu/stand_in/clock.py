@@ -29,6 +29,7 @@ class Clock:
     Attributes:
         lags: The device is as late as it may be, so work is over only once the host has waited for it.
         known: For each stream, how much of its work the host knows to be over.
+        crossing_seconds: What it takes torch to reach a kernel in Python, beyond one in C++.
         waits: How often the host has waited for the device.
     """
 
@@ -36,7 +37,7 @@ class Clock:
         self.card, self.lags = CARDS["RTX3060"], True
         self.now, self.known, self.waits, self.waited_seconds = 0.0, {}, 0, 0.0
         self.streams, self.lock, self.current = [], threading.RLock(), threading.local()
-        self.depth, self.left_at = 0, time.perf_counter()
+        self.depth, self.left_at, self.crossing_seconds = 0, time.perf_counter(), 0.0
 
     def wait_for(self, point):
         self.waits += 1
@@ -67,6 +68,16 @@ def off_the_clock(function):
             clock.left_at = time.perf_counter()
 
     return stopped
+
+
+def as_kernel(function):
+    function = off_the_clock(function)
+
+    def kernel(*args, **kwargs):
+        clock.left_at += clock.crossing_seconds * (not clock.depth)
+        return function(*args, **kwargs)
+
+    return kernel
 
 
 def merge(order, other):

@@ -20,7 +20,7 @@ from outsize.memory.tiers import cuda, gpu
 from outsize.runtime.private import address_of
 from stand_in import libraries
 from stand_in.allocator import MIB, Refused, allocator
-from stand_in.clock import Accesses, Event, Hazard, Stream, clock, current_stream, off_the_clock, synchronize
+from stand_in.clock import Accesses, Event, Hazard, Stream, as_kernel, clock, current_stream, off_the_clock, synchronize
 
 NAME = "standin"
 # As a multiple of the first argument. No forecast knows of it.
@@ -29,6 +29,7 @@ HIDDEN_WORKSPACES = {"aten::cummax": 3}
 LIBRARY_BYTES = 300 * MIB
 # The host's time for the allocator's statistics, which torch builds a dict of, and for a change of stream.
 _STATISTICS_SECONDS, _SWITCH_SECONDS = 2e-5, 1e-5
+_VIEW_SECONDS = 1e-6
 _EVERYTHING = range(2**62)
 
 aten = torch.ops.aten
@@ -125,7 +126,7 @@ def on_device(tensor):
     return aten.set_.source_Storage_storage_offset.redispatch(_ON_CPU, result, storage, *geometry)
 
 
-@off_the_clock
+@as_kernel
 def launch(op, kernel, *args, **kwargs):
     call, originals = Call(describe(op), args, kwargs), {}
     written = call.written()
@@ -158,6 +159,8 @@ def launch(op, kernel, *args, **kwargs):
     if written and expected.results is not None:  # A kernel is refused its results before it writes anything.
         allocator.free(*allocator.allocate(expected.new_bytes))
     skips = not state.computes and expected.results is not None and not expected.is_small
+    # A model may branch on its tokens and positions.
+    skips &= expected.total_bytes > MIB or "index" in op.name() or any(map(torch.is_floating_point, call.tensors))
     seconds = seconds_of(call, expected.results) * slowdown
     if seconds:
         current_stream().enqueue(seconds)
@@ -165,6 +168,9 @@ def launch(op, kernel, *args, **kwargs):
         for each in call.read():
             note_access(each, writes=any(each is target for target in written))
     if skips and written and op.name() != "aten::native_batch_norm":
+        for each, meta in zip(written, tree_leaves(expected.results), strict=False):
+            if each.shape != meta.shape:
+                resize(each, meta.shape)
         results = None if op._schema.returns == [] else written[0] if len(written) == 1 else tuple(written)
     elif skips:
         results = tree_map_only(torch.Tensor, lambda meta: on_device(without_values(meta)), expected.results)
@@ -213,9 +219,20 @@ def copy(target, source, non_blocking=False):
     launch(aten.copy_.default, aten.copy_.default, target, source)
     if target.device != source.device:
         on_host = source if is_ours(target) else target
-        if not non_blocking or not is_pinned(first_byte(on_host)):
+        is_staged = is_ours(target) and source.nbytes <= 2**16  # The driver takes so little along with the launch.
+        if not non_blocking or not (is_staged or is_pinned(first_byte(on_host))):
             current_stream().synchronize()
     return target
+
+
+def copy_each(targets, sources, non_blocking=False):
+    for target, source in zip(targets, sources, strict=True):
+        copy(target, source, non_blocking)
+        clock.now += 2 * _VIEW_SECONDS  # Their views were made in C++ too, which the stand-in does in Python.
+
+
+def unbind(tensor, dim=0):
+    return [tensor.select(dim, at) for at in range(tensor.shape[dim])]
 
 
 @off_the_clock
@@ -251,7 +268,9 @@ def on_the_host(tier, block, usual=gpu.Gpu.on_the_host):
 
 def _register_kernels():
     library, special = torch.library.Library("aten", "IMPL"), libraries.kernels()
-    library.impl("copy_", off_the_clock(copy), "PrivateUse1")
+    library.impl("copy_", as_kernel(copy), "PrivateUse1")
+    library.impl("_foreach_copy_", as_kernel(copy_each), "PrivateUse1")
+    library.impl("unbind.int", as_kernel(unbind), "PrivateUse1")
     library.impl("resize_", resize, "PrivateUse1")
     for name, choice in libraries.CHOICES.items():
         library.impl(name, choice, "AutogradPrivateUse1")
@@ -261,11 +280,17 @@ def _register_kernels():
     names = {"aten::convolution", "aten::convolution_backward", *(op.name() for op in special)}
     for name in {*with_cpu_kernel, *names, *(each for each in lists if not each.endswith("out"))}:
         packet, _, overload = name.removeprefix("aten::").partition(".")
-        if not name.startswith("aten::") or packet in ("copy_", "resize_", "_fused_sdp_choice"):
+        if not name.startswith("aten::") or packet in (
+            "copy_",
+            "_foreach_copy_",
+            "unbind",
+            "resize_",
+            "_fused_sdp_choice",
+        ):
             continue
         op = getattr(getattr(aten, packet), overload or "default")
         if op.is_view or packet in ("set_", "is_set_to"):
-            library.impl(op, off_the_clock(functools.partial(op.redispatch, _ON_CPU)), "PrivateUse1")
+            library.impl(op, as_kernel(functools.partial(op.redispatch, _ON_CPU)), "PrivateUse1")
         else:
             library.impl(op, functools.partial(launch, op, special.get(op, op)), "PrivateUse1")
     _libraries.append(library)
@@ -312,6 +337,15 @@ def _module():
     )
 
 
+def _seconds_for_a_view(device):
+    tensor, read, times = torch.empty(4, device=device), off_the_clock(lambda: clock.now), []
+    for _ in range(100):
+        started = read()
+        tensor.view(4)
+        times.append(read() - started)
+    return min(times)
+
+
 @functools.cache
 def install():
     _setup_privateuseone_for_python_backend(NAME, backend_module=_module())
@@ -323,4 +357,5 @@ def install():
     torch._C._cuda_attach_out_of_memory_observer = allocator.observers.append
     cuda.DEVICE_TYPES.add(NAME)
     cuda.pinned_bytes, cuda.unpin_unused = pinned_bytes, lambda: None
+    clock.crossing_seconds = max(0.0, _seconds_for_a_view(NAME) - _seconds_for_a_view("cpu"))
     return torch.device(NAME, 0)

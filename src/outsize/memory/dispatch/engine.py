@@ -32,7 +32,6 @@ from outsize.memory.offload.strays import StraySearch
 from outsize.memory.operators import describe
 from outsize.memory.ops.calls import Call, Operator, tensors_in
 from outsize.memory.ops.forecast import Forecast, forecast
-from outsize.memory.ops.workspace import UNKNOWN
 from outsize.memory.policy.eviction import DEFERRED_SHARE
 from outsize.memory.recompute.deferring import Deferrer, is_scalar_or_vector
 from outsize.memory.recompute.recomputer import Recomputer
@@ -133,7 +132,7 @@ class Engine:
                 return call.run()
         tiling = self._tiling_for(call, expected)
         if call.op.takes_all_parameters and len(call.args[0]) > 1 and not expected.is_small:
-            if not foreach.fits_together(call, expected, self.pagers, tiling.whole_bytes if tiling else UNLIMITED):
+            if not foreach.fits_together(call, expected, self.pagers, tiling):
                 return foreach.run_one_by_one(call, self.run)
             tiling = None
         is_new = self.fast_path.learn(call, expected, is_large=bool(tiling and tiling.is_large(expected)))
@@ -155,7 +154,7 @@ class Engine:
             attempt = functools.partial(self._run_and_record, call, expected, tiling, may_lower)
             # A refusal that nothing further in has met comes before the kernel, as the arguments are got ready.
             results, how = until_it_fits(pager, attempt)
-            timeline.add(call.op.name + how, started, pager.used_bytes(), is_operation=True)
+            timeline.add(call.op.name + how, started, pager.recent_bytes(), is_operation=True)
             return results
         assert tiling
         with suppress(CannotTile):
@@ -265,11 +264,13 @@ class Engine:
         """By the first way that suits it: tiled, lowered, whole or paged. Gives the slab size, if it was tiled."""
         pulled = _deferred_among(call.read())
         is_large = tiling and (pulled or expected.total_bytes > tiling.whole_bytes)
-        if tiling and (is_large or not self._fits(call, expected, blocks)):
+        planned = [] if is_large else [UntiledCall(self.pagers, call, expected, blocks)]
+        if tiling and (is_large or not planned[0].fits()):
+            planned.clear()
             if can_tile(call, expected) and (outcome := self._tile(call, expected, blocks, tiling)):
                 return outcome
             paged = PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
-            fits = self._fits(call, expected, blocks)
+            fits = UntiledCall(self.pagers, call, expected, blocks).fits()
             if call.op.has_python_kernel:  # It may read its arguments in any way, and only paging bounds that.
                 wants_lowering = fits or not paged.suits_python()
             else:
@@ -290,12 +291,9 @@ class Engine:
             raise NeedsLowering
 
         def whole() -> Any:
-            return UntiledCall(self.pagers, call, expected, blocks).run()
+            return (planned.pop() if planned else UntiledCall(self.pagers, call, expected, blocks)).run()
 
         return self._until_it_fits(whole, call, expected, blocks), None
-
-    def _fits(self, call: Call, expected: Forecast, blocks: set[Block]) -> bool:
-        return UntiledCall(self.pagers, call, expected, blocks).fits(with_spare=call.op.workspace is UNKNOWN)
 
     def _tile(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> tuple[Any, int] | None:
         def attempt() -> tuple[Any, int]:

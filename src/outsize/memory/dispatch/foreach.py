@@ -5,18 +5,21 @@ from typing import Any
 
 from torch import Tensor
 
+from outsize.memory.dispatch.limits import Tiling
 from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops.calls import Call
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.values import missing_value
 
 
-def fits_together(call: Call, expected: Forecast, pagers: Pagers, whole_bytes: int) -> bool:
+def fits_together(call: Call, expected: Forecast, pagers: Pagers, tiling: Tiling | None) -> bool:
     """Whether no parameter's own call would be tiled, and nothing has to be moved for them all."""
     largest, lists = max((each.nbytes for each in call.tensors), default=0), len(call.tensors) // len(call.args[0])
-    if call.unusual or largest * (lists + 1) > whole_bytes or not are_resident(call.tensors, pagers):
+    if call.unusual or (tiling and largest * (lists + 1) > tiling.whole_bytes):
         return False
-    return pagers[expected.device].free_bytes() >= expected.new_bytes + largest
+    if tiling and expected.device.type != "cpu" and expected.total_bytes <= tiling.slab_bytes:
+        return True  # Moving a few takes less than a launch for each.
+    return are_resident(call.tensors, pagers) and pagers[expected.device].free_bytes() >= expected.new_bytes + largest
 
 
 def are_resident(tensors: list[Tensor], pagers: Pagers) -> bool:

@@ -44,14 +44,15 @@ class Bound:
         limit_bytes = limit.resolve(held + others_bytes, available)
         base_bytes = _USUAL_BASE if tier.device.type == "cpu" else tier.largest_margin
         room = int(limit.amount) if limit.kind == "extra" else limit_bytes - base_bytes
+        room -= base_bytes * (limit.kind == "extra" and tier.device.type != "cpu")
         if exact:
             return cls(limit_bytes, None, room)
         # The size follows from the limit as it was stated, and not from what happened to be held.
+        if tier.device.type != "cpu":  # A GPU gains nothing from small pieces, and each costs its launches.
+            rough = max(room, 0) >> (shift := max(0, room.bit_length() - 4)) << shift
+            return cls(limit_bytes, Tiling(max(rough // 4, _SMALLEST_SLAB), max(rough * 5 // 8, _SMALLEST_SLAB)), room)
         scale = int(limit.amount) // 4 if limit.kind == "extra" else limit_bytes // 8
-        slab_bytes = max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB)
-        if tier.device.type != "cpu":  # A GPU gains nothing from small pieces.
-            return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=4 * slab_bytes), room)
-        slab_bytes = min(slab_bytes, _LARGEST_HOST_SLAB)
+        slab_bytes = min(max(2 ** scale.bit_length() // 2, _SMALLEST_SLAB), _LARGEST_HOST_SLAB)
         return cls(limit_bytes, Tiling(slab_bytes, whole_bytes=max(slab_bytes, room // 3)), room)
 
     def stricter(self, other: "Bound") -> "Bound":

@@ -45,7 +45,7 @@ class OptimizerSteps:
             yield group
         else:
             tiling = engine.tilings[device]
-            part_bytes = max(_PART, tiling.slab_bytes // 4) if tiling and device != CPU else _PART
+            part_bytes = max(_PART, tiling.slab_bytes // 8) if tiling and device != CPU else _PART
             yield from (_subgroup(group, part) for part in _parts(lists[0], range(len(lists[0])), part_bytes))
 
     def _fits(self, device: torch.device, weights: list[Tensor], tensors: list[Tensor]) -> bool:

@@ -11,6 +11,7 @@ from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.ops.runs import Runs
+from outsize.memory.ops.workspace import UNKNOWN
 from outsize.runtime import trees
 
 
@@ -29,9 +30,12 @@ class UntiledCall:
         for block, own in views.items():
             self._needed[block.device] += self._plan(block, list(own.values()))
 
-    def fits(self, *, with_spare: bool = False) -> bool:
-        needed = self._needed + Counter({self._expected.device: self._expected.spare_bytes * with_spare})
-        return all(self._pagers[device].can_fit(needed[device], self._blocks) for device in self._needed)
+    def fits(self) -> bool:
+        expected, fits = self._expected, True
+        for device, nbytes in self._needed.items():
+            spare_bytes = expected.spare_bytes * (device == expected.device and self._call.op.workspace is UNKNOWN)
+            fits = fits and self._pagers[device].can_fit(nbytes + spare_bytes, self._blocks)
+        return fits
 
     def run(self) -> Any:
         call, expected, pager = self._call, self._expected, self._pagers[self._expected.device]
@@ -39,7 +43,7 @@ class UntiledCall:
         for device, each in reversed(self._pagers.items()):
             if each is pager or self._needed[device]:
                 each.make_room(self._needed[device], self._blocks, spare_bytes=expected.spare_bytes * (each is pager))
-        written = set(map(self._pagers.find, call.written()))
+        written = set(map(self._pagers.find, call.written())) if self._to_fetch else ()
         for block in self._to_fetch:
             self._pagers[block.device].fetch(block, to_write=block in written)
         pager.offload_and_prefetch(self._blocks)

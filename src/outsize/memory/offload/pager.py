@@ -84,7 +84,7 @@ class Pager:
         self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
         self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
-        self._dropped_bytes = self._wait_of_last_written = 0
+        self._dropped_bytes = self._wait_of_last_written = self._last_reading = 0
         self.is_replaying = False
 
     # What operations do to storages
@@ -249,8 +249,12 @@ class Pager:
 
     def used_bytes(self) -> int:
         used = self.tier.used_bytes() + self.child_bytes()
-        self.peak_bytes = max(self.peak_bytes, used)
+        self.peak_bytes, self._last_reading = max(self.peak_bytes, used), used
         return used
+
+    def recent_bytes(self) -> int:
+        """`used_bytes`, or on a GPU the last reading of that. One takes as long as several launches there."""
+        return self.used_bytes() if self.tier.device.type == "cpu" else self._last_reading
 
     def child_bytes(self) -> int:
         return sum(reservation.child_bytes for reservation in self._reservations)
@@ -295,7 +299,10 @@ class Pager:
 
     def can_fit(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
         keep = set(keep)
-        if self.is_free(nbytes, or_evictable=self._evictable_bytes(keep)):
+        evictable = self._evictable_bytes(keep)
+        if self.tier.device.type != "cpu" and evictable >= nbytes + self.tier.margin:  # Its cap holds the rest.
+            return True
+        if self.is_free(nbytes, or_evictable=evictable):
             return True
         return self._find_more_to_evict() and self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
 

@@ -151,7 +151,11 @@ class Call:
     def written(self) -> list[Tensor]:
         if self.op.is_collective:  # Their schemas do not say which.
             return self.tensors
+        if not self.op.written:
+            return []
         targets = [self[name] for name in self.written_names()]
+        if not self.unusual:
+            return tensors_in(targets)
         unusual = [each for each in self.unusual if any(each is leaf for leaf in trees.leaves(targets))]
         return tensors_in(targets) + [part for each in unusual for part in private.parts_of(each)]
 

@@ -18,7 +18,7 @@ _ACCESSORS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 def current() -> Settings:
-    return tuple(get() for get, _ in _ACCESSORS)
+    return tuple([get() for get, _ in _ACCESSORS])
 
 
 @contextmanager
@@ -39,6 +39,8 @@ def pinned(kernel: Callable[..., object]) -> Callable[..., object]:
     settings = current()
 
     def run(*arguments: Any) -> object:
+        if current() == settings:
+            return kernel(*arguments)
         with restored(settings):
             return kernel(*arguments)
 

@@ -80,4 +80,10 @@ def _flops(call: Call, results: Any) -> float:
     if name == "convolution_backward":
         narrow = call["input" if call["transposed"] else "grad_output"]
         return 2.0 * narrow.numel() * math.prod(call["weight"].shape[1:]) * sum(call["output_mask"][:2])
-    return 2.0 * call.op.factors(call)[1] * sum(map(torch.numel, tensors_in(results))) if call.op.factors else 0.0
+    if name == "convolution":
+        narrow = call["input"] if call["transposed"] else results
+        return 2.0 * narrow.numel() * math.prod(call["weight"].shape[1:])
+    if name.removesuffix("_") in ("mm", "addmm", "bmm", "baddbmm"):
+        second = call["mat2" if "mat2" in call.op.positions else "batch2"]
+        return 2.0 * second.shape[-2] * results.numel()
+    return 0.0

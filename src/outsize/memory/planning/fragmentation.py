@@ -1,10 +1,10 @@
-"""What plain PyTorch holds under glibc's `malloc`, which can be twice what its tensors take.
+"""What plain PyTorch holds beyond its tensors. Under glibc's `malloc` that can be as much again.
 
 A tensor under 32 MiB comes from the heap. Aligning it leaves a sliver behind it, and if a lasting small
 object moves in there, the tensor's place is later just too short for the next one of its size.
 """
 
-from outsize.memory.planning.trace import StepTrace
+from outsize.memory.planning.trace import StepTrace, Storage
 from outsize.memory.sizes import KIB, MIB
 from outsize.memory.tiers.extents import Extents
 
@@ -32,6 +32,26 @@ def peak_under_glibc(trace: StepTrace) -> int:
             for key in [*_WORKSPACE, *operation.frees]:
                 heap.free(key)
     return peak
+
+
+def peak_under_cudas_allocator(trace: StepTrace) -> int:
+    """What it reserves. It takes segments from the driver, and gives a tensor the tightest gap in any of them."""
+    free, places, small, most_small = Extents(is_inherited=False), dict[Storage, int](), 0, 0
+    events = [(each, True) for each in trace.lasting]
+    for operation in trace.operations:
+        events += [(each, True) for each in operation.makes] + [(each, False) for each in operation.frees]
+    for storage, is_made in events:
+        if storage.nbytes <= MIB:
+            small += storage.nbytes * (1 if is_made else -1)
+            most_small = max(most_small, small)
+        elif not is_made:
+            free.release(places.pop(storage), storage.nbytes)
+        else:
+            while (start := free.take(storage.nbytes)) is None:
+                segment = 20 * MIB if storage.nbytes < 10 * MIB else storage.nbytes + -storage.nbytes % (2 * MIB)
+                free.add_apart(segment)
+            places[storage] = start
+    return free.size + most_small
 
 
 class _SimulatedHeap:

@@ -14,7 +14,7 @@ from outsize.memory.dispatch.engine import LEAST_ROOM, engine
 from outsize.memory.dispatch.limits import Bound
 from outsize.memory.offload.pager import SLACK_BETWEEN_RUNS
 from outsize.memory.planning import profiling
-from outsize.memory.planning.fragmentation import peak_under_glibc
+from outsize.memory.planning.fragmentation import peak_under_cudas_allocator, peak_under_glibc
 from outsize.memory.planning.recorder import Recording
 from outsize.memory.planning.replay import Costs, ReplayResult, least_room, replay
 from outsize.memory.planning.trace import StepTrace
@@ -96,8 +96,12 @@ class Projection:
 
     def plain_parts(self) -> dict[str, int]:
         parts = self.trace.peak()
-        is_on_glibc = self.tier.device.type == "cpu" and platform.libc_ver()[0] == "glibc"
-        unused = max(0, peak_under_glibc(self.trace) - sum(parts.values())) if is_on_glibc else 0
+        held = 0
+        if self.tier.device.type != "cpu":
+            held = peak_under_cudas_allocator(self.trace)
+        elif platform.libc_ver()[0] == "glibc":
+            held = peak_under_glibc(self.trace)
+        unused = max(0, held - sum(parts.values()))
         return {"base": self.base_bytes, **parts, "fragmentation": unused}
 
     def unspilled_bytes(self, batches: float) -> int:

@@ -26,6 +26,8 @@ from outsize.runtime import private, trees
 
 # Arguments that have to be copied may be this share of the result.
 COPIED_SHARE = 4
+# The engine's own time to run a recipe. On the CPU it is measured with the kernel's.
+_SECONDS_TO_LAUNCH_AGAIN = 5e-4
 
 
 class Runner(Protocol):
@@ -170,7 +172,9 @@ class Recomputer:
         """That of its missing neighbourhood: what has to be computed before it, and what is computed from it."""
         storage = block.storage()
         value = None if storage is None else self._current(storage)
-        if not value or not value.recipe or value.locks or not block.are_writes_tracked() or not self.may_hide():
+        if not value or not value.recipe or value.locks or _seconds(value) >= most_seconds:
+            return None
+        if not block.are_writes_tracked() or not self.may_hide():
             return None
         seconds, offloaded_bytes, seen, stack = 0.0, 0, {value}, [value]
         while stack and seconds < most_seconds:
@@ -378,7 +382,9 @@ def _serves_only(value: Value, user: Value) -> bool:
 
 
 def _seconds(value: Value) -> float:
-    return value.recipe.seconds() if value.recipe else value.deferral.seconds
+    if not value.recipe:
+        return value.deferral.seconds
+    return value.recipe.seconds() + _SECONDS_TO_LAUNCH_AGAIN * (value.device.type != "cpu")
 
 
 def _count_locks(values: list[Value], change: int) -> None:

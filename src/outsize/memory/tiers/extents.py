@@ -54,6 +54,11 @@ class Extents:
             self._free.append((end, size - end))
         self.size = size
 
+    def add_apart(self, length: int) -> None:
+        """A free stretch at the end, which never merges with what lies before it."""
+        self._free.append((self.size + 1, length))
+        self.size += 1 + length
+
     def _collect_released(self) -> None:
         is_read = functools.cache(forks.any_alive) if self._released else forks.any_alive
         for _ in range(len(self._released)):

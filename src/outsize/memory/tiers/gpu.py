@@ -182,10 +182,11 @@ class Gpu(SwappingTier):
             self._streams.has_unseen_work |= not block.is_private()
             writes, event = self._last_writes.pop(block, (None, None))
             after = event if outwards and writes == block.writes and block.are_writes_tracked() else None
-        memory, addresses = slot.arena.memory, range(slot.address, slot.address + slot.length)
-        pairs = [(memory.narrow(0, slot.offset + at, length), buffer.narrow(0, start, length)) for at, start in runs]
+        addresses = range(slot.address, slot.address + slot.length)
+        on_host = _runs_of(slot.arena.memory, [slot.offset + at for at, _ in runs], length)
+        on_device = [buffer] if block else _runs_of(buffer, [start for _, start in runs], length)
         self._streams.note_current()
-        copy = self._streams.launch(pairs, addresses, outwards=outwards, after=after)
+        copy = self._streams.launch(on_host, on_device, addresses, outwards=outwards, after=after)
         (self.link.writes if outwards else self.link.reads).nbytes += len(runs) * length
         if block and outwards:
             self._copies_out[block] = copy
@@ -305,6 +306,13 @@ class Gpu(SwappingTier):
                 block.state.slot.arena.read(block.state.slot.offset, system.bytes_at(slot.address, block.nbytes))
             self._point_at_slot(block, storage, slot)
         return bool(slot)
+
+
+def _runs_of(memory: Tensor, starts: list[int], length: int) -> list[Tensor]:
+    """In one call, since a slab has a run for each channel."""
+    if len(starts) > 1 and len({b - a for a, b in itertools.pairwise(starts)}) == 1:
+        return list(memory.as_strided([len(starts), length], [starts[1] - starts[0], 1], starts[0]).unbind())
+    return [memory.narrow(0, start, length) for start in starts]
 
 
 def _machine_has_room(nbytes: int) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from outsize.memory.policy.eviction import Link, Throughput
 from outsize.memory.sizes import MIB
 from outsize.memory.tiers import cuda
+from outsize.runtime import private
 
 # A shorter copy is over before the next is launched, so its time is the host's.
 _SHORTEST_TIMED = 2 * MIB
@@ -77,9 +78,9 @@ class CopyStreams:
         self.has_unseen_work = False
 
     def launch(
-        self, pairs: Sequence[tuple[Tensor, Tensor]], addresses: range, *, outwards: bool, after: Any = None
+        self, on_host: list[Tensor], on_device: list[Tensor], addresses: range, *, outwards: bool, after: Any = None
     ) -> LaunchedCopy:
-        """Copy between each pair's pinned tensor and its tensor on the device.
+        """Copy between pinned tensors and as many on the device.
 
         Args:
             addresses: Those of the pinned memory.
@@ -96,16 +97,14 @@ class CopyStreams:
             stream.wait_event(after)
             if reading := self._last_copy_of(addresses, outwards=False):
                 stream.wait_event(reading)
-        is_timed = len(pairs) == 1 and pairs[0][0].nbytes >= _SHORTEST_TIMED
+        is_timed = len(on_host) == 1 and on_host[0].nbytes >= _SHORTEST_TIMED
         start = is_timed and self._gpu.event(stream, is_timed=True)
         with self._gpu.on(stream):
-            for on_host, on_device in pairs:
-                target, source = (on_host, on_device) if outwards else (on_device, on_host)
-                target.copy_(source, non_blocking=True)
+            private.launch_copies(*((on_host, on_device) if outwards else (on_device, on_host)))
         end = self._gpu.event(stream, is_timed=is_timed)
         if is_timed:
             speed = self._link.writes if outwards else self._link.reads
-            self._unread_timings.append((speed, pairs[0][0].nbytes, start, end))
+            self._unread_timings.append((speed, on_host[0].nbytes, start, end))
         self._under_way[outwards].append((addresses, end))
         return LaunchedCopy(self, end)
 

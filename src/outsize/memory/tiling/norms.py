@@ -92,6 +92,10 @@ def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
             y += bias
         out.copy_(y)
 
+    def scale_and_shift(mean: Tensor, squares: Tensor, weight: Any, bias: Any) -> list[Tensor]:
+        scale = (passes.widen(squares) / count + eps).rsqrt() * (1 if weight is None else weight)
+        return [scale, (0 if bias is None else bias) - mean * scale]
+
     def save(mean: Tensor, squares: Tensor, saved_mean: Tensor, saved_rstd: Tensor) -> None:
         saved_mean.copy_(mean)
         saved_rstd.copy_((squares / count + eps).rsqrt())
@@ -102,7 +106,11 @@ def forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor, Tensor]:
                 running.copy_(call["momentum"] * new + (1 - call["momentum"]) * running.to(new.dtype))
 
     parameters = [norm.parameter(call["weight"]), norm.parameter(call["bias"])]
-    passes.elementwise(plan, normalise, [source, mean, squares, *parameters], [norm.view(output)])
+    if source.is_cpu or "normalized_shape" in call.op.positions:
+        passes.elementwise(plan, normalise, [source, mean, squares, *parameters], [norm.view(output)])
+    else:
+        factors = _affine_map(plan, [mean, squares, *parameters], scale_and_shift, source.dtype, 2)
+        passes.elementwise(plan, _scale_and_shift, [source, *factors], [norm.view(output)], scratch=0)
     if is_live:
         passes.elementwise(plan, save, [mean, squares], [norm.statistic(saved_mean), norm.statistic(saved_rstd)])
     if is_live and call.written():
@@ -147,6 +155,10 @@ def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
         result -= (g_sum * rstd / count).to(g.dtype)
         out.copy_(result.addcmul_(g, scale))
 
+    def coefficients(mean: Tensor, rstd: Tensor, weight: Any, g_sum: Tensor, along_sum: Tensor) -> list[Tensor]:
+        slope = along_sum * rstd * rstd / -count
+        return [rstd if weight is None else rstd * weight, slope, g_sum * rstd / -count - slope * mean]
+
     parameter_sums = [passes.accumulator(plan, norm.weight_shape, source.dtype) if w else None for w in wanted[1:]]
     needs_sums = wanted[0] and is_live
     sums = [passes.accumulator(plan, norm.statistics_shape, source.dtype) if needs_sums else None for _ in range(2)]
@@ -156,12 +168,39 @@ def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     results: list[Tensor | None] = [None, None, None]
     if wanted[0]:
         results[0] = grad_input = _empty_like_input(plan, call, plan.expected.results[0])
-        passes.elementwise(plan, finish, [*reads, *sums], [norm.view(grad_input)])
+        if source.is_cpu or "normalized_shape" in call.op.positions or not is_live or source.itemsize < 4:
+            passes.elementwise(plan, finish, [*reads, *sums], [norm.view(grad_input)])
+        else:
+            factors = _affine_map(plan, [mean, rstd, weight, *sums], coefficients, source.dtype, 3)
+            passes.elementwise(plan, _combine, [gradient, source, *factors], [norm.view(grad_input)], scratch=0)
     for position, total in enumerate(parameter_sums, 1):
         if total is not None:
             shape = call.get("normalized_shape", [total.numel()])
             results[position] = passes.copy(plan, plan.empty(shape, _parameter_dtype(call)), total.view(shape))
     return tuple(results)
+
+
+def _affine_map(
+    plan: TilePlan, reads: list[Tensor | None], compute: Callable[..., list[Tensor]], dtype: torch.dtype, count: int
+) -> list[Tensor]:
+    """Factors for each channel, so that a GPU takes one kernel for a slab, as CUDA's own group norm does."""
+    shape = torch.broadcast_shapes(*(each.shape for each in reads if each is not None))
+    factors = [plan.empty(shape, torch.promote_types(dtype, torch.float32)) for _ in range(count)]
+
+    def kernel(*pieces: Any) -> None:
+        for out, factor in zip(pieces[len(reads) :], compute(*pieces[: len(reads)]), strict=True):
+            out.copy_(factor)
+
+    passes.elementwise(plan, kernel, reads, factors)
+    return factors
+
+
+def _scale_and_shift(x: Tensor, scale: Tensor, shift: Tensor, out: Tensor) -> None:
+    torch.addcmul(shift, x, scale, out=out)
+
+
+def _combine(g: Tensor, x: Tensor, scale: Tensor, slope: Tensor, shift: Tensor, out: Tensor) -> None:
+    torch.addcmul(shift, x, slope, out=out).addcmul_(g, scale)
 
 
 def rms_forward(plan: TilePlan, call: Call) -> tuple[Tensor, Tensor]:

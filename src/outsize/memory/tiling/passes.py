@@ -99,7 +99,19 @@ def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor
         mean += shift * share
         count += added
 
-    elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3)
+    def merge_on_a_gpu(piece: Tensor, count: Tensor, mean: Tensor, squares: Tensor) -> None:
+        """Welford's kernel reads the piece once, which a CPU's does slowly."""
+        added = piece.numel() // mean.numel()
+        variance, own_mean = torch.var_mean(widen(piece), dims, correction=0, keepdim=True)
+        shift, share = own_mean - mean, added / (count + added)
+        squares.add_(variance, alpha=added).addcmul_(shift * shift, count * share)
+        mean.addcmul_(shift, share)
+        count += added
+
+    if plan.expected.device.type == "cpu" or not dims:
+        elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3)
+    else:
+        elementwise(plan, merge_on_a_gpu, [tensor], updates=[count, mean, squares], scratch=tensor.itemsize < 4)
     return mean, squares
 
 

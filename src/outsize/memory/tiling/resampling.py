@@ -83,12 +83,17 @@ class _Taps:
 
     def apply(self, piece: Tensor, dim: int, rows: range) -> Tensor:
         taps = self._of(rows)
-        taken = piece.index_select(dim, (self.columns[taps] - self(rows).start).to(piece.device))
+        taken = piece.index_select(dim, (self.columns[taps] - self(rows).start).to(piece.device, non_blocking=True))
         if self.only_selects:
             return taken
-        taken *= self.weights[taps].to(piece).view(-1, *[1] * (piece.dim() - dim - 1))
+        taken *= (
+            self.weights[taps]
+            .to(piece.dtype)
+            .to(piece.device, non_blocking=True)
+            .view(-1, *[1] * (piece.dim() - dim - 1))
+        )
         result = piece.new_zeros(*piece.shape[:dim], len(rows), *piece.shape[dim + 1 :])
-        return result.index_add_(dim, (self.rows[taps] - rows.start).to(piece.device), taken)
+        return result.index_add_(dim, (self.rows[taps] - rows.start).to(piece.device, non_blocking=True), taken)
 
     def _of(self, rows: range) -> slice:
         return slice(int(self._starts[rows.start]), int(self._starts[rows.stop]))
