@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-jobs benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators zoo gpu docs
+.PHONY: demo test test-slow lint benchmark benchmark-jobs benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators benchmark-modelled-gpu zoo gpu docs test-spark-3
 
 demo: .venv/has-demo
 	$(BIN)/outsize demo
@@ -21,6 +21,11 @@ test: .venv/has-test
 test-slow: .venv/has-test-slow
 	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m 'slow or not slow' tests/memory --ignore tests/memory/tiling
+
+# The oldest Spark that outsize takes.
+test-spark-3: .venv/has-test
+	$(BIN)/pip install --quiet --upgrade --target build/spark-3 "pyspark==3.5.*"
+	PYTHONPATH=$(CURDIR)/build/spark-3 $(BIN)/python -m pytest tests/spark
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -58,11 +63,12 @@ benchmark-operators: .venv/has-benchmark
 zoo: .venv/has-benchmark
 	$(BIN)/python benchmarks/zoo.py --plan
 
-gpu: .venv/has-test .venv/has-benchmark
-	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
-	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/python benchmarks/against_peers.py --device cuda
-	$(BIN)/python benchmarks/sequences.py --device cuda
+# With the torch that is installed. It downloads nothing.
+gpu:
+	$(PYTHON) tests/gpu/report.py
+
+benchmark-modelled-gpu: .venv/has-benchmark
+	$(BIN)/python benchmarks/modelled_gpu.py
 
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -6,11 +6,11 @@ peak, and at the peak that checkpointing reaches. Run nothing else meanwhile.
 """
 
 import argparse
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from measuring import MIB, Measurement, Setup, in_fresh_process
 from workloads import WORKLOADS
 
@@ -40,6 +40,8 @@ def runs(setup: Setup, peers: list[str], shares: list[float], link: float) -> It
 
 
 def draw(results: dict[str, list[Row]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
     columns = min(3, len(results))
     rows = -(-len(results) // columns)
     figure, legend = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 0.4), layout="constrained"), {}
@@ -85,7 +87,8 @@ def main() -> None:
                 cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.3g}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
                 cells += [f"{nbytes // MIB:,}" for nbytes in (run.written_bytes, run.read_bytes)]
             print(f"| {' | '.join([name, who, remark, *cells])} |", flush=True)
-        draw(results, options.plot)
+        if importlib.util.find_spec("matplotlib"):
+            draw(results, options.plot)
 
 
 if __name__ == "__main__":

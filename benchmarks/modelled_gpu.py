@@ -17,7 +17,7 @@ import torch
 from workloads import WORKLOADS
 
 import outsize
-from outsize.memory.planning.cards import CARDS
+from outsize.memory.cards import CARDS
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "gpu"))
 

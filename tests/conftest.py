@@ -30,10 +30,6 @@ settings.load_profile("quick")
 pytest.register_assert_rewrite("forcing", "fresh_process", "writing_threads")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--stand-in", action="store_true", help="run tests/gpu, and nothing else, without a GPU")
-
-
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -1,6 +1,8 @@
 """Train what doesn't fit: state a memory limit, and an unedited PyTorch model trains inside it."""
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -112,6 +114,11 @@ _HOMES = {
     "register_tiling": "outsize.memory.tiling.axes",
     "replicas": "outsize.parallel.data_parallel.custom_loop",
 }
+
+
+if sys.platform == "win32":
+    # Torch's allocator there keeps freed memory. It reads this as it loads, here and in every child process.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "0")
 
 
 def __getattr__(name: str) -> Any:

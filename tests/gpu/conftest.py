@@ -1,8 +1,21 @@
+"""These tests need only pytest, and not the conftest above this one."""
+
 import gc
 import importlib
+import os
 
 import pytest
 import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run tests/gpu, and nothing else, without a GPU")
+
+
+@pytest.fixture
+def keras():
+    os.environ["KERAS_BACKEND"] = "torch"
+    return pytest.importorskip("keras")
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +38,7 @@ def gpu(stand_in):
 @pytest.fixture(autouse=True)
 def _nothing_left_over(gpu, stand_in):
     gc.collect()
+    torch.manual_seed(0)
     torch.get_device_module(gpu).empty_cache()
     torch.get_device_module(gpu).reset_peak_memory_stats()
     yield

@@ -6,7 +6,6 @@ import gc
 import random
 
 import pytest
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 import writing_threads
@@ -20,6 +19,7 @@ from outsize.memory.tiers import machine
 from outsize.memory.tiers.arenas import FileArena, PinnedArena
 from outsize.runtime import private
 
+safetensors = pytest.importorskip("safetensors.torch")
 pytestmark = pytest.mark.filterwarnings("ignore:The budget has ended")
 
 
@@ -168,8 +168,8 @@ def test_a_glance_at_a_tensor_that_is_too_large_to_fetch(gpu, below, tmp_path):
         assert large[3, ::MIB].tolist() == [2, 4, 8, 16]
         assert large[3, MIB].item() == 4
         assert "0., 0., 0." in repr(large)
-        safetensors.torch.save_file({"large": large}, tmp_path / "large.safetensors")
-    assert safetensors.torch.load_file(tmp_path / "large.safetensors")["large"].sum() == 30
+        safetensors.save_file({"large": large}, tmp_path / "large.safetensors")
+    assert safetensors.load_file(tmp_path / "large.safetensors")["large"].sum() == 30
 
 
 def test_an_address_that_was_handed_out_holds_while_its_tensor_lives(gpu, below):
@@ -308,4 +308,4 @@ def test_fit_moves_the_model_and_the_batches(gpu, told, tmp_path):
     run = fit(gpu.type, lambda: nn.Linear(300, 200)) if told else fit(None, lambda: nn.Linear(300, 200).to(gpu))
     assert (run.model.weight.device, run.report.device) == (gpu, str(gpu))
     assert run.losses == pytest.approx(on_cpu.losses, rel=1e-4)
-    torch.testing.assert_close(*(safetensors.torch.load_file(each.weights_path) for each in (run, on_cpu)))
+    torch.testing.assert_close(*(safetensors.load_file(each.weights_path) for each in (run, on_cpu)))

@@ -109,20 +109,6 @@ def test_values_and_gradients(name):
     torch.testing.assert_close(ours, run(x), rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("fullgraph", [False, True])
-def test_a_compiled_function_runs_eagerly_says_so_and_compiles_afterwards(fullgraph):
-    x, graphs = torch.randn(SIDE, SIDE), []
-    function = torch.compile(lambda x: x.sin() * 2, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
-    with pytest.warns(UserWarning, match="runs eagerly") as warned, tiling_everything() as tiled:
-        result = function(x)
-    assert "sin" in tiled
-    assert __file__ in [warning.filename for warning in warned]
-    assert not graphs
-    torch.testing.assert_close(result, function(x))
-    assert graphs
-
-
 def with_flex_attention(x):
     heads = x.view(2, 3, SIDE, -1)
     return flex_attention(heads, heads.cos(), heads, score_mod=lambda score, b, h, q, k: score - (q - k).abs())

@@ -464,3 +464,7 @@ if __name__ == "__main__":
         except Exception:
             results[name] = RuntimeError(traceback.format_exc())
     (FOLDER / f"rank-{os.environ['RANK']}").write_bytes(pickle.dumps(results))
+
+
+def sum_of_ones(rows, counts):
+    return (torch.ones(rows, count).sum().item() for count in counts)

@@ -3,8 +3,11 @@
 import functools
 import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
+import cloudpickle
 import composed
 import models
 import numpy as np
@@ -17,6 +20,7 @@ from test_one_answer import assert_alike
 from torch import nn
 
 import outsize
+from outsize.spark import executors
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("java"), reason="Spark needs Java: apt install default-jre-headless"),
@@ -42,9 +46,8 @@ def spark():
 
 def lopsided(spark, columns):
     """In four partitions, two of them empty, and not in the order of `id`."""
-    import pyarrow as pa
-
-    frame = spark.createDataFrame(pa.table({"id": range(len(next(iter(columns.values())))), **columns}))
+    rows = [(at, *row) for at, row in enumerate(zip(*columns.values(), strict=True))]
+    frame = spark.createDataFrame(rows, ["id", *columns])
     return frame.repartition(4, frame.id < 3).sortWithinPartitions(-frame.id)
 
 
@@ -196,3 +199,25 @@ def test_mistakes(spark, tmp_path):
         models.cnn(data=frame)
     with pytest.raises(outsize.RankError, match=r"(?s)^Rank \d has failed:.*Error: [^\n]*$"):
         outsize.spark.fit(job, frame, input="x", target="y", steps=1, run_dir=tmp_path)
+
+
+def test_sparks_limit_on_address_space_is_lifted_or_explained():
+    """As Spark's worker does it: the limit first, and then the task."""
+    program = (
+        "import pickle, sys; from pyspark.worker_util import setup_memory_limits; setup_memory_limits(1024); "
+        "print(*pickle.load(sys.stdin.buffer)(iter([2])))"
+    )
+    pytest.importorskip("pyspark.worker_util")
+    task = cloudpickle.dumps(executors.without_address_limit(scenarios.sum_of_ones, 3))
+    variables = os.environ | {"PYSPARK_EXECUTOR_MEMORY_MB": "1024", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", program], input=task, env=variables, capture_output=True)
+    may_raise_limits = int(Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 16) >> 24 & 1
+    assert done.stdout == b"6.0\n" if may_raise_limits else b"1024 MiB of address space" in done.stderr, done.stderr
+
+
+def test_dynamic_allocation_is_refused_before_any_work(spark, monkeypatch):
+    settings = spark.sparkContext.getConf().set("spark.dynamicAllocation.enabled", "true")
+    monkeypatch.setattr(spark.sparkContext, "getConf", lambda: settings)
+    monkeypatch.setattr(spark.sparkContext, "master", "yarn")
+    with pytest.raises(ValueError, match="enabled=false"):
+        outsize.spark.fit(models.cnn(), steps=1)

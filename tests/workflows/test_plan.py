@@ -198,3 +198,20 @@ def test_a_report_says_where_the_time_went_and_writes_a_trace(tmp_path):
     assert {"roll (tiled)", "writing", "reading", "memory"} <= {event["name"] for event in events}
     waited = sum(event["dur"] for event in events if event["name"] == "writing") / 1e6
     assert waited == pytest.approx(report.seconds["writing"], abs=1e-3)
+
+
+def test_a_card_that_is_not_here_is_modelled():
+    def model():
+        return nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(2048, 2048), nn.Tanh())))
+
+    sample = torch.zeros(16384, 2048)
+    job = outsize.Job(model, [(sample, sample)], loss=nn.MSELoss(), optimizer=torch.optim.SGD)
+    roomy, tight = (outsize.plan(job, memory=limit, device="rtx 3060") for limit in ("auto", "900MiB"))
+    arithmetic = 23 * 2 * 16384 * 2048**2 / 12.7e12
+    assert arithmetic < roomy.seconds_per_step < 1.8 * arithmetic
+    assert (roomy.disk_bytes, tight.fits, tight.seconds_per_step > roomy.seconds_per_step) == (0, True, True)
+    assert outsize.plan(job, device="H100").seconds_per_step < roomy.seconds_per_step / 4
+    assert ", modelled" in str(tight)
+    assert outsize.plan(job, memory="1TiB", device="T4").limit_bytes < 15 * 2**30
+    with pytest.raises(ValueError, match="models these cards: RTX3060"):
+        outsize.plan(job, device="GTX1")

@@ -7,7 +7,7 @@ import sys
 import warnings
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -216,7 +216,9 @@ def plan(
     file: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A file with a `job`, or any script.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="A script's own arguments, after --.")] = None,
     memory: Memory = "auto",
-    device: Device = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="cpu, cuda, or a card to model, such as RTX3060 or H100.")
+    ] = None,
     spill_dir: SpillDir = None,
     exact: Exact = False,
     plot: Annotated[
@@ -230,21 +232,23 @@ def plan(
 ) -> None:
     """Tell what a job or script needs, and its speed. A job is not trained, and a script for two steps."""
     import outsize
-    from outsize.memory.budget import resolve
+    from outsize.memory.budget import BudgetOptions
+    from outsize.memory.cards import card_named
     from outsize.workflows.plan import plan_script
 
     is_script = bool(arguments) or not may_define_a_job(file)
-    if is_script and workers:
-        raise typer.BadParameter("It needs a file that defines `job`.", param_hint="--workers")
+    if workers and (is_script or card_named(device)):
+        raise typer.BadParameter("It needs a file that defines `job`, and a real device.", param_hint="--workers")
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        scope = budget_for(memory, device, "auto", spill_dir, exact, for_any_machine=True)
+        budget_for(memory, None if card_named(device) else device, "auto", spill_dir, exact, for_any_machine=True)
+        options: Any = BudgetOptions(memory, exact, device, "auto", spill_dir)
         if is_script:
             with redirect_stdout(sys.stderr):
-                found = plan_script(file, arguments or [], *resolve(scope, device))
+                found = plan_script(file, arguments or [], options)
         else:
             with outsize.budget(device="cpu", spill_dir=spill_dir):  # As for training, Keras gets the torch backend.
                 job = load_job(file)
-            found = outsize.plan(job, memory=scope, device=device, workers=workers, network=network)
+            found = outsize.plan(job, memory=options, device=device, workers=workers, network=network)
         if found is None:
             raise typer.BadParameter(
                 f"{file} defines no `job`, and has ended before its third training step in this process. "

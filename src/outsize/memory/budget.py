@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from outsize.memory.cards import CARDS
 from outsize.memory.dispatch.engine import CPU, LEAST_ROOM, engine
 from outsize.memory.dispatch.limits import Bound
 from outsize.memory.dispatch.mode import DispatchMode, reach_past_the_mode
@@ -67,7 +68,8 @@ def checked_device(device: str | torch.device) -> torch.device:
     try:
         named = torch.device(device)
     except RuntimeError:
-        raise ValueError(f'{device!r:.60} is not a device. Write "cpu", "cuda" or "cuda:1".') from None
+        cards = f"`plan` also models these cards: {', '.join(CARDS)}."
+        raise ValueError(f'{device!r:.60} is not a device. Write "cpu", "cuda" or "cuda:1". {cards}') from None
     if named.type == "cpu":
         return CPU
     if named.type not in cuda.DEVICE_TYPES:

@@ -21,8 +21,10 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     parent, cores, module, function, arguments = json.loads(sys.argv.pop())
-    if cores and hasattr(os, "sched_setaffinity"):  # Before any thread starts.
+    if cores and sys.platform == "linux":  # Before any thread starts.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[slice(*cores)])
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGINT))
     _die_with(parent)
     getattr(importlib.import_module(module), function)(*arguments)
 

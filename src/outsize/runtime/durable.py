@@ -5,6 +5,8 @@ import os
 import secrets
 import shutil
 import socket
+import sys
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
+
+_TRIES_ON_WINDOWS = 50
 
 
 @contextmanager
@@ -22,9 +26,19 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while either is open, as it is for a moment in a reader or a virus scanner."""
+    for _ in range(_TRIES_ON_WINDOWS * (sys.platform == "win32")):
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(0.1)
+    partial.replace(path)
 
 
 def link_or_copy(source: Path, path: Path) -> None:

@@ -488,7 +488,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 # All of the process's memory, for the fields that each operation reads. A `ctypes` object takes ten times as long.
 _WORD = ctypes.sizeof(ctypes.c_size_t)
 _BYTES = memoryview((ctypes.c_char * 2**60).from_address(0)).cast("B")
-_WORDS = _BYTES.cast("N")
+_WORDS = _BYTES.cast("Q")
 
 
 def offset_in_checkpoint(storage: torch.UntypedStorage) -> int:
@@ -681,8 +681,9 @@ STORAGE_READERS = {"is_shared": False, "_get_filename": False, "_write_file": Fa
 )
 
 
-def is_from_cpu_allocator(storage: UntypedStorage) -> bool:
-    return _word(storage, _fields().deleter).value == _word(_cpu_sample(), _fields().deleter).value
+def is_from_cpu_allocator(storage: UntypedStorage | int) -> bool:
+    identity = storage if isinstance(storage, int) else storage._cdata
+    return _WORDS[(identity + _fields().deleter) // _WORD] == _word(_cpu_sample(), _fields().deleter).value
 
 
 def make_resizable(storage: UntypedStorage) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import torch
 
 from outsize.runtime import frameworks, process_tree
@@ -51,6 +52,7 @@ def start(
         env=environment | dict(variables or {}),
         pass_fds=files,
         start_new_session=True,  # Ctrl-C is for the parent to handle.
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
     process_tree.counted_apart.add(process.pid)  # Whoever starts one has set its memory aside.
     return process
@@ -59,12 +61,25 @@ def start(
 def end(*processes: Process) -> None:
     """With whatever they have started."""
     for process in processes:
-        with suppress(ProcessLookupError, PermissionError):
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+        if process.poll() is not None:
+            continue
+        if sys.platform == "win32":
+            for pid in [process.pid, *process_tree.descendants(process.pid)]:
+                with suppress(psutil.Error):
+                    psutil.Process(pid).kill()
+        else:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
     for process in processes:
         process.wait()
         process_tree.counted_apart.discard(process.pid)
+
+
+def pass_signal(process: Process, number: int) -> None:
+    """Windows can send only Ctrl-Break, which `child` turns into Ctrl-C."""
+    if sys.platform == "win32":
+        number = signal.CTRL_BREAK_EVENT
+    process.send_signal(number)
 
 
 def how_it_ended(exit_code: int, doing: str = "") -> str:

@@ -75,7 +75,9 @@ def predict(
     names = [f"kept_{at}" for at in range(len(dataframe.columns))]
     kept = [functions.col(quoted(name)).alias(plain) for name, plain in zip(dataframe.columns, names, strict=True)]
     schema = types.StructType(list(dataframe.select(*kept).schema)).add("scores", types.ArrayType(types.FloatType()))
-    scored = dataframe.select(*kept, *numbered(dataframe, picks)).mapInArrow(functools.partial(_run, task), schema)
+    scored = dataframe.select(*kept, *numbered(dataframe, picks)).mapInArrow(
+        executors.without_address_limit(_run, task), schema
+    )
     return scored.toDF(*dataframe.columns, output)
 
 

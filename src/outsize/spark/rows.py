@@ -23,6 +23,7 @@ from outsize.data.order import Indices
 from outsize.data.records import Records
 from outsize.parallel.comm.communicator import Communicator
 from outsize.spark import columns
+from outsize.spark.versions import to_arrow
 
 _ID, _SET = "outsize_id", "outsize_set"
 # An id of Spark's has its partition above these bits, and its place in that below.
@@ -165,6 +166,5 @@ class _RenumberedColumns(_RenumberedRows):
 
 
 def first_row_to(frame: Any, picks: Picks, path: Path) -> None:
-    pq.write_table(
-        frame.select(*(columns.column(frame, name).alias(name) for name in picks.fields)).limit(1).toArrow(), path
-    )
+    first = frame.select(*(columns.column(frame, name).alias(name) for name in picks.fields)).limit(1)
+    pq.write_table(to_arrow(first), path)

@@ -1,7 +1,6 @@
 """`spark.fit`, on the driver."""
 
 import dataclasses
-import functools
 import os
 import pickle
 import re
@@ -26,8 +25,9 @@ from outsize.parallel.pipeline.units import Branches
 from outsize.parallel.rank_context import Resources
 from outsize.runtime import shipping
 from outsize.runtime.log import logger
-from outsize.spark import rows, worker
+from outsize.spark import executors, rows, worker
 from outsize.spark.columns import picks_of
+from outsize.spark.versions import to_arrow
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.run import Run
@@ -141,9 +141,8 @@ def fit(
         picks=[picks] * len(frames) if picks else [],
         options=options,
     )
-    results = stage.mapInArrow(
-        functools.partial(worker.work, shipping.packed(assignment)), worker.RESULT_SCHEMA, barrier=True
-    )
+    work = executors.without_address_limit(worker.work, shipping.packed(assignment))
+    results = stage.mapInArrow(work, worker.RESULT_SCHEMA, barrier=True)
     first, *weights = _run_until_done(results, restarts if run_dir else 0)
     run: Run = pickle.loads(first.as_py())  # From this call's own tasks, as Spark has unpickled the job there.
     with private_folder(choose_folder(None)) as folder:
@@ -158,8 +157,14 @@ def _workers(session: Any, asked: int | None, job: Job | None) -> int:
     if asked is not None:
         check_count("workers", asked, least=1)
     context = session.sparkContext
+    is_local = re.fullmatch(r"local(\[.*\])?", context.master)
+    if not is_local and context.getConf().get("spark.dynamicAllocation.enabled", "").lower() == "true":
+        raise ValueError(
+            "All workers have to run at once, and Spark refuses that under dynamic allocation. Start the session with "
+            "spark.dynamicAllocation.enabled=false, and say how many executors in spark.executor.instances."
+        )
     slots = max(1, context.defaultParallelism // int(session.conf.get("spark.task.cpus", "1")))
-    if asked and asked > slots and re.fullmatch(r"local(\[.*\])?", context.master):  # Spark would wait for ten minutes.
+    if asked and asked > slots and is_local:  # Spark would wait for ten minutes.
         raise ValueError(
             f"{asked} workers have to run at once, and {context.master} runs {slots} tasks. Ask for fewer."
         )
@@ -176,11 +181,11 @@ def _run_until_done(results: Any, restarts: int) -> Any:
     """Spark itself does not run a barrier stage again."""
     while True:
         try:
-            return results.toArrow()["piece"]
+            return to_arrow(results)["piece"]
         except Exception as error:
             if own := _OWN_FAILURE.search(text := str(error)):
                 raise RankError(own[1].rstrip()) from None
-            if "barrier" not in text.lower() or "cancelled" in text.lower():
+            if "MemoryError: spark.executor" in text or "barrier" not in text.lower() or "cancelled" in text.lower():
                 raise
             if not restarts:
                 raise RankError(

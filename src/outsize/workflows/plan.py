@@ -9,14 +9,17 @@ from pathlib import Path
 import torch
 
 from outsize.data.errors import check_count
-from outsize.memory.budget import Budget, budget, resolve
+from outsize.memory.budget import Budget, BudgetOptions, budget, resolve
+from outsize.memory.cards import Card, card_named
 from outsize.memory.dispatch.engine import engine
+from outsize.memory.dispatch.limits import Bound
 from outsize.memory.errors import BudgetError
 from outsize.memory.planning.loop_recorder import LoopRecorder, StepRecorded
+from outsize.memory.planning.modelling import modelled
 from outsize.memory.planning.projection import DeviceUsage, Projection, least_limit
 from outsize.memory.planning.recorder import Recording
 from outsize.memory.planning.replay import least_room
-from outsize.memory.sizes import MIB
+from outsize.memory.sizes import MIB, parse_limit
 from outsize.parallel.data_parallel.timing import timed_step
 from outsize.parallel.scaling import Network, Scaling
 from outsize.training.job import Job
@@ -49,7 +52,8 @@ def plan(
     Args:
         job: What would be trained. Its model is not changed.
         memory: A limit, in any form that `budget` takes, or a `budget(...)` itself. It may be a larger machine's.
-        device: Where it would train, as for `fit`.
+        device: Where it would train, as for `fit`. Or a card that need not be here, such as `"RTX3060"` or `"H100"`,
+            for a modelled answer.
         workers: Also tell what this many machines or GPUs would gain. That times real steps, inside the limit.
         network: Between them: a rate and perhaps a one-way delay, such as `"10Gbit"` or `"100Mbit,20ms"`.
 
@@ -64,6 +68,8 @@ def plan(
     Network.parse(network)
     if workers is not None:
         check_count("workers", workers, least=1)
+    if card := card_named(device):
+        return _plan_for_a_card(job, card, BudgetOptions.of(memory), workers)
     scope, named = resolve(memory, device, for_any_machine=True)
     before, loading = DeviceUsage.now(), job.loading[0]
     with seeded(job.seed):
@@ -71,7 +77,7 @@ def plan(
         recording, real_step_reason = record_step(job, sample, scope, named)
         projection = Projection.measure(recording, scope, before)
 
-    found, scaling = _plan_of(recording, projection, scope, batch_size_of(loading)), None
+    found, scaling = _plan_of(projection, scope.bound_on(recording.device), scope, batch_size_of(loading)), None
     if workers and found.least_bytes <= found.limit_bytes:
         with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
             scaling = Scaling.of(timed_step(job, *prepared_model(job, scope, named), scope, workers), workers, network)
@@ -85,11 +91,35 @@ def plan(
     )
 
 
-def plan_script(script: Path, arguments: list[str], scope: Budget, named: torch.device | None) -> Plan | None:
+def _plan_for_a_card(job: Job, card: Card, options: BudgetOptions, workers: int | None) -> Plan:
+    if workers:
+        raise ValueError(f"`workers` times real steps, which takes a real device, and {card.name} is modelled.")
+    scope, loading = budget(device="cpu", spill_dir=options.spill_dir), job.loading[0]
+    with seeded(job.seed):
+        sample, samples_seen = largest_sample(loading)
+        recording, real_step_reason = record_step(job, sample, scope, None)
+    return dataclasses.replace(
+        _modelled_plan(recording, card, options, batch_size_of(loading)),
+        samples_seen=samples_seen,
+        samples=samples_seen if loading.samples.stream else len(loading.samples),
+        real_step_reason=real_step_reason,
+    )
+
+
+def _modelled_plan(recording: Recording, card: Card, options: BudgetOptions, batch_size: int) -> Plan:
+    with budget(device="cpu", spill_dir=options.spill_dir) as scope:
+        projection, bound = modelled(recording, card, parse_limit(options.limit), exact=options.exact)
+    return dataclasses.replace(_plan_of(projection, bound, scope, batch_size), device=card.name, is_modelled=True)
+
+
+def plan_script(script: Path, arguments: list[str], options: BudgetOptions) -> Plan | None:
     """Run an unedited script inside the limit until it has taken two steps, and plan from the second.
 
     Gives `None` if it ends before that.
     """
+    card = card_named(options.device)
+    on_this_machine = options._replace(limit="auto", device="cpu") if card else options
+    scope, named = resolve(on_this_machine.budget(for_any_machine=True), on_this_machine.device)
     recorder, before = LoopRecorder(named or torch.device(usual_device())), DeviceUsage.now()
     try:
         with budget(device="cpu", exact=scope.exact), scope, engine().recomputer.paused(), recorder:
@@ -97,32 +127,34 @@ def plan_script(script: Path, arguments: list[str], scope: Budget, named: torch.
     except StepRecorded:  # Its traceback keeps the script's tensors alive.
         assert recorder.recording
         recording = recorder.recording._replace(device=named or scope.device)
-        return _plan_of(recording, Projection.measure(recording, scope, before), scope, batch_size=1)
+        if card:
+            return _modelled_plan(recording, card, options, batch_size=1)
+        return _plan_of(Projection.measure(recording, scope, before), scope.bound_on(recording.device), scope, 1)
     except SystemExit as stop:
         if stop.code:
             raise
     return None
 
 
-def _plan_of(recording: Recording, projection: Projection, scope: Budget, batch_size: int) -> Plan:
-    bound, least_bytes, parts = scope.bound_on(recording.device), projection.least_bytes(), projection.plain_parts()
+def _plan_of(projection: Projection, bound: Bound, scope: Budget, batch_size: int) -> Plan:
+    least_bytes, parts = projection.least_bytes(), projection.plain_parts()
     limit_bytes, free_disk_bytes = bound.limit_bytes, shutil.disk_usage(scope.report().spill_dir).free
     outcome = projection.under(bound if least_bytes <= limit_bytes else least_bytes)
-    largest = max((operation.kernel for operation in recording.trace.operations), key=lambda each: each.total_bytes)
+    largest = max((operation.kernel for operation in projection.trace.operations), key=lambda each: each.total_bytes)
 
     def runs(size: int) -> bool:
         on_disk = projection.unspilled_bytes(size / batch_size) - limit_bytes
         return on_disk <= free_disk_bytes and projection.least_bytes(size / batch_size) <= limit_bytes
 
     return Plan(
-        device=str(recording.device),
+        device=str(projection.tier.device),
         limit_bytes=limit_bytes,
         plain_bytes=sum(parts.values()),
         plain_parts=parts,
         largest_operation=largest.name,
         largest_operation_bytes=largest.total_bytes,
         least_bytes=least_bytes,
-        least_operation=least_room(recording.trace, exact=scope.exact)[1].kernel.name,
+        least_operation=least_room(projection.trace, exact=projection.exact)[1].kernel.name,
         fits=least_bytes <= limit_bytes and outcome.disk_bytes <= free_disk_bytes,
         seconds_per_step=outcome.seconds,
         disk_bytes=outcome.disk_bytes,

@@ -42,6 +42,7 @@ class Plan(ShownAsPrinted):
         epoch_seconds: With the loading. `None` for a stream.
         packed_epoch_seconds: The same if the data were packed on a local disk. `None` if it is in memory, or cannot be.
         pack_bytes: The disk that the pack would take.
+        is_modelled: `device` is a card that is not here, and the figures follow from its maker's.
         scaling: What more workers would gain, if `workers` was given and the job fits.
     """
 
@@ -69,6 +70,7 @@ class Plan(ShownAsPrinted):
     packed_epoch_seconds: float | None = None
     pack_bytes: int | None = None
     scaling: Scaling | None = None
+    is_modelled: bool = False
 
     @property
     def packing_pays(self) -> bool:
@@ -84,12 +86,13 @@ class Plan(ShownAsPrinted):
             verdict = (
                 f"no: it needs {disk}, and {format_size(self.free_disk_bytes)} are free. Choose another spill folder."
             )
+        moved = traffic(self.written_bytes, self.read_bytes, self.seconds_per_step)
         unit = "" if self.samples else " times the script's"
         rows = [
             ("fits", verdict),
-            ("a step", _about(self.seconds_per_step)),
-            ("spills", f"to {disk}" if self.disk_bytes else "nothing"),
-            *[("traffic", traffic(self.written_bytes, self.read_bytes, self.seconds_per_step))] * bool(self.disk_bytes),
+            ("a step", _about(self.seconds_per_step) + ", modelled" * self.is_modelled),
+            ("spills", f"to {disk}" + " or host memory" * (self.device != "cpu") if self.disk_bytes else "nothing"),
+            *[("traffic", moved.partition(", ")[0] if self.device != "cpu" else moved)] * bool(self.disk_bytes),
             ("plain PyTorch", format_size(self.plain_bytes)),
             *((f"  {name}", format_size(nbytes)) for name, nbytes in self.plain_parts.items()),
             ("largest operation", f"{format_size(self.largest_operation_bytes)}: {self.largest_operation}"),
@@ -104,6 +107,8 @@ class Plan(ShownAsPrinted):
         rows += self.scaling.rows() if self.scaling else []
         if self.samples_seen < self.samples:
             rows.append(("note", f"planned for the largest of {self.samples_seen:,} samples, out of {self.samples:,}"))
+        if self.is_modelled:
+            rows.append(("note", f"modelled from the {self.device}'s published figures; nothing has run on one"))
         if self.real_step_reason:
             rows.append(("note", f"planned from one real step ({self.real_step_reason})"))
         return "\n".join(f"{name:<18} {value}" for name, value in rows)
@@ -123,7 +128,11 @@ class Plan(ShownAsPrinted):
         if self.least_bytes <= self.limit_bytes <= self.curve[-1][0]:
             label = f"your limit: {format_size(self.limit_bytes)}"
             axes.plot(self.limit_bytes / GIB, self.seconds_per_step, "o", color="C1", label=label)
-        axes.set(xlabel="Memory limit (GiB)", ylabel="Seconds a step, predicted", xlim=(0, None))
+        axes.set(
+            xlabel="Memory limit (GiB)",
+            ylabel=f"Seconds a step, {'modelled' if self.is_modelled else 'predicted'}",
+            xlim=(0, None),
+        )
         axes.set_ylim(0, 1.15 * max(seconds for _, seconds in self.curve))
         axes.legend(loc="lower center")
         figure.savefig(path, dpi=150)

@@ -10,7 +10,7 @@ import functools
 import threading
 import time
 
-from outsize.memory.planning.cards import CARDS, LAUNCH_SECONDS
+from outsize.memory.cards import CARDS, LAUNCH_SECONDS
 
 LAUNCH_QUEUE, EVENT_SECONDS = 1024, 1e-6
 _THIS_THREAD, _ENTER_TRACING, _LEAVE_TRACING = (

@@ -3,7 +3,6 @@
 import functools
 import io
 import math
-import os
 import zipfile
 from typing import Any, NamedTuple
 
@@ -74,14 +73,10 @@ class InFile(Unread):
         self._store.attempt(self._name, lambda: self._fill(out.reshape(-1).view(np.uint8).data))
 
     def _fill(self, left: memoryview) -> None:
-        descriptor = os.open(self._name, os.O_RDONLY)
-        try:
-            while left:
-                if not (count := os.preadv(descriptor, [left], self._start + self.nbytes - len(left))):
-                    raise cut_short(self._name)
-                left = left[count:]
-        finally:
-            os.close(descriptor)
+        with open(self._name, "rb") as file:  # noqa: PTH123
+            file.seek(self._start)
+            if file.readinto(left) < len(left):
+                raise cut_short(self._name)
 
 
 def read_npy(store: Store, name: str) -> NDArray[Any] | Unread:

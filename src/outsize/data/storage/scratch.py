@@ -1,6 +1,5 @@
 """A file without a name, for what has to be unpacked or rearranged before it can be read in any order."""
 
-import os
 import shutil
 import threading
 import weakref
@@ -8,6 +7,7 @@ from typing import IO, Any, Protocol
 
 from outsize.memory.sizes import GIB, MIB, format_size
 from outsize.memory.tiers import disk
+from outsize.runtime.positional import pread, pwrite, read_at
 
 _DISK_TO_LEAVE = GIB // 4
 
@@ -36,7 +36,7 @@ class Scratch:
 
     def gather(self, starts: list[int], size: int) -> bytearray:
         descriptor = self._file.fileno()
-        return bytearray().join([os.pread(descriptor, size, start) for start in starts])
+        return bytearray().join([pread(descriptor, size, start) for start in starts])
 
     def append(self, data: Any) -> int:
         """Returns where it went."""
@@ -55,17 +55,10 @@ class Scratch:
                 )
             self._checked_up_to = end + 64 * MIB
         while left:
-            written = os.pwrite(self._file.fileno(), left, start)
+            written = pwrite(self._file.fileno(), left, start)
             start, left = start + written, left[written:]
 
     def fill_from(self, file: IO[bytes] | Any) -> "Scratch":
         while chunk := file.read(MIB):
             self.append(chunk)
         return self
-
-
-def read_at(descriptor: int, start: int, size: int) -> bytes:
-    data = os.pread(descriptor, size, start)
-    while len(data) < size and (more := os.pread(descriptor, size - len(data), start + len(data))):
-        data += more  # One call gives 2 GiB at most.
-    return data

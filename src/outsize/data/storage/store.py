@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from outsize.data.errors import DataError
 from outsize.data.storage.cache import Cache
-from outsize.data.storage.scratch import read_at
 from outsize.memory.sizes import MIB
+from outsize.runtime.positional import read_at
 from outsize.runtime.urls import file_system, is_url, shown
 
 T = TypeVar("T")

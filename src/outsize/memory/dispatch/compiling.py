@@ -3,7 +3,9 @@
 Which it is follows from its sizes and the limit as stated, since compiled kernels round and draw in their own way.
 """
 
+import sys
 import threading
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -45,7 +47,7 @@ class CompiledRegions:
 
     def _lacks_room_to_compile(self) -> bool:
         if lacks := self._is_in_a_budget() and self._engine.rooms[CPU] < COMPILER_BYTES:
-            _warn(f"the compiler needs {format_size(COMPILER_BYTES)} of the limit", stacklevel=5)
+            _warn(f"the compiler needs {format_size(COMPILER_BYTES)} of the limit")
         return lacks
 
     def _wrap(self, graph: torch.fx.GraphModule, compile_it: Callable[[], Any], is_inductors: bool) -> Any:
@@ -168,7 +170,11 @@ def _is_symbolic(length: Any) -> bool:
     return isinstance(length, torch.SymInt)
 
 
-def _warn(reason: str, stacklevel: int = 5) -> None:
+def _warn(reason: str) -> None:
+    packages = (
+        str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    stacklevel = next((at for at, name in enumerate(packages, 1) if name not in ("outsize", "torch")), 1)
     warnings.warn(
         f"A function under torch.compile runs eagerly inside this budget, since {reason}. Its results are those of "
         "the uncompiled function.",

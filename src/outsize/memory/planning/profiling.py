@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory import room
-from outsize.memory.dispatch.engine import engine
+from outsize.memory.dispatch.engine import CPU, engine
 from outsize.memory.offload.pager import Pager
 from outsize.memory.operators import describe
 from outsize.memory.ops.calls import Call
@@ -40,7 +40,7 @@ _LOADED = (Access.READ, Access.UPDATE)
 def weigh(kernel: KernelStats, example: SampleCall) -> None:
     """Fill in the kernel's sizes."""
     with engine().exclusively():
-        call = _call(example, with_data=False)
+        call = call_of(example, with_data=False)
         expected = forecast(call)
         kernel.workspace_bytes, kernel.spare_bytes = expected.workspace_bytes, expected.spare_bytes
         # A glance at a large storage does not bring all of it in.
@@ -77,14 +77,14 @@ def time_kernel(kernel: KernelStats, example: SampleCall, device: torch.device, 
     with suppress(RuntimeError, IndexError, ValueError, MemoryError):  # The data made no sense to it.
         if kernel.least_bytes is not None and (is_large or "rnn" in example.op.name):
             with engine().exclusively():
-                call = _call(example, with_data=False)
+                call = call_of(example, with_data=False)
                 slab_bytes = min(tiling.slab_bytes if tiling else sys.maxsize, _LARGEST_SLAB)
                 pager.make_room(0, spare_bytes=slab_bytes)
                 if (passes := _plan(call, forecast(call), slab_bytes)) is not None:
                     _time_passes(kernel, call, passes, timed)
         elif kernel.total_bytes <= 2 * _LARGEST_WHOLE:
             with torch.no_grad():
-                kernel.seconds = timed(_call(example, with_data=True).run)
+                kernel.seconds = timed(call_of(example, with_data=True).run)
 
 
 def measure_costs(device: torch.device) -> Costs:
@@ -116,6 +116,22 @@ def measure_costs(device: torch.device) -> Costs:
         plan.add_pass(part.shape, [Operand(part, [0], Access.UPDATE)], lambda _, x: visited.append(x.neg_().shape))
         Executor(engine().pagers, call, device, {block}, LEAST_SLAB).run(plan)
     return Costs(link, seconds() / len(visited), _seconds_per_fresh_byte(pager, tensor.nbytes), *_overheads(pager))
+
+
+def seconds_of_an_operation() -> float:
+    """The engine's own, for one that autograd records, once it has had to evict."""
+    pager, weight = engine().pagers[CPU], torch.ones(SMALLEST_BLOCK // 4, device="cpu", requires_grad=True)
+    was_all_resident, pager.is_all_resident, times = pager.is_all_resident, False, []
+    engine().fast_path.distrust_reading()
+    try:
+        for _ in range(40):
+            with pager.tier.stopwatch() as seconds, torch.enable_grad():
+                weight.neg()
+            times.append(seconds())
+    finally:
+        engine().store_all()
+        pager.is_all_resident = was_all_resident and not pager.registry.offloaded_bytes()
+    return statistics.median(times)
 
 
 def _overheads(pager: Pager) -> tuple[float, float]:
@@ -173,7 +189,7 @@ def _time_passes(
     kernel.rereads = read_bytes / max(1, sum(tensor.nbytes for tensor in call.tensors))
 
 
-def _call(example: SampleCall, *, with_data: bool) -> Call:
+def call_of(example: SampleCall, *, with_data: bool) -> Call:
     storages: dict[int, UntypedStorage] = {}
 
     def tensor(placeholder: TensorSpec) -> Tensor:

@@ -20,7 +20,8 @@ _SLAB_OVER_PIECES, _STEPS_OF_A_SLAB = 3, 4
 class Costs(NamedTuple):
     """The speeds that a replay assumes.
 
-    Measured on this machine.
+    Attributes:
+        runs_ahead: The host only launches the kernels, so its time passes beside theirs.
     """
 
     link: Link
@@ -28,6 +29,7 @@ class Costs(NamedTuple):
     seconds_per_fresh_byte: float
     seconds_per_operation: float  # The engine's own, once it has had to evict.
     seconds_per_move: float  # Besides the bytes.
+    runs_ahead: bool = False
 
 
 class ReplayResult(NamedTuple):
@@ -60,13 +62,14 @@ def replay(trace: StepTrace, room_bytes: int, slab_bytes: int, whole_bytes: int,
         memory.make_room(storage.nbytes, set())
         memory.policy.use(storage, storage.nbytes)
     for _ in range(_STEPS):
-        memory.written_bytes = memory.read_bytes = 0
+        memory.written_bytes, memory.read_bytes, memory.host_seconds = 0, 0, 0.0
         seconds, busy, background = trace.python_seconds, [0.0, 0.0], [0.0, 0.0]
         for operation in trace.operations:
             taken, beside = memory.run(operation, slab_bytes, whole_bytes)
             busy[operation.is_backward] += taken
             background[operation.is_backward] += beside
-        seconds += sum(map(_side_by_side, busy, background))
+        on_the_device, seconds = sum(map(_side_by_side, busy, background)), seconds + memory.host_seconds
+        seconds = max(seconds, on_the_device) if costs.runs_ahead else seconds + on_the_device
         memory.free([storage for operation in trace.operations for storage in operation.makes])
     return ReplayResult(seconds, memory.most_on_disk, memory.written_bytes, memory.read_bytes)
 
@@ -85,7 +88,7 @@ class _Memory:
         self._room, self._link, self._costs = room_bytes, costs.link, costs
         self._on_disk: set[Storage] = set()
         self._disk_bytes = 0
-        self._waited = self._beside = 0.0
+        self._waited = self._beside = self.host_seconds = 0.0
 
     def run(self, operation: Operation, slab_bytes: int, whole_bytes: int) -> tuple[float, float]:
         """The seconds that it takes, and those of the transfers that it leaves to the background."""
@@ -93,7 +96,7 @@ class _Memory:
         reads, writes, makes = _large(operation.reads), _large(operation.writes), _large(operation.makes)
         if reads or makes:
             self.policy.begin(id(kernel))
-            self._waited += self._costs.seconds_per_operation * bool(self.most_on_disk)
+            self.host_seconds += self._costs.seconds_per_operation * bool(self.most_on_disk or self._dropped)
         pulled = [self._deferred[storage] for storage in reads if storage in self._deferred]
         chain = {key: seconds for _, kernels in pulled for key, seconds in kernels.items()}
         reads = list(dict.fromkeys(each for storage in reads for each in self._deferred.get(storage, [[storage]])[0]))
@@ -119,7 +122,8 @@ class _Memory:
         if is_tiled and kernel.least_bytes is not None:
             while slab_bytes > max(self._room, kernel.least_bytes):
                 slab_bytes //= 2
-            self._waited += _SLAB_OVER_PIECES * kernel.total_bytes / slab_bytes * self._costs.seconds_per_slab
+            slabs = _SLAB_OVER_PIECES * kernel.total_bytes / slab_bytes
+            self.host_seconds += slabs * self._costs.seconds_per_slab * (1 + len(chain) * self._costs.runs_ahead)
             for storage in makes:
                 if (
                     self._room - self.policy.resident_bytes + self.policy.evictable_bytes(keep)
@@ -205,13 +209,14 @@ class _Memory:
         if storage in self._dropped:
             seconds, computed = self._missing_before(storage) or (0.0, [storage])
             self._waited += seconds
+            self.host_seconds += self._costs.seconds_per_operation * len(computed) * self._costs.runs_ahead
             for each in [each for each in reversed(computed) if each in self._dropped]:
                 self._dropped.remove(each)
                 self.make_room(each.nbytes, keep)
                 self.policy.use(each, each.nbytes, is_replay=True)
 
     def _spend(self, seconds: float, storage: Storage, *, is_foreseen: bool) -> None:
-        self._waited += self._costs.seconds_per_move
+        self.host_seconds += self._costs.seconds_per_move
         if is_foreseen:
             self._beside += seconds
         else:

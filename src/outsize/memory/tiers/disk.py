@@ -13,16 +13,18 @@ from outsize.memory.errors import SpillError
 from outsize.memory.sizes import format_size
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_REMOTE = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "lustre", "gpfs", "beegfs", "ceph", "fuse.sshfs"}
 _ELSEWHERE = "Give `spill_dir` (`--spill-dir` on the command line) a writable folder on a disk with room."
 
 
 def choose_folder(asked: str | os.PathLike[str] | None) -> Path:
-    """The folder that was asked for, made if need be, or else the first usual one that is on a real disk."""
+    """The folder that was asked for, made if need be, or else the first usual one on a disk, local if any."""
     if asked is None:
         usual = [Path(folder) for folder in (tempfile.gettempdir(), "/var/tmp", os.environ.get("HOME", "."), ".")]
-        for folder in usual:
-            if os.access(folder, os.W_OK | os.X_OK) and _file_system(folder) not in _IN_MEMORY:
-                return folder.resolve()
+        for unfit in (_IN_MEMORY | _REMOTE, _IN_MEMORY):
+            for folder in usual:
+                if os.access(folder, os.W_OK | os.X_OK) and _file_system(folder) not in unfit:
+                    return folder.resolve()
         raise SpillError(f"None of {', '.join(map(str, usual))} is a writable folder on a real disk. {_ELSEWHERE}")
     folder = Path(asked).expanduser().resolve()
     if (kind := _file_system(folder)) in _IN_MEMORY:

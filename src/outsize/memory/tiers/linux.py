@@ -1,6 +1,7 @@
 """The calls to Linux that Python's own modules do not offer on a raw address."""
 
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -20,7 +21,7 @@ from outsize.memory.tiers.system import address_of
 
 MADV_RANDOM, MADV_WILLNEED, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 1, 3, 4, 14, 15
 
-_READ_WRITE, _GIB = 3, 2**30
+_READ_WRITE, _GIB, _ZEROS = 3, 2**30, 2**22
 _MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
 _MREMAP_MAYMOVE_FIXED = 3
 _PUNCH_HOLE, _SET_THP_DISABLE, _GET_THP_DISABLE = 3, 41, 42
@@ -109,6 +110,21 @@ def drop_unwritten(pages: range) -> int:
     return sum(map(len, written))
 
 
+def reserve(descriptor: int, offset: int, length: int) -> None:
+    """Disk space, so that a write through a mapping cannot find it full.
+
+    NFS 3 cannot, and glibc would then write to each block in turn, which with direct I/O is a round trip for each.
+    """
+    if not libc().fallocate(descriptor, 0, offset, length):
+        return
+    if (code := ctypes.get_errno()) not in (errno.EOPNOTSUPP, errno.ENOSYS, errno.EINTR):
+        raise OSError(code, os.strerror(code))
+    with mmap.mmap(-1, _ZEROS) as zeros, memoryview(zeros) as view:
+        while length:
+            written = os.pwritev(descriptor, [view[:length]], offset)
+            offset, length = offset + written, length - written
+
+
 def punch_hole(descriptor: int, offset: int, length: int) -> None:
     libc().fallocate(descriptor, _PUNCH_HOLE, offset, length)
 
@@ -149,7 +165,8 @@ class Residency:
 
     def total_and_file_bytes(self) -> tuple[int, int]:
         fields = os.pread(self._descriptor, 128, 0).split()
-        return int(fields[1]) * PAGE, int(fields[2]) * PAGE
+        # gVisor does not tell a file's pages apart, and gives 0. There, any growth may be theirs.
+        return int(fields[1]) * PAGE, (int(fields[2]) or int(fields[1])) * PAGE
 
 
 def can_map_over_memory() -> bool:

@@ -66,6 +66,10 @@ class PortableHost(host.Synchronous, SwappingTier):
     def bytes_to_use_in_place(self, block: Block, view: Tensor) -> int:
         return host.bytes_mapped_in(block, view) if block.is_offloaded or block.is_borrowed else 0
 
+    def before_freeing(self, block: Block) -> None:
+        if block.is_private() and not block.is_offloaded:
+            system.discard_pages(block.address, block.nbytes)
+
     def _point_at_slot(self, block: Block, storage: UntypedStorage, slot: ArenaSlot) -> None:
         super()._point_at_slot(block, storage, slot)
         system.trim_allocator()
@@ -90,6 +94,9 @@ class PortableHost(host.Synchronous, SwappingTier):
             move(transfer.slot.offset + in_slot, system.bytes_at(address + in_buffer, transfer.length))
 
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
+        is_dying = address_is_valid and block.storage() is None and block.state.is_movable
+        if is_dying and not (block.is_offloaded or block.is_exposed) and private.is_from_cpu_allocator(block.identity):
+            system.discard_pages(block.address, block.nbytes)
         super().discard(block, address_is_valid=address_is_valid)
         if slot := self._mapped_privately.pop(block, None):
             assert isinstance(slot.arena, FileArena)

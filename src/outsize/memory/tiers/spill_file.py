@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.policy.eviction import Link
-from outsize.memory.tiers import disk
+from outsize.memory.tiers import disk, linux
 from outsize.memory.tiers.extents import Extents
 
 
@@ -81,20 +81,22 @@ class SpillFile:
         if size <= self.size:  # A finalizer has just freed enough.
             return
         try:
-            os.posix_fallocate(self.descriptor, self.size, size - self.size)
+            linux.reserve(self.descriptor, self.size, size - self.size)
         except OSError as error:
             os.ftruncate(self.descriptor, self.size)  # A failed call keeps what it had got.
             raise disk.cannot_write(self.folder, error, size - self.size) from None
         self._extents.resize(size)
 
     def _bypass_page_cache(self) -> None:
-        """Use direct I/O where it works: it costs almost no CPU, and pushes nothing else out of RAM."""
+        """Use direct I/O where it works: it costs almost no CPU, and pushes nothing else out of RAM.
+
+        On NFS it also has a write tell of a full disk at once, where the cache would take it and fail later.
+        """
         import fcntl  # Not on Windows.
 
         flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL)
         try:
             fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-            os.posix_fallocate(self.descriptor, 0, PAGE)
             with mmap.mmap(-1, PAGE) as page:
                 os.pwritev(self.descriptor, [page], 0)
         except OSError:

@@ -5,7 +5,6 @@ streams that compute do.
 """
 
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor

@@ -58,6 +58,13 @@ def trim_allocator() -> None:
         _c_library().malloc_trim(0)
 
 
+def discard_pages(address: int, nbytes: int) -> None:
+    """Of memory that is about to be freed, where the allocator cannot be asked to give it back."""
+    if sys.platform == "win32":
+        start, stop = address + -address % mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.windll.kernel32.DiscardVirtualMemory(ctypes.c_void_p(start), ctypes.c_size_t(stop - start))
+
+
 def let_go(mapping: mmap.mmap) -> None:
     """Take the pages of a shared mapping out of the process's count."""
     if sys.platform == "win32":  # On pages that are not locked, this is the documented effect.

@@ -99,7 +99,8 @@ def _peak_and_count(call: Call, query: Tensor, key: Tensor, mask: Tensor) -> tup
 
 def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
     sizes, by_query, by_key, mask = _layout(call)
-    results, (grad_mask, *_) = (buffers := plan.empty_results())[:3], [*buffers[3:], None]
+    buffers = plan.empty_results()
+    results, grad_mask = buffers[:3], buffers[3] if buffers[3:] else None
     totals = [_wide(plan, each) for each in results]
     of_queries, of_keys = ("grad_out", "query", "out", "logsumexp"), ("key", "value")
     offsets = kernels.offsets_of_a_head(call) if call["dropout_p"] else 0

@@ -102,7 +102,7 @@ def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor
     def merge_on_a_gpu(piece: Tensor, count: Tensor, mean: Tensor, squares: Tensor) -> None:
         """Welford's kernel reads the piece once, which a CPU's does slowly."""
         added = piece.numel() // mean.numel()
-        variance, own_mean = torch.var_mean(widen(piece), dims, correction=0, keepdim=True)
+        variance, own_mean = torch.var_mean(widen(piece), list(dims), correction=0, keepdim=True)
         shift, share = own_mean - mean, added / (count + added)
         squares.add_(variance, alpha=added).addcmul_(shift * shift, count * share)
         mean.addcmul_(shift, share)

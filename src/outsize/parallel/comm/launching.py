@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,7 +14,7 @@ import torch
 
 from outsize.data.loading.autotune import usable_cores
 from outsize.parallel.comm import watchdog
-from outsize.parallel.comm.rank_info import LOOPBACK, host_store
+from outsize.parallel.comm.rank_info import HAS_LIBUV, LOOPBACK, host_store, interface_with
 from outsize.parallel.comm.rank_main import main
 from outsize.parallel.errors import RankError
 from outsize.runtime import processes, shipping
@@ -79,7 +78,10 @@ def _start(
     places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": port}
     variables = {name: str(value) for name, value in places.items()}
     variables |= {"MASTER_ADDR": LOOPBACK, "TORCHELASTIC_USE_AGENT_STORE": "True"}
-    variables["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME") or interface_with(LOOPBACK):
+        variables["GLOO_SOCKET_IFNAME"] = interface
+    if not HAS_LIBUV:
+        variables["USE_LIBUV"] = "0"
     own_cores = None if take_turns or count > cores else (rank * cores // count, (rank + 1) * cores // count)
     return processes.start(main, str(folder), threads=threads, cores=own_cores, device=device, variables=variables)
 
@@ -130,7 +132,7 @@ def _passing_on_signals(ranks: list[processes.Process], hearers: int | None) -> 
             raise KeyboardInterrupt
         heard.append(number)
         for process in ranks[:hearers]:
-            process.send_signal(number)
+            processes.pass_signal(process, number)
 
     with handling_signals(pass_on):
         yield heard

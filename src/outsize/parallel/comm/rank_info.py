@@ -3,15 +3,19 @@
 import ipaddress
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
+# Torch's builds for Windows lack it, and its stores ask for it unless they are told.
+HAS_LIBUV = sys.platform != "win32"
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,20 @@ class RankInfo:
         own = LOOPBACK if self.local_size == self.size else _address_towards(self.address)
         if self.local_size < self.size and ipaddress.ip_address(own).is_loopback:
             return None
-        found = psutil.net_if_addrs().items()
-        return next((name for name, addresses in found if own in [each.address for each in addresses]), None)
+        return interface_with(own)
+
+
+def interface_with(address: str) -> str | None:
+    found = psutil.net_if_addrs().items()
+    return next((name for name, addresses in found if address in [each.address for each in addresses]), None)
 
 
 def host_store(address: str) -> "dist.TCPStore":
     """On a free port of that address alone. Left to itself, a store listens on all."""
     listener = socket.create_server((address, 0), family=socket.getaddrinfo(address, 0)[0][0], backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    options: dict[str, Any] = {"master_listen_fd": listener.detach(), "use_libuv": HAS_LIBUV}
+    return dist.TCPStore(address, port, is_master=True, wait_for_workers=False, **options)
 
 
 def _address_towards(host: str) -> str:

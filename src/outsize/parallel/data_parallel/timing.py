@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from outsize.data.loading.loader import loader_with
@@ -14,7 +13,7 @@ from outsize.data.loading.sharding import DataShard, LocalBatch
 from outsize.data.samples import copied
 from outsize.memory.budget import Budget
 from outsize.parallel.comm.buckets import buckets_for
-from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo
+from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo, host_store
 from outsize.parallel.comm.rendezvous import joined
 from outsize.parallel.data_parallel.strategy import DataParallel
 from outsize.parallel.scaling import StepCost
@@ -35,7 +34,7 @@ def timed_step(job: Job, model: nn.Module, gpu: torch.device | None, scope: Budg
     whole = local_batches[max(local_batches)]
     with (
         Experiment(job, model, gpu, [], math.inf).borrowed(),
-        joined(RankInfo(0, 1, 0, 1, LOOPBACK, lambda _: dist.HashStore()), _TIMEOUT) as group,
+        joined(RankInfo(0, 1, 0, 1, LOOPBACK, lambda _: host_store(LOOPBACK)), _TIMEOUT) as group,
     ):
         learner = Learner(job, model.train(), gpu, apart=True, strategy=(strategy := DataParallel(group, scope)))
         strategy.begin(learner)
