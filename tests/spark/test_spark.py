@@ -204,10 +204,9 @@ def test_mistakes(spark, tmp_path):
 def test_sparks_limit_on_address_space_is_lifted_or_explained():
     """As Spark's worker does it: the limit first, and then the task."""
     program = (
-        "import pickle, sys; from pyspark.worker_util import setup_memory_limits; setup_memory_limits(1024); "
+        "import pickle, sys; import resource; resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)); "
         "print(*pickle.load(sys.stdin.buffer)(iter([2])))"
     )
-    pytest.importorskip("pyspark.worker_util")
     task = cloudpickle.dumps(executors.without_address_limit(scenarios.sum_of_ones, 3))
     variables = os.environ | {"PYSPARK_EXECUTOR_MEMORY_MB": "1024", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, "-c", program], input=task, env=variables, capture_output=True)

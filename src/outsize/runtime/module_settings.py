@@ -13,6 +13,8 @@ from outsize.runtime.reachable import is_plain, is_users_file
 # For each module, the values by the names that lead to them.
 ModuleSettings = dict[str, dict[tuple[str, ...], Any]]
 _OF_LIBRARIES = {"PIL.Image": "MAX_IMAGE_PIXELS", "PIL.ImageFile": "LOAD_TRUNCATED_IMAGES"}
+# A cluster has Spark's modules outside site-packages, and they hold the state of a worker.
+_NOT_THE_PROGRAMS = ("__", "pyspark", "py4j")
 _DEEPEST, _LONGEST = 3, 10_000
 
 
@@ -23,7 +25,7 @@ def collect() -> ModuleSettings:
         own = vars(module) if isinstance(module, types.ModuleType) else {}
         if name in _OF_LIBRARIES:
             found[name] = {(_OF_LIBRARIES[name],): own[_OF_LIBRARIES[name]]}
-        elif not name.startswith("__") and is_users_file(own.get("__file__") or "<frozen"):
+        elif not name.startswith(_NOT_THE_PROGRAMS) and is_users_file(own.get("__file__") or "<frozen"):
             found[name] = dict(_values(module, name, ()))
     return found
 

@@ -184,9 +184,12 @@ def fake_tensors() -> Iterator[Callable[[Any], Any]]:
         logger.disabled = was_disabled
 
 
+_FAKE = _C._TorchDispatchModeKey.FAKE
+
+
 def is_faking() -> bool:
     """Whether this thread makes fake tensors, as `torch.export` does to trace and to load."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _C._get_dispatch_mode(_FAKE) is not None
 
 
 def is_fake(tensor: Tensor) -> bool:

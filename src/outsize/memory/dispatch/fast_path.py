@@ -112,7 +112,7 @@ class FastPath:
             cost, pager, new_bytes, digest = self._known[_key(op, args, kwargs)]
         except (KeyError, RuntimeError):  # A nested tensor has no shape.
             return BLOCKED
-        if not self._lock.acquire(blocking=False):
+        if not self._lock.acquire(False):
             # Small storages never move, so a prefetcher's little operations need not wait for another thread's kernel.
             # A draw does wait: a recipe may be noting or replaying the generator's state.
             if (
@@ -130,19 +130,21 @@ class FastPath:
                 if pager or not _has_only_small_storages([*args, *kwargs.values()]):
                     return BLOCKED
                 self._pagers.note_streams()
-            if pager and not _note_use(pager, [*args, *kwargs.values()]):
+            if pager and not _note_use(pager, [*args, *kwargs.values()] if kwargs else args):
                 return BLOCKED
             self._credit -= cost
             if (streak := self.streak).digest is not None:
                 is_foreign = streak.watches_callers and not private.is_called_by_autograd(1)
                 streak.digest = None if digest is None or is_foreign else hash((streak.digest, digest))
-                streak.count, streak.new_bytes = streak.count + 1, streak.new_bytes + new_bytes
-                streak.largest_cost = max(streak.largest_cost, cost)
+                streak.count += 1
+                streak.new_bytes += new_bytes
+                if cost > streak.largest_cost:
+                    streak.largest_cost = cost
             try:
                 results = op.kernel(*args, **kwargs)
             except torch.OutOfMemoryError:  # The engine can make room.
                 return BLOCKED
-            if pager and not op.written:
+            if pager and new_bytes >= SMALLEST_BLOCK:
                 _note_use(pager, [results])
             return results
         finally:

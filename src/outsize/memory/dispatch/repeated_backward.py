@@ -6,6 +6,8 @@ Such a pass runs without the mode, if the very same one has been seen before and
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from outsize.memory.dispatch.engine import Engine
 from outsize.memory.threads import membership
 from outsize.runtime import private
@@ -16,7 +18,7 @@ _SAFETY = 4
 
 
 class RepeatedBackward:
-    """Knows a pass by the operations that came since the last but one, and by its roots."""
+    """Knows a pass by the operations that came since the last but one, its roots, and the number of hooks made."""
 
     def __init__(self, engine: Engine, mode: type[private.Mode]) -> None:
         self._engine, self._mode = engine, mode
@@ -30,7 +32,7 @@ class RepeatedBackward:
             return run()
         newest = private.newest_node_number()
         nodes = tuple(newest - private.node_number(node) for each in roots if (node := getattr(each, "grad_fn", None)))
-        key, self._last_forward = (self._last_forward, streak.digest, nodes), streak.digest
+        key, self._last_forward = (self._last_forward, streak.digest, nodes, RemovableHandle.next_id), streak.digest
         is_tiny = streak.digest is not None and streak.count >= _LEAST_OPERATIONS and membership.is_only_member()
         try:
             if not is_tiny or not engine.pagers.are_all_resident():
