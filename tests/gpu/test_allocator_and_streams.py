@@ -48,7 +48,7 @@ def test_a_refusal_at_any_allocation_changes_nothing(gpu, simulated, monkeypatch
     x, chance, refusals = torch.randn(4, 2, 400, 400), random.Random(seed), []
 
     def refuses():
-        refusals.append(chance.random() < 0.004 and not any(refusals[-400:]))
+        refusals.append(chance.random() < 0.02 and not any(refusals[-120:]))
         return refusals[-1]
 
     with outsize.budget(room(gpu, 64 * MIB), device=gpu) as budget, monkeypatch.context() as patch:

@@ -75,6 +75,35 @@ def unet(**changes):
     return Job(**{"model": lambda: UNet().double(), "data": data} | settings | changes)
 
 
+class Volumes(nn.Module):
+    """Strides, a transposed convolution, three norms, padding, cropping, interpolation, and a gate from a mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.InstanceNorm3d(4, affine=True), nn.LeakyReLU())
+        self.down = nn.Sequential(nn.Conv3d(4, 6, 5, 2, 2), nn.GroupNorm(2, 6), nn.GELU(), nn.AvgPool3d(3, 1, 1))
+        self.up = nn.Sequential(nn.ConvTranspose3d(6, 4, 2, 2), nn.BatchNorm3d(4), nn.ReLU(inplace=True))
+        self.gate, self.head = nn.Linear(4, 4), nn.Conv3d(8, 3, 3, padding=2, dilation=2, padding_mode="reflect")
+
+    def forward(self, x):
+        up = self.up(self.down(skip := self.first(x)))[:, :, : x.shape[2]]
+        up = up * self.gate(up.flatten(2).mean(2)).sigmoid()[..., None, None, None]
+        coarse = F.max_pool3d(F.pad(skip, [0, 0, 0, 0, 1, 2]), 3, 2, 1)
+        return self.head(torch.cat([up, skip + F.interpolate(coarse, x.shape[2:], mode="trilinear")], 1))
+
+
+def dice_and_entropy(output, labels):
+    wanted, scores = F.one_hot(labels, 3).movedim(-1, 1), output.softmax(1)
+    dice = (wanted * scores).sum((0, 2, 3, 4)) / (wanted + scores).sum((0, 2, 3, 4))
+    return F.cross_entropy(output, labels) - dice.mean()
+
+
+def volumes(**changes):
+    data = numbers(4, 2, 11, 6, 6), torch.randint(3, (4, 11, 6, 6), generator=draws())
+    settings = {"loss": dice_and_entropy, "optimizer": sgd, "batch_size": 2}
+    return Job(**{"model": lambda: Volumes().double(), "data": data} | settings | changes)
+
+
 def scans():
     """One at a time, each of another size."""
     samples = [(numbers(1, 4 * n, 8), numbers(1, 4 * n, 8, seed=1), 1.0) for n in (2, 5, 3)]
@@ -144,6 +173,22 @@ def keras_data(count=13):
 
 def keras_job(**changes):
     return Job(**{"model": keras_model, "data": keras_data(), "batch_size": 6, "validation": keras_data(14)} | changes)
+
+
+def wide_keras_job():
+    """It has a weight that is large enough to be sharded."""
+
+    def build():
+        import keras
+
+        layers = keras.layers
+        start = [layers.Input((6, 3)), layers.Conv1D(120, 3, padding="same"), layers.BatchNormalization()]
+        wide = layers.Conv1D(121, 3, activation="tanh", kernel_regularizer="l2")
+        model = keras.Sequential([*start, wide, layers.GlobalAveragePooling1D(), layers.Dense(3, "softmax")])
+        model.compile(keras.optimizers.AdamW(0.001, epsilon=1e-2), "sparse_categorical_crossentropy")
+        return model
+
+    return keras_job(model=build)
 
 
 def masked_keras_job():

@@ -32,6 +32,7 @@ WAYS = {
     "processes": {},
     "optimizer": {"shard": "optimizer"},
     "weights": {"shard": "weights"},
+    "spatial": {"spatial": 3},
     "stages": {"stages": 3},
     "micro-batches": {"stages": 3, "micro_batches": 2},
     "towers": {"parallel": outsize.branches("towers")},
@@ -60,7 +61,7 @@ def among(count):
 
 def fit(job, way="processes", count=3, **options):
     with among(count) as takes_part:
-        split = {name: count if name == "stages" else value for name, value in WAYS[way].items()}
+        split = {name: count if name in ("stages", "spatial") else value for name, value in WAYS[way].items()}
         return summary(outsize.fit(job, **{"steps": 4, "timeout": 60} | split | options)) if takes_part else None
 
 
@@ -231,6 +232,10 @@ JOBS = {
     "queue": lambda: dataclasses.replace(composed.job([], "step"), step=Queue()),
     "warm-up": warming_up,
     "hooks": lambda: dataclasses.replace(composed.job(["class weights"], "loss"), model=clipping_in_hooks),
+    "keras wide": models.wide_keras_job,
+    "Adagrad": lambda: models.language(optimizer=lambda each: torch.optim.Adagrad(each, 0.01, eps=1e-4)),
+    "Adafactor": lambda: models.language(optimizer=torch.optim.Adafactor),
+    "volumes": models.volumes,
     "keras dice": lambda: models.keras_job(loss=models.dice_of_labels),
     "reentrant": lambda: Job(
         lambda: Reentrant().double(),
@@ -258,6 +263,9 @@ EQUAL = [
     ("keras masks", "processes", 3),
     ("keras masks", "micro-batches", 3),
     ("scans", "stages", 3),
+    *[(job, "weights", 3) for job in ("keras wide", "Adagrad", "Adafactor", "metrics")],
+    *[(job, "spatial", 3) for job in ("cnn", "unet", "scans", "volumes", "language", "keras wide", "metrics")],
+    ("volumes", "spatial", 2),
     ("metrics", "stages", 2),
     ("language", "micro-batches", 3),
 ]
@@ -442,6 +450,7 @@ SCENARIOS = {
         validated, ("weights", 3), ("stages", 2), ("processes", 1), ("optimizer", 3), ("processes", 2)
     ),
     "Keras from N to M": lambda: resumed(models.keras_job, ("stages", 3), ("optimizer", 2)),
+    "Keras sharded": lambda: resumed(models.wide_keras_job, ("weights", 3), ("weights", 2)),
     "micro-batches and norms": lambda: fit(models.unet(), "micro-batches", steps=1),
     **{("not finite", way): functools.partial(not_finite, way) for way in ("processes", "stages")},
     **{("overflow", way): functools.partial(overflowing, way) for way in ("optimizer", "stages")},

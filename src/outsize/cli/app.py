@@ -107,6 +107,7 @@ def train(
     ] = None,
     publish_every: Annotated[str, typer.Option(metavar="N|TIME", help="Besides after each validation.")] = "auto",
     processes: Processes = 1,
+    spatial: Annotated[int, typer.Option(min=1, metavar="N", help="Deal each sample among this many processes.")] = 1,
     stages: Annotated[int, typer.Option(min=1, metavar="N", help="Split the model over this many processes.")] = 1,
     micro_batches: Annotated[int, typer.Option(min=1, metavar="N", help="Let the stages work at the same time.")] = 1,
     branches: Annotated[
@@ -146,7 +147,7 @@ def train(
 
     parallel = outsize.branches(*branches) if branches else outsize.diloco(diloco) if diloco else None
     with as_wrong_call():
-        spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout)  # type: ignore[arg-type]
+        spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout, spatial)  # type: ignore[arg-type]
         rank_info, exchange = spread.rank_info(), outsize.Exchange(publish_to) if publish_to else None
         is_spread, is_on_gpu = rank_info or spread.count > 1, device and checked_device(device).type != "cpu"
     with plain_failures(), redirect_stdout(sys.stderr if as_json else sys.stdout):

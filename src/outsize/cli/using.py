@@ -42,6 +42,7 @@ def predict(
     labels: Annotated[bool, typer.Option("--labels", help="The highest class, in place of the scores.")] = False,
     benchmark: Annotated[bool, typer.Option("--benchmark", help="Time the first input on each device.")] = False,
     batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default from the limit.")] = None,
+    spatial: Annotated[int, typer.Option(min=1, metavar="N", help="Deal each sample among this many processes.")] = 1,
     job: JobOption = None,
     trust_code: TrustCode = False,
     memory: Memory = "auto",
@@ -53,6 +54,7 @@ def predict(
     """Run a model over any amount of data, inside a memory limit. The results are written as they come."""
     if (out is None) != benchmark:
         raise typer.BadParameter("Give either --out or --benchmark.")
+    import outsize
     from outsize.serving.predicting.destinations import checked_out
     from outsize.serving.predicting.timing import timings
 
@@ -61,7 +63,8 @@ def predict(
     with plain_failures(), redirect_stdout(sys.stderr):
         with budget_for(memory, device, host_limit, spill_dir) as scope:
             predictor = _loaded(model, job, trust_code, device, scope)
-            count = out and predictor(inputs, out=out, labels=labels, batch_size=batch_size, memory=scope)
+            options: dict[str, Any] = {"labels": labels, "batch_size": batch_size, "spatial": spatial, "device": device}
+            count = out and outsize.predict(predictor, inputs, out=out, memory=scope, **options)
         found = timings(predictor, inputs, scope.options, batch_size) if benchmark else []
     if as_json:
         result = {"samples": count, "out": out, "report": dataclasses.asdict(scope.report())}

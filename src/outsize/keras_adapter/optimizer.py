@@ -3,12 +3,14 @@
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outsize.runtime.optimizers import Belongs, OptimizerAdapter
+from outsize.runtime.optimizers import ELEMENTWISE, Belongs, OptimizerAdapter
 
 
 class KerasOptimizer:
@@ -32,7 +34,7 @@ class KerasOptimizer:
 
     def step(self) -> None:
         variables = [each for each in self._variables if each.value.grad is not None or not self.expects_gaps]
-        with torch.no_grad():
+        with torch.no_grad(), _with_the_shapes_of_their_values([*variables, *self.inner.variables] * self.expects_gaps):
             if variables or not self.expects_gaps:
                 self.inner.apply([variable.value.grad for variable in variables], variables)
             else:
@@ -112,8 +114,17 @@ class KerasOptimizerAdapter(OptimizerAdapter):
         return next((name.replace("inner_optimizer", "loss scaling") for name in found), None)
 
     def shard(self, updates: Belongs) -> list[tuple[Tensor, Tensor]]:
-        """Keras names each slot by its parameter's path."""
         self.optimizer.expects_gaps = True
+        return self.slots()
+
+    def is_elementwise(self) -> bool:
+        kind, variables = type(self.inner), self._variables
+        is_plain = not (self.inner.clipnorm or self.joint_feature() or any(each.constraint for each in variables))
+        are_told_apart = len({each.path.replace("/", "_") for each in variables}) == len(variables)
+        return is_plain and are_told_apart and kind.__name__ in ELEMENTWISE and kind.__module__.startswith("keras.")
+
+    def slots(self) -> list[tuple[Tensor, Tensor]]:
+        """Keras names each slot by its parameter's path."""
         by_prefix = defaultdict(list)
         for variable in self._variables:
             by_prefix[variable.path.replace("/", "_")].append(variable.value)
@@ -126,6 +137,19 @@ class KerasOptimizerAdapter(OptimizerAdapter):
 
     def drop_state(self) -> None:
         pass
+
+
+@contextmanager
+def _with_the_shapes_of_their_values(variables: list[Any]) -> Iterator[None]:
+    """A sharded variable has only a run of its elements, and Keras checks the shape of what is assigned."""
+    before = [(each, each._shape) for each in variables]
+    try:
+        for variable in variables:
+            variable._shape = tuple(variable.value.shape)
+        yield
+    finally:
+        for variable, shape in before:
+            variable._shape = shape
 
 
 def _as_text(value: Any) -> str | None:

@@ -108,6 +108,15 @@ class Block:
     def mark_immovable(self) -> None:
         self._state = self._state._replace(is_movable=False)
 
+    def mark_in_flight(self) -> None:
+        """A collective's threads use it, which is no access by a stranger."""
+        if self._state.is_watched and (storage := self.storage()) is not None:
+            private.unwatch_access(storage)
+        self._state, self.version_source = self._state._replace(is_movable=False, is_watched=False), None
+
+    def mark_movable(self) -> None:
+        self._state = self._state._replace(is_movable=True)
+
     def mark_exposed(self, exposure: Exposure = Exposure.EXPOSED) -> None:
         self._state = self._state._replace(exposure=max(exposure, self._state.exposure), is_unshared=False)
 

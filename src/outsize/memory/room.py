@@ -12,6 +12,7 @@ from outsize.memory.ops.geometry import bytes_of, new_storage
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK, parse_limit
 from outsize.memory.threads import membership
 from outsize.memory.tiers import cuda, machine
+from outsize.memory.tiers.tier import UNLIMITED
 from outsize.runtime import private
 
 _WORTH_RELEASING, _SUPERVISOR_BYTES = 8 * MIB, 32 * MIB
@@ -113,6 +114,12 @@ def gpu_share(device: torch.device, share: float) -> int | None:
     """That share of what is free under a GPU's limit, if it has one."""
     device = cuda.with_index(device)
     return int(engine().pagers[device].free_bytes() * share) if _has_engine() and device in engine().tilings else None
+
+
+def stated_room(device: torch.device) -> int:
+    """What the limit on a device leaves for tensors. It does not follow a reading of memory."""
+    device = cuda.with_index(device)
+    return engine().rooms[device] if _has_engine() and device in engine().tilings else UNLIMITED
 
 
 def enclosing_limit() -> int | None:

@@ -20,13 +20,14 @@ class RankTimes:
 
     def figures(self, data_seconds: float = 0.0) -> list[Any]:
         """This process's, to be gathered."""
-        group = self._group
+        traffic = self._group.traffic
         if not self._started:
-            self._started, group.seconds, group.sent_bytes = time.perf_counter(), dict.fromkeys(group.seconds, 0.0), 0
-        communicating, waiting = group.seconds["communicating"], group.seconds["waiting"] + data_seconds
+            self._started, traffic.sent_bytes = time.perf_counter(), 0
+            traffic.seconds.clear()
+        communicating, waiting = traffic.seconds["communicating"], traffic.seconds["waiting"] + data_seconds
         seconds = [max(0.0, time.perf_counter() - self._started - communicating - waiting), communicating, waiting]
         memory = self._scope.peak_bytes(), self._scope.limit_bytes
-        return [self.samples, *(round(each, 4) for each in seconds), group.sent_bytes, *memory]
+        return [self.samples, *(round(each, 4) for each in seconds), traffic.sent_bytes, *memory]
 
     def ranks(self, figures: list[list[Any]]) -> list[Rank]:
         return [Rank(rank, *self._places[rank] + own) for rank, own in enumerate(figures)]

@@ -94,7 +94,7 @@ class DistributedStrategy(Strategy):
 
     def spread_an_overflow(self) -> None:
         """A scaler sees only this process's gradients, and all have to skip the same steps."""
-        if self.updaters and self.learner.scales_loss:
+        if self.is_split and self.learner.scales_loss:
             gradients = [each.grad for each in self.learner.parameters if each.grad is not None]
             if not self.total_norm(gradients).isfinite() and gradients:
                 gradients[0].mul_(torch.inf)

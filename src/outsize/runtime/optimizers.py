@@ -10,6 +10,7 @@ from torch import Tensor
 
 # Whether this process has a tensor, or updates a parameter.
 Belongs = Callable[[Tensor], bool]
+ELEMENTWISE = frozenset("ASGD Adadelta Adagrad Adam AdamW Adamax Ftrl Lion NAdam Nadam RAdam RMSprop Rprop SGD".split())
 
 
 class OptimizerAdapter:
@@ -105,6 +106,16 @@ class OptimizerAdapter:
     def joint_feature(self) -> str | None:
         """What it does that needs all parameters in one process."""
         return "L-BFGS" if isinstance(self.optimizer, torch.optim.LBFGS) else None
+
+    def is_elementwise(self) -> bool:
+        """Whether it is known to update each element of a weight by itself."""
+        kind = type(self.optimizer)
+        return kind.__name__ in ELEMENTWISE and kind.__module__.startswith("torch.optim.")
+
+    def slots(self) -> list[tuple[Tensor, Tensor]]:
+        """The tensors of its state, each with its parameter."""
+        found = [(slot, parameter) for parameter, own in self.optimizer.state.items() for slot in own.values()]
+        return [(slot, parameter) for slot, parameter in found if isinstance(slot, Tensor)]
 
     def shard(self, updates: Belongs) -> list[tuple[Tensor, Tensor]]:
         """Update only some parameters from now on. Gives the slots that it cannot drop, each with its parameter."""

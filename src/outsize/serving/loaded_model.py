@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from outsize.data.collating import Mismatch
 from outsize.data.errors import DataError
+from outsize.parallel.spatial.dealer import Dealer
 from outsize.runtime.frameworks import framework_of
 from outsize.runtime.trees import moved
 from outsize.serving import batch_trees
@@ -29,7 +30,13 @@ _MULTIPLES = (32, 64)
 
 
 class LoadedModel:
-    """A model that stays in memory, with its preprocessing. Users see it as a `Predictor`."""
+    """A model that stays in memory, with its preprocessing. Users see it as a `Predictor`.
+
+    Attributes:
+        dealer: Set where each sample is dealt among processes.
+    """
+
+    dealer: Dealer | None = None
 
     def __init__(
         self,
@@ -141,7 +148,7 @@ class LoadedModel:
     def _called(self, inputs: Any) -> tuple[Any, Any]:
         """The outputs, and the padded inputs."""
         try:
-            return call(self.model, padded := self._padded(inputs, self._multiple)), padded
+            return self._call(padded := self._padded(inputs, self._multiple)), padded
         except (RuntimeError, ValueError) as error:
             is_augmented = self.job and self.job.augment is not None
             if not is_augmented and (not self.preprocessing or self.preprocessing.keeps_crops):
@@ -149,8 +156,13 @@ class LoadedModel:
             error.add_note("The model gets a whole input, also if it was trained on patches.")
             for multiple in _MULTIPLES:
                 with suppress(RuntimeError, ValueError):
-                    return call(self.model, padded := self._padded(inputs, multiple)), padded
+                    return self._call(padded := self._padded(inputs, multiple)), padded
             raise
+
+    def _call(self, inputs: Any) -> Any:
+        if not self.dealer:
+            return call(self.model, inputs)
+        return self.dealer.whole(call(self.model, self.dealer.dealt(inputs, channels_last=self.has_channels_last)))
 
     def _transformed(self, inputs: Any, affines: list[Any] | None = None) -> Prepared:
         if self.preprocessing and not self.preprocessing.is_idle:

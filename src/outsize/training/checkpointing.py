@@ -81,7 +81,7 @@ class Checkpointer:
     def after_regular_validation(self) -> None:
         pass
 
-    def is_due(self, history: History) -> bool:
+    def is_due(self, step: int) -> bool:
         return False
 
     def save(self, history: History) -> None:
@@ -186,8 +186,8 @@ class FolderCheckpointer(Checkpointer):
                     saving.beside(Weights({}, self._unsaved_best.metadata), own).copy() if own else None
                 )
 
-    def is_due(self, history: History) -> bool:
-        return self._schedule.is_due(history.step)
+    def is_due(self, step: int) -> bool:
+        return self._schedule.is_due(step)
 
     def save(self, history: History) -> None:
         """A failure is told, and the run goes on."""

@@ -50,6 +50,8 @@ class Loop:
         except _NotFinite as failure:
             self.checkpointer.give_up(self.history, str(failure))
             return NON_FINITE
+        finally:
+            self.learner.strategy.has_request = lambda: False
         self.checkpointer.finish(self.history, reason)
         return reason
 
@@ -58,13 +60,14 @@ class Loop:
         if history.position:
             self.batches.load_state_dict(history.position)
         self._started, batches = time.monotonic() - history.seconds, iter(self.batches)
+        self.learner.strategy.has_request = self._has_request
         while True:
             if history.is_validation_due and self._validate():
                 history.note_regular(self.watched)
                 self.checkpointer.after_regular_validation()
                 self.learner.after_validation(history.validations[history.step], self.watched)
             history.seconds = time.monotonic() - self._started
-            control_requests = ControlRequests(self.stopping.is_interrupted, self.checkpointer.is_due(history))
+            control_requests = ControlRequests(self.stopping.is_interrupted, self.checkpointer.is_due(history.step))
             control_requests = self.learner.strategy.agree(history, control_requests, self._data_seconds)
             if history.is_validation_due:
                 return "interrupted"
@@ -77,6 +80,10 @@ class Loop:
             if not self._step(batches):
                 self._end_epoch()
                 batches = iter(self.batches)
+
+    def _has_request(self) -> bool:
+        is_ending = self.stopping.is_about_to_end(time.monotonic() - self._started)
+        return is_ending or self.checkpointer.is_due(self.history.step + 1)
 
     def _step(self, batches: Iterator[Any]) -> bool:
         """False at the end of an epoch."""

@@ -54,12 +54,12 @@ class Publisher(Checkpointer):
     def after_regular_validation(self) -> None:
         self._inner.after_regular_validation()
 
-    def is_due(self, history: History) -> bool:
-        return self._inner.is_due(history) or self._schedule.is_due(history.step)
+    def is_due(self, step: int) -> bool:
+        return self._inner.is_due(step) or self._schedule.is_due(step)
 
     def save(self, history: History) -> None:
         control_requests = self._learner.strategy.gather(
-            [self._inner.is_due(history), self._schedule.is_due(history.step)]
+            [self._inner.is_due(history.step), self._schedule.is_due(history.step)]
         )
         to_save, to_publish = map(any, zip(*control_requests, strict=True))
         if to_save:

@@ -56,6 +56,10 @@ class Stopping:
         }
         return next((name for name, is_met in met.items() if is_met), None)
 
+    def is_about_to_end(self, seconds: float) -> bool:
+        """By a signal or by the clock."""
+        return self.is_interrupted or self._is_put_off or bool(self._seconds and seconds >= self._seconds)
+
     def forecast(self, history: History, seconds_per_step: float) -> tuple[str, float | None]:
         """The rule that will be met first if nothing improves, and in how many seconds, if that can be told."""
         left = {name: (last - history.step) * seconds_per_step for name, last in self._last_steps().items()}

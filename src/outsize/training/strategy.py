@@ -15,6 +15,7 @@ from outsize.data.samples import rows_of
 from outsize.training.history import History
 from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals
+from outsize.weights.shard_files import Shard
 
 T = TypeVar("T")
 # A `Learner`, whose module is built on this one.
@@ -83,6 +84,7 @@ class Strategy:
         is_split: No process has all of the weights and the optimizer's state.
         ranks: As of the last `agree`. Empty for a process that is alone.
         notes: For the user.
+        has_request: Whether this process would stop or save after the step that it is in.
     """
 
     rank, size, is_split = 0, 1, False
@@ -90,6 +92,7 @@ class Strategy:
     def __init__(self) -> None:
         self.ranks: list[Rank] = []
         self.notes: list[str] = []
+        self.has_request: Callable[[], bool] = lambda: False
 
     # Before and after
 
@@ -106,6 +109,10 @@ class Strategy:
     def holder_of(self, tensor: Any) -> int | None:
         """The one process that has its values, or `None` if all do."""
         return None
+
+    def shards(self) -> dict[int, Shard]:
+        """By their storages' ids, the tensors that are only this process's part of one."""
+        return {}
 
     def holds(self, tensor: Any) -> bool:
         return self.holder_of(tensor) in (None, self.rank)

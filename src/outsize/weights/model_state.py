@@ -32,6 +32,12 @@ class Weights:
             metadata[KERAS_NAMES] = json.dumps(names)
         return Weights(tensors, metadata)
 
+    def named_as(self, metadata: dict[str, str]) -> "Weights":
+        """Like another process's. Keras numbers its layers by how many a process has made."""
+        own, other = (json.loads(each.get(KERAS_NAMES, "{}")) for each in (self.metadata, metadata))
+        names = {name: other[lasting] for lasting, name in own.items()}
+        return Weights({names.get(name, name): tensor for name, tensor in self.tensors.items()}, metadata)
+
     def copy(self) -> "Weights":
         """On the host, where a budget can spill it."""
         distinct = {id(tensor): tensor for tensor in self.tensors.values()}

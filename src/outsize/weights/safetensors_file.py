@@ -4,7 +4,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -127,7 +127,7 @@ class StreamedTensor:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pieces: Iterator[Tensor]
+    pieces: Iterable[Tensor]
 
     @property
     def nbytes(self) -> int:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +43,8 @@ class Encoder:
         left_out: The paths of objects that have no plain form. Functions are code, and are not listed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, order_of: Callable[[Tensor], Iterable[int]] = Tensor.dim_order) -> None:
+        self._order_of = order_of
         self.tensors: dict[str, Any] = {}
         self.left_out: list[str] = []
 
@@ -64,7 +65,7 @@ class Encoder:
             return {"kind": "sparse", "items": self.encode(parts, path)}
         if is_storable(value):
             # A kernel may round differently for other strides.
-            return {"kind": "tensor", "name": self._keep(value, path), "order": list(value.dim_order())}
+            return {"kind": "tensor", "name": self._keep(value, path), "order": list(self._order_of(value))}
         if isinstance(value, Mapping):
             items = [[self.encode(key), self.encode(each, f"{path}/{key}")] for key, each in value.items()]
             return {"kind": "counter" if isinstance(value, Counter) else "dict", "items": items}

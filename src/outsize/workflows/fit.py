@@ -42,6 +42,7 @@ def fit(
     publish_to: Exchange | str | os.PathLike[str] | None = None,
     publish_every: int | Duration = "auto",
     processes: int = 1,
+    spatial: int = 1,
     stages: int = 1,
     parallel: Branches | DiLoCo | None = None,
     shard: Shard | None = None,
@@ -79,6 +80,8 @@ def fit(
         publish_every: And also this often, as for `save_every`.
         processes: Share each batch among this many, each with a GPU or a share of the cores. They share the limit on
             the machine's memory. Under `torchrun`, the processes that it has started are used.
+        spatial: Deal each sample among this many processes: the planes of a scan, or the tokens of a sequence. With
+            `processes`, there are so many such groups.
         stages: Split the model over this many processes.
         parallel: Another way for the `processes` to work together: `branches(...)` or `diloco(...)`.
         shard: Let the `processes` share the `"optimizer"`'s state, or that and the `"weights"`.
@@ -112,7 +115,7 @@ def fit(
         publish_every=publish_every,
     )
     fit_options.check(job.validation)
-    spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout)
+    spread = ParallelOptions(processes, stages, parallel, shard, micro_batches, timeout, spatial)
     if (rank_info := spread.rank_info()) or spread.count > 1:
         machine = Resources.of(
             BudgetOptions.of(memory), device, job.model, take_turns=spread.takes_turns, timeout=spread.seconds

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from outsize.data.errors import check_count
@@ -20,8 +21,10 @@ from outsize.memory.planning.projection import DeviceUsage, Projection, least_li
 from outsize.memory.planning.recorder import Recording
 from outsize.memory.planning.replay import least_room
 from outsize.memory.sizes import MIB, parse_limit
-from outsize.parallel.data_parallel.timing import timed_step
-from outsize.parallel.scaling import Network, Scaling
+from outsize.parallel.choosing import Footprint
+from outsize.parallel.scaling import Scaling
+from outsize.parallel.step_cost import Network
+from outsize.parallel.timing import timed_step
 from outsize.training.job import Job
 from outsize.training.model_setup import prepared_model
 from outsize.training.recording import batch_size_of, largest_sample, record_on_fake_tensors, record_step
@@ -80,7 +83,8 @@ def plan(
     found, scaling = _plan_of(projection, scope.bound_on(recording.device), scope, batch_size_of(loading)), None
     if workers and found.least_bytes <= found.limit_bytes:
         with scope, seeded(job.seed), warnings.catch_warnings(action="ignore"):
-            scaling = Scaling.of(timed_step(job, *prepared_model(job, scope, named), scope, workers), workers, network)
+            step = timed_step(job, *prepared_model(job, scope, named), scope, workers)
+        scaling = Scaling.of(step, workers, network, _footprint(found))
     return dataclasses.replace(
         found,
         scaling=scaling,
@@ -89,6 +93,19 @@ def plan(
         real_step_reason=real_step_reason,
         **epoch_figures(loading, found.seconds_per_step, shares_cores=recording.device.type == "cpu"),
     )
+
+
+def _footprint(found: Plan) -> Footprint:
+    base, (limits, seconds) = found.plain_parts["base"], zip(*found.curve, strict=True)
+    state = sum(found.plain_parts.get(name, 0) for name in ("weights", "gradients", "optimizer"))
+
+    def slowdown(nbytes: float) -> float:
+        """As if the whole job had the same share of what it needs."""
+        share = (found.limit_bytes - base) / max(1, nbytes - base)
+        return float(np.interp(base + share * (found.plain_bytes - base), limits, seconds) / seconds[-1])
+
+    boundary = min(found.largest_operation_bytes // 3, found.plain_parts.get("activations", 0))
+    return Footprint(base, state, found.plain_bytes - base - state, boundary, slowdown)
 
 
 def _plan_for_a_card(job: Job, card: Card, options: BudgetOptions, workers: int | None) -> Plan:

@@ -201,9 +201,8 @@ class Engine:
             for tensor in call.written():
                 self.prepare_to_write(tensor)
             results, slab_bytes, seconds = self._execute_and_note(call, expected, blocks, tiling, may_lower)
-        if call.op.is_collective:  # Its threads go on using the memory after it has returned.
-            for block in blocks:
-                self.pagers[block.device].leave_in_place(block)
+        if call.op.is_collective:
+            self.pagers.hold_for(call, results, blocks)
         if recipe:
             recomputer.record(recipe._replace(slab_bytes=slab_bytes, seconds=seconds), results)
         return results, " (tiled)" * bool(slab_bytes)

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block, BlockPlace
 from outsize.memory.errors import NoRoom
+from outsize.memory.offload.collectives import Collective, InFlight
 from outsize.memory.offload.registry import BlockRegistry
 from outsize.memory.offload.reservations import reservations
 from outsize.memory.offload.transfers import TransferQueue
@@ -81,6 +82,7 @@ class Pager:
         self._rematerializer = rematerializer
         self._policy: Policy[Block] = Policy(tier.link)
         self._lent: set[Block] = set()
+        self.in_flight = InFlight()
         self._newcomer: Callable[[], Tensor | None] = lambda: None
         self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
         self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
@@ -144,6 +146,18 @@ class Pager:
     def leave_in_place(self, block: Block) -> None:
         block.mark_immovable()
         self._note_use(block)
+
+    def hold_for(self, block: Block, collective: Collective) -> None:
+        self.in_flight.hold(block, collective)
+        self._note_use(block)
+
+    def _take_back_from_collectives(self, *, wait: bool) -> bool:
+        ended = list(self.in_flight.take_ended(wait=wait))
+        for block in ended:
+            if block.describes(block.storage()):
+                self.transfers.forget(block)
+                self._admit(block)
+        return bool(ended)
 
     # What happens to them outside any operation
 
@@ -223,6 +237,7 @@ class Pager:
 
     def _catch_up(self, *, adopt: bool = True) -> None:
         """Hear of the storages that have died, arrived or been used since the last time."""
+        self._take_back_from_collectives(wait=False)
         for block in self.registry.take_dead():
             self._policy.forget(block)
             self.transfers.forget(block)
@@ -304,7 +319,10 @@ class Pager:
             return True
         if self.is_free(nbytes, or_evictable=evictable):
             return True
-        return self._find_more_to_evict() and self.is_free(nbytes, or_evictable=self._evictable_bytes(keep))
+        while self._find_more_to_evict():
+            if self.is_free(nbytes, or_evictable=self._evictable_bytes(keep)):
+                return True
+        return False
 
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
         promised = sum(reservation.promised_bytes for reservation in self._reservations)
@@ -321,12 +339,12 @@ class Pager:
         return self._policy.evictable_bytes(keep) + others
 
     def _find_more_to_evict(self) -> bool:
-        """Reads that are under way, and loans that have ended."""
+        """Reads that are under way, loans that have ended, and at last collectives that have yet to."""
         had_incoming, returned = bool(self.transfers.incoming_bytes), [b for b in self._lent if not b.is_lent()]
         self._lent.difference_update(returned)
         for block in [*self.transfers.collect(wait=True), *returned]:
             self._admit(block)
-        return had_incoming or bool(returned)
+        return had_incoming or bool(returned) or self._take_back_from_collectives(wait=True)
 
     # Making room
 

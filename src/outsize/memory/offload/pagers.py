@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from outsize.memory.blocks import Block
+from outsize.memory.offload.collectives import Collective
 from outsize.memory.offload.pager import Pager
+from outsize.memory.ops.calls import Call
 from outsize.memory.threads import safepoint
 from outsize.runtime import private
 
@@ -52,6 +55,15 @@ class Pagers(dict[torch.device, Pager]):
         finally:
             for block in () if self.are_all_resident() else blocks:  # The fast path would trip the watch.
                 block.watch()
+
+    def hold_for(self, call: Call, results: Any, blocks: set[Block]) -> None:
+        """Those of a collective."""
+        if "wait_tensor" in call.op.name:
+            for pager in self.values():
+                pager.in_flight.note_awaited(call.tensors)
+        collective = Collective(call, results)
+        for block in blocks:
+            self[block.device].hold_for(block, collective)
 
     def writing_parts_of(self, tensors: list[Tensor]) -> AbstractContextManager[None]:
         """A staged view goes back with the bytes around it, to which another thread may be writing."""

@@ -18,7 +18,7 @@ from outsize.memory.ops.calls import Call
 from outsize.memory.tiers import cuda
 from outsize.memory.tiling import attention_kernels as kernels
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan, by_adding
 from outsize.memory.tiling.slabs import Box, Cut, Window
 
 # The heads are those of the keys. Each has a group of the queries'.
@@ -132,7 +132,8 @@ def backward(plan: TilePlan, call: Call) -> tuple[Tensor | None, ...]:
 
 def _add_pass(plan: TilePlan, call: Call, sizes: list[int], operands: list[Operand], kernel: Any) -> None:
     grains = [1, 1, *sizes[_QUERIES:]] if call["dropout_p"] else None
-    plan.add_pass(sizes, operands, kernel, scratch=1.5 if call["query"].is_cpu else 2.5, grains=grains)
+    merge = by_adding if call.op.name.endswith("_backward") else None
+    plan.add_pass(sizes, operands, kernel, scratch=1.5 if call["query"].is_cpu else 2.5, grains=grains, merge=merge)
 
 
 def _wide(plan: TilePlan, result: Tensor) -> Tensor:

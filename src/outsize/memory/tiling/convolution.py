@@ -17,7 +17,7 @@ from outsize.memory.ops.calls import Call
 from outsize.memory.ops.workspace import blocked_bytes
 from outsize.memory.tiling import convolution_kernels as kernels
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan, by_adding
 from outsize.memory.tiling.slabs import Box, Cut, Window
 from outsize.memory.tiling.windows import Slide, slides
 from outsize.runtime import private
@@ -177,4 +177,4 @@ class _Sides:
             scratch = max(copies, 1 + sum(map(blocked_bytes, sides)) / sum(each.nbytes for each in sides))
         elif self.weight.is_cpu:  # The fallback unfolds every window.
             scratch += 1 + math.prod(self.weight.shape[2:]) / math.prod(slide.stride for slide in self.slides)
-        self.plan.add_pass(sizes, operands, kernel, scratch=scratch, grains=grains)
+        self.plan.add_pass(sizes, operands, kernel, scratch=scratch, grains=grains, merge=by_adding)

@@ -15,7 +15,7 @@ from outsize.memory.ops.calls import Call
 from outsize.memory.ops.runs import Runs
 from outsize.memory.sizes import KIB, MIB
 from outsize.memory.tiling import passes
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, Pass, TilePlan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, Pass, TilePlan, by_adding
 from outsize.memory.tiling.slabs import Box
 
 # The table's rows may be read this many times, and in so many transfers of so few bytes.
@@ -49,6 +49,7 @@ def embedding_backward(plan: TilePlan, call: Call) -> Tensor:
     result = passes.fill(plan, plan.empty([call["num_weights"], gradient.shape[-1]], gradient.dtype), 0)
     rows = gradient.view(len(indices), gradient.shape[-1])
     _update(plan, result, 0, indices, rows, lambda table, index, rows: table.index_add_(0, index, rows))
+    plan.passes[-1] = plan.passes[-1]._replace(merge=by_adding)
     if 0 <= padding < len(result):
         passes.fill(plan, result[padding], 0)
     return result

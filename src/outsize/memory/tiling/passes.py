@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import from_schema
-from outsize.memory.tiling.plan import Access, Operand, TilePlan
+from outsize.memory.tiling.plan import Access, Merge, Operand, TilePlan, by_adding
 from outsize.runtime import private
 from outsize.runtime.private import OpOverload
 
@@ -24,6 +24,7 @@ def elementwise(
     *,
     whole_dims: Sequence[int] = (),
     scratch: float = 1.0,
+    merge: Merge | None = None,
 ) -> None:
     """Call `kernel(*reads, *writes, *updates)` on matching pieces. `whole_dims` are never cut.
 
@@ -45,7 +46,9 @@ def elementwise(
 
     groups = {Access.READ: reads, Access.WRITE: writes, Access.UPDATE: updates}
     operands = [operand(tensor, access) for access, group in groups.items() for tensor in group]
-    plan.add_pass(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch)
+    updated = {private.storage_id(each.untyped_storage()) for each in updates if each is not None}
+    merge = merge or (by_adding if updated and updated <= plan.accumulators else None)
+    plan.add_pass(sizes, operands, lambda _, *pieces: kernel(*pieces), scratch=scratch, merge=merge)
 
 
 def copy(plan: TilePlan, target: Tensor, source: Tensor) -> Tensor:
@@ -65,7 +68,8 @@ def accumulator(plan: TilePlan, shape: Sequence[int], dtype: torch.dtype) -> Ten
     if dtype.is_floating_point or dtype.is_complex:
         is_small = torch.Size(shape).numel() <= _WIDE_ACCUMULATOR
         dtype = torch.promote_types(dtype, torch.float64 if is_small else torch.float32)
-    return fill(plan, plan.empty(shape, dtype), 0)
+    plan.accumulators.add(private.storage_id((total := plan.empty(shape, dtype)).untyped_storage()))
+    return fill(plan, total, 0)
 
 
 def add_sum(total: Tensor | None, piece: Tensor) -> None:
@@ -109,10 +113,26 @@ def moments(plan: TilePlan, tensor: Tensor, dims: Sequence[int]) -> tuple[Tensor
         count += added
 
     if plan.expected.device.type == "cpu" or not dims:
-        elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3)
+        elementwise(plan, merge, [tensor], updates=[count, mean, squares], scratch=3, merge=_merge_moments)
     else:
-        elementwise(plan, merge_on_a_gpu, [tensor], updates=[count, mean, squares], scratch=tensor.itemsize < 4)
+        elementwise(
+            plan,
+            merge_on_a_gpu,
+            [tensor],
+            updates=[count, mean, squares],
+            scratch=tensor.itemsize < 4,
+            merge=_merge_moments,
+        )
     return mean, squares
+
+
+def _merge_moments(add_up: Callable[[list[Tensor]], None], own: list[Tensor]) -> None:
+    count, mean, squares = own
+    add_up([whole_count := count.clone(), total := mean * count])
+    squares += count * (mean - total.div_(whole_count)) ** 2
+    add_up([squares])
+    count.copy_(whole_count)
+    mean.copy_(total)
 
 
 @functools.cache

@@ -37,6 +37,14 @@ class Operand(NamedTuple):
     access: Access = Access.READ
 
 
+# It is given a function that adds tensors up over the processes, and this process's results. Both work in place.
+Merge = Callable[[Callable[[list[Tensor]], None], list[Tensor]], None]
+
+
+def by_adding(add_up: Callable[[list[Tensor]], None], results: list[Tensor]) -> None:
+    add_up(results)
+
+
 class Pass(NamedTuple):
     """One loop over slabs, which calls `kernel(box, *pieces)`, where `box` has the slab's range on each axis.
 
@@ -47,6 +55,8 @@ class Pass(NamedTuple):
         grains: Each axis is cut only at multiples of this.
         is_copy: All that it does is to copy its first operand to its second.
         tables: The positions of the operands that stay whole in memory, since each slab looks up all over them.
+        merge: How processes that each took some slabs combine what they updated or summed, starting from zeros.
+            `None` if they cannot.
     """
 
     sizes: tuple[int, ...]
@@ -56,6 +66,7 @@ class Pass(NamedTuple):
     grains: tuple[int, ...]
     is_copy: bool = False
     tables: tuple[int, ...] = ()
+    merge: Merge | None = None
 
     def layouts(self) -> tuple[OperandLayout, ...]:
         return tuple(
@@ -76,6 +87,7 @@ class TilePlan:
     Attributes:
         results: What the call returns, as buffers and arguments.
         flops: The arithmetic for an element of the result, where it is more than a pass takes anyway.
+        accumulators: The ids of the buffers' storages that are only added to.
         make_room: Frees so many bytes for a rule's own trials.
     """
 
@@ -84,6 +96,7 @@ class TilePlan:
         self.passes: list[Pass] = []
         self.results: Any = None
         self.flops = 0.0
+        self.accumulators: set[int] = set()
 
     def apply_rule(self, call: Call) -> "TilePlan":
         """Have the rule of a call that `can_tile` add its passes."""
@@ -110,10 +123,13 @@ class TilePlan:
         scratch: float = 1.0,
         grains: Sequence[int] | None = None,
         tables: Sequence[int] = (),
+        merge: Merge | None = None,
     ) -> None:
         if 0 not in sizes:
             cut_at = tuple(grains or [1] * len(sizes))
-            self.passes.append(Pass(tuple(sizes), tuple(operands), kernel, scratch, cut_at, tables=tuple(tables)))
+            self.passes.append(
+                Pass(tuple(sizes), tuple(operands), kernel, scratch, cut_at, tables=tuple(tables), merge=merge)
+            )
 
     def may_keep(self, table: Tensor) -> bool:
         return 4 * table.untyped_storage().nbytes() <= 3 * self.slab_bytes

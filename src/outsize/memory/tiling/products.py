@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory.ops.calls import Call
-from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan
+from outsize.memory.tiling.plan import Access, CannotTile, Operand, TilePlan, by_adding
 from outsize.memory.tiling.slabs import Box
 
 
@@ -37,5 +37,5 @@ def matrix_product(plan: TilePlan, call: Call) -> Tensor:
     ]
     # Partial sums kept in half precision would lose too much.
     grains = [1] * result.dim() + [1 if result.itemsize >= 4 else left.shape[-1]]
-    plan.add_pass([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains)
+    plan.add_pass([*result.shape, left.shape[-1]], operands, kernel, scratch=0.5, grains=grains, merge=by_adding)
     return result

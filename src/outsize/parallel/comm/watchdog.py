@@ -77,7 +77,7 @@ class Watchdog:
                     return
         if self._is_over.is_set():
             return
-        self._report(_WAITING if self._group.is_in_a_call else _BUSY, stack := stack_of(self._watched))
+        self._report(_WAITING if self._group.traffic.is_in_a_call else _BUSY, stack := stack_of(self._watched))
         if not self._is_over.wait(_SECONDS_TO_LEAVE):
             logger.error(f"The run has failed, so rank {self._group.rank} ends. It was at:\n{stack}")
             os._exit(EXIT_CODE)

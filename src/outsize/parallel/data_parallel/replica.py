@@ -25,6 +25,8 @@ class Replica:
 
     Attributes:
         share: What this process's last loss counted for.
+        note: Gives plain data that is to travel with a step's numbers. `notes` has each process's, of the last step.
+        poll: Is asked at the end of a backward pass. `was_raised` tells whether it was true in any process.
     """
 
     def __init__(
@@ -35,7 +37,9 @@ class Replica:
         keeps: Callable[[Tensor], bool] = lambda _: True,
     ) -> None:
         self.group, self._model = group, model
-        self.share = 1.0
+        self.share, self.notes, self.was_raised = 1.0, list[Any](), False
+        self.note: Callable[[], Any] = lambda: None
+        self.poll: Callable[[], bool] = lambda: False
         self.norm, self._sums = SyncBatchNorm(group), GradientReducer(group, parameters, keeps)
 
     @contextmanager
@@ -74,8 +78,8 @@ class Replica:
         counts = self.norm.values(samples, count, rule.wanted if isinstance(rule, Separability) else [SAMPLES])
         new_sites = list(self.norm.sites().difference(rule.sites)) if isinstance(rule, Separability) and samples else []
         own = [counts, new_sites, float(loss.detach()), {name: float(part) for name, part in parts.items()}]
-        said = self.group.gather([*own, loss.requires_grad], "in a step")
-        all_counts, sites, losses, all_parts, have_graphs = zip(*said, strict=True)
+        said = self.group.gather([*own, loss.requires_grad, self.note()], "in a step")
+        all_counts, sites, losses, all_parts, have_graphs, notes = zip(*said, strict=True)
         shares = rule.shares(all_counts, set().union(*sites)) if isinstance(rule, Separability) else rule
         if shares is None:
             raise InDoubt
@@ -89,7 +93,8 @@ class Replica:
             if (share or is_needed) and (loss.requires_grad or not any(have_graphs)):
                 torch.autograd.backward(scaled(loss * share), **options)
 
-        self._sums.backward(run, overlaps=runs_alike or not self.norm.was_used)
+        self.was_raised = self._sums.backward(run, self.poll, overlaps=runs_alike or not self.norm.was_used)
+        self.notes = list(notes)
         self.norm.clear()
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
         return StepResult.of_numbers(counting.weighted(losses, shares), whole)

@@ -1,11 +1,13 @@
 """`predict`."""
 
+import copy
 import itertools
 import os
 import signal
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +16,19 @@ from outsize.data.errors import check_count
 from outsize.memory.budget import Budget, BudgetOptions, resolve
 from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
 from outsize.parallel.options import ParallelOptions
+from outsize.parallel.rank_context import RankContext, Resources
+from outsize.parallel.spatial.dealer import Dealer
+from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
+from outsize.runtime.log import logger
 from outsize.runtime.signals import handling_signals
 from outsize.serving import batch_trees
-from outsize.serving.loaded_model import LoadedModel
+from outsize.serving.loaded_model import LoadedModel, module_of
 from outsize.serving.loading import Model, predictor_for
 from outsize.serving.predicting.destinations import checked_out, clear_the_way, is_for_each
 from outsize.serving.predicting.grids import SCAN_SUFFIXES
 from outsize.serving.predicting.inputs import Inputs, Place, Rebatcher
 from outsize.serving.predicting.outputs import About, Collected, writer_for
+from outsize.serving.predicting.processes import in_processes
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
 from outsize.training.durations import Duration
@@ -37,6 +44,7 @@ def predict(
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     trust_code: bool = False,
+    spatial: int = 1,
     stages: int = 1,
     timeout: Duration = USUAL_TIMEOUT,
 ) -> Any:
@@ -58,6 +66,7 @@ def predict(
         batch_size: The samples that go through at once. By default it follows from the limit.
         device: Where to run, as for `fit`.
         trust_code: As for `load`.
+        spatial: Deal each sample among this many processes, as for `fit`.
         stages: Split a module over this many processes. Each works on the next batch while the later ones go on.
         timeout: A process that keeps the others waiting this long counts as hung.
 
@@ -67,38 +76,70 @@ def predict(
     """
     if batch_size is not None:
         check_count("batch_size", batch_size, least=1)
-    if (spread := ParallelOptions(stages=stages, timeout=timeout)).count > 1:
+    spread, path = (
+        ParallelOptions(stages=stages, timeout=timeout, spatial=spatial),
+        None if out is None else checked_out(out),
+    )
+    if stages > 1:
         if out is not None or labels:
             raise ValueError("With `stages`, the output is returned as it is. Leave out `out` and `labels`.")
         return predict_in_stages(model, inputs, BudgetOptions.of(memory), batch_size, device, spread)
-    path, (scope, named) = None if out is None else checked_out(out), resolve(memory, device)
+    if spatial > 1:
+        machine = Resources.of(BudgetOptions.of(memory), device, model, take_turns=False, timeout=spread.seconds)
+        work = partial(_with_samples_dealt, model, inputs, path, labels, batch_size or 1, trust_code)
+        return in_processes(work, machine, spread)
+    scope, named = resolve(memory, device)
     with scope, handling_signals(_stop) if path else nullcontext():
         predictor = predictor_for(model, named, scope, trust_code=trust_code)
-        takes_paths = bool(predictor.preprocessing and predictor.preprocessing.takes_paths)
-        source, count, job = Inputs(inputs, predictor.card, as_paths=takes_paths), 0, predictor.job
-        predictor.check_prepared(are_raw=source.are_raw)
-        if path:
-            clear_the_way(
-                path, source.records, source.count(), [source.given, job and job.data, job and job.validation]
-            )
-        as_masks = labels or bool(path and path.name.lower().endswith(SCAN_SUFFIXES))
-        with predictor.evaluating():
-            if source.is_path or (path and is_for_each(path)):
-                source.keep_origins(may_crop=not _needs_all_of_an_image(predictor, source, as_masks))
-            about = About(source.records, predictor.classes, predictor.has_channels_last, labels)
-            with (
-                writer_for(path, about) if path else nullcontext(Collected()) as sink,
-                closing(source.chunks()) as chunks,
-            ):
-                for outputs, places in _batches(
-                    predictor, Rebatcher(chunks), Sizer(scope, batch_size), labels, as_masks
-                ):
+        return _predict(predictor, inputs, path, labels, Sizer(scope, batch_size))
+
+
+def _with_samples_dealt(
+    model: Model,
+    inputs: Any,
+    path: Path | None,
+    labels: bool,
+    batch_size: int,
+    trust_code: bool,
+    context: RankContext,
+    stays: bool,
+) -> Any:
+    """Every process reads all inputs, and the first one writes."""
+    group, scope, gpu = context
+    predictor = copy.copy(predictor_for(model, gpu, scope, trust_code=trust_code))
+    if gpu:
+        group.use_gpu(gpu)
+    broadcast_from_first(group, weights_and_buffers(module_of(predictor, "`spatial`")))
+    predictor.dealer = Dealer(group, gpu or torch.device("cpu"), logger.debug if group.rank else logger.warning)
+    is_wanted = not group.rank or (stays and not path)
+    return _predict(predictor, inputs, path, labels, Sizer(scope, batch_size), is_wanted=is_wanted)
+
+
+def _predict(
+    predictor: LoadedModel, inputs: Any, path: Path | None, labels: bool, sizer: Sizer, *, is_wanted: bool = True
+) -> Any:
+    takes_paths = bool(predictor.preprocessing and predictor.preprocessing.takes_paths)
+    source, count, job = Inputs(inputs, predictor.card, as_paths=takes_paths), 0, predictor.job
+    predictor.check_prepared(are_raw=source.are_raw)
+    if path and is_wanted:
+        clear_the_way(path, source.records, source.count(), [source.given, job and job.data, job and job.validation])
+    as_masks = labels or bool(path and path.name.lower().endswith(SCAN_SUFFIXES))
+    with predictor.evaluating():
+        if source.is_path or (path and is_for_each(path)):
+            source.keep_origins(may_crop=not _needs_all_of_an_image(predictor, source, as_masks))
+        about = About(source.records, predictor.classes, predictor.has_channels_last, labels)
+        with (
+            writer_for(path, about) if path and is_wanted else nullcontext(Collected()) as sink,
+            closing(source.chunks()) as chunks,
+        ):
+            for outputs, places in _batches(predictor, Rebatcher(chunks), sizer, labels, as_masks):
+                if is_wanted:
                     sink.add(count, outputs, places)
-                    count += len(places)
-                    del outputs
-                if not count:
-                    raise ValueError("`inputs` has no sample. A generator can be used only once.")
-                return sink.result() if isinstance(sink, Collected) else count
+                count += len(places)
+                del outputs
+            if not count:
+                raise ValueError("`inputs` has no sample. A generator can be used only once.")
+            return sink.result() if is_wanted and isinstance(sink, Collected) else count
 
 
 def _stop(number: int, frame: object) -> None:

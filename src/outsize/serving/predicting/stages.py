@@ -2,30 +2,28 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outsize.data.arrays import as_tensor
-from outsize.memory.budget import BudgetOptions, budget
-from outsize.parallel.comm.rank_info import RankInfo
+from outsize.memory.budget import BudgetOptions
 from outsize.parallel.options import ParallelOptions
 from outsize.parallel.ownership import Ownership
 from outsize.parallel.pipeline.dry_run import leaving_no_trace
 from outsize.parallel.pipeline.partitioned_model import PartitionedModel
 from outsize.parallel.pipeline.units import WeightUses
-from outsize.parallel.rank_context import RankContext, Resources, launched
+from outsize.parallel.rank_context import RankContext, Resources
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
 from outsize.runtime import trees
 from outsize.runtime.frameworks import framework_of
 from outsize.runtime.trees import moved
+from outsize.serving.predicting.processes import in_processes
 from outsize.training.model_setup import place_on_gpu
 from outsize.training.validating import evaluating
-from outsize.weights import safetensors_file, state_tree
 
-_CPU, _OUTPUTS = torch.device("cpu"), "outputs.safetensors"
+_CPU = torch.device("cpu")
 
 
 def predict_in_stages(
@@ -43,37 +41,12 @@ def predict_in_stages(
             "With `stages`, `inputs` is a tensor or an array, with one row for each sample and at least one."
         )
     size = batch_size or len(rows)
-    rank_info = spread.rank_info()
     machine = Resources.of(budget_options, device, model, take_turns=size >= len(rows), timeout=spread.seconds)
-    if rank_info:
-        with machine.taking(rank_info) as context, context.scope:
-            return _in_stages(model, rows, size, context, stays=True)
-    with (
-        launched(functools.partial(_predict, model, rows, size), machine, spread.count) as (tree, folder),
-        budget(
-            machine.budget_options.host_limit if machine.first_gpu else machine.budget_options.limit,
-            device="cpu",
-            spill_dir=machine.budget_options.spill_dir,
-        ),
-    ):
-        return state_tree.decode(tree, safetensors_file.File(folder / _OUTPUTS).tensors)
+    return in_processes(functools.partial(_in_stages, model, rows, size), machine, spread)
 
 
-def _predict(model: nn.Module, rows: Tensor, size: int, machine: Resources, rank_info: RankInfo, folder: Path) -> Any:
-    with machine.taking(rank_info) as context, context.scope:
-        encoder = state_tree.Encoder()
-        tree = encoder.encode(_in_stages(model, rows, size, context, stays=False), "/output")
-        if rank_info.rank == 0:
-            safetensors_file.save(encoder.tensors, folder / _OUTPUTS)
-    return tree
-
-
-def _in_stages(model: nn.Module, rows: Tensor, size: int, context: RankContext, *, stays: bool) -> Any:
-    """One process's part of the work.
-
-    Args:
-        stays: The script goes on in every process, so each needs the output, and its whole model back.
-    """
+def _in_stages(model: nn.Module, rows: Tensor, size: int, context: RankContext, stays: bool) -> Any:
+    """One process's part of the work. If it `stays`, it gets its whole model back."""
     group, gpu, batches = context.group, place_on_gpu(model, context.gpu, context.scope.device), rows.split(size)
     if gpu:
         group.use_gpu(gpu)

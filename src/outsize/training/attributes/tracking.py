@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from outsize.runtime import private
 from outsize.training.attributes import values
 from outsize.training.attributes.holders import FunctionHolder, ItemsHolder, holder_for
 from outsize.training.attributes.values import ABSENT, SCALARS, digest, is_absent, mapped, merged, remembered
@@ -74,7 +75,7 @@ class Attributes:
             if is_elsewhere or is_gone or not self._can_be_restored(address, value):
                 continue
             tensors, in_place = values.tensors_in(value), id(value) in self._parts
-            if tensors and self._strategy.is_split:
+            if tensors and (self._strategy.is_split or not all(map(private.is_ordinary, tensors))):
                 value = mapped(self._strategy.with_values, value)
             if not all(map(self._strategy.holds, tensors)):
                 continue

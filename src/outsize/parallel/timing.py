@@ -12,12 +12,15 @@ from outsize.data.loading.loader import loader_with
 from outsize.data.loading.sharding import DataShard, LocalBatch
 from outsize.data.samples import copied
 from outsize.memory.budget import Budget
-from outsize.parallel.comm.buckets import buckets_for
+from outsize.parallel.comm.communicator import buffer_bytes
 from outsize.parallel.comm.rank_info import LOOPBACK, RankInfo, host_store
 from outsize.parallel.comm.rendezvous import joined
 from outsize.parallel.data_parallel.strategy import DataParallel
-from outsize.parallel.scaling import StepCost
+from outsize.parallel.scaling import PROJECTED
 from outsize.parallel.slicing import can_be_sharded, local_batch_of
+from outsize.parallel.spatial.timing import timed_part
+from outsize.parallel.step_cost import StepCost
+from outsize.runtime.frameworks import framework_of
 from outsize.training.doctor.experiment import Experiment
 from outsize.training.job import Job
 from outsize.training.learner import Learner
@@ -38,24 +41,28 @@ def timed_step(job: Job, model: nn.Module, gpu: torch.device | None, scope: Budg
     ):
         learner = Learner(job, model.train(), gpu, apart=True, strategy=(strategy := DataParallel(group, scope)))
         strategy.begin(learner)
-        alone, calls, deadline = Strategy(), group.calls, time.monotonic() + _SECONDS
+        alone, calls, deadline = Strategy(), group.traffic.calls, time.monotonic() + _SECONDS
         _seconds(learner, strategy, whole)  # It also builds things.
-        calls, times = group.calls - calls + 1, {samples: list[float]() for samples in (0, *local_batches)}
+        calls, times = group.traffic.calls - calls, {samples: list[float]() for samples in (0, *local_batches)}
         while not times[0] or (time.monotonic() < deadline and len(times[0]) < _MOST_ROUNDS):
             times[0].append(_seconds(learner, alone, whole.batch))
             for samples, local_batch in local_batches.items():
                 times[samples].append(_seconds(learner, strategy, local_batch))
+        parts = {count // whole.samples for count in (workers, *PROJECTED)} - {0, 1}
+        dealt = {each: timed_part(learner, local_batches[min(local_batches)].batch, each) for each in parts}
     seconds = {samples: statistics.median(each) for samples, each in times.items()}
-    nbytes, buckets = sum(each.nbytes for each in learner.parameters), len(buckets_for(learner.parameters))
+    nbytes = sum(each.nbytes for each in learner.parameters)
     return StepCost(
         batch_size=whole.samples,
         alone_seconds=seconds.pop(0),
         by_samples=seconds,
         gradient_bytes=nbytes,
         calls=calls,
-        buckets=buckets,
+        buckets=math.ceil(nbytes / buffer_bytes(gpu or torch.device("cpu"))),
         overlaps=not strategy.replica.norm.was_used,
         is_on_gpu=bool(gpu),
+        layers=sum(each.dim() > 1 for _, each in framework_of(model).trainable(model)),
+        dealt={parts: cost for parts, cost in dealt.items() if cost},
     )
 
 

@@ -1,0 +1,66 @@
+"""Collectives of `torch.distributed` go on using their tensors after the call has returned."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.memory.blocks import Block
+from outsize.memory.ops.calls import Call
+from outsize.runtime import private, trees
+
+
+class Collective:
+    """One that has been started. A functional one has no handle but its results, and ends with `wait_tensor`."""
+
+    def __init__(self, call: Call, results: Any) -> None:
+        self._works = private.works_in(results)
+        is_functional = "functional" in call.op.func.namespace and "wait_tensor" not in call.op.name
+        self._awaited: list[Tensor] = trees.tensors(results) if is_functional else []
+        # Its peer may be waiting for a message that this process has yet to send.
+        self._may_wait = not any(name in call.op.name for name in ("send", "recv", "p2p"))
+
+    def is_over(self) -> bool:
+        return not self._awaited and all(work.is_completed() for work in self._works)
+
+    def note_awaited(self, tensors: list[Tensor]) -> None:
+        storages = [each.untyped_storage() for each in tensors]
+        self._awaited = [each for each in self._awaited if each.untyped_storage() not in storages]
+
+    def wait(self, device: torch.device) -> None:
+        if not self._may_wait:
+            return
+        for work in self._works:
+            work.wait()
+        while self._awaited:
+            private.wait_tensor(self._awaited.pop())
+        torch.get_device_module(device).synchronize(device)
+
+
+class InFlight:
+    """The blocks of one tier that stay put until their collectives have ended."""
+
+    def __init__(self) -> None:
+        self._held: dict[Block, list[Collective]] = {}
+
+    def hold(self, block: Block, collective: Collective) -> None:
+        if block.state.is_movable or block in self._held:
+            self._held.setdefault(block, []).append(collective)
+            block.mark_in_flight()
+
+    def note_awaited(self, tensors: list[Tensor]) -> None:
+        for collectives in self._held.values():
+            for each in collectives:
+                each.note_awaited(tensors)
+
+    def take_ended(self, *, wait: bool) -> Iterator[Block]:
+        """With `wait`, at least the oldest, if that is possible."""
+        for block, collectives in list(self._held.items()):
+            for each in collectives if wait else ():
+                each.wait(block.device)
+            if all(each.is_over() for each in collectives):
+                del self._held[block]
+                block.mark_movable()
+                wait = False
+                yield block
