@@ -46,7 +46,7 @@ benchmark-data: .venv/has-benchmark
 	for name in loading slow_storage many_samples sequences; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-processes: .venv/has-benchmark
-	for name in processes splitting slow_network; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in processes sharding spatial splitting slow_network; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-workers: .venv/has-benchmark
 	for name in exchanging averaging feeding mining; do $(BIN)/python benchmarks/$$name.py || exit; done

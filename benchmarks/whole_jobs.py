@@ -1,4 +1,4 @@
-"""Five unedited programs under `outsize run`: in half of the memory that they take plainly, and with room to spare.
+"""Unedited programs under `outsize run`: in half or a quarter of what they take plainly, and with room to spare.
 
 Memory is the summed PSS of all processes, read from outside. Time is the whole command's. `nnunet` needs the package
 nnunetv2. It exits with 1 if a run is over its limit, or its losses are not those of the plain run.
@@ -19,13 +19,17 @@ import numpy as np
 from from_outside import MIB, watched
 
 _PROGRAMS = Path(__file__).parent / "programs"
+_TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
 _COMMANDS = {
     "monai": [sys.executable, _PROGRAMS / "monai_segmentation.py"],
     "nnunet": "nnUNetv2_train 1 3d_fullres 0 -tr ShortTrainer -device cpu".split(),
     "trainer": [sys.executable, _PROGRAMS / "hugging_face_trainer.py"],
     "lightning": [sys.executable, _PROGRAMS / "lightning_ddp.py"],
     "keras": [sys.executable, _PROGRAMS / "keras_pydataset.py"],
+    "ddp": [*_TORCHRUN, _PROGRAMS / "ddp_and_fsdp.py"],
+    "fsdp": [sys.executable, _PROGRAMS / "ddp_and_fsdp.py"],
 }
+_IN_A_QUARTER = ("ddp", "fsdp")
 _TOLERANCE = 1e-3
 # Reading a PSS takes time from the program, so a run that is timed is read seldom.
 _SECONDS_BETWEEN_READINGS = 0.5
@@ -54,7 +58,7 @@ def compare(name: str, folder: Path) -> bool:
         return ran, np.array(re.findall(r"^loss (\S+)$", ran.out, re.MULTILINE), float)
 
     plain, truth = run(None, _SECONDS_BETWEEN_READINGS)
-    limit = f"{(limit_mib := plain.peak_bytes // MIB // 2)}MiB"
+    limit = f"{(limit_mib := plain.peak_bytes // MIB // (4 if name in _IN_A_QUARTER else 2))}MiB"
     (half, losses), (timed, _) = run(limit), run(limit, _SECONDS_BETWEEN_READINGS)
     roomy, roomy_losses = run("auto", _SECONDS_BETWEEN_READINGS)
     error = max(np.abs(each - truth).max() / np.abs(truth).max() for each in (losses, roomy_losses))
@@ -80,7 +84,9 @@ def main() -> None:
             prepare = "nnUNetv2_plan_and_preprocess -d 1 -c 3d_fullres -npfp 1 -np 1 -gpu_memory_target 1.2"
             subprocess.run(prepare.split(), check=True, stdout=subprocess.DEVNULL)
             os.environ.update(nnUNet_n_proc_DA="0")  # Its workers take no seed, so the losses could not be compared.
-        print("| Program | Plain, MiB | Limit | Peak | Written | Error of losses | Plain, s | In half | With room |")
+        print(
+            "| Program | Plain, MiB | Limit | Peak | Written | Error of losses | Plain, s | In the limit | With room |"
+        )
         print("|---" * 9 + "|")
         holds = [compare(name, folder) for name in names]
     sys.exit(not all(holds))

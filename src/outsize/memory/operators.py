@@ -229,6 +229,8 @@ def describe(func: OpOverload) -> Operator:
     facts = _by_kind(op) | (TABLE.get(op.name, {}) if func.namespace == "aten" else {})
     if "rule" not in facts and not op.is_collective:
         facts = _general(op) | facts
+    if op.is_collective:
+        facts["workspace"] = workspace.COLLECTIVE
     if op.written:  # An overload that declares them, or that writes to `out=`, which only pointwise rules take.
         facts["written"] = op.written
         if not {*op.written} <= {"self", *_RUNNING_STATISTICS} and func.namespace == "aten":

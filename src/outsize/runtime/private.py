@@ -925,6 +925,18 @@ def works_in(results: Any) -> list[Any]:
     return [work for each in boxes if (work := torch.distributed.Work.unbox(each)) is not None]
 
 
+def after_waiting_for_work(note: Callable[[Any], None]) -> None:
+    kind: Any = torch.distributed.Work
+    usual = kind.wait
+
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        result = usual(work, *args, **kwargs)
+        note(work)
+        return result
+
+    kind.wait = wait
+
+
 def wait_tensor(tensor: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 

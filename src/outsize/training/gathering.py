@@ -36,7 +36,7 @@ class Gatherer:
     def own(self, weights: Weights) -> Weights:
         """Those that this process has to supply."""
         if self._strategy.is_split:
-            weights = weights.named_as(self._strategy.gather(weights.metadata)[0])
+            weights = weights.named_as(*self._strategy.by_leader(lambda: (weights.aliases(), weights.metadata)))
         strategy, self._sharded_weights = self._strategy, _shards_among(weights.tensors, self._strategy.shards())
         own = {
             name: tensor

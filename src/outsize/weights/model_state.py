@@ -1,6 +1,7 @@
 """A model's weights on their way to a file."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,17 @@ class Weights:
             metadata[KERAS_NAMES] = json.dumps(names)
         return Weights(tensors, metadata)
 
-    def named_as(self, metadata: dict[str, str]) -> "Weights":
+    def aliases(self) -> dict[str, list[str]]:
+        """For each weight of a Keras model, all the names that it has here."""
+        by_tensor = defaultdict(list)
+        for name, tensor in self.tensors.items():
+            by_tensor[id(tensor)].append(name)
+        names = json.loads(self.metadata.get(KERAS_NAMES, "{}"))
+        return {lasting: by_tensor[id(self.tensors[name])] for lasting, name in names.items()}
+
+    def named_as(self, aliases: dict[str, list[str]], metadata: dict[str, str]) -> "Weights":
         """Like another process's. Keras numbers its layers by how many a process has made."""
-        own, other = (json.loads(each.get(KERAS_NAMES, "{}")) for each in (self.metadata, metadata))
-        names = {name: other[lasting] for lasting, name in own.items()}
+        names = {a: b for key, own in self.aliases().items() for a, b in zip(own, aliases[key], strict=True)}
         return Weights({names.get(name, name): tensor for name, tensor in self.tensors.items()}, metadata)
 
     def copy(self) -> "Weights":

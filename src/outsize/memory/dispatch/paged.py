@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.blocks import Block
+from outsize.memory.offload.collectives import Collective, may_wait_for
 from outsize.memory.offload.pager import Pager
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.ops.forecast import Forecast
@@ -36,7 +37,7 @@ class PagedCall:
         call, schema = self._call, private.schema(self._call.op.func)
         is_in_place = call.op.func.namespace == "aten" and not any(each.is_out for each in schema.arguments)
         is_sparse = bool(call.op.written) and not tensors_in(call[call.op.written[0]])
-        if is_in_place and not is_sparse and not call.op.needs_storage:
+        if call.op.is_collective or (is_in_place and not is_sparse and not call.op.needs_storage):
             return set()
         return set(filter(None, map(self._pager.find, call.written())))
 
@@ -45,20 +46,26 @@ class PagedCall:
         is_known = self._expected.results is not None and not self._call.op.written
         return passes.out_overload_with_all(self._call.op.func) if is_known else None
 
+    @property
+    def _uses_scratch_heap(self) -> bool:
+        """A collective's handle would outlive it."""
+        return self._host.has_scratch_heap() and not self._call.op.is_collective
+
     def is_possible(self) -> bool:
         call, expected = self._call, self._expected
         devices = {expected.device, *(each.device for each in call.tensors + call.unusual)}
         if (
-            call.op.is_collective
+            (call.op.is_collective and not may_wait_for(call))
             or call.op.name.startswith("resize")
             or expected.is_small
             or devices != {self._host.device}
         ):
             return False
         needed = _LEAST_ROOM + sum(block.nbytes for block in self._staying if block.is_offloaded)
-        if not self._host.has_scratch_heap():
+        if not self._uses_scratch_heap:
             needed += expected.workspace_bytes + (0 if self._writer else expected.new_bytes)
-            if not all(map(self._host.can_move, self._blocks)) or expected.results is None:
+            is_known = expected.results is not None or call.op.is_collective
+            if not all(map(self._host.can_move, self._blocks)) or not is_known:
                 return False
         return self._pager.can_fit(needed, self._staying)
 
@@ -77,11 +84,14 @@ class PagedCall:
         for block in filter(None, map(pager.find, call.written())):
             pager.prepare_to_write(block)
         with ExitStack() as stack:
-            if not self._host.has_scratch_heap():
+            if not self._uses_scratch_heap:
                 run = self._into_evicted_results() if self._writer else call.run
                 release = functools.partial(self._host.release_mapped, self._blocks)
                 stack.enter_context(sweeping(self._host, release, self._spare_bytes()))
-                return run()
+                results = run()
+                if call.op.is_collective:
+                    Collective(call, results).wait(self._host.device)
+                return results
             nbytes = max(_SCRATCH_SHARE * self._expected.own_bytes, 4 * GIB)
             heap = stack.enter_context(self._host.scratch_heap(nbytes, self._blocks))
             stack.enter_context(sweeping(self._host, heap.release, pager.free_bytes()))

@@ -1,5 +1,7 @@
 """Collectives of `torch.distributed` go on using their tensors after the call has returned."""
 
+import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,18 +13,28 @@ from outsize.memory.ops.calls import Call
 from outsize.runtime import private, trees
 
 
+def may_wait_for(call: Call) -> bool:
+    """The peer of a send or a receive may be waiting for a message that this process has yet to send."""
+    return not any(name in call.op.name for name in ("send", "recv", "p2p"))
+
+
 class Collective:
     """One that has been started. A functional one has no handle but its results, and ends with `wait_tensor`."""
 
     def __init__(self, call: Call, results: Any) -> None:
         self._works = private.works_in(results)
+        if self._works and all(each.is_cpu for each in call.tensors):
+            _watch_waits()
+            _by_work.update(dict.fromkeys(map(id, self._works), self))
         is_functional = "functional" in call.op.func.namespace and "wait_tensor" not in call.op.name
         self._awaited: list[Tensor] = trees.tensors(results) if is_functional else []
-        # Its peer may be waiting for a message that this process has yet to send.
-        self._may_wait = not any(name in call.op.name for name in ("send", "recv", "p2p"))
+        self._may_wait = may_wait_for(call)
 
     def is_over(self) -> bool:
         return not self._awaited and all(work.is_completed() for work in self._works)
+
+    def note_waited(self, work: Any) -> None:
+        self._works = [each for each in self._works if each is not work]
 
     def note_awaited(self, tensors: list[Tensor]) -> None:
         storages = [each.untyped_storage() for each in tensors]
@@ -36,6 +48,20 @@ class Collective:
         while self._awaited:
             private.wait_tensor(self._awaited.pop())
         torch.get_device_module(device).synchronize(device)
+
+
+_by_work: weakref.WeakValueDictionary[int, Collective] = weakref.WeakValueDictionary()
+
+
+@functools.cache
+def _watch_waits() -> None:
+    """Some of gloo's handles never say that they are done. They do their last part in `wait`."""
+
+    def note(work: Any) -> None:
+        if collective := _by_work.pop(id(work), None):
+            collective.note_waited(work)
+
+    private.after_waiting_for_work(note)
 
 
 class InFlight:

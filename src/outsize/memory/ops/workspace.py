@@ -66,6 +66,14 @@ def _unknown(call: Call, results: Any) -> tuple[int, int]:
     return _contiguous_copies(call, results)[0], given * (2 if results is not None else 5)
 
 
+def _collective(call: Call, results: Any, copies: int = 1) -> tuple[int, int]:
+    """Gloo gathers and scatters through a flat copy. A functional one also makes its result."""
+    given, name = sum(each.nbytes for each in call.tensors), call.op.name
+    is_functional = "functional" in name and not name.endswith(("_", "wait_tensor"))
+    made = given * (call.get("group_size", 1) if "gather" in name else 1) * is_functional
+    return made + copies * (given + made) * ("gather" in name or "scatter" in name), 0
+
+
 def _attention_matrix(call: Call, results: Any) -> tuple[int, int]:
     """The scores and their softmax, beside the projections and the hidden layer."""
     source, hidden = call.args[0] if call.args else call.get("src", call.get("query")), call.get("ffn_weight_1")
@@ -164,6 +172,7 @@ UNKNOWN = WorkspaceModel(_unknown, _contiguous_copies)
 ATTENTION_MATRIX = WorkspaceModel(_attention_matrix, _attention_matrix)
 # It sums the queries' gradient in fp32.
 GPU_ATTENTION_BACKWARD = WorkspaceModel(_nothing, lambda call, results: (4 * call["query"].numel(), 0))
+COLLECTIVE = WorkspaceModel(_collective, lambda call, results: _collective(call, results, copies=0))
 PRODUCT = WorkspaceModel(_product)
 RECURRENT = WorkspaceModel(_recurrent, _contiguous_copies)
 CONVOLUTION = WorkspaceModel(_convolution_on_cpu, _contiguous_copies)
