@@ -33,7 +33,7 @@ nav:
   - Memory: [limit.md, running.md, operations.md, gpu.md, keras.md, planning.md]
   - Training: [training.md, runs.md, doctor.md]
   - Data: [data.md, loader.md, packing.md, augmenting.md, sequences.md, feeding.md]
-  - Many processes: [processes.md, stages.md, spark.md]
+  - Many processes: [processes.md, spatial.md, stages.md, spark.md]
   - Workers out of step: [exchange.md, population.md, averaging.md, mining.md]
   - After training: [predicting.md, exporting.md, serving.md]
   - kernels.md

@@ -14,7 +14,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # These have test files of their own. Spark's has a session already.
 RUN_ELSEWHERE = ("spark.md", "recipes.md", "architecture.md")
-SLOW = ("stages.md", "processes.md", "planning.md", "exporting.md", "population.md", "mining.md", "doctor.md")
+SLOW = (
+    "spatial.md",
+    "stages.md",
+    "processes.md",
+    "planning.md",
+    "exporting.md",
+    "population.md",
+    "mining.md",
+    "doctor.md",
+)
 
 
 def blocks(text, language):

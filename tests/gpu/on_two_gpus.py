@@ -12,6 +12,7 @@ import models
 import outsize
 from outsize.parallel import resources
 from outsize.parallel.comm.communicator import Communicator
+from outsize.runtime import private
 
 
 def use_the_stand_in():
@@ -28,7 +29,11 @@ def use_the_stand_in():
             shutdown=lambda: None,
         )
 
-    gpu = stand_in.install()
+    def start_all_reduce(group, tensor):
+        with private.bare_kernels():
+            return group._backends[tensor.device.type].allreduce([tensor])
+
+    gpu, Communicator.start_all_reduce = stand_in.install(), start_all_reduce
     Communicator.use_gpu, resources.own_gpu = use_gpu, lambda first, seat: gpu
     return gpu
 
@@ -40,7 +45,10 @@ alone = {name: outsize.fit(make(), steps=3) for name, make in jobs.items()}
 os.environ["WORLD_SIZE"] = size
 
 errors = {}
-for name, options in [("cnn", {}), ("cnn", {"shard": "weights"}), ("cnn", {"stages": 2}), ("unet", {"stages": 2})]:
+cases = [("cnn", {}), ("cnn", {"shard": "optimizer"}), ("cnn", {"stages": 2}), ("unet", {"stages": 2})]
+if device == "cuda":  # FSDP and DTensor do not take the stand-in.
+    cases += [("cnn", {"shard": "weights"}), ("unet", {"spatial": 2})]
+for name, options in cases:
     run = outsize.fit(jobs[name](), steps=3, device=device, timeout=60, **options)
     assert all(each.device != "cpu" for each in run.ranks)
     pairs = zip(run.model.state_dict().values(), alone[name].model.state_dict().values(), strict=True)

@@ -147,17 +147,18 @@ def test_forked_loader_workers_read_a_spilled_dataset_while_the_parent_spills_mo
     assert seen == list(range(16))
 
 
-def test_memory_that_a_collective_works_on_stays_in_place(tmp_path):
+def test_memory_that_a_collective_works_on_stays_in_place_until_it_has_ended(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         with outsize.budget(ROOMY, exact=True):
             bucket, gathered = spill(torch.ones(2**20)), spill(torch.zeros(2**20))
-            work = torch.distributed.all_gather([gathered], bucket, async_op=True)
+            work = torch.distributed.all_gather_into_tensor(gathered, bucket, async_op=True)
             evict_all()
             assert not is_spilled(bucket)
             assert not is_spilled(gathered)
             work.wait()
-            assert gathered.sum() == 2**20
+            evict_all()
+            assert (is_spilled(bucket), is_spilled(gathered), gathered.sum()) == (True, True, 2**20)
     finally:
         torch.distributed.destroy_process_group()
 

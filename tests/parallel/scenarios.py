@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import outsize
 from outsize import Job, Loader
 from outsize.keras_adapter.distributed_steps import SharedSteps
+from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.comm.rank_info import RankInfo
 from outsize.parallel.comm.rendezvous import joined
 from outsize.parallel.strategy import weights_and_buffers
@@ -412,6 +413,68 @@ def predicted(batch_size):
     return outsize.predict(model, inputs, stages=3, batch_size=batch_size), model(inputs).detach()
 
 
+def predicted_in_parts():
+    torch.manual_seed(0)
+    model, inputs = models.Volumes().double().eval(), models.volumes().data[0]
+    return outsize.predict(model, inputs, spatial=3), model(inputs).detach()
+
+
+class Noting(nn.Conv1d):
+    """It keeps its mask of dropout, and then scans along the dealt dimension."""
+
+    def forward(self, x):
+        self.kept = F.dropout(torch.ones_like(x := super().forward(x)), 0.5).ne(0).flatten().tolist()
+        return x.cumsum(2)
+
+
+def dropout_and_a_scan():
+    data = torch.ones(1, 1, 600), torch.ones(1, 1, 600)
+    run = outsize.fit(Job(Noting(1, 1, 1), data, loss=F.mse_loss, optimizer=models.sgd), steps=1, spatial=3)
+    return run.model.kept, run.notes
+
+
+def dealt_operators_of(pattern):
+    import dealt_operators
+
+    with joined(RankInfo.from_environment(), 60) as group, warnings.catch_warnings(action="ignore"):
+        return dealt_operators.differences(group, 1, pattern)
+
+
+def purposes_of_steps():
+    """Of the gathers of plain data in the fourth to the sixth step."""
+    purposes, gather = [], Communicator.gather
+
+    def optimizer(parameters):
+        (made := models.sgd(parameters)).register_step_post_hook(lambda *_: purposes.append("update"))
+        return made
+
+    with mock.patch.object(Communicator, "gather", lambda *given: purposes.append(given[2]) or gather(*given)):
+        fit(models.language(optimizer=optimizer, batch_size=5), steps=6)
+    return "|".join(purposes).split("update")[3:6]
+
+
+def gradients_that_are_kept():
+    """They are views of DDP's buckets."""
+    model, kept = nn.Linear(2, 1, bias=False), []
+    with outsize.replicas(model, trial=False) as team:
+        for batch in team.parts([torch.full((3, 2), float(n)) for n in (1, 2, 3)]):
+            model.zero_grad()
+            team.backward(model(batch).mean(), len(batch))
+            kept.append(model.weight.grad.detach())
+    return [round(each[0, 0].item(), 5) for each in kept]
+
+
+def sharded_sizes():
+    sizes = []
+
+    def optimizer(parameters):
+        made = models.sgd(parameters)
+        made.register_step_post_hook(lambda *_: sizes.append(made.state[parameters[0]]["momentum_buffer"].numel()))
+        return made
+
+    return fit(models.language(optimizer=optimizer), "weights", steps=1) and sizes
+
+
 def refusal(job, **options):
     try:
         outsize.fit(job, steps=1, **options)
@@ -459,6 +522,13 @@ SCENARIOS = {
     "islands resumed": islands_resumed,
     **{("own loop", name): functools.partial(own_loop, make) for name, make in BATCHES.items()},
     **{("predicted", size): functools.partial(predicted, size) for size in (None, 2)},
+    "predicted in parts": predicted_in_parts,
+    "dropout and a scan": dropout_and_a_scan,
+    "dealt operators": lambda: dealt_operators_of("conv|pool|norm|pad|cat|roll|flip|mm$|softmax|sum|var|gather|view"),
+    "spilling parts": lambda: spilling("spatial", 2, "+200MiB"),
+    "purposes": purposes_of_steps,
+    "kept gradients": gradients_that_are_kept,
+    "sharded sizes": sharded_sizes,
     "small batch": lambda: refusal(models.scans()),
     "L-BFGS": lambda: refusal(models.cnn(optimizer=torch.optim.LBFGS), shard="optimizer"),
     "no such branch": lambda: refusal(models.wide(), parallel=outsize.branches("tower")),

@@ -62,7 +62,7 @@ def assert_alike(got, expected, tolerance=1e-9):
 def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way, count):
     expected = alone(scenarios.JOBS[job]())
     for rank in range(count):
-        assert_alike(found((job, way, count), rank), expected, 1e-5 if "keras" in job else 1e-9)
+        assert_alike(found((job, way, count), rank), expected, 1e-5 if "keras" in job or job == "Adafactor" else 1e-9)
     assert runs_whole_batches(found((job, way, count))) == (job in scenarios.IN_ONE_PIECE)
 
 
@@ -128,6 +128,67 @@ def test_each_stage_spills_inside_its_own_share(found):
     assert_alike(got := found("spilling stages"), scenarios.spilling("processes", 1, "auto"))
     assert got["report"].spilled_bytes > 0
     assert all(each.peak_bytes <= each.limit_bytes for each in got["ranks"])
+
+
+def test_each_part_of_a_sample_spills_inside_its_own_share(found):
+    assert_alike(got := found("spilling parts"), scenarios.spilling("processes", 1, "auto"))
+    assert got["report"].spilled_bytes > 0
+    assert all(each.peak_bytes <= each.limit_bytes for each in got["ranks"])
+
+
+@pytest.mark.parametrize("job", ["unet", "volumes", "language", "keras wide"])
+def test_nothing_is_gathered_of_a_dealt_u_net_or_transformer(found, job):
+    assert found((job, "spatial", 3))["notes"] == []
+
+
+def test_dealt_parts_draw_other_numbers_and_what_is_gathered_is_named(found):
+    kept, notes = found("dropout and a scan")
+    assert kept == found("dropout and a scan", 2)[0]
+    assert (kept[:200] != kept[200:400] != kept[400:], 250 < sum(kept) < 350) == (True, True)
+    assert "`cumsum` cannot be dealt" in notes[0]
+
+
+def test_torchs_own_samples_of_operators_dealt_along_each_dimension(found):
+    count, wrong = found("dealt operators")
+    assert (count > 150, wrong) == (True, [])
+
+
+def test_predicting_with_each_sample_dealt(found):
+    torch.testing.assert_close(*found("predicted in parts", 1), rtol=0, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_four_processes_deal_samples_alone_and_beside_data_parallelism(tmp_path):
+    (script := tmp_path / "four.py").write_text(
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        "import outsize, scenarios, test_one_answer\n"
+        "for name in ('volumes', 'unet', 'language', 'metrics', 'keras wide'):\n"
+        "    alone = scenarios.fit(scenarios.JOBS[name](), count=1)\n"
+        "    for parts in (4, 2):\n"
+        "        got = scenarios.summary(outsize.fit(scenarios.JOBS[name](), steps=4, spatial=parts, timeout=60))\n"
+        "        alone and test_one_answer.assert_alike(got, alone, 1e-5 if 'keras' in name else 1e-9)\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run([*torchrun, "--nproc-per-node=4", script], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-5000:]
+
+
+def test_a_steady_step_gathers_its_numbers_once(found):
+    assert [each.count("in a step") for each in found("purposes")] == [1, 1, 1]
+    assert found("purposes")[0] == "|in a step|"  # The next one begins an epoch.
+
+
+def test_a_gradient_that_the_loop_keeps_is_not_overwritten(found):
+    assert found("kept gradients") == [1, 2, 3]
+
+
+def test_a_sharded_weights_state_is_a_third_unless_the_optimizer_needs_it_whole(found):
+    assert [found("sharded sizes", rank) for rank in range(3)] == [[5867], [5867], [5866]]
+    assert "Only the optimizer's state is sharded" in found(("Adafactor", "weights", 3))["notes"][0]
+
+
+def test_a_sharded_keras_model_goes_on_with_fewer_processes(found):
+    assert_alike(found("Keras sharded"), alone(models.wide_keras_job()), 1e-5)
 
 
 def test_dropout_does_not_depend_on_the_split(found):

@@ -1,6 +1,7 @@
 """What needs no second process."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from pathlib import Path
@@ -19,12 +20,14 @@ from outsize.data.loading.loader import loader_with, settings_of
 from outsize.data.loading.sharding import DataShard
 from outsize.data.samples import rows_of
 from outsize.keras_adapter.distributed_fit import _whole_or_not_at_all
+from outsize.parallel.choosing import Footprint
 from outsize.parallel.pipeline.balancing import Cost, balanced
 from outsize.parallel.pipeline.units import TRUNK
-from outsize.parallel.scaling import Network, Scaling, StepCost
+from outsize.parallel.scaling import Scaling
 from outsize.parallel.separability import counting
 from outsize.parallel.separability.verdict import tried
 from outsize.parallel.slicing import first_rows, local_batch_of
+from outsize.parallel.step_cost import DealtCost, Network, StepCost
 
 
 @given(samples=st.integers(1, 40), batch_size=st.integers(1, 9), size=st.integers(1, 5), is_stream=st.booleans())
@@ -148,11 +151,30 @@ def test_networks_are_read_or_refused():
             Network.parse(text)
 
 
+ROOMY = Footprint(0, 4 * 125_000_000, 10**8, 10**6, lambda _: 1.0)
+
+
+def test_the_choice_of_a_way_follows_from_the_batch_the_memory_and_the_network():
+    def chosen(step, memory=ROOMY, network="100Gbit"):
+        return Scaling.of(step, 4, network, memory).ways[4][0]
+
+    step = StepCost(64, 8.0, {1: 8 / 64, 64: 8.0}, 125_000_000, 0, 1, overlaps=True, is_on_gpu=False, layers=20)
+    assert chosen(step).options == {"processes": 4}
+    unlayered = dataclasses.replace(step, layers=1)
+    assert chosen(unlayered, ROOMY._replace(slowdown=lambda nbytes: 1 + 2 * (nbytes > 3e8))).name == "sharded"
+    assert chosen(step, network="100Mbit").options == {"stages": 4, "micro_batches": 16}
+    one_scan = dataclasses.replace(step, batch_size=1, by_samples={1: 8.0}, dealt={4: DealtCost(2.0, 125_000_000, 0)})
+    assert (chosen(one_scan, network="1Gbit").options, chosen(one_scan, network="1Gbit").speedup) == (
+        {"spatial": 4},
+        8 / 3,
+    )
+
+
 def test_the_advice_follows_from_computing_and_sending():
     step = StepCost(
         1024, 8.0, {1: 8 / 1024, 1024: 8.0}, 125_000_000, calls=0, buckets=1, overlaps=False, is_on_gpu=False
     )
-    quick, slow = Scaling.of(step, 4, "1Gbit"), Scaling.of(step, 4, "100Mbit")
+    quick, slow = Scaling.of(step, 4, "1Gbit", ROOMY), Scaling.of(step, 4, "100Mbit", ROOMY)
     assert quick.speedup == pytest.approx(8 / (2 + 1.5))
     assert (quick.best_workers, max(quick.speedups), slow.best_workers) == (8, 1024, 1)
     assert ("advice", "stay on one machine") in slow.rows()

@@ -3,7 +3,9 @@
 import re
 import sys
 import textwrap
+from pathlib import Path
 
+import from_outside
 import pytest
 from from_outside import MIB, watched
 
@@ -79,6 +81,15 @@ def test_workers_that_are_started_afresh(run, method):
                 print(int(sum(batch + each for each in kept).mean()))
         """
     assert run(1400, code).out.split() == [str(30 * (n + 1)) for n in range(6)]
+
+
+@slow
+def test_fsdp_under_spawn_gives_its_losses_in_less_than_it_takes():
+    script = [Path(from_outside.__file__).parent / "programs/ddp_and_fsdp.py", "6", "768", "64"]
+    plain = watched(sys.executable, *script)
+    limit = plain.peak_bytes // MIB // 2
+    done = watched(sys.executable, "-m", "outsize", "run", "--memory", f"{limit}MiB", *script)
+    assert (done.code, done.out, done.peak_bytes <= limit * MIB) == (0, plain.out, True), done.err
 
 
 @slow
