@@ -80,9 +80,8 @@ def by_hand(make_model, inputs, targets, result):
         optimizer.zero_grad()
         F.cross_entropy(model(inputs.chunk(2)[rank]), targets.chunk(2)[rank]).backward()
         optimizer.step()
-    del model, optimizer  # Or DDP may abort as the process ends.
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # Gloo's threads may abort a process that ends in the usual way.
 
 
 def measure(name, way, result):

@@ -85,9 +85,8 @@ def main():
         (one,), two = in_fresh_processes(name, 1), in_fresh_processes(name, 2)
         speedup, memory = one["seconds"] / two[0]["seconds"], max(each["bytes"] for each in two) / one["bytes"]
         error = (two[0]["gradient"] - one["gradient"]).norm() / one["gradient"].norm()
-        print(
-            f"| {name} | {one['seconds']:.1f} | {one['bytes'] / 2**20:,.0f} | {speedup:.2f} | {memory:.2f} | {error:.0e} |"
-        )
+        alone = f"{one['seconds']:.1f} | {one['bytes'] / 2**20:,.0f}"
+        print(f"| {name} | {alone} | {speedup:.2f} | {memory:.2f} | {error:.0e} |")
         print(*two[0]["notes"], sep="\n", file=sys.stderr)
 
 

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
     from outsize.serving.exporting.exporter import Export
     from outsize.serving.predicting.predict import predict
     from outsize.serving.predictor import Predictor, load
+    from outsize.training.callbacks import Callback
     from outsize.training.job import Job
+    from outsize.training.preview import Preview
     from outsize.training.run import Run
     from outsize.weights.averaging.files import Average
     from outsize.weights.errors import WeightsError
@@ -45,6 +47,7 @@ __all__ = [
     "Augment",
     "Average",
     "BudgetError",
+    "Callback",
     "Comparison",
     "Exchange",
     "Export",
@@ -54,6 +57,7 @@ __all__ = [
     "Plan",
     "Population",
     "Predictor",
+    "Preview",
     "RankError",
     "Run",
     "Version",
@@ -83,6 +87,7 @@ _HOMES = {
     "Augment": "outsize.nn.augment",
     "Average": "outsize.weights.averaging.files",
     "BudgetError": "outsize.memory.errors",
+    "Callback": "outsize.training.callbacks",
     "Comparison": "outsize.serving.comparing.compare",
     "Exchange": "outsize.weights.exchange.exchange",
     "Export": "outsize.serving.exporting.exporter",
@@ -92,6 +97,7 @@ _HOMES = {
     "Plan": "outsize.workflows.plan_result",
     "Population": "outsize.workflows.population.result",
     "Predictor": "outsize.serving.predictor",
+    "Preview": "outsize.training.preview",
     "RankError": "outsize.parallel.errors",
     "Run": "outsize.training.run",
     "Version": "outsize.weights.exchange.versions",

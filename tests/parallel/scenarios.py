@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.functional import batch_norm
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import outsize
 from outsize import Job, Loader
@@ -29,6 +30,7 @@ from outsize.parallel.comm.rendezvous import joined
 from outsize.parallel.strategy import weights_and_buffers
 
 FOLDER = Path()
+WEIGHTED = WeightedRandomSampler(range(1, 17), 21)
 WAYS = {
     "processes": {},
     "optimizer": {"shard": "optimizer"},
@@ -237,6 +239,12 @@ JOBS = {
     "Adagrad": lambda: models.language(optimizer=lambda each: torch.optim.Adagrad(each, 0.01, eps=1e-4)),
     "Adafactor": lambda: models.language(optimizer=torch.optim.Adafactor),
     "volumes": models.volumes,
+    "wrapping": lambda: wrapping(),
+    "accumulated": lambda: models.language(batch_size=3, gradient_accumulation_steps=2),
+    "accumulated dice": lambda: models.volumes(batch_size=3, gradient_accumulation_steps=2),
+    "sampled": lambda: models.cnn(
+        data=DataLoader(TensorDataset(*models.cnn().data), 7, sampler=WEIGHTED), batch_size=1
+    ),
     "keras dice": lambda: models.keras_job(loss=models.dice_of_labels),
     "reentrant": lambda: Job(
         lambda: Reentrant().double(),
@@ -267,6 +275,9 @@ EQUAL = [
     *[(job, "weights", 3) for job in ("keras wide", "Adagrad", "Adafactor", "metrics")],
     *[(job, "spatial", 3) for job in ("cnn", "unet", "scans", "volumes", "language", "keras wide", "metrics")],
     ("volumes", "spatial", 2),
+    ("wrapping", "spatial", 3),
+    *[(job, "processes", 3) for job in ("accumulated", "accumulated dice", "sampled")],
+    ("accumulated", "weights", 2),
     ("metrics", "stages", 2),
     ("language", "micro-batches", 3),
 ]
@@ -425,6 +436,17 @@ class Noting(nn.Conv1d):
     def forward(self, x):
         self.kept = F.dropout(torch.ones_like(x := super().forward(x)), 0.5).ne(0).flatten().tolist()
         return x.cumsum(2)
+
+
+class Wrapping(nn.Conv1d):
+    def forward(self, x):
+        (x := super().forward(x))[:, :, :3] += x[:, :, -3:]
+        return x
+
+
+def wrapping():
+    data = models.numbers(2, 1, 12), models.numbers(2, 1, 12, seed=1)
+    return Job(lambda: Wrapping(1, 1, 1).double(), data, loss=F.mse_loss, optimizer=models.sgd)
 
 
 def dropout_and_a_scan():

@@ -62,7 +62,7 @@ def checked_picture(path: Path | None) -> Path | None:
 
 
 def _checked_network(network: str) -> str:
-    from outsize.parallel.scaling import Network
+    from outsize.parallel.step_cost import Network
 
     with as_wrong_call():
         Network.parse(network)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from outsize.data.opening import open, read_volume
     from outsize.data.packing.pack import pack
     from outsize.data.records import Records
+    from outsize.data.splitting import folds
     from outsize.nn.extents import loss_without_padding
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Records",
     "Volume",
     "WorkerError",
+    "folds",
     "loss_without_padding",
     "open",
     "pack",
@@ -32,6 +34,7 @@ _HOMES = {
     "Records": ".records",
     "Volume": ".formats.volume",
     "WorkerError": ".errors",
+    "folds": ".splitting",
     "loss_without_padding": "..nn.extents",
     "open": ".opening",
     "pack": ".packing.pack",

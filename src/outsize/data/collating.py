@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from outsize.data.arrays import Unread, as_tensor, is_numeric, torch_dtype
 from outsize.data.buffers import Buffers
 from outsize.data.padding import Padded, Padding, as_plain
+from outsize.data.samples import input_of, target_of
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
 
 _LARGE = 4 * MIB
@@ -140,3 +141,10 @@ def unstacked(samples: Sequence[Any]) -> Any:
     if isinstance(first, int | float) or getattr(first, "ndim", None) == 0:
         return default_collate(list(samples))
     return list(map(as_tensor, samples))
+
+
+def with_listed_targets(samples: Sequence[Any]) -> Any:
+    """The `collate_fn` for boxes. The targets stay a list, and so do images of different sizes."""
+    inputs = [as_tensor(input_of(each)) for each in samples]
+    stacked = torch.stack(inputs) if len({each.shape for each in inputs}) == 1 else inputs
+    return {"input": stacked, "target": list(map(target_of, samples))}

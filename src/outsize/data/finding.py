@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from outsize.data.errors import DataError, import_extra, some
-from outsize.data.formats import folders, hdf5, rows, tar
+from outsize.data.formats import boxes, folders, hdf5, nnunet, rows, tar
 from outsize.data.formats.csv_layout import Dialect, Style
 from outsize.data.formats.files import Files, below, is_sample
 from outsize.data.formats.json_lines import JsonLines
@@ -30,7 +30,7 @@ _CONTAINERS = {
     "jsonl": r".*\.(jsonl|ndjson)(\.gz)?",
     "list": r".*\.(txt|lst|list)",
 }
-FORMATS = (*_CONTAINERS, "rows", "files")
+FORMATS = (*_CONTAINERS, "rows", "files", "nnunet", "coco", "yolo")
 _MOST_IN_BRACES = 10**6
 _KNOWN = "images, NIfTI, NRRD, MetaImage, DICOM, .npy, .npz, HDF5, CSV, JSON Lines, Parquet, tar, TFRecord or a list"
 
@@ -52,6 +52,9 @@ class Finder:
 
     def find(self, path: str) -> Reader:
         store = self.store
+        if self.format == "yolo":
+            inside = boxes.yolo_images_in(store, path)
+            return boxes.Yolo(store, inside or path, self.picks.classes, self.dialect.encoding)
         if self._is_pattern(path):
             return self._among(*self._matches(path), whole=path)
         if self._is_folder(path):
@@ -62,12 +65,26 @@ class Finder:
                 raise DataError(
                     f"{shown(path)} is a pack that is not finished. Pack again, and it goes on where it was."
                 )
-            return folders.with_masks_inside(store, path) or self._among(path, store.walk(path), whole=path)
+            if found := self._with_boxes_inside(path) or folders.with_masks_inside(store, path):
+                return found
+            channels = 0 if self.format else nnunet.channels_beside(store, path)
+            self.format = "nnunet" if channels else self.format
+            return self._among(path, store.walk(path), whole=path, channels=channels)
         store.size(path)
+        if self.format == "coco" or (not self.format and path.lower().endswith(".json")):
+            return boxes.Coco(store, path, self.picks.classes, self.dialect.encoding)
         path = re.sub(r"\.img(\.gz)?$", r".hdr\1", path)  # A NIfTI pair goes by its header.
         if not self.format and path.lower().endswith((".npy", ".npz")):
             self.format = "rows"
         return self._among(posixpath.dirname(path), [posixpath.basename(path)], whole=path, is_named=True)
+
+    def _with_boxes_inside(self, folder: str) -> Reader | None:
+        if self.format in (None, "coco") and (name := boxes.coco_file_in(self.store, folder)):
+            return boxes.Coco(self.store, name, self.picks.classes, self.dialect.encoding)
+        if self.format == "coco":
+            raise DataError(f"For COCO's layout, open the JSON file of the annotations, and not {shown(folder)}.")
+        inside = not self.format and boxes.yolo_images_in(self.store, folder)
+        return boxes.Yolo(self.store, inside, self.picks.classes, self.dialect.encoding) if inside else None
 
     def find_pairs(self, inputs: str, masks: str) -> Reader:
         found = []
@@ -80,7 +97,10 @@ class Finder:
     def _is_folder(self, path: str) -> bool:
         # To fsspec, any web address that answers is a folder, and asking would fetch the file.
         names_a_file = self.store.is_remote and (
-            self.format not in (None, "files") or is_sample(path) or _format_of(path)
+            self.format not in (None, "files", "nnunet")
+            or path.lower().endswith(".json")
+            or is_sample(path)
+            or _format_of(path)
         )
         return not names_a_file and (self.store.is_folder(path) or self.store.exists(below(path, MANIFEST)))
 
@@ -100,12 +120,14 @@ class Finder:
             raise DataError(f"Nothing matches {shown(pattern)}. Check the pattern.")
         return root, names
 
-    def _among(self, root: str, names: Iterable[str], *, whole: str, is_named: bool = False) -> Reader:
+    def _among(
+        self, root: str, names: Iterable[str], *, whole: str, is_named: bool = False, channels: int = 0
+    ) -> Reader:
         names = Names(names)
-        if self.format in (None, "files") and not (is_named and _format_of(names[0])):
-            files: Files = folders.by_class(
-                self.store, root, folders.samples_among(self.store, root, names), self.picks.classes
-            )
+        if self.format in (None, "files", "nnunet") and not (is_named and _format_of(names[0])):
+            samples: Iterable[str] = folders.samples_among(self.store, root, names)
+            samples = nnunet.cases(root, samples, channels) if self.format == "nnunet" else samples
+            files: Files = folders.by_class(self.store, root, samples, self.picks.classes)
             if len(files):
                 return files
         by_format = {kind: [n for n in names if _format_of(n) == kind] for kind in _CONTAINERS}
@@ -118,7 +140,7 @@ class Finder:
             raise DataError(
                 f"{shown(whole)} has files of several formats: {some(found)}. Open a pattern, or give `format`."
             )
-        if not found or not names or self.format == "files":
+        if not found or not names or self.format in ("files", "nnunet", "coco"):
             seen = f" It has {some(list(itertools.islice(names, 3)))}." if names and not is_named else ""
             raise DataError(
                 f"{shown(whole)} is none of {_KNOWN}, and holds none.{seen} If its name misleads, give `format`."

@@ -81,7 +81,7 @@ def open(
         retries: How often a read that fails is tried again.
         storage_options: For fsspec, such as credentials.
         format: `"csv"`, `"jsonl"`, `"parquet"`, `"hdf5"`, `"tar"`, `"tfrecord"`, `"list"`, `"rows"` (of `.npy` or
-            `.npz` files) or `"files"` (each is a sample). By default the names tell.
+            `.npz` files), `"files"` (each is a sample), `"nnunet"`, `"coco"` or `"yolo"`. By default the names tell.
         encoding: Of a text file. By default UTF-8.
         delimiter: Of a CSV file. By default the one that splits its lines alike.
         decimal: The mark in a CSV file's numbers, if they do not tell.

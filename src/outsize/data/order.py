@@ -65,6 +65,11 @@ class Order:
     def samples(self) -> int:
         return self.source_length if self.share is None else len(self.share)
 
+    @property
+    def places_in_a_batch(self) -> int:
+        """A sample's random numbers follow from its place in the epoch."""
+        return self.batch_size
+
     def __len__(self) -> int:
         positions = self.samples * self.echo
         return positions // self.batch_size if self.drop_last else -(-positions // self.batch_size)

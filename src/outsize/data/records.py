@@ -11,6 +11,8 @@ import torch
 
 from outsize.data.arrays import as_tensor, read_in
 from outsize.data.classes import Renumbering
+from outsize.data.errors import DataError
+from outsize.data.formats.boxes import Annotated
 from outsize.data.formats.csv_layout import Style
 from outsize.data.formats.files import Files
 from outsize.data.formats.picking import Picker
@@ -126,6 +128,8 @@ class Records:
         """A view whose targets have the numbers of those classes. With `is_whole`, an unknown class raises now."""
         if self.classes == classes:
             return self
+        if isinstance(self.reader, Annotated):
+            raise DataError("The boxes have other classes than the training's. Open both with one list of `classes`.")
         own = dict(enumerate(self.classes or ()))
         if not self._renumberings and (numbers := self._stored_numbers(classes)) is not None:
             own = {number: str(number) for number in numbers} if set(map(str, numbers)) <= set(classes) else {}
@@ -148,6 +152,7 @@ class Records:
         """The options of `open` that shape an input. A pack has those that its samples were read with."""
         options = {name: getattr(self.shaping, name) for name in _SHAPING} if self.shaping else {}
         roles = self.picker.roles if self.picker else getattr(self.reader, "roles", {})  # A table may pick itself.
+        options |= {"format": "nnunet"} if isinstance(self.reader, Files) and self.reader.has_channel_files else {}
         own = options | ({"input": roles["input"]} if "input" in roles else {})
         return own or getattr(self.reader, "opening", {})
 

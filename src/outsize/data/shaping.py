@@ -13,6 +13,7 @@ from torch.nn.functional import interpolate
 
 from outsize.data.arrays import Unread, as_tensor, is_numeric
 from outsize.data.errors import DataError
+from outsize.data.formats.boxes import Objects
 from outsize.data.formats.images import Encoded
 from outsize.data.formats.pixels import WHITE, Box
 from outsize.data.formats.tiff import Stack
@@ -75,7 +76,7 @@ class Shaping:
         if self.spacing and not isinstance(given, Volume):
             raise DataError(f"`spacing` is for scans, and the input of {where} is none. Give a `size`.")
         if self.channels_last and shaped and not _is_array(given):
-            grids = [key for key in ("input", "target") if key in shaped and shaped[key].dim() == shaped["input"].dim()]
+            grids = [key for key in ("input", "target") if getattr(shaped.get(key), "ndim", 0) == shaped["input"].dim()]
             shaped |= {key: shaped[key].movedim(0, -1) for key in grids}
         return {key: _plain(value) for key, value in record.items() if key not in shaped} | shaped
 
@@ -100,6 +101,8 @@ class Shaping:
                     f"{where}: the image is {list(picture.size)} and its mask is {list(mask.size)}. Resize one."
                 )
             shaped["target"] = self._labels(mask.labels(box), size)
+        elif isinstance(target, Objects):
+            shaped["target"] = _boxes(target, picture.size, size, where, is_cropped=bool(self.random_crop))
         elif has_mask:
             top, left, height, width = box or (0, 0, *picture.size)
             shaped["target"] = self._labels(as_tensor(target)[..., top : top + height, left : left + width], size)
@@ -167,6 +170,22 @@ class Shaping:
         if isinstance(self.size, tuple) and len(self.size) != dimensions:
             raise DataError(f"`size` has {len(self.size)} numbers, and {where} has {dimensions} spatial dimensions.")
         return (self.size,) * dimensions if isinstance(self.size, int) else self.size
+
+
+def _boxes(
+    objects: Objects, own: tuple[int, int], size: tuple[int, ...] | None, where: str, *, is_cropped: bool
+) -> dict[str, Tensor]:
+    """As torchvision's detectors take them: corners in pixels, and none without an area."""
+    if is_cropped:
+        raise DataError("`random_crop` does not move boxes. Give the job `augment=outsize.Augment(crop=...)`.")
+    if objects.size and objects.size != tuple(own):
+        raise DataError(
+            f"{where} is {list(own)} when upright, and its boxes are for {list(objects.size)}. "
+            "It was resized or turned after it was annotated, so correct one of them."
+        )
+    corners = objects.corners.clip(0, 1) * np.tile((size or own)[::-1], 2)
+    has_area = (corners[:, 2:] > corners[:, :2]).all(1)
+    return {"boxes": torch.from_numpy(corners[has_area]).float(), "labels": torch.from_numpy(objects.labels[has_area])}
 
 
 def _is_array(value: Any) -> bool:

@@ -147,10 +147,15 @@ def _members(source: Any) -> Iterable[Any]:
 
 
 def is_columns(source: Any) -> bool:
-    """A tuple of arrays, or a dict of them by name."""
+    """A tuple of arrays, or a dict of them by name. One of them may be several, as Keras's inputs are."""
     if type(source) is dict and all(isinstance(key, str) for key in source):
         source = tuple(source.values())
-    return type(source) is tuple and bool(source) and all(map(_is_array, source))
+    if type(source) is not tuple or not source:
+        return False
+    # Samples would all have one form.
+    forms = {tuple(each) if type(each) is dict else type(each) is list for each in source}
+    is_nested = len(source) in (2, 3) and len(forms) > 1 and all(type(each) is not tuple for each in source)
+    return all(map(_is_array, leaves(source) if is_nested else source))
 
 
 def _is_array(value: Any) -> bool:

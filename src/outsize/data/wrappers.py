@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from outsize.data.classes import Renumbering, declared_classes
 from outsize.data.errors import DataError, some
+from outsize.data.formats.boxes import Annotated
 from outsize.data.padding import Padding
 from outsize.data.records import Records
 from outsize.runtime.reachable import objects_in
@@ -32,6 +33,10 @@ def classes_within(dataset: Any) -> list[list[str]]:
 def records_of(dataset: Any) -> Records | None:
     """The first that it takes samples from unchanged."""
     return dataset if isinstance(dataset, Records) else next(filter(None, map(records_of, _parts(dataset))), None)
+
+
+def has_boxes(dataset: Any) -> bool:
+    return isinstance(getattr(records_of(dataset), "reader", None), Annotated)
 
 
 def padding_of(dataset: Any) -> Padding | None:

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample
 
-from outsize.nn.coordinates import is_named_as_geometry, may_be_geometry, moved_boxes, moved_points
+from outsize.nn.coordinates import (
+    are_objects,
+    is_named_as_geometry,
+    may_be_geometry,
+    moved_boxes,
+    moved_objects,
+    moved_points,
+)
 from outsize.nn.extents import extent_of, is_padding
 from outsize.runtime import private
 
@@ -29,6 +36,7 @@ class Augment(nn.Module):
         scale: Enlarge or shrink by up to this share, or by a factor between two.
         flip: The spatial axes to flip, half of the time each. `True` is the last: left with right.
         crop: Take a part of this size, at a random place.
+        foreground: The share of crops that are around a random point of the mask that is not 0.
         channels_last: Where the channels are.
         targets: What a target is that does not have the input's size: `"labels"` stay, and `"boxes"` and `"points"`
             move. By default, one that may tell where something is raises an error.
@@ -42,6 +50,7 @@ class Augment(nn.Module):
         scale: float | tuple[float, float] = 0,
         flip: bool | Sequence[int] = False,
         crop: int | Sequence[int] | None = None,
+        foreground: float = 0,
         channels_last: bool = False,
         targets: Literal["labels", "boxes", "points"] | None = None,
     ) -> None:
@@ -55,7 +64,9 @@ class Augment(nn.Module):
             raise TypeError(f"`flip` is True or a list of axes, such as [{flip!r:.20}].")
         if targets not in (None, "labels", "boxes", "points"):
             raise ValueError(f'`targets` is "labels", "boxes" or "points", not {targets!r:.60}.')
-        self.targets = targets
+        if not 0 <= foreground <= 1 or (foreground and crop is None):
+            raise ValueError("`foreground` is a share from 0 to 1, and needs a `crop`.")
+        self.targets, self.foreground = targets, foreground
         self.flip = [-1] * flip if isinstance(flip, bool) else list(flip)
         self.rotate, self.shift, self.crop, self.channels_last = rotate, shift, crop, channels_last
 
@@ -84,13 +95,20 @@ class Augment(nn.Module):
         grids = {key: grid for key, grid in grids.items() if list(grid.shape[2:]) == size}
         if has_coordinates := self.targets in ("boxes", "points"):
             grids.pop("target", None)
-        self._refuse_what_would_stay({key: part for key, part in parts.items() if key not in grids}, len(size))
+        has_objects = are_objects(parts.get("target"))
+        others = {
+            key: part for key, part in parts.items() if key not in grids and not (has_objects and key == "target")
+        }
+        self._refuse_what_would_stay(others, len(size))
         if "target" in grids and not private.is_fake(grids["target"]) and is_padding(grids["target"]).any():
             moved = self._each_in_its_extent(grids)
         else:
             moved, theta = self._resampled(grids)
         parts = parts | {key: self._as_given(grid, parts[key]) for key, grid in moved.items()}
-        if has_coordinates and "target" in parts:
+        if has_objects:
+            crop = list(moved["input"].shape[2:])
+            parts["target"] = [moved_objects(*each, size, crop) for each in zip(parts["target"], theta, strict=True)]
+        elif has_coordinates and "target" in parts:
             parts["target"] = self._coordinates(parts["target"], theta, size, list(moved["input"].shape[2:]))
         return parts
 
@@ -136,7 +154,10 @@ class Augment(nn.Module):
         if len(crop) != len(size) or min(crop) < 1 or not all(-len(size) <= axis < len(size) for axis in self.flip):
             raise ValueError(f"`crop` and `flip` have to suit the {len(size)} spatial dimensions of the batch.")
         dtype = torch.promote_types(input.dtype, torch.float32) if input.is_floating_point() else torch.float32
-        theta = (drawn := self._draw(count, size, crop)).to(input.device, dtype)
+        drawn = self._draw(count, size, crop)
+        if self.foreground and self.training:
+            self._aim_at_the_foreground(drawn, grids.get("target"), crop)
+        theta = drawn.to(input.device, dtype)
         with torch.autocast(theta.device.type, enabled=False):
             points = affine_grid(theta, [count, 1, *crop], align_corners=False)
         moved = {}
@@ -146,6 +167,16 @@ class Augment(nn.Module):
             )
             moved[at] = (values if grid.is_floating_point() else values.round()).to(grid.dtype)
         return moved, drawn
+
+    def _aim_at_the_foreground(self, drawn: Tensor, masks: Tensor | None, crop: list[int]) -> None:
+        """A crop stays inside the input as far as it can."""
+        if masks is None:
+            raise ValueError("`foreground` needs a target that is a mask of the input's size.")
+        own, part = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (masks.shape[2:], crop))
+        for theta, mask, chance in zip(drawn, masks, torch.rand(len(masks), device="cpu").tolist(), strict=True):
+            if chance < self.foreground and not private.is_fake(mask) and (point := _random_point((mask > 0).any(0))):
+                corner = (own.new_tensor(point) - (part / 2).floor()).minimum(own - part).clamp(min=0)
+                theta[:, -1] = ((2 * corner + part - own) / own).flip(0)
 
     def _draw(self, count: int, size: list[int], crop: list[int]) -> Tensor:
         """From the output's points to the input's. Drawn on the CPU, so that it is the same for every device."""
@@ -176,6 +207,15 @@ class Augment(nn.Module):
 
     def _as_given(self, moved: Tensor, given: Tensor) -> Tensor:
         return moved[:, 0] if moved.dim() > given.dim() else moved.movedim(1, -1) if self.channels_last else moved
+
+
+def _random_point(mask: Tensor) -> list[int]:
+    """Axis by axis, since a list of all that are true would be large. Empty if none is."""
+    point = []
+    while mask.dim() and (counts := mask.reshape(len(mask), -1).sum(1).cpu()).any():
+        point.append(int(torch.multinomial(counts.double(), 1)))
+        mask = mask[point[-1]]
+    return point
 
 
 def _is_text(part: Any) -> bool:

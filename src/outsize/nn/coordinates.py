@@ -52,3 +52,17 @@ def moved_boxes(boxes: Tensor, theta: Tensor, size: list[int], crop: list[int]) 
     corners = corners.clamp(min=0).minimum(corners.new_tensor(crop[::-1]))
     is_filler = (ends[:, 1] <= ends[:, 0]).all(1, keepdim=True)
     return torch.where(is_filler, ends.flatten(1), torch.cat([corners.amin(1), corners.amax(1)], 1)).view(boxes.shape)
+
+
+def are_objects(target: Any) -> bool:
+    """Whether it has a dict of boxes and their labels for each sample, as `data.open` gives for COCO and YOLO."""
+    return isinstance(target, list) and all(
+        isinstance(each, Mapping) and {*each} == {"boxes", "labels"} for each in target
+    )
+
+
+def moved_objects(objects: Mapping[str, Tensor], theta: Tensor, size: list[int], crop: list[int]) -> dict[str, Tensor]:
+    """Those that have left the image are dropped."""
+    boxes = moved_boxes(objects["boxes"], theta, size, crop)
+    is_inside = (boxes[:, len(size) :] > boxes[:, : len(size)]).all(1)
+    return {"boxes": boxes[is_inside], "labels": objects["labels"][is_inside]}

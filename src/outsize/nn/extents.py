@@ -29,23 +29,31 @@ def loss_without_padding(
         weight: For each sample, or for each point.
         channels_last: Where the channels are.
     """
-    total, counts = output.new_zeros(()), 0
-    for points, own in without_padding(output, target, *weight, channels_last=channels_last):
+    return mean_over(loss, without_padding(output, target, *weight, channels_last=channels_last), output)
+
+
+def mean_over(loss: Callable[..., Any], samples: Iterator[tuple[int, list[Tensor]]], like: Tensor) -> Tensor:
+    total, counts = like.new_zeros(()), 0
+    for points, own in samples:
         mean, count = found if isinstance(found := loss(*own), tuple) else (found, points)
         total, counts = total + mean * count, counts + count
     return total / (counts or 1)
 
 
 def without_padding(
-    output: Tensor, target: Tensor, *weight: Tensor, channels_last: bool
+    output: Tensor, target: Tensor, *weight: Tensor, channels_last: bool, heads: int = 0
 ) -> Iterator[tuple[int, list[Tensor]]]:
-    """For each sample, how many points it has, and its own part of the arguments as a batch of one."""
-    dimensions = output.dim() - 2
+    """For each sample, how many points it has, and its own part of the arguments as a batch of one.
+
+    Args:
+        heads: The output's dimensions between the batch and the channels.
+    """
+    dimensions = output.dim() - 2 - heads
 
     def cut(batch: Tensor, row: int, extent: list[int]) -> Tensor:
         if batch.dim() <= dimensions:
             return batch[row : row + 1]
-        lead = [slice(None)] * (batch.dim() > dimensions + 1 and not channels_last)
+        lead = [slice(None)] * (0 if channels_last else batch.dim() - dimensions - 1)
         return batch[(slice(row, row + 1), *lead, *map(slice, extent))]
 
     for row in range(len(target)):

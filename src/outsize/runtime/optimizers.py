@@ -19,7 +19,10 @@ class OptimizerAdapter:
     Attributes:
         optimizer: Has torch's `param_groups`, `zero_grad`, `step`, `state_dict` and `load_state_dict`.
         loss_scale: Set if it scales the loss itself.
+        is_scheduled_by_epoch: Its scheduler steps after each epoch, and not after each step.
     """
+
+    is_scheduled_by_epoch = False
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer

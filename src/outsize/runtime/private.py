@@ -967,7 +967,7 @@ def forget_process_group(group: Any) -> None:
 def mesh_of(group: Any, device_type: str) -> Any:
     """`DeviceMesh.from_group` would ask the default group for its ranks."""
     rank = group.rank()
-    mesh = torch.distributed.DeviceMesh(device_type, list(range(group.size())), _init_backend=False, _rank=rank)
+    mesh: Any = torch.distributed.DeviceMesh(device_type, list(range(group.size())), _init_backend=False, _rank=rank)
     mesh._dim_group_names = [group.group_name]
     mesh.get_rank = mesh.get_local_rank = lambda *_, **__: rank
     return mesh

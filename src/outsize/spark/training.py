@@ -28,6 +28,7 @@ from outsize.runtime.log import logger
 from outsize.spark import executors, rows, worker
 from outsize.spark.columns import picks_of
 from outsize.spark.versions import to_arrow
+from outsize.training.callbacks import Callback, checked
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.run import Run
@@ -64,6 +65,7 @@ def fit(
     maximize: str | None = None,
     save_every: int | Duration = "auto",
     tensorboard: bool = False,
+    callbacks: Sequence[Callback] = (),
     parallel: Branches | DiLoCo | None = None,
     shard: Shard | None = None,
     timeout: Duration = USUAL_TIMEOUT,
@@ -115,6 +117,7 @@ def fit(
         maximize=maximize,
         save_every=save_every,
         tensorboard=tensorboard,
+        callbacks=checked(callbacks),
     )
     fit_options.check(job.validation)
     check_count("restarts", restarts, least=0)

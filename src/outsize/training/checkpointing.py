@@ -1,10 +1,12 @@
 """What a run leaves behind: checkpoints when they are due, the best weights, the log and the chart."""
 
 import functools
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -20,6 +22,7 @@ from outsize.training.durations import Duration, seconds_of
 from outsize.training.gathering import NOT_SHARED, Gatherer
 from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
+from outsize.training.library_losses import is_pretrained
 from outsize.training.resuming import Resumption
 from outsize.training.run_log import RunLog
 from outsize.weights import run_folder
@@ -209,7 +212,7 @@ class FolderCheckpointer(Checkpointer):
         with self._timed():
             if _moment(history) == self._saved_at:
                 self._link_results()
-            name = framework_of(self._learner.model).model_file
+            name = run_folder.PRETRAINED if self._is_pretrained else framework_of(self._learner.model).model_file
             is_due = bool(name and self.weights_path and (is_new or not (self._run_dir / name).exists()))
             if self._strategy.by_leader(lambda: is_due):
                 self._strategy.make_whole()
@@ -295,12 +298,35 @@ class FolderCheckpointer(Checkpointer):
 
     def _save_whole_model(self, path: Path) -> None:
         """In its framework's own format."""
+        if self._is_pretrained:
+            return self._save_pretrained(path)
         try:
             with self._learner.averaged():
                 framework_of(model := self._learner.model).save(model, path)
         except Exception as error:  # Such as a layer with no `get_config`.
             path.unlink(missing_ok=True)  # It would be of an earlier step.
             self.say(f"The model could not be saved as {path.suffix}, but `load_weights` reads the run: {error!s:.300}")
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return not (self._learner.job.loss or self._learner.job.step) and is_pretrained(self._learner.model)
+
+    def _save_pretrained(self, folder: Path) -> None:
+        """With the tokenizer of its collator. The folder appears whole."""
+        partial, tokenizer = (
+            folder.with_name(f".{folder.name}"),
+            getattr(self._learner.job.loading[0].collate_fn, "tokenizer", None),
+        )
+        try:
+            for each in (partial, folder):  # The second is of an earlier step.
+                shutil.rmtree(each, ignore_errors=True)
+            parts: list[Any] = [self._learner.model, *[tokenizer] * (tokenizer is not None)]
+            for part in parts:
+                part.save_pretrained(partial)
+            partial.rename(folder)
+        except Exception as error:
+            shutil.rmtree(partial, ignore_errors=True)
+            self.say(f"{folder} could not be saved, but `load_weights` reads the run: {error!s:.300}")
 
     def _set_aside(self, folder: Path, error: WeightsError) -> None:
         aside = self._checkpoints.set_aside(folder)

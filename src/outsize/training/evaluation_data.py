@@ -19,6 +19,7 @@ from outsize.training.validating import evaluating
 
 PLAIN_LOADING: dict[str, Any] = {
     "share": None,
+    "draws": None,
     "lengths": None,
     "echo": 1,
     "feeders": (),

@@ -37,6 +37,8 @@ def identity_of(learner: Learner, batches: Loader, watched: Monitor) -> dict[str
         "the best validation": f"the {'highest' if watched.is_maximized else 'lowest'} {watched.name}",
         **{_LOADER_NAMES.get(key, key): value for key, value in order.items()},
         "the parameters' type": " and ".join(sorted({str(each.dtype) for each in parameters.values()})),
+        f"{SCHEDULER}'s interval": "an epoch" if learner.adapter.is_scheduled_by_epoch else "a step",
+        "gradient_accumulation_steps": job.gradient_accumulation_steps,
         "drop_last": bool(loading.drop_last),
         "clip_norm": job.clip_norm and float(job.clip_norm),
         "precision": job.precision,

@@ -39,12 +39,12 @@ def fit_position(history: History, batches: Loader) -> None:
         history.position = own | {"epoch": position["epoch"] + 1}
 
 
-def keep_own_settings(state: dict[str, Any], built: dict[str, Any], learner: Learner, step: int) -> None:
+def keep_own_settings(state: dict[str, Any], built: dict[str, Any], learner: Learner, history: History) -> None:
     """Amend a learner's saved state. `built` is what `as_built` gave for the job that saved it."""
     is_same_kind = learner.adapter.as_built()["kind"] == built["kind"]
     is_scheduled = bool(learner.scheduler) and not isinstance(learner.scheduler, ReduceLROnPlateau)
     with warnings.catch_warnings(action="ignore"):  # That no step of the optimizer came first.
-        for _ in range(step * is_scheduled):
+        for _ in range((history.epochs if learner.adapter.is_scheduled_by_epoch else history.step) * is_scheduled):
             learner.scheduler.step()  # type: ignore[union-attr]
     own = learner.state_dict()
     state["scheduler"], state["scaler"] = own["scheduler"], own["scaler"] and state["scaler"]

@@ -1,7 +1,7 @@
 """`Job`: what to train, as plain data."""
 
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +18,11 @@ from outsize.data.sources import Source, is_columns
 from outsize.runtime.frameworks import framework_of
 from outsize.runtime.optimizers import OptimizerAdapter
 from outsize.runtime.reachable import is_users_file
+from outsize.training.library_losses import is_pretrained
 from outsize.training.loaders import training_settings, with_augment, with_validation
 from outsize.training.losses import kind_of
 from outsize.training.metrics import Metrics, named_metrics
+from outsize.training.optimizing import Optimizing, Parameters
 
 Loss = Tensor | tuple[Tensor, Any] | Mapping[str, Any]
 _AN_OPTIMIZER = "Write: optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=1e-3)"
@@ -37,10 +39,11 @@ class Job:
 
     Attributes:
         model: A module, or a function that builds one. The function is called under the seed and the budget.
-            A compiled Keras model brings its own loss, optimizer and metrics.
-        data: A `Loader`, or any source that one takes. For `loss`, a sample is `(input, target)`,
+            A compiled Keras model brings its own loss, optimizer and metrics, and one of Hugging Face its loss.
+        data: A `Loader`, a `DataLoader`, or any source. For `loss`, a sample is `(input, target)`,
             `(input, target, weight)`, or a dict with those keys. `None` if `spark.fit` brings the data.
-        optimizer: Takes the parameters. Returns an optimizer, or it and a scheduler to step after each step.
+        optimizer: Takes the parameters. Returns an optimizer, or it and a scheduler to step after each step, or the
+            dict of Lightning's `configure_optimizers`, whose scheduler steps after each epoch.
         loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, `(mean, count)`, or a
             dict of losses: its `"loss"` is the total, or else all are summed.
         step: In place of `loss`: `step(model, batch)`, which runs the model itself and returns the same. For
@@ -58,12 +61,14 @@ class Job:
         precision: Run the model and the loss under autocast. For `"float16"`, the loss is scaled.
         shuffle: Take the samples in another order in each epoch.
         seed: Fixes the order, and the random numbers of torch, NumPy and `random`.
+        gradient_accumulation_steps: Take this many batches for one step. Each counts by its stated `count`, or else by
+            the labels of its cross-entropy, or else by its samples.
     """
 
     model: nn.Module | Callable[[], nn.Module]
     data: Source | Loader | None
     _: KW_ONLY
-    optimizer: Callable[[Iterable[nn.Parameter]], Optimizer | tuple[Optimizer, LRScheduler]] | None = None
+    optimizer: Callable[[Any], Optimizer | tuple[Optimizer, LRScheduler] | Mapping[str, Any]] | None = None
     loss: Callable[..., Loss] | None = None
     step: Callable[[nn.Module, Any], Loss] | None = None
     batch_size: int = 1
@@ -77,12 +82,14 @@ class Job:
     precision: Literal["bfloat16", "float16"] | None = None
     shuffle: bool = True
     seed: int = 0
+    gradient_accumulation_steps: int = 1
 
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"`model` is a torch module or a function that builds one, not {kind_of(self.model)}.")
         may_be_compiled = not framework_of(self.model).is_plain_torch or not isinstance(self.model, nn.Module)
-        if (self.loss is None) == (self.step is None) and (self.loss is not None or not may_be_compiled):
+        may_have_a_loss = may_be_compiled or is_pretrained(self.model)
+        if (self.loss is None) == (self.step is None) and (self.loss is not None or not may_have_a_loss):
             raise TypeError("Give a job either `loss(output, target)` or `step(model, batch)`, and not both.")
         is_an_object = framework_of(self.optimizer).kind_of(self.optimizer) == "optimizer"
         needs_no_function = is_an_object or (self.optimizer is None and may_be_compiled)
@@ -98,6 +105,7 @@ class Job:
             raise TypeError(f"`augment` has to be a function of a sample, not {kind_of(self.augment)}.")
         check_choice("precision", self.precision, [None, "bfloat16", "float16"])
         check_count("batch_size", self.batch_size, least=1)
+        check_count("gradient_accumulation_steps", self.gradient_accumulation_steps, least=1)
         check_count("seed", self.seed, least=0)
         if self.data is not None:
             _ = self.loading  # A mistake in the data is raised where the job is made.
@@ -125,6 +133,7 @@ class Job:
     def _as_source(self, data: Any) -> Any:
         """A `step` or a `collate_fn` may take a bare array for a sample, so a tuple of like arrays is samples."""
         may_be_samples = (self.step or self.collate_fn) and type(data) is tuple and is_columns(data)
+        may_be_samples = may_be_samples and all(hasattr(each, "ndim") for each in data)
         if not may_be_samples or len({(each.ndim, each.dtype) for each in data}) > 1:
             return data
         if len(data) in (2, 3) and len(set(map(len, data))) == 1:
@@ -159,13 +168,9 @@ class Job:
             return framework.adapter_for(own, model, fresh=apart), None
         made: Any = self.optimizer
         if callable(made):
-            made = made([parameter for _, parameter in framework.trainable(model) if parameter.requires_grad])
+            made = made(Parameters([each for each in framework.trainable(model) if each[1].requires_grad]))
         if framework.kind_of(made) == "optimizer":
             return framework.adapter_for(made, model, fresh=True), None
-        optimizer, scheduler = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"`optimizer` gives {kind_of(made)}. It has to give an optimizer, or it and a scheduler. "
-                "One of Keras needs a Keras model."
-            )
-        return OptimizerAdapter(optimizer), scheduler
+        optimizer, scheduler, is_by_epoch = Optimizing.of(made)
+        (adapter := OptimizerAdapter(optimizer)).is_scheduled_by_epoch = is_by_epoch
+        return adapter, scheduler

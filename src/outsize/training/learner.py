@@ -15,6 +15,7 @@ from outsize.runtime import frameworks
 from outsize.runtime.frameworks import framework_of, hidden_layers
 from outsize.runtime.reachable import reachable
 from outsize.runtime.rng import Generators
+from outsize.training.accumulation import accumulated
 from outsize.training.history import Monitor
 from outsize.training.job import Job
 from outsize.training.losses import Outcome, outcome_of
@@ -84,13 +85,13 @@ class Learner:
         with self.precision():
             return outcome_of(self.job, self.model, batch)
 
-    def step(self, batch: Any) -> StepResult:
+    def step(self, *batches: Any) -> StepResult:
         room.store_deferred()
         if isinstance(self.optimizer, LBFGS):  # It evaluates the loss several times in one step.
-            loss = float(self.optimizer.step(lambda: self.differentiate(batch).loss))
+            loss = float(self.optimizer.step(lambda: self.differentiate(*batches).loss))
             stepped, is_taken = StepResult(loss, {}, math.isfinite(loss)), True
         else:
-            stepped, scale = self.differentiate(batch), self._scaler.get_scale()
+            stepped, scale = self.differentiate(*batches), self._scaler.get_scale()
             if not (stepped.is_finite and self._clip()):
                 return stepped._replace(is_finite=False)
             with self._for_the_update():
@@ -99,13 +100,27 @@ class Learner:
             self.strategy.after_update()
             is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
         if isinstance(self.scheduler, ReduceLROnPlateau):
-            if self.job.validation is None:
+            if self.job.validation is None and not self.adapter.is_scheduled_by_epoch:
                 self.scheduler.step(stepped.loss)
-        elif self.scheduler and is_taken:
+        elif self.scheduler and is_taken and not self.adapter.is_scheduled_by_epoch:
             self.scheduler.step()
         return stepped
 
-    def differentiate(self, batch: Any) -> StepResult:
+    def after_epoch(self, mean_loss: float) -> None:
+        if not self.scheduler or not self.adapter.is_scheduled_by_epoch:
+            return
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+        elif self.job.validation is None:
+            self.scheduler.step(mean_loss)
+
+    def differentiate(self, *batches: Any) -> StepResult:
+        if self.job.gradient_accumulation_steps == 1:
+            return self._differentiate(batches[0], 0)
+        return accumulated(self._differentiate, batches, self.parameters)
+
+    def _differentiate(self, batch: Any, number: int) -> StepResult:
+        self.strategy.batch_in_step = number
         self._random_before = [generator.get_state() for generator in self.torch_generators]
         self.optimizer.zero_grad()
         return self.strategy.differentiate(self, batch)
@@ -113,9 +128,10 @@ class Learner:
     def differentiate_alone(self, batch: Any) -> StepResult:
         outcome = self.evaluate_alone(batch)
         loss, parts = outcome.required_loss(), outcome.detached_parts()
+        count = outcome.terms if self.job.gradient_accumulation_steps > 1 else None
         del outcome  # Or the output would stay through the backward pass.
         self.scaled(loss).backward()
-        return StepResult(value := float(loss.detach()), parts, math.isfinite(value))
+        return StepResult(value := float(loss.detach()), parts, math.isfinite(value), count)
 
     def scaled(self, loss: Tensor) -> Tensor:
         scale = self.adapter.loss_scale

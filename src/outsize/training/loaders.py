@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
 from outsize.data.loading.loader import Loader, settings_of
+from outsize.data.loading.sampling import options_of
 from outsize.data.loading.settings import Settings
 from outsize.data.sources import samples_of
 from outsize.data.wrappers import classes_within, cropped_in_the_middle, numbered_as
@@ -17,7 +19,12 @@ _FOR_VALIDATION: dict[str, Any] = {"drop_last": False, "echo": 1, "feeders": (),
 
 
 def training_settings(data: Any, options: dict[str, Any], defaults: dict[str, Any]) -> Settings:
-    if not isinstance(data, Loader):
+    if isinstance(data, DataLoader):
+        own: dict[str, Any] = options | {"shuffle": False} | options_of(data)
+        if twice := [name for name in ("batch_size", "collate_fn", "shuffle") if options[name] != defaults[name]]:
+            raise TypeError(f"`data` is a DataLoader, so give `{twice[0]}` to that and not to the job.")
+        settings = settings_of(Loader(**own))
+    elif not isinstance(data, Loader):
         settings = settings_of(Loader(data, **options))
     elif twice := [name for name in options if name != "seed" and options[name] != defaults[name]]:
         raise TypeError(f"`data` is a Loader, so give `{twice[0]}` to that and not to the job.")
@@ -56,7 +63,12 @@ def with_validation(settings: Settings, validation: Any) -> tuple[Settings, Sett
         return settings, None
     if isinstance(validation, Loader):
         return settings, _like_the_training(dataclasses.replace(settings_of(validation), **_FOR_VALIDATION), settings)
-    evaluating = dataclasses.replace(settings, shuffle=False, **_FOR_VALIDATION)
+    if isinstance(validation, DataLoader):
+        own = settings_of(Loader(**options_of(validation)))
+        changes = {name: getattr(own, name) for name in ("samples", "batch_size", "collate_fn", "draws")}
+        changes |= {"shuffle": False, "lengths": None} | _FOR_VALIDATION
+        return settings, _like_the_training(dataclasses.replace(settings, **changes), settings)
+    evaluating = dataclasses.replace(settings, shuffle=False, draws=None, **_FOR_VALIDATION)
     if not isinstance(validation, int | float):
         samples = samples_of(validation)
         if not samples.stream and not len(samples):

@@ -1,5 +1,8 @@
 """The one training loop."""
 
+import itertools
+import math
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,16 +11,17 @@ from typing import Any
 
 from outsize.data.loading.loader import Loader
 from outsize.training import non_finite
+from outsize.training.callbacks import Callbacks
 from outsize.training.checkpointing import Checkpointer
 from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
+from outsize.training.losses import Outcome
 from outsize.training.progress import Display
 from outsize.training.stopping import Stopping
 from outsize.training.strategy import ControlRequests
 from outsize.training.validating import validate
 
 NON_FINITE = "non-finite"
-_END = object()
 
 
 @dataclass
@@ -35,11 +39,18 @@ class Loop:
     watched: Monitor
     checkpointer: Checkpointer
     display: Display
+    callbacks: Callbacks
     _started: float = 0.0
     _data_seconds: float = 0.0
 
     def run(self) -> str:
         """Train until a rule is met, and tell which."""
+        self.callbacks.call("on_train_begin", self.history)
+        reason = self._run()
+        self.callbacks.call("on_train_end", self.history)
+        return reason
+
+    def _run(self) -> str:
         try:
             reason = self._train()
             self.learner.strategy.settle(self.history)
@@ -90,25 +101,30 @@ class Loop:
         history, every = self.history, self.stopping.validate_every
         try:
             asked = time.monotonic()
-            batch = next(batches, _END)
+            taken, position = list[Any](), None
+            for batch in itertools.islice(batches, self.learner.job.gradient_accumulation_steps):
+                taken, position = [*taken, batch], self.batches.state_dict()
             self._data_seconds += time.monotonic() - asked
         except Exception:
             self._save_what_is_whole()
             raise
-        if batch is _END:
+        if not taken:
             return False
-        stepped = self.learner.step(batch)
+        stepped = self.learner.step(*taken)
         history.losses.append(stepped.loss)
         for note in self.learner.strategy.notes:
             self.display.say(note)
         if not stepped.is_finite:
-            where = non_finite.origin(self.learner, batch, stepped.loss)
+            where = non_finite.origin(self.learner, taken[stepped.failed_batch], stepped.loss)
             raise _NotFinite(f"The loss of step {history.step:,} is {stepped.loss:.4g}: {where}.")
-        history.position, history.seconds = self.batches.state_dict(), time.monotonic() - self._started
+        history.position, history.seconds = position, time.monotonic() - self._started
         history.is_validation_due = bool(every and history.step % every == 0)
         self.stopping.note_step()
         self.checkpointer.note_step(history, stepped.parts)
         self.display.show()
+        if self.callbacks:
+            logs = {"loss": stepped.loss, **stepped.parts, "learning_rate": self.learner.learning_rate}
+            self._tell("on_train_batch_end", {name: float(each) for name, each in logs.items() if each is not None})
         return True
 
     def _end_epoch(self) -> None:
@@ -116,8 +132,23 @@ class Loop:
         if not (history.position and history.position["batch"]):
             advice = "A stream has to start anew each time it is called."
             raise ValueError(f"`data` gave no batch in epoch {history.epochs + 1}. {advice}")
+        steps = math.ceil(history.position["batch"] / self.learner.job.gradient_accumulation_steps)
+        mean_loss = statistics.fmean(history.losses[-steps:])
         history.epochs, history.position = history.epochs + 1, self.batches.state_dict()
         history.is_validation_due = bool(self.held_out) and not self.stopping.validate_every
+        self.learner.after_epoch(mean_loss)
+        self._tell("on_epoch_end", {"loss": mean_loss})
+
+    def _tell(self, event: str, logs: dict[str, float]) -> None:
+        """A tracker that is out of reach has not touched the model."""
+        try:
+            self.callbacks.call(event, self.history, logs)
+        except Exception:
+            self._save_what_is_whole()
+            raise
+
+    def _look_at(self, outcome: Outcome) -> None:
+        self.callbacks.call("on_validation_batch_end", self.history, outcome.input, outcome.output, outcome.target)
 
     def _validate(self) -> bool:
         """False if it was interrupted.
@@ -130,7 +161,9 @@ class Loop:
         self.checkpointer.before_validation()
         try:
             with self.learner.averaged():
-                found = validate(self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted)
+                found = validate(
+                    self.learner, self.held_out, lambda: self._is_alone and self.stopping.is_interrupted, self._look_at
+                )
             is_best = found is not None and is_new and self.history.note_validation(found, self.watched)
         except Exception:
             self._save_what_is_whole()
@@ -138,6 +171,7 @@ class Loop:
         if found is not None and is_new:
             self.checkpointer.note_validation(self.history, is_best=is_best)
             self.display.show()
+            self._tell("on_validation_end", {f"val_{name}": value for name, value in found.items()})
         return found is not None
 
     def _require_finite_weights(self) -> None:

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from outsize.data.loading.settings import Settings
 from outsize.data.padding import Padding
-from outsize.nn.extents import loss_without_padding
+from outsize.nn.extents import mean_over, without_padding
 from outsize.runtime import private
 from outsize.runtime.frameworks import framework_of, framework_of_function
+from outsize.training import library_losses
 
 _NOT_LOSSES = ("count", "output", "target")
 
@@ -26,6 +27,9 @@ class Objective(Protocol):
     def step(self) -> Any: ...
 
     @property
+    def gradient_accumulation_steps(self) -> int: ...
+
+    @property
     def loading(self) -> tuple[Settings, Settings | None]: ...
 
 
@@ -36,6 +40,7 @@ class Outcome:
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.
         count: What it is a mean over, if the job tells.
+        labels: For accumulating, the labels that its cross-entropy is a mean over, if it has one.
         parts: Of a dict of losses.
         padding: Set if the output and the target are padded.
     """
@@ -48,6 +53,13 @@ class Outcome:
     target: Any = None
     weight: Any = None
     padding: Padding | None = None
+    labels: Any = None
+
+    @property
+    def terms(self) -> float | None:
+        """What its batch counts for among accumulated ones, unless that is its samples."""
+        count = self.labels if self.count is None else self.count
+        return None if count is None else float(count)
 
     def required_loss(self) -> Tensor:
         if self.loss is None:
@@ -60,17 +72,28 @@ class Outcome:
 
 def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any], Any] = lambda own: own) -> Outcome:
     """`join` gets the arguments of the loss as a list, and gives those to take it on."""
+    if job.gradient_accumulation_steps == 1:
+        return _outcome_of(job, model, batch, join)
+    with library_losses.LabelCount() as labels:
+        outcome = _outcome_of(job, model, batch, join)
+    return replace(outcome, labels=labels.total)
+
+
+def _outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any], Any]) -> Outcome:
     if job.step:
         return _understood(job.step(model, batch))
+    if job.loss is None and library_losses.is_pretrained(model):
+        return Outcome(*library_losses.own_loss(model, batch))
     input, target, *weight = parts_of(batch)
     output = (framework := framework_of(model)).call(model, input)
     seen, output, target, *weight = join(
         [input if framework.loss_reads_input(model) and not job.loss else None, output, target, *weight]
     )
     loss, padding = _loss_function(job, model, input if seen is None else seen), _padding(job, output, target)
+    loss = library_losses.adapted(loss, has_heads=(heads := library_losses.has_stacked_heads(model, input, output)))
     if padding:
-        total = functools.partial(_total, loss)
-        outcome = Outcome(loss_without_padding(total, output, target, *weight, channels_last=padding.channels_last))
+        samples = without_padding(output, target, *weight, channels_last=padding.channels_last, heads=heads)
+        outcome = Outcome(mean_over(functools.partial(_total, loss), samples, output))
     else:
         outcome = _understood(loss(output, target, *weight))
     if job.loss and (penalties := framework.penalties(model)):

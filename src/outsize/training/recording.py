@@ -36,7 +36,15 @@ _SECONDS_FOR_SAMPLES = 10.0
 def largest_sample(settings: Settings) -> tuple[Any, int]:
     """After the transform, and how many samples there was time to look at."""
     deadline, largest, seen = time.monotonic() + _SECONDS_FOR_SAMPLES, (-1, None), 0
-    bare = {"batch_transform": None, "device": None, "lengths": None, "echo": 1, "keep": False, "share": None}
+    bare = {
+        "batch_transform": None,
+        "device": None,
+        "lengths": None,
+        "echo": 1,
+        "keep": False,
+        "share": None,
+        "draws": None,
+    }
     is_shuffled = not settings.samples.stream
     with loader_with(settings, batch_size=1, shuffle=is_shuffled, collate_fn=list, num_workers=0, **bare) as loader:
         for seen, (sample,) in enumerate(loader, 1):  # noqa: B007

@@ -57,7 +57,7 @@ class Resumption:
         state: Any = checkpoint.read("learner", learner.state_dict(), without=learner.state_of_others())
         if self._of_the_optimizer:
             built = inheriting.built_before(learner, state, self._of_the_optimizer)
-            inheriting.keep_own_settings(state, built, learner, history.step)
+            inheriting.keep_own_settings(state, built, learner, history)
         learner.load_state_dict(state)
         inheriting.fit_position(history, self._batches)
         if self.has_other_scores:

@@ -55,11 +55,15 @@ class StepResult(NamedTuple):
 
     Attributes:
         is_finite: If not, the optimizer has left the weights as they were.
+        terms: What the loss counts for among accumulated ones, unless that is its batch's samples.
+        failed_batch: Among those of the step, the one whose loss is not finite.
     """
 
     loss: float
     parts: dict[str, Tensor]
     is_finite: bool
+    terms: float | None = None
+    failed_batch: int = -1
 
     @staticmethod
     def of_numbers(loss: float, parts: dict[str, float]) -> "StepResult":
@@ -84,10 +88,11 @@ class Strategy:
         is_split: No process has all of the weights and the optimizer's state.
         ranks: As of the last `agree`. Empty for a process that is alone.
         notes: For the user.
+        batch_in_step: The number of the batch that is differentiated, among those that a step accumulates.
         has_request: Whether this process would stop or save after the step that it is in.
     """
 
-    rank, size, is_split = 0, 1, False
+    rank, size, is_split, batch_in_step = 0, 1, False, 0
 
     def __init__(self) -> None:
         self.ranks: list[Rank] = []

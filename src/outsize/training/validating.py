@@ -8,10 +8,13 @@ from torch import nn
 
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.training.learner import Learner
+from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals, named_metrics
 
 
-def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) -> dict[str, float] | None:
+def validate(
+    learner: Learner, loader: Loader, must_stop: Callable[[], bool], look: Callable[[Outcome], None] = lambda _: None
+) -> dict[str, float] | None:
     """Each sample counts once, and nothing about the training changes. `None` if it was stopped."""
     job, settings = learner.job, settings_of(loader)
     tally = MetricTotals(named_metrics(job.metrics), learner.model, learner.gpu, job.loss, settings.samples.padding)
@@ -26,8 +29,9 @@ def validate(learner: Learner, loader: Loader, must_stop: Callable[[], bool]) ->
         for batch, samples in batches:
             if must_stop():
                 return None
-            tally.add(learner.evaluate(batch), samples)
-            del batch
+            tally.add(outcome := learner.evaluate(batch), samples)
+            look(outcome)
+            del batch, outcome
         return learner.strategy.result_of(tally)
 
 

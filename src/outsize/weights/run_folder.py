@@ -12,6 +12,7 @@ from outsize.weights.checkpoints import WEIGHTS, Checkpoints
 from outsize.weights.errors import RunFolderError
 
 BEST, KERAS, LOG, CHART = "best.safetensors", "model.keras", "log.jsonl", "progress.svg"
+PRETRAINED = "pretrained"
 IN_A_KERAS_ARCHIVE = "model.weights.h5"
 BEST_ATTRIBUTES = "best.attributes"
 

@@ -3,6 +3,8 @@
 They are written as safetensors and with no collective, since torch's own format and its planning use pickle.
 """
 
+import errno
+import importlib
 import json
 import warnings
 from collections.abc import Iterator, Mapping
@@ -28,7 +30,7 @@ class Shard(NamedTuple):
 
 def write(tensors: Mapping[str, Tensor], shards: Mapping[str, Shard], folder: Path) -> None:
     """One at a time, since torch's writer holds all that it is given."""
-    from torch.distributed import checkpoint  # It takes a second to import.
+    checkpoint = importlib.import_module("torch.distributed.checkpoint")  # It takes a second.
     from torch.distributed.tensor import DTensor, placement_types
 
     for number, (name, (shape, _, mesh)) in enumerate(shards.items()):
@@ -49,7 +51,9 @@ def joined(folders: list[Path], shards: Mapping[str, Shard]) -> dict[str, Stream
         for name, place in json.loads(file.metadata["DCP_SHARDING_INFO"]).items():
             runs[name][place["saved_offsets"][0]] = file.tensors[name]
     return {
-        name: StreamedTensor(tuple(shards[name].shape), own[0].dtype, _Pieces([own[start] for start in sorted(own)]))
+        name: StreamedTensor(
+            tuple(shards[name].shape), own[0].dtype, _Pieces([own[start] for start in sorted(own)], shards[name])
+        )
         for name, own in runs.items()
     }
 
@@ -59,8 +63,11 @@ class _Pieces:
     """It can be gone through again, as after a full disk."""
 
     runs: list[StoredTensor]
+    whole: Shard
 
     def __iter__(self) -> Iterator[Tensor]:
+        if sum(run.shape[0] for run in self.runs) != self.whole.shape.numel():
+            raise OSError(errno.EIO, "the first process does not see the parts that the others wrote")
         for run in self.runs:
             for start in range(0, run.shape[0], _PIECE):
                 yield run.read_span(start, min(start + _PIECE, run.shape[0]))

@@ -1,6 +1,7 @@
 """`fit`: train a job inside a memory limit."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from outsize.parallel.data_parallel.diloco import DiLoCo
 from outsize.parallel.options import ParallelOptions, Shard
 from outsize.parallel.pipeline.units import Branches
 from outsize.parallel.rank_context import Resources
+from outsize.training.callbacks import Callback, checked
 from outsize.training.durations import Duration
 from outsize.training.job import Job
 from outsize.training.job_file import stop_if_only_looking
@@ -39,6 +41,7 @@ def fit(
     maximize: str | None = None,
     save_every: int | Duration = "auto",
     tensorboard: bool = False,
+    callbacks: Sequence[Callback] = (),
     publish_to: Exchange | str | os.PathLike[str] | None = None,
     publish_every: int | Duration = "auto",
     processes: int = 1,
@@ -76,6 +79,7 @@ def fit(
         save_every: A number of steps, or a time such as `"10min"`. By default every 30 seconds, or less often where
             that would take over a hundredth of the time.
         tensorboard: Also log for TensorBoard, in the `run_dir`.
+        callbacks: Each a `Callback`, such as `Preview()`.
         publish_to: An `Exchange`, or its folder or URL. It gets a version after each validation, and at the end.
         publish_every: And also this often, as for `save_every`.
         processes: Share each batch among this many, each with a GPU or a share of the cores. They share the limit on
@@ -111,6 +115,7 @@ def fit(
         maximize=maximize,
         save_every=save_every,
         tensorboard=tensorboard,
+        callbacks=checked(callbacks),
         publish_to=None if publish_to is None else exchange_at(publish_to),
         publish_every=publish_every,
     )

@@ -31,6 +31,8 @@ _OPTIMIZER = "outsize.optimizer"
 
 
 def train_as_rank(job: Job, fit_options: FitOptions, spread: ParallelOptions, context: RankContext) -> Run:
+    if job.gradient_accumulation_steps > 1 and (spread.stages > 1 or spread.parallel):
+        raise ValueError("`gradient_accumulation_steps` does not go with `stages` or `parallel`. Raise `batch_size`.")
     return train(job, fit_options, context.scope, context.gpu, spread.strategy(context.group, context.scope))
 
 

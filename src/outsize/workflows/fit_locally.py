@@ -1,5 +1,6 @@
 """Training in one process, be it alone or one of several ranks."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from outsize.data.loading.loader import Loader, loader_with
 from outsize.memory.budget import Budget
 from outsize.training.attributes.tracking import Attributes
+from outsize.training.callbacks import Callback, Callbacks
 from outsize.training.checkpointing import Checkpointer, FolderCheckpointer, SaveSchedule
 from outsize.training.durations import Duration
 from outsize.training.evaluation_data import for_validation
@@ -56,6 +58,7 @@ class FitOptions:
     seconds_for_the_folder: float = 0
     checkpointer: Callable[[Learner, Loader], Checkpointer] | None = None
     returns_model: bool = False
+    callbacks: tuple[Callback, ...] = ()
 
     def check(self, validation: object) -> None:
         """Raise now what `train` would raise later, perhaps in another process."""
@@ -83,7 +86,8 @@ class FitOptions:
 
 
 def train(job: Job, fit_options: FitOptions, scope: Budget, device: torch.device | None, strategy: Strategy) -> Run:
-    stopping = fit_options.stopping(None if job.loading[0].samples.stream else len(loader_with(job.loading[0])))
+    count = None if job.loading[0].samples.stream else len(loader_with(job.loading[0]))
+    stopping = fit_options.stopping(count and math.ceil(count / job.gradient_accumulation_steps))
     watched, folder = Monitor.of(fit_options.minimize, fit_options.maximize), fit_options.folder
 
     with ExitStack() as stack:
@@ -121,7 +125,17 @@ def train(job: Job, fit_options: FitOptions, scope: Budget, device: torch.device
             )
         history = checkpointer.resume()
         with stopping.on_signals(saves=bool(folder or fit_options.publish_to)), display.following(history):
-            loop = Loop(learner, history, batches, next(iter(held_out), None), stopping, watched, checkpointer, display)
+            loop = Loop(
+                learner,
+                history,
+                batches,
+                next(iter(held_out), None),
+                stopping,
+                watched,
+                checkpointer,
+                display,
+                Callbacks(fit_options.callbacks, learner, stopping, folder),
+            )
             stop_reason = loop.run()
         if (
             fit_options.checkpointer and stopping.is_interrupted

@@ -80,7 +80,9 @@ def _packed_pace(settings: Settings) -> tuple[LoadingTime, int] | None:
         packed.padding = samples.padding
         pack_bytes = sum(file.stat().st_size for file in Path(folder).glob("shard-*")) * len(samples) // len(few)
         size = min(settings.samples_per_batch, len(few))
-        found = _loading_pace(dataclasses.replace(settings, samples=samples_of(packed), share=None, lengths=None))
+        found = _loading_pace(
+            dataclasses.replace(settings, samples=samples_of(packed), share=None, draws=None, lengths=None)
+        )
         scale = settings.samples_per_batch / size
         return LoadingTime(found.seconds * scale, found.cpu_seconds * scale), pack_bytes
 

@@ -1,15 +1,18 @@
 """Data with a file for each sample, and perhaps another for its mask."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from outsize.data.errors import DataError
 from outsize.data.formats import dicom, images, itk, nifti, npy
 from outsize.data.formats.reader import Reader
+from outsize.data.formats.volume import Volume
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import is_url, shown
@@ -17,6 +20,8 @@ from outsize.runtime.urls import is_url, shown
 SUFFIXES = (*images.SUFFIXES, *nifti.SUFFIXES, *itk.SUFFIXES, *dicom.SUFFIXES, ".npy", ".npz")
 # Between the files of a DICOM series, in the name of their sample.
 SERIES_SEPARATOR = "\1"
+# After each file of a sample that has one for each channel.
+CHANNEL_SEPARATOR = "\2"
 
 
 def is_sample(name: str) -> bool:
@@ -30,10 +35,18 @@ def without_suffix(name: str) -> str:
 
 def first_file(name: str) -> str:
     """Of a sample, which has several if it is a DICOM series."""
-    return name.partition(SERIES_SEPARATOR)[0]
+    return name.partition(SERIES_SEPARATOR)[0].partition(CHANNEL_SEPARATOR)[0]
+
+
+def case_name(name: str) -> str:
+    """That of its first file, less the number of a channel."""
+    stem = without_suffix(first := first_file(name))
+    return stem[: -len("_0000")] + first[len(stem) :] if CHANNEL_SEPARATOR in name else first
 
 
 def read_file(store: Store, root: str, name: str) -> Any:
+    if CHANNEL_SEPARATOR in name:
+        return _read_channels(store, root, name.split(CHANNEL_SEPARATOR)[:-1])
     path, lower = below(root, name), name.lower()
     if SERIES_SEPARATOR in name or lower.endswith(dicom.SUFFIXES):
         return dicom.read_series(store, _paths(root, name))
@@ -46,12 +59,24 @@ def read_file(store: Store, root: str, name: str) -> Any:
     return npy.read_npy(store, path) if lower.endswith(".npy") else npy.decode_npz(path, store.read(path))
 
 
+def _read_channels(store: Store, root: str, names: list[str]) -> Any:
+    first, *others = [read_file(store, root, name) for name in names]
+    if not others:
+        return first
+    if not all(isinstance(each, Volume) and each.voxels.dim() == 3 for each in (first, *others)):
+        raise DataError(f"{shown(below(root, names[0]))} is one of several channels, so each has to be a 3D scan.")
+    for name, other in zip(names[1:], others, strict=True):
+        if fault := first.disagreement(other):
+            raise DataError(f"{shown(below(root, name))} and the first channel disagree, since {fault}. Resample it.")
+    return Volume(torch.stack([each.voxels.float() for each in (first, *others)], 3), first.affine)
+
+
 def below(root: str, name: str) -> str:
     return name if is_url(name) else posixpath.join(root, name)
 
 
 def _paths(root: str, name: str) -> list[str]:
-    return [below(root, each) for each in name.split(SERIES_SEPARATOR) if each]
+    return [below(root, each) for each in re.split(f"[{SERIES_SEPARATOR}{CHANNEL_SEPARATOR}]", name) if each]
 
 
 class Files(Reader):
@@ -78,6 +103,10 @@ class Files(Reader):
     def has_masks(self) -> bool:
         return isinstance(self._targets, Names)
 
+    @property
+    def has_channel_files(self) -> bool:
+        return bool(len(self)) and self._inputs[0].count(CHANNEL_SEPARATOR) > 1
+
     def stored_numbers(self) -> list[int] | None:
         return np.unique(self.labels).tolist() if self._has_numbers else None
 
@@ -103,10 +132,10 @@ class Files(Reader):
 
     def input_name(self, index: int) -> str:
         """Below the root. For a DICOM series, that of its first file."""
-        return first_file(self._inputs[index])
+        return case_name(self._inputs[index])
 
     def input_path(self, index: int) -> str:
-        return below(self._root, self.input_name(index))
+        return below(self._root, first_file(self._inputs[index]))
 
     def locate(self, index: int) -> str:
         lists = [names for names in (self._inputs, self._targets) if isinstance(names, Names)]

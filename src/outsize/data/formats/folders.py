@@ -1,7 +1,6 @@
 """Telling from a folder's layout which files are inputs, and what their targets are."""
 
 import itertools
-import json
 import posixpath
 import re
 from array import array
@@ -11,10 +10,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from outsize.data.errors import DataError, some
-from outsize.data.formats import dicom
-from outsize.data.formats.files import SERIES_SEPARATOR, Files, below, first_file, is_sample, without_suffix
+from outsize.data.formats import dicom, nnunet
+from outsize.data.formats.files import SERIES_SEPARATOR, Files, below, case_name, first_file, is_sample, without_suffix
 from outsize.data.formats.reader import parsing
-from outsize.data.formats.text import open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
 from outsize.runtime.urls import shown
@@ -86,17 +84,13 @@ def _are_splits(folders: list[str]) -> bool:
 
 
 def with_masks_inside(store: Store, root: str) -> Files | None:
-    """The Medical Segmentation Decathlon's layout, or a folder of images beside one of masks."""
+    """The layout of nnU-Net or the Medical Segmentation Decathlon, or a folder of images beside one of masks."""
     entries = {name.lower(): name for name in store.entries(root)}
-    description = {}
-    if "dataset.json" in entries:
-        with parsing(name := below(root, entries["dataset.json"]), "JSON"), open_text(store, name, None) as file:
-            description = found if isinstance(found := json.load(file), dict) else {}
-            if description.get("training"):
-                pairs = [
-                    [posixpath.normpath(pair[key]) for pair in description["training"]] for key in ("image", "label")
-                ]
-                return Files(store, root, Names(pairs[0]), Names(pairs[1]), _label_names(description))
+    description = nnunet.description_in(store, root)
+    if description.get("training"):
+        with parsing(below(root, "dataset.json"), "JSON"):
+            pairs = [[posixpath.normpath(pair[key]) for pair in description["training"]] for key in ("image", "label")]
+        return Files(store, root, Names(pairs[0]), Names(pairs[1]), _label_names(description))
     inputs, masks = (
         next((entries[f"{n}/"] for n in usual if f"{n}/" in entries), "") for usual in (_INPUT_FOLDERS, _MASK_FOLDERS)
     )
@@ -104,11 +98,12 @@ def with_masks_inside(store: Store, root: str) -> Files | None:
         return None
     if others := _boxes_in(store, below(root, masks[:-1])):
         raise DataError(
-            f"{shown(below(root, masks))} has {some(others, 2)}, as COCO and YOLO have for boxes, and no masks. "
-            f"Open {inputs} alone, or read them with a dataset of your own."
+            f"{shown(below(root, masks))} has {some(others, 2)}, and no masks. "
+            f"Open the JSON file of COCO, or {inputs} alone."
         )
     found = [samples_among(store, root, store.walk(below(root, folder[:-1]), folder)) for folder in (inputs, masks)]
-    return paired(store, root, found[0], found[1], _label_names(description))
+    cases = nnunet.cases(root, found[0], count) if (count := nnunet.channels_in(description)) else found[0]
+    return paired(store, root, cases, found[1], _label_names(description))
 
 
 def _boxes_in(store: Store, folder: str) -> list[str]:
@@ -128,7 +123,7 @@ def paired(store: Store, root: str, inputs: Iterable[str], masks: Iterable[str],
 
 
 def _by_key(root: str, names: list[str]) -> dict[str, str]:
-    paths = [posixpath.dirname(first_file(n)) if SERIES_SEPARATOR in n else n for n in names]
+    paths = [posixpath.dirname(first_file(n)) if SERIES_SEPARATOR in n else case_name(n) for n in names]
     common = posixpath.dirname(posixpath.commonprefix(paths))
     found = defaultdict(list)
     for name, path in zip(names, paths, strict=True):

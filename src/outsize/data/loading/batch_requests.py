@@ -54,7 +54,7 @@ class IndexedRequests:
     def next(self) -> BatchRequest | None:
         for number, indices in self._batches:
             slots = list(map(self._echoes.slot, indices.tolist())) if self._order.echo > 1 else None
-            first = number * self._order.batch_size
+            first = number * self._order.places_in_a_batch
             return BatchRequest(self._epoch_key, number, indices, range(first, first + len(indices)), slots=slots)
         return None
 

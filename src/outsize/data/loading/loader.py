@@ -4,7 +4,7 @@ import dataclasses
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from outsize.data.collating import with_listed_targets
 from outsize.data.errors import DataError, WorkerError, check_count
 from outsize.data.loading.batch_builder import BuiltBatch
 from outsize.data.loading.batch_requests import ChosenRequests, IndexedRequests, StreamRequests
@@ -21,11 +22,13 @@ from outsize.data.loading.feeders.client import FeederEpoch
 from outsize.data.loading.feeders.connection import checked_urls
 from outsize.data.loading.hooks import EpochHooks
 from outsize.data.loading.report import LoaderReport
+from outsize.data.loading.sampling import Draws, batch_sampler_of
 from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.sharding import LocalBatch
 from outsize.data.loading.worker_pool import WorkerPool
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
+from outsize.data.wrappers import has_boxes
 from outsize.memory import room
 from outsize.runtime.rng import Generators, generator_of
 from outsize.runtime.trees import moved
@@ -64,6 +67,8 @@ class Loader:
         on_error: With `"skip"`, a sample that raises is left out of its batch and counted.
         timeout: After this many seconds on a few samples, a worker counts as hung.
         feeders: The URLs of `outsize feed` on the same job. They make the batches, which stay the same.
+        sampler: Gives the indices of an epoch, as for a `DataLoader`. It is seeded for each epoch.
+        batch_sampler: Gives those of each batch, in place of `sampler` and `batch_size`.
     """
 
     def __init__(
@@ -87,15 +92,22 @@ class Loader:
         on_error: Literal["raise", "skip"] = "raise",
         timeout: float = 600,
         feeders: str | Sequence[str] = (),
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
     ) -> None:
+        if sampler is not None and batch_sampler is not None:
+            raise ValueError("Give `sampler` or `batch_sampler`, and not both.")
+        if sampler is not None:
+            batch_sampler = batch_sampler_of(sampler, batch_size or 1, drop_last=drop_last)
         settings = Settings(
-            samples=samples_of(source),
+            samples=(samples := samples_of(source)),
+            draws=None if batch_sampler is None else Draws(batch_sampler),
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
             transform=transform,
             num_workers=num_workers,
-            collate_fn=collate_fn,
+            collate_fn=collate_fn or (with_listed_targets if has_boxes(samples.source) else None),
             drop_last=drop_last,
             worker_kind=worker_kind,
             batch_transform=batch_transform,

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from outsize.data.errors import check_choice, check_count
+from outsize.data.loading.sampling import Draws, SampledOrder
 from outsize.data.loading.sharding import DataShard
 from outsize.data.order import Order
 from outsize.data.sources import Samples
@@ -19,10 +20,11 @@ Lengths = Sequence[int] | NDArray[Any] | Callable[[Any], int]
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """The arguments of `Loader`, and four that only outsize's own code sets.
+    """The arguments of `Loader`, and five that only outsize's own code sets.
 
     Attributes:
         code_digests: Of the data and the functions as they were given, for feeders to compare.
+        draws: Of its `sampler` or `batch_sampler`.
         share: The part of the seed's own shuffle of the source that is used.
         is_evaluating: The source's own random crop is left out.
         data_shard: Only this process's samples are made. For training, each batch then comes as a `LocalBatch`.
@@ -50,6 +52,7 @@ class Settings:
     share: range | None = None
     is_evaluating: bool = False
     data_shard: DataShard | None = None
+    draws: Draws | None = None
 
     def __post_init__(self) -> None:
         check_count("batch_size", 1 if self.batch_size is None else self.batch_size, least=1)
@@ -73,6 +76,12 @@ class Settings:
             raise ValueError("`lengths`, `keep` and `echo` need a source that can be indexed. `data.pack` makes one.")
         if self.samples.chooser and (self.lengths is not None or self.echo > 1 or self.share is not None):
             raise ValueError("`mine` chooses the samples, so `lengths`, `echo` and holding out a share do not apply.")
+        if self.draws and (self.samples.stream or self.samples.chooser or self.feeders):
+            raise ValueError("A sampler needs a source that can be indexed, and does not go with `mine` or feeders.")
+        if self.draws and (self.shuffle or self.lengths is not None or self.echo > 1 or self.share is not None):
+            raise ValueError(
+                "A sampler fixes the order, so `shuffle`, `lengths`, `echo` and a held-out share do not apply."
+            )
         if self.feeders:
             self.require_feedable()
 
@@ -85,6 +94,8 @@ class Settings:
 
     def order(self, lengths: NDArray[Any] | None = None) -> Order:
         size = self.samples_per_batch
+        if self.draws:
+            return SampledOrder(len(self.samples), size, False, self.seed, draws=self.draws)
         return Order(len(self.samples), size, self.shuffle, self.seed, self.drop_last, self.share, lengths, self.echo)
 
     @property

@@ -47,7 +47,8 @@ class Collective:
             work.wait()
         while self._awaited:
             private.wait_tensor(self._awaited.pop())
-        torch.get_device_module(device).synchronize(device)
+        if device.type != "cpu":  # Not the whole device, where a `recv` may be under way.
+            torch.accelerator.current_stream(device).synchronize()
 
 
 _by_work: weakref.WeakValueDictionary[int, Collective] = weakref.WeakValueDictionary()

@@ -5,6 +5,7 @@ reads one of its weights, and not when a module is called, so a weight may be ti
 """
 
 import functools
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -48,10 +49,12 @@ class Units(private.Mode):
 
     Attributes:
         shards: Each weight, with what it is a part of.
+        path: A checksum of the units that were asked for so far.
     """
 
     def __init__(self, group: Communicator, weights: list[Tensor], device: torch.device, largest: int) -> None:
         super().__init__()
+        self.path = 0
         mesh, members, most = group.mesh(device), list[list[Tensor]](), min(largest, 4 * buffer_bytes(device))
         self.shards = [(each, Shard(each.shape, each.stride(), mesh)) for each in weights]
         for weight in weights:
@@ -107,6 +110,7 @@ class Units(private.Mode):
 
     def _gather(self, needed: list[int]) -> None:
         """The unit before stays, for a loop over two, and the next one is set on its way."""
+        self.path = zlib.crc32(repr(needed).encode(), self.path)
         following = needed[-1] + (-1 if private.is_in_backward() else 1)
         with self._calling():
             for at in sorted({*self._gathered[:-1], *self._coming} - {*needed, following}):

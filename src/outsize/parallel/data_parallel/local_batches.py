@@ -102,13 +102,13 @@ class LocalBatches:
             self._whole = [self._load_once(None) if self._has_only_its_own else self._load_in_turn()]
         return self._whole[0]
 
-    def for_a_trial(self, own: LocalBatch) -> list[tuple[Any, int]]:
-        """Two or more rows, and the first of those. All processes call it together."""
+    def for_a_trial(self, own: LocalBatch, *, alike: bool = False) -> list[tuple[Any, int]]:
+        """Two or more rows, and the first of those. All processes call it together, and with `alike` get the same."""
         sizes = self._group.gather(own.samples, "choosing rows for a trial")
-        if min(sizes) > 1 and self.are_rows:
+        if min(sizes) > 1 and self.are_rows and not alike:
             pair = [own, local_batch_of(own.batch, RowRange(0, 1, count=first_rows(own.samples)))]
         else:
-            start, count = max(0, min(sum(sizes[: self._group.rank]), sum(sizes) - 2)), max(2, *sizes)
+            start, count = max(0, min(sum(sizes[: self._group.rank * (not alike)]), sum(sizes) - 2)), max(2, *sizes)
             pair = [self.rows(start, count)]
             pair.append(self.rows(start, first_rows(pair[0].samples)))
         return [(each.batch, each.samples) for each in pair]

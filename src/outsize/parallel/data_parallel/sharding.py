@@ -45,13 +45,18 @@ class ShardedWeights(ShardedOptimizer):
             self._cut()
         return self._units.on_demand() if self._units else nullcontext()
 
+    def path_taken(self) -> int:
+        return self._units.path if self._units else 0
+
     def _cut(self) -> None:
         from outsize.parallel.data_parallel.fsdp_units import Units  # It takes a second to import.
 
         self._scope.store_everything()  # A recipe would keep each weight that was gathered.
         device, adapter = self.learner.gpu or torch.device("cpu"), self.learner.adapter
         largest, self._is_due = self.group.largest_in_one_piece(device), False
-        weights = [each for each in self.state_tensors() if isinstance(each, nn.Parameter) and each.device == device]
+        weights: list[Tensor] = [
+            each for each in self.state_tensors() if isinstance(each, nn.Parameter) and each.device == device
+        ]
         weights = [each for each in weights if each.is_floating_point() and not private.has_gradient_hooks(each)]
         weights = separable([each for each in weights if SMALLEST_BLOCK <= each.nbytes <= largest])
         self._units = Units(self.group, weights, device, largest)

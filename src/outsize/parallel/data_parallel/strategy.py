@@ -21,6 +21,7 @@ from outsize.parallel.data_parallel.local_batches import LocalBatches, for_shard
 from outsize.parallel.data_parallel.replica import InDoubt, Replica
 from outsize.parallel.data_parallel.row_exchange import has_only_its_own, whole_batches_in_turn
 from outsize.parallel.data_parallel.step_modes import StepMode, StepModeChooser, has_per_sample_loss, is_per_sample
+from outsize.parallel.errors import RankError
 from outsize.parallel.separability.counting import SAMPLES
 from outsize.parallel.separability.job_trials import JobState, try_job
 from outsize.parallel.slicing import can_be_sharded
@@ -28,6 +29,7 @@ from outsize.parallel.strategy import DistributedStrategy, copy_from_first
 from outsize.runtime.rng import seed_of
 from outsize.training.history import History
 from outsize.training.learner import Learner
+from outsize.training.library_losses import is_pretrained
 from outsize.training.losses import Outcome, outcome_of
 from outsize.training.metrics import MetricTotals, can_be_merged, named_metrics
 from outsize.training.strategy import ControlRequests, StepResult
@@ -55,7 +57,7 @@ class DataParallel(DistributedStrategy):
 
     def loading(self, settings: Settings, learner: Learner) -> Settings:
         if not settings.is_evaluating:
-            if not settings.are_batches and settings.samples_per_batch < self.batch_group.size:
+            if not (settings.are_batches or settings.draws) and settings.samples_per_batch < self.batch_group.size:
                 raise ValueError(
                     f"A batch of {settings.samples_per_batch} cannot keep {self.batch_group.size} processes busy: "
                     "`batch_size` is that of all together. Raise it, deal each sample with `spatial`, or split the "
@@ -99,7 +101,12 @@ class DataParallel(DistributedStrategy):
         self.replica.note = lambda: [
             time.monotonic() - self._since_agreed[0],
             self.accounts.figures(self._since_agreed[1]),
+            self.path_taken(),
         ]
+
+    def path_taken(self) -> int:
+        """A checksum of what has to be the same in the forward passes of all processes."""
+        return 0
 
     def with_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -113,7 +120,7 @@ class DataParallel(DistributedStrategy):
         if len(notes) < self.size or self.replica.was_raised or history.step in history.validations:
             return super().agree(history, control_requests, data_seconds)
         self.step, history.seconds = history.step, notes[0][0]
-        self.ranks = self.accounts.ranks([figures for _, figures in notes])
+        self.ranks = self.accounts.ranks([figures for _, figures, _ in notes])
         return ControlRequests(to_stop=False, to_save=False)
 
     def make_whole(self) -> None:
@@ -121,7 +128,7 @@ class DataParallel(DistributedStrategy):
         super().make_whole()
 
     def differentiate(self, learner: Learner, batch: Any) -> StepResult:
-        self._parts.begin(batch, self._position)
+        self._parts.begin(batch, (self._position[0], self._position[1] + self.batch_in_step))
         with self.with_weights():
             if self._chooser.is_due(self.step + 1):
                 self._try()
@@ -138,7 +145,7 @@ class DataParallel(DistributedStrategy):
         return stepped
 
     def _try(self, *, is_in_doubt: bool = False) -> None:
-        batches = self._parts.for_a_trial(self._parts.own(checks=True))
+        batches = self._parts.for_a_trial(self._parts.own(checks=True), alike=self.runs_alike)
         found = try_job(self.learner, self._state, batches, f"step {self.step}")
         if found and not self._parts.are_rows:
             found = dataclasses.replace(found, dims=None)
@@ -149,12 +156,24 @@ class DataParallel(DistributedStrategy):
         with self.stepping(None if way is StepMode.WHOLE else own.samples):
             outcome = self._forward(own, way)
             loss, count, parts = outcome.required_loss(), outcome.count, outcome.detached_parts()
+            terms = outcome.terms if self.learner.job.gradient_accumulation_steps > 1 else None
             del outcome
             rule = found if found and way is StepMode.PARTS else self.replica.even_shares
             options: dict[str, Any] = {"scaled": self.learner.scaled, "runs_alike": self.runs_alike}
             stepped = self.replica.backward(loss, rule, samples=own.samples, count=count, parts=parts, **options)
+        if len({path for *_, path in self.replica.notes}) > 1:
+            raise RankError(
+                'The processes have read the weights in different orders, which shard="weights" does not allow. A '
+                'branch on the data does that, and so does dropping layers at random. Use shard="optimizer".'
+            )
         self.accounts.samples += own.samples
-        return stepped
+        if self.learner.job.gradient_accumulation_steps == 1:
+            return stepped
+        counts, samples = zip(*self.batch_group.gather([terms, own.samples], "accumulating"), strict=True)
+        if way is StepMode.WHOLE or (way is StepMode.GATHERED and terms is not None):
+            return stepped._replace(terms=samples[0] if terms is None else terms)
+        counts = tuple(each for each, rows in zip(counts, samples, strict=True) if rows)
+        return stepped._replace(terms=sum(samples if None in counts else counts))
 
     def stepping(self, samples: int | None) -> AbstractContextManager[Any]:
         return self.replica.stepping(samples)
@@ -186,7 +205,8 @@ class DataParallel(DistributedStrategy):
 
     def seed(self, *, apart: bool, stage: str = "step") -> None:
         """The random numbers follow from the step, so nothing need be saved."""
-        self.learner.generators.seed(key := f"{self.learner.job.seed},{stage} {self.step}")
+        key = f"{self.learner.job.seed},{stage} {self.step}" + f".{self.batch_in_step}" * bool(self.batch_in_step)
+        self.learner.generators.seed(key)
         seed_per_rank(
             f"{key},rank {self.batch_group.rank * apart}", self.learner.torch_generators, self.learner.framework_seeds()
         )
@@ -195,7 +215,7 @@ class DataParallel(DistributedStrategy):
         if not learner.model.training:
             with self.with_weights():
                 return learner.evaluate_alone(self.placed(batch))
-        self._parts.begin(batch, self._position)
+        self._parts.begin(batch, (self._position[0], self._position[1] + self.batch_in_step))
         own = self._take(way := self._chooser.way)
         with self.with_weights(), self.stepping(None if way is StepMode.WHOLE else own.samples):
             return self._forward(own, way)
@@ -237,7 +257,7 @@ def _has_per_sample_loss(learner: Learner) -> bool:
     """With `pad`, any loss is taken sample by sample."""
     job = learner.job
     if job.loss is None:
-        return has_per_sample_loss(learner.model) and not job.step
+        return has_per_sample_loss(learner.model) and not job.step and not is_pretrained(learner.model)
     return is_per_sample(job.loss) or bool(job.loading[0].samples.padding)
 
 

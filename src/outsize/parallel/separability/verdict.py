@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize.parallel.comm.communicator import Communicator
+from outsize.parallel.errors import RankError
 from outsize.parallel.separability import counting
 from outsize.parallel.separability.counting import SAMPLES, STATED, SUM
 from outsize.parallel.separability.trial import NOT_PLAIN, Gradient, Record, Trial, corner
@@ -135,7 +136,7 @@ def tried(
                 del trial
                 reseed()
                 losses_after.append(_loss_or_none(forward, models, batches[0][0]))
-        except MemoryError:
+        except (MemoryError, RankError):
             raise
         except Exception as error:  # If the whole batch fails too, the step itself says so.
             return Separability(model_fault=f"{samples} of the samples alone give {error!r:.120}")
@@ -153,6 +154,8 @@ def _loss_or_none(forward: Forward, models: Sequence[nn.Module], batch: Any) -> 
     """Of a further pass, which shows whether the one before has left something in a queue or a recurrent state."""
     try:
         return float(forward(batch, Trial(models))[0].detach())
+    except RankError:
+        raise
     except (RuntimeError, ValueError, IndexError):
         return None
 

@@ -106,7 +106,8 @@ class Dealer:
         draws = draws and call.args[0].untyped_storage() is first.dealt.outline
         with private.bare_kernels():
             rule = pointwise.pointwise if draws else op.rule
-            if not (rule and _is_dealt(rule) and can_tile(call, expected := forecast(call))):
+            is_lookup_from_the_end = op.name.startswith("index_fill")  # Its rule declines only once it sees that.
+            if is_lookup_from_the_end or not (rule and _is_dealt(rule) and can_tile(call, expected := forecast(call))):
                 raise CannotTile
             plan = TilePlan(expected, self._slab_bytes, lambda _: None)
             plan.results = rule(plan, call)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.ops.geometry import Geometry
@@ -59,7 +58,7 @@ class DealtTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one also keeps torch's transformer layers from their fused path, which could not be dealt."""
         with private.without_subclass_functions():
-            if func in _NEED_MEMORY:
+            if getattr(func, "__name__", None) in _NEED_MEMORY:
                 args = [args[0].dealt.runner.whole(args[0]), *args[1:]]
             return func(*args, **kwargs or {})
 
@@ -70,9 +69,9 @@ class DealtTensor(Tensor):
         with private.without_function_modes():
             return next(each for each in given if isinstance(each, cls)).dealt.runner.run(func, args, kwargs or {})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         """It may be printed by one rank alone, so it shows no values."""
         return f"DealtTensor(shape={list(self.shape)}, dtype={self.dtype}, ranks={self.dealt.layout.ranks})"
 
 
-_NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__deepcopy__, torch.Tensor.__dlpack__)
+_NEED_MEMORY = frozenset({"numpy", "tolist", "__array__", "__deepcopy__", "__dlpack__"})

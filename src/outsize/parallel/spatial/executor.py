@@ -129,13 +129,13 @@ class DealtExecutor:
                 whole.add_(total) if operand.access is Access.UPDATE else whole.copy_(total)
 
     def _halos(self, planned: Pass, deal: Deal | None) -> tuple[dict[int, Halo], list[Halo]]:
-        """For each dealt storage, and those through which every rank writes all of one."""
+        """For each dealt storage, and those that are written."""
         needs, written = defaultdict[int, list[list[range]]](list), set()
         for operand in _with_tensors(planned):
             if storage := self._dealt.get(key := _key(operand[0])):
                 needs[key].append(_rows_needed(storage.layout, operand, planned, deal))
                 self.has_gathered |= not deal and 2 * len(needs[key][-1][0]) > storage.layout.rows
-                if not deal and operand[2] is not Access.READ:
+                if operand[2] is not Access.READ:
                     written.add(key)
         halos = {
             key: Halo(self._dealt[key], [*map(hull, zip(*own, strict=True))], self._group, as_one=key in written)

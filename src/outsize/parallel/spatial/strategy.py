@@ -13,6 +13,8 @@ from outsize.parallel.spatial.dealer import Dealer
 from outsize.runtime.frameworks import framework_of
 from outsize.training.learner import Learner
 from outsize.training.losses import Outcome
+from outsize.training.metrics import MetricTotals
+from outsize.training.strategy import StepResult
 
 
 class SpatialParallel(DataParallel):
@@ -37,6 +39,15 @@ class SpatialParallel(DataParallel):
     def placed(self, batch: Any) -> Any:
         model = self.learner.model
         return self._dealer.dealt(batch, channels_last=framework_of(model).has_channels_last(model))
+
+    def differentiate(self, learner: Learner, batch: Any) -> StepResult:
+        stepped = super().differentiate(learner, batch)
+        if learner.gpu:  # What every rank computes for itself may round differently there.
+            self._sample_group.broadcast([each.grad for each in learner.parameters if each.grad is not None], 0)
+        return stepped
+
+    def result_of(self, tally: MetricTotals) -> dict[str, float]:
+        return self.group.announce(super().result_of(tally), 0)
 
     def with_values(self, tensor: Any) -> Any:
         return self._dealer.whole(tensor)

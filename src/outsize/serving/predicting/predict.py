@@ -32,6 +32,7 @@ from outsize.serving.predicting.processes import in_processes
 from outsize.serving.predicting.sizing import Sizer
 from outsize.serving.predicting.stages import predict_in_stages
 from outsize.training.durations import Duration
+from outsize.training.seeding import seeded
 
 
 def predict(
@@ -112,7 +113,8 @@ def _with_samples_dealt(
     broadcast_from_first(group, weights_and_buffers(module_of(predictor, "`spatial`")))
     predictor.dealer = Dealer(group, gpu or torch.device("cpu"), logger.debug if group.rank else logger.warning)
     is_wanted = not group.rank or (stays and not path)
-    return _predict(predictor, inputs, path, labels, Sizer(scope, batch_size), is_wanted=is_wanted)
+    with seeded(group.announce(int(torch.randint(2**31, ())), 0)):  # Or each would shuffle or crop in its own way.
+        return _predict(predictor, inputs, path, labels, Sizer(scope, batch_size), is_wanted=is_wanted)
 
 
 def _predict(

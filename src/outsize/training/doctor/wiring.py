@@ -48,7 +48,7 @@ def _check_finite(experiment: Experiment) -> list[Finding]:
     learner = experiment.fresh()
     suspects = [batch for batch in experiment.batches if non_finite.is_in_batch(experiment.job, batch)]
     for batch in experiment.some(min(2, len(experiment.batches)), [*suspects[:1], *experiment.batches]):
-        loss, _, is_finite = learner.differentiate(batch)
+        loss, _, is_finite, *_ = learner.differentiate(batch)
         if math.isfinite(loss) and learner.scales_loss:
             continue  # A scaled gradient is meant to overflow at first.
         if not is_finite or non_finite.spoiled_gradient(experiment.model):

@@ -97,6 +97,7 @@ class DataProbe:
             "echo": 1,
             "keep": False,
             "share": None,
+            "draws": None,
             "data_shard": None,
             "feeders": (),
         }

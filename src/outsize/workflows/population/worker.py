@@ -165,7 +165,7 @@ class _RoundCheckpointer(Checkpointer):
             history = History.from_state(checkpoint.read("history"))
             state = checkpoint.read("learner", learner.state_dict())
             if self._begun.settings != self._version.settings:
-                inheriting.keep_own_settings(state, built := checkpoint.read("built"), learner, history.step)
+                inheriting.keep_own_settings(state, built := checkpoint.read("built"), learner, history)
                 for at, number in inheriting.numbers_in(learner).items():
                     if number.item() == built.get("numbers", {}).get(at):  # Training has not changed it.
                         number.detach().fill_(self._built["numbers"].get(at, number.item()))

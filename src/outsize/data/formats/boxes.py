@@ -1,0 +1,197 @@
+"""Images with boxes, in the layouts of COCO and YOLO."""
+
+import itertools
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outsize.data.errors import DataError, import_extra, some
+from outsize.data.formats import images
+from outsize.data.formats.files import below, without_suffix
+from outsize.data.formats.reader import Reader, make_room_for, parsing
+from outsize.data.formats.text import MOST_CLASSES, lines_of, open_text
+from outsize.data.storage.names import Names
+from outsize.data.storage.store import Store
+from outsize.runtime.urls import shown
+
+_KEPT = frozenset(
+    "images annotations categories id name file_name width height image_id category_id bbox iscrowd".split()
+)
+# A corner may lie this far outside, as a share of the image, from rounding or a loose hand.
+_OUTSIDE = 0.5
+
+
+class Objects(NamedTuple):
+    """One image's boxes, before the image is shaped.
+
+    Attributes:
+        corners: Left, top, right and bottom, as shares of the upright image.
+        size: The height and the width that the annotations were made for, if they tell.
+    """
+
+    corners: NDArray[np.float64]
+    labels: NDArray[np.int64]
+    size: tuple[int, int] | None = None
+
+
+class Annotated(Reader):
+    """The base of the readers of boxes."""
+
+    def __init__(self, store: Store, root: str, names: Names) -> None:
+        self._store, self._root, self._names = store, root, names
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def locate(self, index: int) -> str:
+        return shown(below(self._root, self._names[index]))
+
+    def files(self) -> Iterator[str]:
+        return (below(self._root, name) for name in self._names)
+
+    def read(self, index: int) -> dict[str, Any]:
+        image = images.read_encoded(self._store, below(self._root, self._names[index]))
+        return {"input": image, "target": self.objects(index)}
+
+    def objects(self, index: int) -> Objects:
+        raise NotImplementedError
+
+
+class Coco(Annotated):
+    """The reader of COCO's JSON. Crowds are left out, and the categories are numbered in the order of their ids."""
+
+    def __init__(self, store: Store, name: str, classes: list[str] | None, encoding: str | None) -> None:
+        make_room_for(name, 3 * store.size(name))
+        with parsing(name, "COCO's JSON"), open_text(store, name, encoding) as file:
+            found = json.load(file, object_pairs_hook=lambda pairs: {key: v for key, v in pairs if key in _KEPT})
+            if not isinstance(found, dict) or not {"images", "categories"} <= found.keys():
+                raise ValueError('it has no "images" and "categories"')
+            categories = {each["id"]: str(each["name"]) for each in sorted(found["categories"], key=lambda c: c["id"])}
+            self.classes = classes or list(dict.fromkeys(categories.values()))
+            numbers, rows = {kind: at for at, kind in enumerate(self.classes)}, defaultdict(list)
+            for each in (each for each in found.get("annotations", ()) if not each.get("iscrowd")):
+                if (kind := categories.get(each["category_id"])) not in numbers:
+                    raise ValueError(f"the category {kind or each['category_id']!r:.60} is not among the classes")
+                left, top, width, height = map(float, each["bbox"])
+                rows[str(each["image_id"])].append((left, top, left + width, top + height, numbers[kind]))
+            self._sizes = np.array([(each["height"], each["width"]) for each in found["images"]], np.int64)
+            own = [rows.pop(str(each["id"]), []) for each in found["images"]]
+            if rows:
+                raise ValueError(f"it has boxes for the images {some(rows)}, which it does not list")
+            names = Names(each["file_name"].replace("\\", "/") for each in found["images"])
+        self._starts = np.cumsum([0, *map(len, own)])
+        self._rows = np.array(list(itertools.chain.from_iterable(own)), np.float64).reshape(-1, 5)
+        super().__init__(store, _folder_of_images(store, name, names[0]) if len(names) else "", names)
+
+    def objects(self, index: int) -> Objects:
+        rows, (height, width) = self._rows[self._starts[index] : self._starts[index + 1]], self._sizes[index].tolist()
+        return Objects(rows[:, :4] / [width, height, width, height], rows[:, 4].astype(np.int64), (height, width))
+
+
+def _folder_of_images(store: Store, name: str, first: str) -> str:
+    folder, file = posixpath.split(name)
+    split, above = posixpath.splitext(file)[0].rpartition("_")[2], posixpath.join(folder, "..")
+    ways = [(above, split), (above, "images", split), (folder, split), (folder,), (folder, "images"), (folder, "data")]
+    tried = [posixpath.join(*way) for way in (*ways, (above, "images"), (above,))]
+    if (found := next((each for each in tried if store.exists(below(each, first))), None)) is None:
+        raise DataError(f"{shown(name)} lists {first!r:.100}, which is in none of {some(list(map(shown, tried)))}.")
+    return found
+
+
+def coco_file_in(store: Store, folder: str) -> str | None:
+    """As Roboflow exports it, beside the images."""
+    return name if store.exists(name := below(folder, "_annotations.coco.json")) else None
+
+
+class Yolo(Annotated):
+    """The reader of a folder below `images`, whose boxes are in text files at the same place below `labels`."""
+
+    def __init__(self, store: Store, folder: str, classes: list[str] | None, encoding: str | None) -> None:
+        parts = folder.rstrip("/").split("/")
+        if "images" not in parts:
+            raise DataError(
+                f"For YOLO's layout, open a folder that is named images or lies in one, not {shown(folder)}."
+            )
+        at = len(parts) - 1 - parts[::-1].index("images")
+        self._labels, self._encoding = "/".join([*parts[:at], "labels", *parts[at + 1 :]]), encoding
+        if not store.is_folder(self._labels):
+            raise DataError(f"The boxes of {shown(folder)} should be in {shown(self._labels)}, which is missing.")
+        names = Names(name for name in store.walk(folder) if name.lower().endswith(images.SUFFIXES))
+        if splits := {"train", "val", "valid", "test"} & {name.partition("/")[0] for name in names}:
+            raise DataError(
+                f'{shown(folder)} has the splits {some(sorted(splits))}. Open one of them, with format="yolo".'
+            )
+        super().__init__(store, folder, names)
+        settings = _settings_near(store, "/".join(parts[:at]) or ".")
+        self.classes, self._has_keypoints = classes or self._class_names(settings), "kpt_shape" in settings
+
+    def _class_names(self, settings: dict[str, Any]) -> list[str] | None:
+        if isinstance(names := settings.get("names"), dict) and {*map(str, names)} == {*map(str, range(len(names)))}:
+            return [str(names[key]) for key in sorted(names, key=int)]
+        if isinstance(names, list):
+            return list(map(str, names))
+        if names is not None:
+            raise DataError(f"The `names` of {shown(self._labels)} are not numbered from 0. Give `classes`.")
+        for name in filter(
+            self._store.exists, (below(self._labels, each) for each in ("classes.txt", "../classes.txt"))
+        ):
+            with open_text(self._store, name, self._encoding) as file:
+                return [line.strip() for line in lines_of(file, name) if line.strip()]
+        return None
+
+    def objects(self, index: int) -> Objects:
+        """An image with no file has no objects."""
+        name, rows = below(self._labels, without_suffix(self._names[index]) + ".txt"), []
+        if self._store.exists(name):
+            with open_text(self._store, name, self._encoding) as file:
+                lines = enumerate(lines_of(file, name), 1)
+                rows = [self._row(line, f"{shown(name)}, line {number},") for number, line in lines if line.strip()]
+        table = np.array(rows, np.float64).reshape(-1, 5)
+        return Objects(table[:, :4], table[:, 4].astype(np.int64))
+
+    def _row(self, line: str, where: str) -> list[float]:
+        """A box is its centre and its size. An outline becomes the box around it."""
+        try:
+            label, *values = map(float, line.split())
+        except ValueError:
+            label, values = -1, []
+        values = values[:4] if self._has_keypoints else values
+        is_in_range = all(-_OUTSIDE <= each <= 1 + _OUTSIDE for each in values)
+        if len(values) < 4 or len(values) % 2 or not is_in_range or (len(values) == 4 and min(values[2:]) < 0):
+            raise DataError(
+                f"{where} is {line.strip()!r:.80}. It has to be a class's number, and then a centre, a width and a "
+                "height or the points of an outline, as shares from 0 to 1 with decimal points."
+            )
+        if label % 1 or not 0 <= label < (len(self.classes) if self.classes else MOST_CLASSES):
+            raise DataError(f"{where} has the class {label:g}, which is not among the classes' numbers.")
+        points = np.reshape(values, (-1, 2))
+        low, high = (
+            (points[0] - points[1] / 2, points[0] + points[1] / 2)
+            if len(values) == 4
+            else (points.min(0), points.max(0))
+        )
+        return [*low, *high, label]
+
+
+def _settings_near(store: Store, folder: str) -> dict[str, Any]:
+    """The data set's YAML file lies beside `images`, or beside the folders of the splits."""
+    for place in (folder, posixpath.join(folder, "..")):
+        for name in (each for each in ("data.yaml", "dataset.yaml", "data.yml") if store.exists(below(place, each))):
+            yaml = import_extra("yaml", "boxes")
+            with parsing(name := below(place, name), "YAML"), open_text(store, name, None) as file:
+                # All as text, since YAML would make a class such as `no` or `007` something else.
+                return found if isinstance(found := yaml.load(file, yaml.BaseLoader), dict) else {}
+    return {}
+
+
+def yolo_images_in(store: Store, folder: str) -> str | None:
+    """The folder `images` in one that has that beside `labels` with text files."""
+    if not {"images/", "labels/"} <= set(store.entries(folder)):
+        return None
+    first = list(itertools.islice(store.walk(below(folder, "labels")), 100))
+    return below(folder, "images") if first and all(name.endswith((".txt", ".cache")) for name in first) else None

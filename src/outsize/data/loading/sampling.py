@@ -1,0 +1,82 @@
+"""The order that a `Sampler` of torch's gives, and a `DataLoader`'s settings as a `Loader` takes them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils import data
+
+from outsize.data.order import Indices, Order
+from outsize.runtime.rng import Generators
+
+_LARGEST_BATCH = 2**24
+
+
+class Draws:
+    """A sampler's batches. It runs once for each epoch, under a seed that follows from the epoch."""
+
+    def __init__(self, batch_sampler: Iterable[Iterable[int]]) -> None:
+        self._batch_sampler: Any = batch_sampler
+        self._last: tuple[str, list[Indices]] = "", []
+
+    def of(self, seed: int, epoch: int, samples: int) -> list[Indices]:
+        if (last := self._last)[0] == (key := f"{seed},{epoch},sampler"):
+            return last[1]
+        for each in (self._batch_sampler, getattr(self._batch_sampler, "sampler", None)):
+            getattr(each, "set_epoch", lambda _: None)(epoch)
+        with Generators.of_data(self._batch_sampler).seeded(key):
+            batches = [np.array([int(index) for index in batch], np.int64) for batch in self._batch_sampler]
+        if stray := [each for each in batches if not len(each) or each.min() < 0 or each.max() >= samples]:
+            raise ValueError(f"The sampler gave the batch {stray[0].tolist()!s:.100}, and the data has {samples:,}.")
+        self._last = key, batches
+        return batches
+
+    def count(self, seed: int, samples: int) -> int:
+        try:
+            return len(self._batch_sampler)
+        except TypeError:
+            return len(self._last[1] or self.of(seed, 0, samples))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SampledOrder(Order):
+    """Which samples each batch has, by a sampler."""
+
+    draws: Draws
+
+    @property
+    def places_in_a_batch(self) -> int:
+        return _LARGEST_BATCH
+
+    def __len__(self) -> int:
+        return self.draws.count(self.seed, self.source_length)
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[Indices]:
+        return iter(self.draws.of(self.seed, epoch, self.source_length)[start:])
+
+
+def batch_sampler_of(sampler: Any, batch_size: int, *, drop_last: bool) -> Any:
+    if not isinstance(sampler, Iterable) or isinstance(sampler, Iterator):
+        raise TypeError("`sampler` has to give its indices anew for each epoch, as a list or a torch Sampler does.")
+    return data.BatchSampler(sampler, batch_size, drop_last)
+
+
+def options_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """Its workers are left out, and so is a `DistributedSampler`, since outsize shares each batch itself."""
+    if type(loader).__iter__ is not data.DataLoader.__iter__:
+        raise TypeError(f"A {type(loader).__name__} iterates in its own way. Give `lambda: loader`, as a stream.")
+    sampler, batch_sampler = loader.sampler, loader.batch_sampler
+    is_usual = loader.collate_fn in (data.default_collate, data.default_convert)
+    options: dict[str, Any] = {"source": loader.dataset, "collate_fn": None if is_usual else loader.collate_fn}
+    if loader.batch_size is None and batch_sampler is not None:
+        return options | {"batch_size": getattr(batch_sampler, "batch_size", 1), "batch_sampler": batch_sampler}
+    if loader.batch_size is None and not is_usual:
+        options |= {"collate_fn": None, "transform": loader.collate_fn}
+    options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    if isinstance(loader.dataset, data.IterableDataset) or type(sampler) is data.SequentialSampler:
+        return options
+    if type(sampler) is data.DistributedSampler:
+        return options | {"shuffle": sampler.shuffle}
+    is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
+    return options | ({"shuffle": True} if is_shuffle and len(sampler) == len(loader.dataset) else {"sampler": sampler})  # type: ignore[arg-type]

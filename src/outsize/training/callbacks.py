@@ -1,0 +1,90 @@
+"""`Callback`: code of the user's that hears how a run goes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from outsize.training.history import History
+from outsize.training.learner import Learner
+from outsize.training.stopping import Stopping
+
+
+@dataclass
+class Progress:
+    """What a callback is told.
+
+    Attributes:
+        model: With `shard` or `stages`, it has only this process's part of the weights.
+        step: The steps that were taken, over all calls of `fit`.
+        epoch: The epochs that have ended.
+        run_dir: As `fit` was given it.
+        should_stop: Set it to end the run, as Ctrl-C would.
+    """
+
+    model: nn.Module = field(repr=False)
+    step: int
+    epoch: int
+    run_dir: Path | None
+    should_stop: bool = False
+
+
+class Callback:
+    """The base of the `callbacks` of `fit`. Of several processes, only the first one calls them.
+
+    ```python
+    class ToMlflow(outsize.Callback):
+        def on_train_batch_end(self, progress, logs):
+            mlflow.log_metrics(logs, progress.step)
+    ```
+    """
+
+    def on_train_begin(self, progress: Progress) -> None:
+        """In each call of `fit`, once it has resumed."""
+
+    def on_train_batch_end(self, progress: Progress, logs: dict[str, float]) -> None:
+        """After each step, with its `loss`, that loss's parts, and the `learning_rate` of the next."""
+
+    def on_epoch_end(self, progress: Progress, logs: dict[str, float]) -> None:
+        """With the epoch's mean `loss`. Its validation comes afterwards."""
+
+    def on_validation_batch_end(self, progress: Progress, input: Any, output: Any, target: Any) -> None:
+        """For each batch that the first process validates on. What a `step` does not return is `None`."""
+
+    def on_validation_end(self, progress: Progress, logs: dict[str, float]) -> None:
+        """With the loss and the metrics, whose names begin with `val_`."""
+
+    def on_train_end(self, progress: Progress) -> None:
+        """After the last checkpoint."""
+
+
+def checked(callbacks: Any) -> tuple[Callback, ...]:
+    if not isinstance(callbacks, list | tuple) or not all(isinstance(each, Callback) for each in callbacks):
+        raise TypeError(
+            f"`callbacks` is a list of outsize.Callback, not {callbacks!r:.80}. Those of Keras or Lightning need "
+            "their own loops, which run inside a budget too."
+        )
+    return tuple(callbacks)
+
+
+class Callbacks:
+    """Calls those of a run. The random numbers that they draw do not change the training's."""
+
+    def __init__(
+        self, callbacks: Sequence[Callback], learner: Learner, stopping: Stopping, run_dir: Path | None
+    ) -> None:
+        self._callbacks = () if learner.strategy.rank else callbacks
+        self._learner, self._stopping, self._run_dir = learner, stopping, run_dir
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def call(self, event: str, history: History, *arguments: Any) -> None:
+        listening = [each for each in self._callbacks if getattr(type(each), event) is not getattr(Callback, event)]
+        for callback in listening:
+            progress = Progress(self._learner.model, history.step, history.epochs, self._run_dir)
+            with self._learner.random_numbers_apart(f"{event},{history.step}"):
+                getattr(callback, event)(progress, *arguments)
+            self._stopping.is_interrupted |= progress.should_stop

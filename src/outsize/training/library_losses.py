@@ -1,0 +1,75 @@
+"""What the losses and the models of MONAI and Hugging Face need, so that they work as they are."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+def has_stacked_heads(model: Any, input: Any, output: Any) -> bool:
+    """With deep supervision, MONAI's `DynUNet` gives `[batch, heads, channels, ...]` in training."""
+    are_tensors = isinstance(input, Tensor) and isinstance(output, Tensor)
+    return are_tensors and getattr(model, "deep_supervision", False) is True and output.dim() == input.dim() + 1
+
+
+def adapted(loss: Any, *, has_heads: bool) -> Callable[..., Any]:
+    """A loss of MONAI gets a mask with a channel. Each head counts half as much as the one before, as in nnU-Net.
+
+    A function of the user's gets the output and the target as they are.
+    """
+    own = getattr(loss, "func", loss)
+    home = str(getattr(own, "__module__", "")) if not isinstance(own, nn.Module) else type(own).__module__
+    if home.startswith("monai.losses"):
+        return functools.partial(_with_a_channel, loss, has_heads)
+    return functools.partial(_over_heads, loss) if has_heads and home.startswith("torch.nn.") else loss
+
+
+def _with_a_channel(loss: Any, has_heads: bool, output: Any, target: Any, *rest: Any) -> Any:
+    first = output[0] if isinstance(output, list | tuple) else output[:, 0] if has_heads else output
+    if isinstance(target, Tensor) and target.dim() == first.dim() - 1 > 1:
+        target = target[:, None]
+    if type(loss).__name__ == "DeepSupervisionLoss":
+        return loss(list(output.unbind(1)) if has_heads else output, target, *rest)
+    return _over_heads(loss, output, target, *rest) if has_heads else loss(output, target, *rest)
+
+
+def _over_heads(loss: Any, output: Tensor, *rest: Any) -> Any:
+    terms = [loss(head, *rest) / 2**at for at, head in enumerate(output.unbind(1))]
+    return sum(terms) / (2 - 2 ** (1 - len(terms)))
+
+
+def is_pretrained(model: Any) -> bool:
+    """Whether it is a model of Hugging Face's Transformers, perhaps inside one of PEFT."""
+    return hasattr(model, "save_pretrained") and hasattr(getattr(model, "config", None), "model_type")
+
+
+def own_loss(model: Any, batch: Any) -> tuple[Tensor, Any]:
+    """With the number of labels that it is a mean over, where that can be told."""
+    if not isinstance(batch, Mapping):
+        raise TypeError("A model of Hugging Face takes a dict of its arguments. Give the job its data collator.")
+    with LabelCount() as labels:
+        loss = getattr(model(**batch), "loss", None)
+    if loss is None:
+        raise TypeError(f"The model gave no loss for a batch of {list(batch)}. It needs `labels`, as collators add.")
+    return loss, labels.total
+
+
+class LabelCount(TorchFunctionMode):
+    """The mode that counts what cross-entropies take their means over: the labels that are not ignored.
+
+    Attributes:
+        total: `None` if there was no such mean.
+    """
+
+    total: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        is_mean = func in (F.cross_entropy, F.nll_loss) and kwargs and kwargs.get("reduction") == "mean"
+        if is_mean and not (target := args[1]).is_floating_point():
+            counts, weight = target != kwargs["ignore_index"], kwargs.get("weight")
+            count = counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
+            self.total = count if self.total is None else self.total + count
+        return func(*args, **kwargs or {})
