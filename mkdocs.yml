@@ -29,14 +29,14 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - index.md
-  - recipes.md
-  - Memory: [limit.md, running.md, operations.md, gpu.md, keras.md, planning.md]
-  - Training: [training.md, runs.md, doctor.md]
-  - Data: [data.md, loader.md, packing.md, augmenting.md, sequences.md, feeding.md]
-  - Many processes: [processes.md, spatial.md, stages.md, spark.md]
-  - Workers out of step: [exchange.md, population.md, averaging.md, mining.md]
-  - After training: [predicting.md, exporting.md, serving.md]
-  - kernels.md
-  - reference.md
-  - measurements.md
-  - Inside: [architecture.md, engine.md]
+  - Tutorials: [tutorials/first-steps.md, tutorials/scans.md, tutorials/language-model.md]
+  - Guides:
+      - recipes.md
+      - Fit in memory: [running.md, keras.md, gpu.md, planning.md]
+      - Train: [training.md, runs.md, doctor.md, kernels.md]
+      - Load data: [data.md, loader.md, augmenting.md, packing.md, sequences.md, feeding.md]
+      - Use many devices: [processes.md, spatial.md, stages.md, spark.md]
+      - Run independent workers: [exchange.md, population.md, averaging.md, mining.md]
+      - Use the model: [predicting.md, exporting.md, serving.md]
+  - Concepts: [limit.md, operations.md, engine.md, architecture.md]
+  - Reference: [reference.md, measurements.md]

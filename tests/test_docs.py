@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 # These have test files of their own. Spark's has a session already.
-RUN_ELSEWHERE = ("spark.md", "recipes.md", "architecture.md")
+RUN_ELSEWHERE = ("spark.md", "recipes.md", "architecture.md", "scans.md", "language-model.md")
 SLOW = (
+    "first-steps.md",
     "spatial.md",
     "stages.md",
     "processes.md",
@@ -57,6 +58,34 @@ def test_examples_run(page, tmp_path):
         done = subprocess.run(command, shell=True, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "over by" not in done.stdout + done.stderr
+
+
+def follow(tutorial, folder, first):
+    save_named_blocks(text := (ROOT / "docs/tutorials" / tutorial).read_text(), folder)
+    for command in [first, *commands(text)]:
+        done = subprocess.run(command, shell=True, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
+        if "the data is missing" in done.stderr:
+            pytest.skip(done.stderr.splitlines()[-1])
+        assert done.returncode == 0, done.stderr
+        assert "over by" not in done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:builtin type")
+def test_the_tutorial_on_scans_gives_masks_that_itk_lays_on_the_true_ones(tmp_path):
+    import SimpleITK as itk
+
+    follow("scans.md", tmp_path, f"python {ROOT}/examples/hemispheres.py")
+    for truth in (tmp_path / "lobes/labelsTr").iterdir():
+        overlap = itk.LabelOverlapMeasuresImageFilter()  # It refuses another grid.
+        overlap.Execute(*(itk.ReadImage(each, itk.sitkUInt8) for each in (truth, tmp_path / "masks" / truth.name)))
+        assert overlap.GetDiceCoefficient() > 0.6
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_a_language_model_generates_from_its_folder(tmp_path):
+    assert re.search(r"The assert statement \w+", follow("language-model.md", tmp_path, "python texts.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

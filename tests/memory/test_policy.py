@@ -4,17 +4,16 @@ import random
 
 import pytest
 
-from outsize.memory.policy.eviction import Eviction, Link, Policy, RecomputeCost, Throughput
+from outsize.memory.policy.eviction import Eviction, Link, Policy, RecomputeCost
 
 GB = 10**9
 
 
 def disk(gigabytes_a_second, wear=0.0):
-    return Link(
-        writes=Throughput(int(gigabytes_a_second * GB), 1.0),
-        reads=Throughput(int(gigabytes_a_second * GB), 1.0),
-        wear_seconds_a_byte=wear,
-    )
+    link = Link(wear_seconds_a_byte=wear)
+    for way in (link.writes, link.reads):
+        way.record(int(gigabytes_a_second * GB), 1.0)
+    return link
 
 
 def never(key):

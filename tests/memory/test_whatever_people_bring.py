@@ -1,5 +1,6 @@
 """Code that is not a plain feed-forward network gives plain PyTorch's results."""
 
+import subprocess
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -147,20 +148,36 @@ def test_forked_loader_workers_read_a_spilled_dataset_while_the_parent_spills_mo
     assert seen == list(range(16))
 
 
-def test_memory_that_a_collective_works_on_stays_in_place_until_it_has_ended(tmp_path):
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        with outsize.budget(ROOMY, exact=True):
-            bucket, gathered = spill(torch.ones(2**20)), spill(torch.zeros(2**20))
-            work = torch.distributed.all_gather_into_tensor(gathered, bucket, async_op=True)
-            evict_all()
-            assert not is_spilled(bucket)
-            assert not is_spilled(gathered)
-            work.wait()
-            evict_all()
-            assert (is_spilled(bucket), is_spilled(gathered), gathered.sum()) == (True, True, 2**20)
-    finally:
-        torch.distributed.destroy_process_group()
+LATE_PEER = """
+import sys, torch
+torch.distributed.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
+sys.stdin.read()
+for _ in range(2):
+    torch.distributed.all_reduce(torch.ones(2**20))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_memory_that_a_collective_works_on_stays_in_place_until_it_has_ended(tmp_path, monkeypatch):
+    from torch.distributed._functional_collectives import all_reduce
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    store = f"file://{tmp_path}/store"
+    with subprocess.Popen([sys.executable, "-c", LATE_PEER, store], stdin=subprocess.PIPE) as peer:
+        torch.distributed.init_process_group("gloo", store, rank=0, world_size=2)
+        try:
+            with outsize.budget(ROOMY, exact=True):
+                work = torch.distributed.all_reduce(bucket := spill(torch.ones(2**20)), async_op=True)
+                evict_all()
+                was_moved_in_flight = is_spilled(bucket)
+                peer.stdin.close()
+                work.wait()
+                total = all_reduce(bucket, "sum", torch.distributed.group.WORLD).wait()
+                evict_all()
+                assert (was_moved_in_flight, is_spilled(bucket), is_spilled(total)) == (False, True, True)
+                assert total.unique().tolist() == [3]
+        finally:
+            torch.distributed.destroy_process_group()
 
 
 def test_saving_with_safetensors_leaves_the_weights_movable(tmp_path):

@@ -168,6 +168,14 @@ def test_a_job_with_its_own_data_and_a_keras_model_of_its_own_layers(spark):
     assert_alike(scenarios.summary(run), scenarios.summary(outsize.fit(job(), steps=3)), 1e-5)
 
 
+@pytest.mark.slow
+def test_a_plan_counts_all_rows_and_tells_that_a_tiny_model_should_stay_on_one_machine(spark):
+    frame = spark.range(5000).selectExpr("array(sin(id), cos(id)) AS features", "int(sin(id) > 0) AS label")
+    job = outsize.Job(lambda: nn.Linear(2, 2), None, loss=F.cross_entropy, optimizer=torch.optim.SGD, batch_size=8)
+    plan = outsize.spark.plan(job, frame, input="features", target="label", network="1Gbit")
+    assert (plan.samples, plan.scaling.best_workers) == (5000, 1)
+
+
 def test_the_docs_example(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks((ROOT / "docs/spark.md").read_text(), "python")), names := {"__name__": "__main__"})

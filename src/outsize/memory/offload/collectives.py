@@ -12,6 +12,8 @@ from outsize.memory.blocks import Block
 from outsize.memory.ops.calls import Call
 from outsize.runtime import private, trees
 
+_START_NOTHING = ("wait_tensor", "_wrap_tensor_autograd")
+
 
 def may_wait_for(call: Call) -> bool:
     """The peer of a send or a receive may be waiting for a message that this process has yet to send."""
@@ -26,7 +28,7 @@ class Collective:
         if self._works and all(each.is_cpu for each in call.tensors):
             _watch_waits()
             _by_work.update(dict.fromkeys(map(id, self._works), self))
-        is_functional = "functional" in call.op.func.namespace and "wait_tensor" not in call.op.name
+        is_functional = "functional" in call.op.func.namespace and not call.op.name.endswith(_START_NOTHING)
         self._awaited: list[Tensor] = trees.tensors(results) if is_functional else []
         self._may_wait = may_wait_for(call)
 

@@ -1,0 +1,149 @@
+"""What users of Lightning and Keras expect of `fit`, against loops written by hand."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+
+import outsize
+
+X, Y = torch.linspace(-1, 1, 48).view(12, 4).sin(), torch.arange(12) % 3
+
+
+def make_job(**changes):
+    settings = {
+        "model": lambda: nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)),
+        "data": (X, Y),
+        "loss": F.cross_entropy,
+        "optimizer": lambda parameters: torch.optim.SGD(parameters, 0.5),
+        "batch_size": 4,
+        "shuffle": False,
+    }
+    return outsize.Job(**settings | changes)
+
+
+def of_loader(loader, **changes):
+    return make_job(data=loader, batch_size=1, shuffle=True, **changes)
+
+
+class Listener(outsize.Callback):
+    def __init__(self, stop_at=None):
+        self.heard, self.stop_at = [], stop_at
+
+    def on_train_batch_end(self, progress, logs):
+        torch.rand(3)
+        self.heard.append((progress.step, logs))
+        progress.should_stop = progress.step == self.stop_at
+
+    def on_validation_end(self, progress, logs):
+        self.heard.append(("validation", logs))
+
+
+def test_callbacks_hear_the_runs_numbers_and_change_none():
+    job = make_job(model=lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 3)), validation=(X, Y))
+    run = outsize.fit(job, epochs=1, callbacks=[listener := Listener()])
+    assert [when for when, _ in listener.heard] == [1, 2, 3, "validation"]
+    assert [logs["loss"] for _, logs in listener.heard[:3]] == list(outsize.fit(job, epochs=1).losses)
+    assert listener.heard[3][1] == {"val_loss": run.metrics["loss"]}
+
+
+def test_a_run_that_a_callback_stops_or_breaks_goes_on(tmp_path):
+    class Broken(outsize.Callback):
+        def on_train_batch_end(self, progress, logs):
+            raise ConnectionError
+
+    assert outsize.fit(make_job(), steps=5, run_dir=tmp_path, callbacks=[Listener(2)]).step == 2
+    with pytest.raises(ConnectionError):
+        outsize.fit(make_job(), steps=5, run_dir=tmp_path, callbacks=[Broken()])
+    run = outsize.fit(make_job(), steps=5, run_dir=tmp_path, callbacks=[listener := Listener()])
+    assert [step for step, _ in listener.heard] == [4, 5]
+    assert list(run.losses) == list(outsize.fit(make_job(), steps=5).losses)
+
+
+def test_groups_by_name_and_a_scheduler_by_epoch_are_those_of_a_loop_by_hand(tmp_path):
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters.groups({"*.bias": {"lr": 0.1}}), 0.5)
+        return {"optimizer": made, "lr_scheduler": StepLR(made, 1, 0.5)}
+
+    outsize.fit(make_job(optimizer=optimizer), steps=4, run_dir=tmp_path)
+    run = outsize.fit(make_job(optimizer=optimizer), epochs=3, run_dir=tmp_path)
+    torch.manual_seed(0)
+    model = make_job().model()
+    for epoch in range(3):
+        for x, y in zip(X.split(4), Y.split(4), strict=True):
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for name, each in model.named_parameters():
+                each.data -= (0.1 if "bias" in name else 0.5) / 2**epoch * each.grad
+    torch.testing.assert_close(run.model.state_dict(), model.state_dict())
+
+
+def test_a_pattern_that_names_no_parameter_is_refused():
+    with pytest.raises(ValueError, match="No parameter is named 'head"):
+        outsize.fit(make_job(optimizer=lambda p: torch.optim.SGD(p.groups({"head.*": {}}))), steps=1)
+
+
+@pytest.mark.parametrize("ignored", [[], [0, 1, 2, 7], [4, 5]], ids=str)
+def test_accumulated_batches_are_one_batch_whatever_labels_they_ignore(ignored, tmp_path):
+    data = X[:11], Y[:11].index_fill(0, torch.tensor(ignored, dtype=torch.long), -100)
+    job = make_job(data=data, batch_size=2, gradient_accumulation_steps=4)
+    outsize.fit(job, steps=1, run_dir=tmp_path)
+    run, whole = outsize.fit(job, epochs=2, run_dir=tmp_path), outsize.fit(make_job(data=data, batch_size=8), epochs=2)
+    np.testing.assert_allclose(run.losses, whole.losses, rtol=1e-5)
+    torch.testing.assert_close(run.model.state_dict(), whole.model.state_dict())
+
+
+def test_a_data_loader_gives_the_batches_of_its_sampler():
+    order = [5, 5, 0, 11, 3, 2, 7]
+    run = outsize.fit(of_loader(DataLoader(TensorDataset(X, Y), 3, sampler=order)), epochs=2)
+    assert list(run.losses) == list(outsize.fit(make_job(data=(X[order], Y[order]), batch_size=3), epochs=2).losses)
+
+
+def test_a_random_sampler_draws_anew_each_epoch_and_resumes(tmp_path):
+    loader = outsize.Loader(range(12), 4, sampler=WeightedRandomSampler([1, 0] * 6, 12))
+    first, second = (torch.cat(list(loader)) for _ in range(2))
+    assert (first.equal(second), bool((first % 2).any())) == (False, False)
+    job = of_loader(DataLoader(TensorDataset(X, Y), 4, sampler=WeightedRandomSampler([1, 2] * 6, 12)))
+    outsize.fit(job, steps=4, run_dir=tmp_path)
+    assert list(outsize.fit(job, steps=8, run_dir=tmp_path).losses) == list(outsize.fit(job, steps=8).losses)
+
+
+@pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
+def test_a_keras_model_with_named_inputs_trains_as_in_its_own_fit(keras):
+    def build():
+        keras.utils.set_random_seed(0)
+        inputs = {"scan": keras.Input((3,), name="scan"), "age": keras.Input((1,), name="age")}
+        model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.concatenate(list(inputs.values()))))
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        return model
+
+    data = {"age": X[:, :1].numpy(), "scan": X[:, 1:].numpy()}, Y[:, None].float().numpy()
+    run = outsize.fit(outsize.Job(build(), data, batch_size=4, shuffle=False), epochs=2)
+    (own := build()).fit(*data, batch_size=4, shuffle=False, epochs=2, verbose=0)
+    torch.testing.assert_close(run.model.get_weights(), own.get_weights())
+
+
+def test_the_preview_has_the_mask_where_it_is(tmp_path):
+    mask = torch.zeros(2, 8, 8, dtype=torch.long)
+    mask[:, :4] = 1
+    data = torch.rand(2, 1, 8, 8), mask
+    job = make_job(model=lambda: nn.Conv2d(1, 2, 1), data=data, validation=data)
+    outsize.fit(job, steps=1, run_dir=tmp_path, callbacks=[outsize.Preview()])
+    with Image.open(tmp_path / "preview.png") as picture:
+        is_coloured = np.ptp(np.asarray(picture), axis=2) > 0
+    assert (is_coloured[32:128, 256:512].all(), is_coloured[128:, :512].any()) == (True, False)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynunets_heads_have_the_loss_of_monais_own_wrapper():
+    from monai.losses import DeepSupervisionLoss, DiceCELoss
+    from monai.networks.nets import DynUNet
+
+    model = DynUNet(2, 1, 3, [3] * 4, [1, 2, 2, 2], [2] * 3, [2] * 4, deep_supervision=True)
+    scan, mask, loss = torch.randn(1, 1, 16, 16), torch.randint(3, (1, 16, 16)), DiceCELoss(False, True, softmax=True)
+    wanted = DeepSupervisionLoss(loss)(list(model(scan).unbind(1)), mask[:, None]).item() / 1.5
+    assert outsize.fit(make_job(model=model, data=(scan, mask), loss=loss), steps=1).losses[0] == pytest.approx(wanted)
