@@ -149,9 +149,10 @@ def test_forked_loader_workers_read_a_spilled_dataset_while_the_parent_spills_mo
 
 
 LATE_PEER = """
-import sys, torch
+import sys, time, torch
 torch.distributed.init_process_group("gloo", sys.argv[1], rank=1, world_size=2)
 sys.stdin.read()
+time.sleep(0.3)
 for _ in range(2):
     torch.distributed.all_reduce(torch.ones(2**20))
 torch.distributed.destroy_process_group()
@@ -168,13 +169,13 @@ def test_memory_that_a_collective_works_on_stays_in_place_until_it_has_ended(tmp
         try:
             with outsize.budget(ROOMY, exact=True):
                 work = torch.distributed.all_reduce(bucket := spill(torch.ones(2**20)), async_op=True)
-                evict_all()
-                was_moved_in_flight = is_spilled(bucket)
                 peer.stdin.close()
+                evict_all()
+                has_waited = work.is_completed()
                 work.wait()
                 total = all_reduce(bucket, "sum", torch.distributed.group.WORLD).wait()
                 evict_all()
-                assert (was_moved_in_flight, is_spilled(bucket), is_spilled(total)) == (False, True, True)
+                assert (has_waited, is_spilled(bucket), is_spilled(total)) == (True, True, True)
                 assert total.unique().tolist() == [3]
         finally:
             torch.distributed.destroy_process_group()

@@ -973,7 +973,7 @@ def mesh_of(group: Any, device_type: str) -> Any:
     return mesh
 
 
-def ddp_reducer(leaves: list[Tensor], group: Any, bucket_bytes: int, send: Callable[[Tensor], None]) -> Any:
+def ddp_reducer(leaves: list[Tensor], bucket_bytes: int, send: Callable[[Tensor], None]) -> Any:
     """The reducer of `DistributedDataParallel`. It hands each full bucket to `send`, and its views are the sums."""
 
     def hook(_: None, bucket: Any) -> Any:
@@ -981,6 +981,8 @@ def ddp_reducer(leaves: list[Tensor], group: Any, bucket_bytes: int, send: Calla
         (done := torch.futures.Future[Tensor]()).set_result(bucket.buffer())
         return done
 
+    # One with no backend. A reducer that is the last to hold gloo's joins its threads while it has the GIL, and hangs.
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), 0, 1)
     buckets, limits = torch.distributed._compute_bucket_assignment_by_size(leaves, [bucket_bytes])
     reducer = torch.distributed.Reducer(leaves, buckets, limits, group, gradient_as_bucket_view=True)
     torch.distributed._register_comm_hook(reducer, None, hook)

@@ -63,9 +63,7 @@ class GradientReducer:
             flags = last.new_zeros(2 * len(self._parameters) + 2)
             self._aliases = [each.detach().requires_grad_() for each in (*self._parameters, flags)]
             send = functools.partial(_send, self._group, self._largest, self._works)
-            self._reducer = private.ddp_reducer(
-                self._aliases, self._group.process_group, buffer_bytes(last.device), send
-            )
+            self._reducer = private.ddp_reducer(self._aliases, buffer_bytes(last.device), send)
         self._taken, self._sparse = [False] * len(self._parameters), [False] * len(self._parameters)
         private.restart_reducer(self._reducer)
 
