@@ -48,13 +48,16 @@ def test_a_refusal_at_any_allocation_changes_nothing(gpu, simulated, monkeypatch
     x, chance, refusals = torch.randn(4, 2, 400, 400), random.Random(seed), []
 
     def refuses():
-        refusals.append(chance.random() < 0.02 and not any(refusals[-120:]))
-        return refusals[-1]
+        """Once for each tiled operation at most. One that is refused each time that it begins does not fit."""
+        if (at := engine().tiled_ops) in refusals or chance.random() >= 0.02:
+            return False
+        refusals.append(at)
+        return True
 
     with outsize.budget(room(gpu, 64 * MIB), device=gpu) as budget, monkeypatch.context() as patch:
         patch.setattr(simulated.allocator, "refuses", refuses)
         ours = train(gpu, normed, x)
-    assert (sum(refusals) > 2, budget.report().tiled_ops > 5) == (True, True)
+    assert (len(refusals) > 2, budget.report().tiled_ops > 5) == (True, True)
     torch.testing.assert_close(ours, train(gpu, normed, x), rtol=1e-4, atol=1e-5)
 
 
