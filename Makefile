@@ -6,7 +6,7 @@ BIN := .venv/bin
 # Idle OpenMP threads would spin, and starve the other worker.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-slow lint benchmark benchmark-jobs benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-kernels benchmark-operators benchmark-modelled-gpu zoo gpu docs test-spark-3
+.PHONY: demo test test-slow lint benchmark benchmark-jobs benchmark-data benchmark-processes benchmark-workers benchmark-serving benchmark-patches benchmark-kernels benchmark-operators benchmark-modelled-gpu zoo gpu docs test-spark-3
 
 demo: .venv/has-demo
 	$(BIN)/outsize demo
@@ -53,6 +53,9 @@ benchmark-workers: .venv/has-benchmark
 
 benchmark-serving: .venv/has-benchmark
 	for name in predicting serving; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+benchmark-patches: .venv/has-benchmark
+	$(BIN)/python benchmarks/patches.py
 
 benchmark-kernels: .venv/has-benchmark
 	$(BIN)/python benchmarks/kernel_methods.py
