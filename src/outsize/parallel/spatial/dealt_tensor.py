@@ -69,7 +69,7 @@ class DealtTensor(Tensor):
         with private.without_function_modes():
             return next(each for each in given if isinstance(each, cls)).dealt.runner.run(func, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """It may be printed by one rank alone, so it shows no values."""
         return f"DealtTensor(shape={list(self.shape)}, dtype={self.dtype}, ranks={self.dealt.layout.ranks})"
 
