@@ -102,3 +102,11 @@ def test_a_wrong_line_of_yolo_is_named(line, tmp_path):
     (tmp_path / "labels/train/a.txt").write_text(line)
     with pytest.raises(DataError, match=r"a\.txt, line 1"):
         outsize.data.open(path, **options)[0]
+
+
+@pytest.mark.parametrize(("old", "new", "cause"), [('"bbox"', '"box"', 'no "bbox"'), ("20,", "NaN,", "not a corner")])
+def test_a_wrong_entry_of_coco_is_named(old, new, cause, tmp_path):
+    path, _ = coco(tmp_path, encoding="utf-8")
+    path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+    with pytest.raises(DataError, match=cause):
+        outsize.data.open(path)

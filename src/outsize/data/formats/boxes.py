@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
@@ -62,13 +63,20 @@ class Annotated(Reader):
         raise NotImplementedError
 
 
+class _Entry(dict[str, Any]):
+    """An object of COCO's JSON."""
+
+    def __missing__(self, key: str) -> Any:
+        raise ValueError(f'the entry {self!r:.120} has no "{key}"')
+
+
 class Coco(Annotated):
     """The reader of COCO's JSON. Crowds are left out, and the categories are numbered in the order of their ids."""
 
     def __init__(self, store: Store, name: str, classes: list[str] | None, encoding: str | None) -> None:
         make_room_for(name, 3 * store.size(name))
         with parsing(name, "COCO's JSON"), open_text(store, name, encoding) as file:
-            found = json.load(file, object_pairs_hook=lambda pairs: {key: v for key, v in pairs if key in _KEPT})
+            found = json.load(file, object_pairs_hook=lambda pairs: _Entry(p for p in pairs if p[0] in _KEPT))
             if not isinstance(found, dict) or not {"images", "categories"} <= found.keys():
                 raise ValueError('it has no "images" and "categories"')
             categories = {each["id"]: str(each["name"]) for each in sorted(found["categories"], key=lambda c: c["id"])}
@@ -78,6 +86,8 @@ class Coco(Annotated):
                 if (kind := categories.get(each["category_id"])) not in numbers:
                     raise ValueError(f"the category {kind or each['category_id']!r:.60} is not among the classes")
                 left, top, width, height = map(float, each["bbox"])
+                if not (math.isfinite(left + top + width + height) and min(width, height) >= 0):
+                    raise ValueError(f"the box {each['bbox']!r:.80} is not a corner, a width and a height")
                 rows[str(each["image_id"])].append((left, top, left + width, top + height, numbers[kind]))
             self._sizes = np.array([(each["height"], each["width"]) for each in found["images"]], np.int64)
             own = [rows.pop(str(each["id"]), []) for each in found["images"]]
