@@ -82,7 +82,7 @@ class FastPath:
 
     def learn(self, call: Call, expected: Forecast, *, is_large: bool) -> bool:
         """Let such calls through from now on, if they are simple enough. Gives whether that is news."""
-        if any(tensor.is_nested for tensor in call.tensors):
+        if any(tensor.is_nested for tensor in call.unusual):
             return False
         op, given_bytes = call.op, sum(tensor.nbytes for tensor in call.tensors)
         # The arguments count too, since a mapped file takes memory only once it is read.
