@@ -15,12 +15,13 @@ test: .venv/has-test
 	@command -v java >/dev/null || echo "There is no Java, so Spark's tests are skipped."
 	$(BIN)/python -m compileall -q src  # The tests start hundreds of processes, which may not write bytecode.
 	$(PYTEST)
-	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory -k '(not tiling or test_windows.py) and not whatever_people_bring and not test_the_limit.py and not test_large_operations.py and not test_a_chain_of_any_length'
-	$(PYTEST) tests/gpu --stand-in
+	OUTSIZE_PORTABLE=1 $(PYTEST) tests/memory -k '(not tiling or test_windows.py) and not whatever_people_bring and not test_the_limit.py and not test_large_operations.py and not test_a_chain_of_any_length and not test_a_region_that_fits'
+	$(PYTEST) tests/gpu --stand-in -k 'not (test_a_transformer and not pinned-0) and not (test_a_volume and disk) and not test_plan_on_a_gpu'
 
 test-slow: .venv/has-test-slow
 	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m 'slow or not slow' tests/memory --ignore tests/memory/tiling
+	$(PYTEST) tests/gpu --stand-in
 
 # The oldest Spark that outsize takes.
 test-spark-3: .venv/has-test
