@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import posixpath
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -59,8 +60,8 @@ class Annotated(Reader):
         image = images.read_encoded(self._store, below(self._root, self._names[index]))
         return {"input": image, "target": self.objects(index)}
 
-    def objects(self, index: int) -> Objects:
-        raise NotImplementedError
+    @abstractmethod
+    def objects(self, index: int) -> Objects: ...
 
 
 class _Entry(dict[str, Any]):
