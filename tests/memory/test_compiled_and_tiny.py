@@ -1,8 +1,9 @@
 """What runs past the dispatch mode: compiled regions that fit, and backward passes of tiny operations."""
 
+import fresh_process
 import pytest
 import torch
-from forcing import evict_all, is_spilled, spill, tiling_everything
+from forcing import evict_all, is_spilled, spill
 from torch import nn
 
 import outsize
@@ -57,13 +58,19 @@ def test_a_region_that_fits_stays_compiled_and_one_that_does_not_is_tiled(seen):
     torch.testing.assert_close(ours, run(x), rtol=0, atol=0)
 
 
-def train_a_cell(seen, steps, hook=None):
+TRAINING_A_CELL = """
+from outsize.memory.dispatch import fast_path
+
+seen, key = [], fast_path._key
+fast_path._key = lambda op, *rest: seen.append(op) or key(op, *rest)
+
+def train(hook=None):
     torch.manual_seed(0)
     cell, sequence, counts = nn.GRUCell(8, 16), torch.randn(30, 4, 8), []
     optimizer = torch.optim.SGD(cell.parameters(), 0.1)
     if hook:
         cell.bias_hh.register_hook(hook)
-    for _ in range(steps):
+    for _ in range(6):
         optimizer.zero_grad()
         state = None
         for item in sequence:
@@ -72,22 +79,32 @@ def train_a_cell(seen, steps, hook=None):
         loss.backward()
         counts.append(len(seen) - before)
         optimizer.step()
-    return list(cell.parameters()), counts
+    return dict(counts=counts, weights=nn.utils.parameters_to_vector(cell.parameters()).tolist())
+
+plain = train()
+with outsize.budget("+1GiB"):
+    roomy, hooked = train(), train(lambda gradient: gradient * 2)
+with outsize.budget("+100MiB"):
+    held = [torch.ones(2**23) for _ in range(4)]
+    tight = train()
+answer(plain=plain, roomy=roomy, hooked=hooked, tight=tight)
+"""
 
 
-def test_a_tiny_backward_pass_that_was_seen_before_passes_the_mode_by(seen):
-    with outsize.budget("+1GiB"):
-        ours, counts = train_a_cell(seen, 6)
+@pytest.fixture(scope="module")
+def cell(tmp_path_factory):
+    """In a process of its own, since one spilled tensor that another test has left keeps every pass under the mode."""
+    return fresh_process.run(TRAINING_A_CELL, tmp_path_factory.mktemp("cell"))
+
+
+def test_a_tiny_backward_pass_that_was_seen_before_passes_the_mode_by(cell):
+    counts = cell["roomy"]["counts"]
     assert (counts[0] > 100, counts[-1]) == (True, 1)  # The seed of the gradient.
-    torch.testing.assert_close(ours, train_a_cell([], 6)[0], rtol=0, atol=0)
+    assert cell["roomy"]["weights"] == cell["plain"]["weights"]
 
 
-def test_one_with_a_hook_or_in_little_room_is_seen_every_time(seen):
-    with outsize.budget("+1GiB"):
-        assert min(train_a_cell(seen, 6, hook=lambda gradient: gradient * 2)[1]) > 100
-    with tiling_everything():
-        spill(torch.ones(2**20))
-        assert min(train_a_cell(seen, 5)[1]) > 100
+def test_one_with_a_hook_or_in_little_room_is_seen_every_time(cell):
+    assert min(cell["hooked"]["counts"] + cell["tight"]["counts"]) > 100
 
 
 @pytest.mark.parametrize("operator", ["prod", "cumprod", "linalg_pinv"])
