@@ -1,9 +1,11 @@
 """What a budget holds besides the tensors of its operations: arrays, stray tensors, files and children."""
 
+import ctypes
 import gc
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -104,6 +106,47 @@ def test_an_array_that_a_native_read_is_filling_loses_nothing(tmp_path):
         while not reading.done():
             evict_arrays()
         assert all(np.array_equal(each, values) for each in reading.result())
+
+
+@mapped_only
+def test_an_array_that_a_native_thread_fills_after_its_call_has_returned_loses_nothing():
+    """POSIX's asynchronous reads, which glibc carries out on a thread of its own, are fed by another process."""
+    libc, size, count = ctypes.CDLL(None), 4096, 4096
+    feeding = f"import os, time\nfor n in range({count}): os.write(1, bytes([1 + n % 255]) * {size}); time.sleep(1e-4)"
+    requests = np.zeros((count, 21), np.int64)  # Each is a `struct aiocb`.
+    with outsize.budget(ROOMY), subprocess.Popen([sys.executable, "-c", feeding], stdout=subprocess.PIPE) as feeder:
+        array = np.zeros((count, size), np.uint8)
+        requests[:, 0], requests[:, 3], requests[:, 5] = feeder.stdout.fileno(), size, 1 << 32
+        requests[:, 2] = array.ctypes.data + size * np.random.permutation(count)
+        assert not any(libc.aio_read(ctypes.c_void_p(each.ctypes.data)) for each in requests)
+        while np.count_nonzero(array[:, 0]) < count // 2:
+            time.sleep(0.001)
+        evict_arrays()
+        assert engine().host.arrays.has_evicted
+        while libc.aio_error(ctypes.c_void_p(requests[-1].ctypes.data)):
+            time.sleep(0.01)
+        assert array[(requests[:, 2] - array.ctypes.data) // size].min(1).tolist() == [
+            1 + n % 255 for n in range(count)
+        ]
+
+
+@mapped_only
+def test_a_small_tensor_whose_address_was_taken_before_the_first_budget_keeps_it(tmp_path):
+    found = fresh_process.run(
+        """
+        import ctypes
+        small = [torch.full([8192], float(n)) for n in range(3000)]
+        as_int, as_pointer = small[7].data_ptr(), ctypes.c_void_p(small[9][100:].data_ptr())
+        before = np.fromiter((-each.data_ptr() for each in small), "int64")  # Negated, they point nowhere.
+        with outsize.budget(start_measuring() + 5 * MIB):
+            moved = [n for n, each in enumerate(small) if -each.data_ptr() != before[n]]
+        answer(moved=moved, read=[ctypes.c_float.from_address(each).value for each in (as_int, as_pointer.value)])
+        """,
+        tmp_path,
+    )
+    assert found["read"] == [7, 9]
+    assert not {7, 9} & set(found["moved"])
+    assert len(found["moved"]) > 2900
 
 
 @mapped_only

@@ -115,7 +115,7 @@ def device_storage(memory):
     storage = torch._C._construct_storage_from_data_pointer(address_of(memory), torch.device(NAME, 0), memory.nbytes())
     storage.allocation = Allocation(memory)
     forbidden.pop(storage._cdata, None)  # The mark of a dead storage that had this address.
-    cuda.private._set_resizable(storage)
+    cuda.private.storages._set_resizable(storage)
     return storage
 
 
@@ -350,7 +350,8 @@ def _seconds_for_a_view(device):
 def install():
     _setup_privateuseone_for_python_backend(NAME, backend_module=_module())
     _register_kernels()
-    cuda.private.swap_memory, gpu.Gpu.on_the_host = swap_memory, on_the_host
+    cuda.private.swap_memory = cuda.private.storages.swap_memory = swap_memory
+    gpu.Gpu.on_the_host = on_the_host
     # Only CUDA builds of torch have these.
     torch._C._set_storage_data_ptr_access_error_msg = forbidden.__setitem__
     torch._C._clear_storage_data_ptr_access_error_msg = forbidden.pop

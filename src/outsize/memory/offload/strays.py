@@ -10,12 +10,14 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
 from outsize.memory.offload.host_pager import HostPager
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK, SMALLEST_PACKED
 from outsize.memory.threads import safepoint
+from outsize.memory.tiers.pointers import pointed_into
 from outsize.runtime import private
 
 _PACK, _ALIGNMENT = 4 * MIB, 64
@@ -69,8 +71,10 @@ class StraySearch:
         free = [each for key, each in small.items() if key not in held and each not in registry.handed_out]
         least = _WORTH_A_LAST_SEARCH if self._has_packed else _WORTH_PACKING
         if sum(storage.nbytes() for storage in free) >= least and self._sees_all_readers():
+            if not self._has_packed:
+                registry.handed_out.update(_pointed_into(list(small.values())))
             self._has_packed = True
-            for group in _groups(free):
+            for group in _groups([each for each in free if each not in registry.handed_out]):
                 self._pack(group)
 
     def _pack(self, storages: list[UntypedStorage]) -> None:
@@ -91,6 +95,13 @@ class StraySearch:
         block = self._pager.adopt_stray(pack)
         block.mark_exposed()
         self._pager.evict(block)
+
+
+def _pointed_into(storages: list[UntypedStorage]) -> Iterator[UntypedStorage]:
+    """Nothing saw who took an address before the first budget, so the process's memory is searched for them."""
+    columns = (lambda each: -private.address_of(each), UntypedStorage.nbytes, private.storage_id)
+    negated_starts, sizes, owners = (np.fromiter(map(column, storages), np.int64) for column in columns)
+    return itertools.compress(storages, pointed_into(negated_starts, sizes, owners, private.STORAGE_HEAD_BYTES))
 
 
 def _tensors() -> Iterator[Tensor]:

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.sizes import MIB
 from outsize.memory.threads import safepoint
-from outsize.memory.tiers import linux, system
+from outsize.memory.tiers import late_writes, linux
 from outsize.memory.tiers.heap import Heap
 from outsize.memory.tiers.spill_file import Extent
 
 _HEADER = 16
-_STRETCH, _CHUNK = 64 * MIB, 8 * MIB
+_STRETCH = 64 * MIB
 # Each takes two of a process's 65,000 mappings.
 _MOST_ARRAYS = 16_000
 # Temporaries die young, so only so many are looked at for each new array.
@@ -235,27 +235,24 @@ class Arrays:
         pages = stale[0].pages if stale else next(filter(linux.resident_bytes, pieces), None)
         if not pages:
             return False
-        extent, self.has_evicted = self._reserve(len(pages)), True
-        with safepoint.paused():
-            try:
-                safepoint.copy_undisturbed(lambda: self._write(pages, extent, stale[0] if stale else None))
-            except OSError:
+        extent, self.has_evicted, done = self._reserve(len(pages)), True, 0
+        try:
+            with safepoint.paused():
+                while piece := pages[done : done + late_writes.LARGEST_MOVE]:
+                    late_writes.move_to_file(piece, extent.file, extent.offset + done)
+                    done += len(piece)
+        finally:  # A failing disk leaves the rest where it was.
+            if done:
+                array.stretches.append(_Stretch(pages[:done], extent))
+                self._evictable[array] = max(0, self._evictable[array] - done)
+            else:
                 extent.file.release(extent)
-                raise
-            linux.map_file(extent.file.descriptor, extent.offset, len(pages), at=pages.start)
-        array.stretches.append(_Stretch(pages, extent))
-        self._evictable[array] = max(0, self._evictable[array] - len(pages))
-        for old in stale[:1]:
-            array.stretches.remove(old)
-            old.extent.file.release(old.extent)
+            for old in stale[:1]:
+                old.pages = pages[done:]
+                if not old.pages:
+                    array.stretches.remove(old)
+                    old.extent.file.release(old.extent)
         return True
-
-    def _write(self, pages: range, extent: Extent, old: _Stretch | None) -> None:
-        for done in range(0, len(pages), _CHUNK):
-            piece = pages[done : done + _CHUNK]
-            extent.file.write(extent.offset + done, system.bytes_at(piece.start, len(piece)))
-            if old:  # Writing has read it in.
-                linux.drop_unwritten(piece)
 
     def is_anonymous(self, addresses: range) -> bool:
         """Whether that is an array's start, and no file has ever been mapped there."""

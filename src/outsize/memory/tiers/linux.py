@@ -19,7 +19,7 @@ import numpy as np
 from outsize.memory.ops.runs import PAGE
 from outsize.memory.tiers.system import address_of
 
-MADV_RANDOM, MADV_WILLNEED, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE = 1, 3, 4, 14, 15
+MADV_RANDOM, MADV_WILLNEED, MADV_DONTNEED, MADV_HUGEPAGE, MADV_NOHUGEPAGE, MADV_POPULATE_WRITE = 1, 3, 4, 14, 15, 23
 
 _READ_WRITE, _GIB, _ZEROS = 3, 2**30, 2**22
 _MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
@@ -40,6 +40,7 @@ def libc() -> ctypes.CDLL:
         ("munmap", number, [word, word]),
         ("madvise", number, [word, word, number]),
         ("fallocate", number, [number, number, ctypes.c_int64, ctypes.c_int64]),
+        ("vmsplice", ctypes.c_ssize_t, [number, ctypes.c_void_p, word, number]),
         ("prctl", number, [number, word, word, word, word]),
         ("malloc", word, [word]),
         ("realloc", word, [word, word]),
@@ -88,7 +89,7 @@ def resident_bytes(pages: range) -> int:
 
 
 def written_since_mapped(pages: range) -> list[range]:
-    """The runs of a private mapping of a file that have become copies. All of it, if the kernel does not tell."""
+    """The runs of a private mapping that have memory of their own. All of it, if the kernel does not tell."""
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as file:
             entries = os.pread(file.fileno(), len(pages) // PAGE * 8, pages.start // PAGE * 8)
