@@ -63,7 +63,7 @@ def test_the_plain_peak_is_right_and_planning_does_not_take_it(tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_the_least_limit_runs_and_much_less_does_not(loss, tmp_path):
+def test_the_least_limit_holds_and_much_less_does_not(loss, tmp_path):
     found = run_job("""        answer(room=outsize.plan(job).least_bytes - base)""", tmp_path, loss)
     attempt = """
         try:
@@ -72,7 +72,8 @@ def test_the_least_limit_runs_and_much_less_does_not(loss, tmp_path):
             answer(report=None)
         """
     assert "over by" not in run_job(attempt.format(found["room"]), tmp_path, loss)["report"]
-    assert run_job(attempt.format(0.7 * (found["room"] - SLACK_BETWEEN_RUNS)), tmp_path, loss)["report"] is None
+    too_low = run_job(attempt.format(0.7 * (found["room"] - SLACK_BETWEEN_RUNS)), tmp_path, loss)["report"]
+    assert too_low is None or "over by" in too_low  # A budget takes a process that is past it, if its data can spill.
 
 
 U_NET = """

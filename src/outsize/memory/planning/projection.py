@@ -110,7 +110,9 @@ class Projection:
 
     def least_bytes(self, batches: float = 1) -> int:
         room = least_room(self.trace.scaled(batches), exact=self.exact)[0]
-        least = max(self.fixed_bytes + room, self.entry_bytes + LEAST_ROOM) + self.tier.usual_margin(room)
+        # Where addresses stay, a budget finds the inputs and spills them as it is entered.
+        on_entry = self.entry_bytes - (self.base_bytes - self.fixed_bytes) * self.tier.keeps_addresses + LEAST_ROOM
+        least = max(max(self.fixed_bytes + room, on_entry) + self.tier.usual_margin(room), self.entry_bytes)
         return math.ceil((least + slack_bytes(self.trace)) / MIB) * MIB
 
     def under(self, bound: Bound | int) -> ReplayResult:
