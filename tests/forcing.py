@@ -11,6 +11,7 @@ import torch
 import outsize
 from outsize.memory.dispatch.engine import Engine, engine
 from outsize.memory.dispatch.limits import Tiling
+from outsize.memory.dispatch.runner import Runner
 from outsize.memory.offload.pager import Pager
 from outsize.memory.ops.geometry import Geometry
 from outsize.memory.policy.eviction import Throughput
@@ -100,7 +101,7 @@ def in_large_storage(tensor, offset=1031):
 def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
     """A budget that cuts each operation along random axes, over spilled storages. Gives the operators that it tiled."""
     choices, tiled = random.Random(seed), set()
-    lower, defer, execute, allocate = Engine._lower, Engine._defer, Engine._execute, Pager.allocate
+    lower, defer, execute, allocate = Engine._lower, Engine._defer, Runner.run, Pager.allocate
 
     def random_grid(sizes, grains, *_):
         extents, count = list(sizes), 1
@@ -147,7 +148,7 @@ def tiling_everything(seed=0, *, spilled=True, deferring=True, device=None):
         mock.patch.object(slabs, "choose_grid", random_grid),
         mock.patch.object(Engine, "_lower", record_lowering),
         mock.patch.object(Pager, "allocate", allocate_large),
-        mock.patch.object(Engine, "_execute", record),
+        mock.patch.object(Runner, "run", record),
     ):
         yield tiled
         engine().store_all()

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -19,10 +19,9 @@ from outsize.memory.dispatch import foreach
 from outsize.memory.dispatch.fast_path import BLOCKED, FastPath
 from outsize.memory.dispatch.limits import Tiling
 from outsize.memory.dispatch.lowered import NeedsLowering, run_lowered
-from outsize.memory.dispatch.paged import PagedCall
 from outsize.memory.dispatch.refusal import refusal
+from outsize.memory.dispatch.runner import Runner, deferred_among
 from outsize.memory.dispatch.storage_events import StorageEvents
-from outsize.memory.dispatch.untiled import UntiledCall
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.host_pager import HostPager
 from outsize.memory.offload.pager import Pager
@@ -41,7 +40,7 @@ from outsize.memory.tiers.gpu import Gpu
 from outsize.memory.tiers.mapped import MappedHost
 from outsize.memory.tiers.portable import PortableHost
 from outsize.memory.tiers.tier import UNLIMITED, HostTier, Tier
-from outsize.memory.tiling.executor import Executor, can_start_again
+from outsize.memory.tiling.executor import Executor
 from outsize.memory.tiling.plan import CannotTile, can_tile
 from outsize.memory.timeline import timeline
 from outsize.memory.values import Recipe, deferred_value
@@ -70,7 +69,6 @@ class Engine:
         rooms: For each of them, what the limit as stated leaves for tensors.
         on_unbounded_device: Called before an operation on any other device. It may bound that, or raise.
         under_the_mode: Has this thread's operations come to the engine again, from inside one.
-        paged_ops: How often each operator has taken the last resort.
         is_inherited: This is a forked child with no supervisor. It has the mode, but no limit.
     """
 
@@ -79,10 +77,11 @@ class Engine:
         self.rooms: dict[torch.device, int] = {}
         self.on_unbounded_device: Callable[[torch.device, Call], None] = lambda device, call: None
         self.under_the_mode: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.tiled_ops, self.paged_ops, self.is_inherited = 0, Counter[str](), False
+        self.is_inherited = False
         self._lowering: set[Operator] = set()
         self.host, self.pagers = host, Pagers()
         self.recomputer = Recomputer(self.pagers, self)
+        self.runner = Runner(self.pagers, host, self.recomputer.compute)
         self.deferrer = Deferrer(self.recomputer)
         self.lock = threading.RLock()
         self._busy_thread: int | None = None
@@ -169,7 +168,7 @@ class Engine:
                 results = run_lowered(call, expected, tiling.slab_bytes)
             finally:
                 self._lowering.remove(call.op)
-            self.tiled_ops += not call.op.has_python_kernel
+            self.runner.tiled_ops += not call.op.has_python_kernel
             for block in filter(None, map(self.pagers.find, tensors_in(results))):
                 block.version_source = None  # A view that was taken below autograd has a version of its own.
             return results
@@ -215,7 +214,7 @@ class Engine:
         is_differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
         with self.pagers.computing_on(blocks):
             with pager.tier.timing(call.signature) as seconds:
-                results, slab_bytes = self._execute(call, expected, blocks, tiling, may_lower)
+                results, slab_bytes = self.runner.run(call, expected, blocks, tiling, may_lower)
             for result in tensors_in(results):
                 if result.device in self.pagers and (block := self.pagers[result.device].use(result)):
                     if is_differentiated and block not in blocks and not pager.is_all_resident:
@@ -257,66 +256,6 @@ class Engine:
         tilings = [self.tilings.get(device) for device in (expected.device, *others)]
         return min(filter(None, tilings)) if all(tilings) else None
 
-    def _execute(
-        self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling | None, may_lower: bool = False
-    ) -> tuple[Any, int | None]:
-        """By the first way that suits it: tiled, lowered, whole or paged. Gives the slab size, if it was tiled."""
-        pulled = _deferred_among(call.read())
-        is_large = tiling and (pulled or expected.total_bytes > tiling.whole_bytes)
-        planned = [] if is_large else [UntiledCall(self.pagers, call, expected, blocks)]
-        if tiling and (is_large or not planned[0].fits()):
-            planned.clear()
-            if can_tile(call, expected) and (outcome := self._tile(call, expected, blocks, tiling)):
-                return outcome
-            paged = PagedCall(self.pagers[CPU], self.host, call, expected, blocks)
-            fits = UntiledCall(self.pagers, call, expected, blocks).fits()
-            if call.op.has_python_kernel:  # It may read its arguments in any way, and only paging bounds that.
-                wants_lowering = fits or not paged.suits_python()
-            else:
-                wants_lowering = not fits or expected.own_bytes > tiling.whole_bytes
-            if may_lower and wants_lowering:
-                raise NeedsLowering
-            if pulled:
-                for tensor in pulled:
-                    self.recomputer.compute(tensor.untyped_storage())
-                for block in self.pagers.use(pulled):
-                    block.unwatch()
-                    blocks.add(block)
-                return self._execute(call, expected, blocks, tiling, may_lower)
-            if not fits and paged.is_possible():
-                self.paged_ops[call.op.name] += 1
-                return paged.run(), None
-        elif may_lower and call.op.has_python_kernel:
-            raise NeedsLowering
-
-        def whole() -> Any:
-            return (planned.pop() if planned else UntiledCall(self.pagers, call, expected, blocks)).run()
-
-        return self._until_it_fits(whole, call, expected, blocks), None
-
-    def _tile(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> tuple[Any, int] | None:
-        def attempt() -> tuple[Any, int]:
-            executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes)
-            plan = executor.new_plan(expected).apply_rule(executor.with_small_arguments_at_hand(call))
-            return executor.run(plan), plan.slab_bytes
-
-        with suppress(CannotTile):
-            outcome = self._until_it_fits(attempt, call, expected)
-            self.tiled_ops += 1
-            return outcome
-        return None
-
-    def _until_it_fits(
-        self, attempt: Callable[[], Any], call: Call, expected: Forecast, keep: Iterable[Block] | None = None
-    ) -> Any:
-        """With `keep`, the attempt is one kernel. Without, it may be refused after it has changed small things."""
-        if expected.device == CPU:
-            return attempt()
-        if keep is not None:
-            return until_it_fits(self.pagers[expected.device], attempt, keep, expected, may_compact=True)
-        restoring = _restoring(call, expected.device, attempt) if can_start_again(call) else attempt
-        return until_it_fits(self.pagers[expected.device], restoring)
-
     # Deferring and recomputing
 
     def _with_deferred_arguments_settled(self, call: Call, expected: Forecast, tiling: Tiling | None) -> Call:
@@ -324,7 +263,7 @@ class Engine:
         for name in call.op.tables:
             if call[name].nbytes <= (tiling.slab_bytes if tiling else 0):
                 self.recomputer.compute(call[name].untyped_storage())
-        if not (pulled := _deferred_among(call.read() + call.hidden_tensors())):
+        if not (pulled := deferred_among(call.read() + call.hidden_tensors())):
             return call
         is_tiled, glances = tiling and can_tile(call, expected), dict[int, Tensor]()
         for tensor in pulled:
@@ -343,7 +282,7 @@ class Engine:
         return Call(call.op, *trees.map_only(Tensor, lambda t: glances.get(id(t), t), (tuple(call.args), call.kwargs)))
 
     def _defer(self, call: Call, expected: Forecast, blocks: set[Block], tiling: Tiling) -> Any:
-        is_large = tiling.is_large(expected) or _deferred_among(call.tensors)
+        is_large = tiling.is_large(expected) or deferred_among(call.tensors)
         if not is_large or not can_tile(call, expected):
             return None
         if not self.deferrer.is_worth_trying(call, expected, tiling.whole_bytes // DEFERRED_SHARE):
@@ -358,8 +297,8 @@ class Engine:
             return self.deferrer.defer(executor.with_small_arguments_at_hand(call), expected, executor)
 
         with self.pagers.computing_on(blocks), suppress(CannotTile):
-            results = self._until_it_fits(attempt, call, expected)
-            self.tiled_ops += results is not None
+            results = self.runner.retried(attempt, call, expected)
+            self.runner.tiled_ops += results is not None
             return results
         return None
 
@@ -397,8 +336,8 @@ class Engine:
             for block in filter(None, map(self.pagers.find, call.written())):
                 pager.prepare_to_write(block)
             with self.pagers.computing_on(blocks):
-                if may_store or not tiling or not _deferred_among(call.tensors):
-                    results = self._execute(call, expected, blocks, tiling)[0]
+                if may_store or not tiling or not deferred_among(call.tensors):
+                    results = self.runner.run(call, expected, blocks, tiling)[0]
                 else:
                     executor = Executor(self.pagers, call, expected.device, blocks, tiling.slab_bytes, must_pull=True)
                     results = executor.run(executor.new_plan(expected).apply_rule(call))
@@ -459,27 +398,3 @@ def _is_repeatable(call: Call, expected: Forecast) -> bool:
         call.op.is_repeatable and not call.unusual if call.op.is_repeatable is not None else can_tile(call, expected)
     )
     return bool(is_pure and tensors_in(expected.results)) and not call.get("pin_memory")
-
-
-def _deferred_among(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if deferred_value(tensor.untyped_storage())]
-
-
-def _restoring(call: Call, device: torch.device, attempt: Callable[[], Any]) -> Callable[[], Any]:
-    """The attempt, which if it is refused puts back what the call writes, and its generator."""
-    saved: list[tuple[Tensor, Tensor]] = []
-
-    def run() -> Any:
-        saved[:] = saved or [(each, each.clone()) for each in call.written()]
-        generator = call.op.is_random and (call.get("generator") or cuda.default_generator(device))
-        state = generator and generator.get_state()
-        try:
-            return attempt()
-        except torch.OutOfMemoryError:
-            for tensor, before in saved:
-                tensor.copy_(before)
-            if generator:
-                generator.set_state(state)
-            raise
-
-    return run

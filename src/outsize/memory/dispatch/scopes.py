@@ -96,11 +96,11 @@ class ActiveScopes:
         counts = Counter(
             spilled_bytes=sum(pager.tier.link.writes.nbytes for _, pager in pagers),
             recomputed_ops=engine().recomputer.recomputed_ops,
-            tiled_ops=engine().tiled_ops,
+            tiled_ops=engine().runner.tiled_ops,
             deferred_ops=engine().deferrer.deferred_ops,
             read_bytes=sum(pager.tier.link.reads.nbytes for _, pager in pagers),
             steps=engine().recomputer.steps,
-            **{PAGED + name: count for name, count in engine().paged_ops.items()},
+            **{PAGED + name: count for name, count in engine().runner.paged_ops.items()},
             microseconds=round(time.perf_counter() * 1e6),
             **{activity: round(seconds * 1e6) for activity, seconds in timeline.seconds.items()},
         )
