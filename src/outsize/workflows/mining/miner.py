@@ -16,6 +16,7 @@ from outsize.data.loading.loader import last_indices_of, loader_with
 from outsize.data.loading.settings import Settings
 from outsize.data.order import Indices
 from outsize.memory.budget import BudgetOptions
+from outsize.memory.tiers.system import high_water_bytes
 from outsize.runtime import child, pickling, shipping
 from outsize.weights.exchange.exchange import Exchange
 
@@ -31,6 +32,7 @@ class HardSamples(NamedTuple):
         scored: How many candidates the batch had.
         concentration: How much of the batch's difficulty lies in them: 0 if no more than in others, and 1 if all.
         base_bytes: What the miner held before its budget began.
+        grown_bytes: The most that it has taken since.
     """
 
     step: int
@@ -38,6 +40,7 @@ class HardSamples(NamedTuple):
     scored: int
     concentration: float
     base_bytes: int
+    grown_bytes: int
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class Miner:
                 assert version
                 hard, concentration = self._hard_ones(self.score(model, batch), indices)
                 found += len(hard)
-                yield HardSamples(version.step, hard, len(indices), concentration, getattr(usage, "pss", usage.uss))
+                base, grown = getattr(usage, "pss", usage.uss), max(0, high_water_bytes() - usage.rss)
+                yield HardSamples(version.step, hard, len(indices), concentration, base, grown)
 
     def _batches(self) -> Iterator[tuple[Indices, Any]]:
         with loader_with(self.loading, device=self.device) as loader:

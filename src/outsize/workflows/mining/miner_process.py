@@ -69,7 +69,7 @@ class MinerProcess:
         base = _BASE_BYTES + sum(each.nbytes for each in miner.model.parameters())
         room.require_room(base + _LEAST_WORKING_BYTES, "The miner's process", "")
         self._working_bytes = max(_LEAST_WORKING_BYTES, (room.room_bytes() - base) // _SHARE_OF_THE_ROOM)
-        self._reservation.child_bytes = base + self._working_bytes
+        self._reserve(base, 0)
         reservations.append(self._reservation)
         stack.callback(reservations.remove, self._reservation)
         room.make_room()
@@ -108,7 +108,15 @@ class MinerProcess:
         self.concentration += (find.concentration - self.concentration) * (_SMOOTHING if self.scored else 1)
         self.scored, self.found = self.scored + find.scored, self.found + len(find.indices)
         if self._reservation.child_bytes:
-            self._reservation.child_bytes = find.base_bytes + self._working_bytes
+            self._reserve(find.base_bytes, find.grown_bytes)
+
+    def _reserve(self, base_bytes: int, grown_bytes: int) -> None:
+        """All its room stays free, but only what it has taken counts towards the peak."""
+        taken = min(grown_bytes, self._working_bytes)
+        self._reservation.promised_bytes, self._reservation.child_bytes = (
+            self._working_bytes - taken,
+            base_bytes + taken,
+        )
 
     def _leave(self) -> None:
         self.has_left = True
@@ -119,4 +127,4 @@ class MinerProcess:
             self._process.kill()
         if self._listener is not threading.current_thread():
             self._listener.join()
-        self._reservation.child_bytes = 0
+        self._reservation.child_bytes = self._reservation.promised_bytes = 0
