@@ -32,11 +32,11 @@ nav:
   - Tutorials: [tutorials/first-steps.md, tutorials/scans.md, tutorials/language-model.md]
   - Guides:
       - recipes.md
-      - Fit in memory: [running.md, keras.md, gpu.md, planning.md]
-      - Train: [training.md, runs.md, doctor.md, kernels.md]
+      - Fit in memory: [running.md, limit.md, keras.md, gpu.md, planning.md]
+      - Train: [training.md, metrics.md, runs.md, doctor.md, kernels.md]
       - Load data: [data.md, loader.md, augmenting.md, packing.md, sequences.md, feeding.md]
       - Use many devices: [processes.md, spatial.md, stages.md, spark.md]
       - Run independent workers: [exchange.md, population.md, averaging.md, mining.md]
       - Use the model: [predicting.md, exporting.md, serving.md]
-  - Concepts: [limit.md, operations.md, engine.md, architecture.md]
-  - Reference: [reference.md, measurements.md]
+  - Concepts: [engine.md, operations.md, resuming.md, one-answer.md, architecture.md]
+  - Reference: [reference.md, files.md, formats.md, systems.md, measurements.md]

@@ -11,7 +11,7 @@ from outsize.weights.averaging.files import Average
 def average_as_text(result: Average) -> str:
     rows = {
         "averaged": f"{len(result.averaged):,} tensors of {len(result.correlations):,} models",
-        "copied": result.copied and f"{len(result.copied):,} tensors of the first",
+        "copied": result.copied and f"{len(result.copied):,} from the first",
         "correlation": f"{min(result.correlations):.3f} with the first, at least",
         "refreshed": result.refreshed and f"{result.refreshed:,} batch norms",
         "model": result.path,
