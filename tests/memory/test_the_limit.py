@@ -123,14 +123,17 @@ def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
                 files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
                 disk = sum(os.stat(f).st_size for f in files if os.path.isfile(f) and not os.stat(f).st_nlink)
                 states.append([len(files), len(open("/proc/self/maps").readlines()), disk])
-        answer(early=states[50], late=states[-1], peak=status("VmHWM") - base, spilled=budget.report().spilled_bytes)
+        early, late = np.min(states[45:55], 0).tolist(), np.min(states[-10:], 0).tolist()  # The monitor opens files.
+        answer(early=early, late=late, peak=status("VmHWM") - base, spilled=budget.report().spilled_bytes)
         """,
         tmp_path,
     )
     assert found["spilled"] > 1000 * MIB
     assert found["peak"] <= 56 * MIB
-    assert found["late"][0] == found["early"][0]
-    assert all(late <= 1.25 * early for early, late in zip(found["early"], found["late"], strict=True))
+    assert found["late"][0] == found["early"][0], found
+    assert found["late"][1] <= 1.25 * found["early"][1], found
+    # Timings decide what is written and what is dropped, so the file may grow late, but not past a step's tensors.
+    assert found["late"][2] <= 16 * 14_000 * 64 * 4, found
 
 
 def test_entering_again_and_inside_another_budget(tmp_path):

@@ -47,9 +47,9 @@ def test_members_that_fill_their_caps_and_accept_late_never_pass_the_limit(seed)
         account = each["account"]
         while each["end"].poll():
             each["offer"] = messages.receive(each["end"], Offer)
+            granted += each["offer"].is_answer
         if offer := each["offer"]:
             each["cap"] = offer.cap_bytes
-            granted += offer.is_answer
             account.hear(account.status._replace(accepted=offer.number, asks_for=None))
         each["held"] = choices.choice([100 * MIB, max(100 * MIB, each["cap"])])
         if not account.request and choices.random() < 0.2:
