@@ -32,12 +32,17 @@ class Progress:
 
 
 class Callback:
-    """The base of the `callbacks` of `fit`. Of several processes, only the first one calls them.
+    """The base of the `callbacks` of `fit`.
+
+    Of several processes, only the first one calls them. It has a copy, and none of the caller's global state.
 
     ```python
     class ToMlflow(outsize.Callback):
+        def __init__(self):
+            self.run_id = mlflow.active_run().info.run_id
+
         def on_train_batch_end(self, progress, logs):
-            mlflow.log_metrics(logs, progress.step)
+            mlflow.log_metrics(logs, progress.step, run_id=self.run_id)
     ```
     """
 
