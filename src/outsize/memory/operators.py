@@ -220,7 +220,12 @@ add("_embedding_bag _embedding_bag_forward_only", rule=None, lowering=bags.forwa
 add("_embedding_bag_backward", rule=None, lowering=bags.backward)
 add("_embedding_bag_per_sample_weights_backward", rule=None, lowering=bags.weights_backward)
 add("bincount", count_results=data_dependent.bincount, may_be_any_size=True)
-add("repeat_interleave", count_results=data_dependent.repeat_interleave, may_be_any_size=True)
+add(
+    "repeat_interleave",
+    count_results=data_dependent.repeat_interleave,
+    lowering=indexing.repeat_interleave,
+    may_be_any_size=True,
+)
 
 
 @functools.cache

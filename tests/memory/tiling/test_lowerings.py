@@ -125,6 +125,9 @@ def test_indexing(kinds, seed, nbytes):
 def test_masks_and_unpooling(nbytes):
     inputs = [leaf(2, 3, 8, 8)]
     check(lambda x: (x[x > 0], x[:, x[0] > 9], (x > 0).nonzero()), inputs, "index nonzero", nbytes)
+    counts = torch.tensor([0, 5, 0, 0, 1, 9, 2, 0])
+    check(lambda x: x.repeat_interleave(counts, 2), inputs, "repeat_interleave", nbytes)
+    check(lambda x: x.repeat_interleave(counts.int(), 3, output_size=17), inputs, "repeat_interleave", nbytes)
     check(lambda x: x.masked_select(x[0] > 0), inputs, "masked_select masked_scatter", nbytes)
     check(lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), inputs, "max_unpool2d", nbytes)
 

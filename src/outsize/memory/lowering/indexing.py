@@ -107,6 +107,18 @@ def nonzero(call: Call, nbytes: int) -> Tensor:
     return columns.t()
 
 
+def repeat_interleave(call: Call, nbytes: int) -> Tensor:
+    """Each position belongs to the run after all those that have ended by then."""
+    repeats = call["repeats"]
+    if repeats.dim() != 1 or not len(repeats) or repeats.dtype not in (torch.int32, torch.int64) or repeats.min() < 0:
+        raise CannotTile
+    ends = repeats.cumsum(0)
+    if call.get("output_size") not in (None, total := int(ends[-1])):
+        raise CannotTile
+    ended = repeats.new_zeros(total + 1).index_add_(0, ends, torch.ones_like(repeats))
+    return ended[:-1].cumsum(0, dtype=repeats.dtype)
+
+
 def unpool(call: Call, nbytes: int) -> Tensor:
     source, size = call["self"], call["output_size"]
     planes = source.shape[: -len(size)]
