@@ -49,7 +49,7 @@ def test_a_refusal_at_any_allocation_changes_nothing(gpu, simulated, monkeypatch
 
     def refuses():
         """Once for each tiled operation at most. One that is refused each time that it begins does not fit."""
-        if (at := engine().tiled_ops) in refusals or chance.random() >= 0.02:
+        if (at := engine().runner.tiled_ops) in refusals or chance.random() >= 0.02:
             return False
         refusals.append(at)
         return True

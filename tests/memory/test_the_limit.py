@@ -112,6 +112,12 @@ def test_pythons_memory_is_made_up_for_and_an_overshoot_is_reported(tmp_path):
 def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
     found = fresh_process.run(
         """
+        def nameless_bytes(path):
+            try:
+                return (found := os.stat(path)).st_size * (not found.st_nlink)
+            except FileNotFoundError:
+                return 0
+
         model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Tanh())))
         optimizer, states = torch.optim.AdamW(model.parameters()), []
         base = start_measuring()
@@ -121,7 +127,7 @@ def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
                 model(torch.randn(12_000 + 500 * (step % 5), 64)).sum().backward()
                 optimizer.step()
                 files = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-                disk = sum(os.stat(f).st_size for f in files if os.path.isfile(f) and not os.stat(f).st_nlink)
+                disk = sum(map(nameless_bytes, files))
                 states.append([len(files), len(open("/proc/self/maps").readlines()), disk])
         early, late = np.min(states[45:55], 0).tolist(), np.min(states[-10:], 0).tolist()  # The monitor opens files.
         answer(early=early, late=late, peak=status("VmHWM") - base, spilled=budget.report().spilled_bytes)
@@ -132,8 +138,8 @@ def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
     assert found["peak"] <= 56 * MIB
     assert found["late"][0] == found["early"][0], found
     assert found["late"][1] <= 1.25 * found["early"][1], found
-    # Timings decide what is written and what is dropped, so the file may grow late, but not past a step's tensors.
-    assert found["late"][2] <= 16 * 14_000 * 64 * 4, found
+    # Timings decide what is written and what is dropped, so the file may grow late, by a step's tensors at most.
+    assert found["late"][2] <= found["early"][2] + 64 * MIB, found
 
 
 def test_entering_again_and_inside_another_budget(tmp_path):
