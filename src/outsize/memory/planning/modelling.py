@@ -29,7 +29,7 @@ class _AbsentGpu:
 
     card: Card
     device = torch.device("cuda", 0)
-    largest_margin = gpu.MARGIN
+    largest_margin, keeps_addresses = gpu.MARGIN, False
 
     def usual_margin(self, room_bytes: int) -> int:
         return gpu.MARGIN + gpu.usual_slack(room_bytes, expands=True)
