@@ -142,6 +142,19 @@ def test_many_steps_leave_memory_files_mappings_and_the_disk_flat(tmp_path):
     assert found["late"][2] <= found["early"][2] + 64 * MIB, found
 
 
+def test_the_gradients_of_a_wide_3d_kernel_stay_inside_a_room_that_is_full(tmp_path):
+    code = """
+        layer, x = nn.Conv3d(16, 16, 7, padding=3), torch.randn(1, 16, 24, 56, 56, requires_grad=True)
+        base = start_measuring()
+        with outsize.budget(base + 160 * MIB, exact=True):
+            loss = layer(x).square().sum()
+            held = [torch.ones(MIB // 2) for _ in range(90)]
+            loss.backward()
+        answer(peak=status("VmHWM") - base)
+        """
+    assert fresh_process.run(code, tmp_path)["peak"] <= 160 * MIB
+
+
 def test_entering_again_and_inside_another_budget(tmp_path):
     found = fresh_process.run(
         """

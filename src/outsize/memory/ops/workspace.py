@@ -120,7 +120,17 @@ def _convolution_on_cpu(call: Call, results: Any) -> tuple[int, int]:
     if results is None:
         return _USUAL.on_cpu(call, results)
     known = _convolution(call, tensors_in(results))
-    return known, known // 4
+    return known, max(known // 4, _unfolded_planes(call))
+
+
+def _unfolded_planes(call: Call) -> int:
+    """For the gradients of a wide 3D kernel, oneDNN may unfold a plane of windows for each sample under way."""
+    input, weight = call["input"], call["weight"]
+    if call.op.name != "convolution_backward" or input.dim() != 5 or max(weight.shape[2:]) <= 3:
+        return 0
+    narrow = input if call["transposed"] else call["grad_output"]
+    windows = math.prod(narrow.shape[3:]) * min(len(input) * call["groups"], torch.get_num_threads())
+    return int(math.prod(weight.shape[1:]) * windows * input.itemsize)
 
 
 def _cudnn_recurrent(call: Call, results: Any) -> tuple[int, int]:
