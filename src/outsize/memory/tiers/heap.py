@@ -8,6 +8,7 @@ kernel with no change to torch, and `malloc_trim` returns the free parts when ro
 
 import ctypes
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 from outsize.memory.sizes import GIB, MIB
@@ -35,12 +36,15 @@ class Heap:
         self._areas: list[range] = []
         self._keystone = 0
         self._advised = False
+        self._undo = ExitStack()
         self.trims = False
         self.huge_pages = False
 
     def tune(self, *, huge_pages: bool) -> None:
         self.huge_pages = gets_huge_pages(asked=huge_pages)
         self._advised = self.huge_pages and not gets_huge_pages(asked=False)
+        if not self.huge_pages:  # NumPy asks for them too, and its advice stays on the heap after the array has gone.
+            self._undo.enter_context(linux.without_huge_pages())
         self.return_freed_memory()
         self.trims = self._is_glibc and self._is_in_use()
         if self.trims and _address_space_is_free():
@@ -53,6 +57,7 @@ class Heap:
             self._libc.mallopt(_M_TRIM_THRESHOLD, MIB)
 
     def restore(self) -> None:
+        self._undo.close()
         if not self._is_glibc:
             return
         for area in self._areas if self._advised else []:
