@@ -11,6 +11,7 @@ import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import fresh_process
 import h5py
@@ -18,13 +19,13 @@ import numpy as np
 import pytest
 import torch
 from cases import seeds
-from forcing import ROOMY, evict_all, mapped_only
+from forcing import ROOMY, evict_all, mapped_only, spill
 from from_outside import watched
 from hypothesis import given
 
 import outsize
 from outsize.memory.dispatch.engine import engine
-from outsize.memory.tiers import machine
+from outsize.memory.tiers import heap, machine
 
 MIB = 2**20
 
@@ -108,26 +109,65 @@ def test_an_array_that_a_native_read_is_filling_loses_nothing(tmp_path):
         assert all(np.array_equal(each, values) for each in reading.result())
 
 
-@mapped_only
-def test_an_array_that_a_native_thread_fills_after_its_call_has_returned_loses_nothing():
+@contextmanager
+def filled_by_a_native_thread(address, count, size=4096):
     """POSIX's asynchronous reads, which glibc carries out on a thread of its own, are fed by another process."""
-    libc, size, count = ctypes.CDLL(None), 4096, 4096
+    libc, places = ctypes.CDLL(None), np.random.permutation(count)
     feeding = f"import os, time\nfor n in range({count}): os.write(1, bytes([1 + n % 255]) * {size}); time.sleep(1e-4)"
     requests = np.zeros((count, 21), np.int64)  # Each is a `struct aiocb`.
-    with outsize.budget(ROOMY), subprocess.Popen([sys.executable, "-c", feeding], stdout=subprocess.PIPE) as feeder:
-        array = np.zeros((count, size), np.uint8)
+    with subprocess.Popen([sys.executable, "-c", feeding], stdout=subprocess.PIPE) as feeder:
         requests[:, 0], requests[:, 3], requests[:, 5] = feeder.stdout.fileno(), size, 1 << 32
-        requests[:, 2] = array.ctypes.data + size * np.random.permutation(count)
+        requests[:, 2] = address + size * places
         assert not any(libc.aio_read(ctypes.c_void_p(each.ctypes.data)) for each in requests)
-        while np.count_nonzero(array[:, 0]) < count // 2:
+
+        def has_filled(share):
             time.sleep(0.001)
-        evict_arrays()
-        assert engine().host.arrays.has_evicted
-        while libc.aio_error(ctypes.c_void_p(requests[-1].ctypes.data)):
-            time.sleep(0.01)
-        assert array[(requests[:, 2] - array.ctypes.data) // size].min(1).tolist() == [
-            1 + n % 255 for n in range(count)
-        ]
+            return not libc.aio_error(ctypes.c_void_p(requests[int(share * (count - 1))].ctypes.data))
+
+        yield has_filled
+        while not has_filled(1):
+            pass
+    filled = np.frombuffer(ctypes.string_at(address, count * size), np.uint8).reshape(count, size)
+    assert filled[places].min(1).tolist() == [1 + n % 255 for n in range(count)]
+
+
+@mapped_only
+def test_an_array_that_a_native_thread_fills_after_its_call_has_returned_loses_nothing():
+    with outsize.budget(ROOMY):
+        array = np.zeros((4096, 4096), np.uint8)
+        with filled_by_a_native_thread(array.ctypes.data, 4096) as has_filled:
+            while not has_filled(0.5):
+                pass
+            evict_arrays()
+            assert engine().host.arrays.has_evicted
+
+
+@mapped_only
+@pytest.mark.parametrize("is_borrowed", [False, True])
+def test_nor_does_a_tensor_on_its_way_out_or_in(is_borrowed):
+    with outsize.budget(ROOMY):
+        tensor = torch.from_numpy(np.zeros(2**24, np.uint8)) if is_borrowed else torch.zeros(2**24, dtype=torch.uint8)
+        with filled_by_a_native_thread(tensor.data_ptr(), 4096) as has_filled:
+            while not has_filled(0.9):
+                spill(tensor)
+                with engine().exclusively():
+                    engine().host_pager.fetch(engine().pagers.find(tensor))
+
+
+@mapped_only
+@pytest.mark.skipif(heap.gets_huge_pages(asked=False), reason="the system uses them unasked")
+def test_the_huge_pages_that_numpy_asked_for_do_not_swell_a_tight_budget(tmp_path):
+    found = fresh_process.run(
+        """
+        sparse = np.zeros(256 * MIB, np.uint8)
+        with outsize.budget(start_measuring() + 60 * MIB):
+            before = status("VmRSS")
+            sparse[:: 2 * MIB] = 1
+            answer(grown=status("VmHWM") - before)
+        """,
+        tmp_path,
+    )
+    assert found["grown"] < 16 * MIB
 
 
 @mapped_only

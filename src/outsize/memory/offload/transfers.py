@@ -102,12 +102,12 @@ class TransferQueue:
         if pending and _settle(pending, "writing", is_wanted=is_copied):
             self._commit_if_unchanged(block, pending, lambda move: move.commit())
         if not block.is_offloaded:
-            _carry_out(block, self._tier.begin_evicting(block), "writing", lambda move: move.commit())
+            _carry_out(block, self._tier.begin_evicting, "writing", lambda move: move.commit())
         self.note_evicted(block)
 
     def fetch(self, block: Block) -> None:
         if not self.receive(block):
-            _carry_out(block, self._tier.begin_fetching(block), "reading", lambda move: self._commit_fetch(block, move))
+            _carry_out(block, self._tier.begin_fetching, "reading", lambda move: self._commit_fetch(block, move))
 
     def note_evicted(self, block: Block) -> None:
         if block.next_use is not None and self._stamp(block):
@@ -190,11 +190,11 @@ def _settle(pending: _PendingMove, activity: str, *, is_wanted: bool) -> bool:
     return False
 
 
-def _carry_out(block: Block, move: Move, activity: str, commit: Callable[[Move], object]) -> None:
+def _carry_out(block: Block, begin: Callable[[Block], Move], activity: str, commit: Callable[[Move], object]) -> None:
     """Copy and commit, with no write by another thread in between."""
-    with ExitStack() as undo, timeline.doing(activity):
-        undo.callback(move.abandon)
-        for members_too in [False, True] if block.is_private() else [True]:
+    for members_too in [False, True] if block.is_private() else [True]:
+        with ExitStack() as undo, timeline.doing(activity):
+            undo.callback((move := begin(block)).abandon)
             with safepoint.paused(members_too=members_too):
                 safepoint.copy_undisturbed(move.run)
                 if members_too or block.is_private():  # Or one of them has got at it meanwhile.

@@ -1,6 +1,7 @@
-"""Mapping a file over memory that a native thread may be filling, since such a thread cannot be paused.
+"""Moving memory to a file and back while a native thread may be filling it, since such a thread cannot be paused.
 
-A pipe keeps hold of the old pages. So what reached them between the copy and the mapping can be carried over.
+What reached the old pages between the copy and the new mapping is carried over. On the way out, a pipe keeps hold of
+them for that.
 """
 
 import ctypes
@@ -36,10 +37,25 @@ def move_to_file(pages: range, file: SpillFile, offset: int) -> None:
         file.write(offset, copy)
         linux.map_file(file.descriptor, offset, len(pages), at=pages.start)
         for at, pipe in pipes.items():
-            last = np.frombuffer(os.read(pipe, _PIPE), np.uint8)
-            copied, mapped = (np.frombuffer(each, np.uint8, len(last), at) for each in (copy, memory))
-            if (is_late := last != copied).any():
-                np.copyto(mapped, last, where=is_late & (mapped == copied))
+            _carry_over(memoryview(os.read(pipe, _PIPE)), copy[at:], memory[at:])
+
+
+def move_from_file(pages: range, file: SpillFile, offset: int, aside: int) -> None:
+    """Put the pages at `aside`, into which the file has been read, in the place of its mapping."""
+    copy, last = (memoryview(mmap.mmap(-1, min(LARGEST_MOVE, len(pages)))) for _ in range(2))
+    for at in range(0, len(pages), LARGEST_MOVE):
+        length = min(LARGEST_MOVE, len(pages) - at)
+        copy[:length] = system.bytes_at(aside + at, length)
+        linux.move_pages(aside + at, length, to=pages.start + at)
+        with suppress(OSError):  # It was read a moment ago, and a move that is half done cannot be given up.
+            file.read(offset + at, last[:length])
+            _carry_over(last[:length], copy, system.bytes_at(pages.start + at, length))
+
+
+def _carry_over(old_pages: memoryview, copy: memoryview, new_pages: memoryview) -> None:
+    last, copied, current = (np.frombuffer(each, np.uint8, len(old_pages)) for each in (old_pages, copy, new_pages))
+    if not np.array_equal(last.view(np.uint64), copied.view(np.uint64)):
+        np.copyto(current, last, where=(last != copied) & (current == copied))
 
 
 @contextmanager

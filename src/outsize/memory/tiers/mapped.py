@@ -5,7 +5,6 @@ has ended. The mapping is for them: the engine moves its own bytes with `pread` 
 one byte read through a mapping can make 2 MiB resident.
 """
 
-import functools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,7 +19,7 @@ from outsize.memory.ops.runs import PAGE
 from outsize.memory.policy.eviction import Link
 from outsize.memory.sizes import MIB
 from outsize.memory.threads import safepoint
-from outsize.memory.tiers import host, linux, machine, system
+from outsize.memory.tiers import host, late_writes, linux, machine, system
 from outsize.memory.tiers.arrays import Arrays
 from outsize.memory.tiers.heap import Heap, gets_huge_pages
 from outsize.memory.tiers.scratch_heap import ScratchHeap, scratch_heap
@@ -211,7 +210,7 @@ class MappedHost(host.Synchronous):
     def begin_evicting(self, block: Block) -> Move:
         pages = _pages(block)
         extent = self._reserve(len(pages))
-        if block.is_borrowed or block in self._mapped_privately:
+        if block.is_borrowed or block in self._mapped_privately or not block.is_private():
             return Move(lambda: None, lambda: self._evict_in_pieces(block, extent), lambda: extent.file.release(extent))
         return self._way_down(block, extent)
 
@@ -222,19 +221,16 @@ class MappedHost(host.Synchronous):
         return Move(write, lambda: self._map(block, extent), lambda: extent.file.release(extent))
 
     def _evict_in_pieces(self, block: Block, extent: Extent) -> None:
-        """Borrowed memory may be a mapped file, and reading all of that at once would make it resident."""
+        """A native thread may be writing to it. Or it is a mapped file, which must not become resident all at once."""
         pages = _pages(block)
-        for done in range(0, len(pages), _CHUNK):
-            length = min(_CHUNK, len(pages) - done)
+        for done in range(0, len(pages), late_writes.LARGEST_MOVE):
             try:
-                piece = system.bytes_at(pages.start + done, length)
-                safepoint.copy_undisturbed(functools.partial(extent.file.write, extent.offset + done, piece))
+                late_writes.move_to_file(pages[done:][: late_writes.LARGEST_MOVE], extent.file, extent.offset + done)
             except OSError:
                 self._orphans.append((pages[:done], extent))
                 if done:
                     block.mark_immovable()
                 raise
-            linux.map_file(extent.file.descriptor, extent.offset + done, length, at=pages.start + done)
         block.mark_offloaded(extent)
         if before := self._mapped_privately.pop(block, None):
             before.file.release(before)
@@ -245,7 +241,10 @@ class MappedHost(host.Synchronous):
         aside = self._heap.aligned_pages(len(pages), pages.start)  # Huge pages survive the move only if aligned alike.
 
         def commit() -> Move:
-            linux.move_pages(aside, len(pages), to=pages.start)
+            if block.is_private():
+                linux.move_pages(aside, len(pages), to=pages.start)
+            else:
+                late_writes.move_from_file(pages, extent.file, extent.offset, aside)
             block.mark_resident()
             return self._way_down(block, extent)
 
