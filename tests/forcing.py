@@ -33,7 +33,7 @@ def evict_all(*_):
     with engine().exclusively():
         for pager in engine().pagers.values():  # The host's first, or it would send a GPU's storages on to disk.
             pager.make_room(0, spare_bytes=2**62)
-            pager._recent_needs[-1] = 0
+            pager.lookahead.recent_needs[-1] = 0
 
 
 def spill(tensor):

@@ -137,7 +137,7 @@ def test_a_deep_model_writes_behind_and_reads_ahead_with_the_same_bits():
 def test_a_storage_that_backward_changes_on_disk_is_not_read_ahead_meanwhile():
     def change(gradient):
         pager = engine().pagers[CPU]
-        pager._recent_needs.extend([0] * 100)
+        pager.lookahead.recent_needs.extend([0] * 100)
         spill(activation).detach()[0].add_(1)
         reading.append(engine().pagers.find(activation) in pager.transfers._incoming)
 

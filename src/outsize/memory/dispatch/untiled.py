@@ -46,7 +46,7 @@ class UntiledCall:
         written = set(map(self._pagers.find, call.written())) if self._to_fetch else ()
         for block in self._to_fetch:
             self._pagers[block.device].fetch(block, to_write=block in written)
-        pager.offload_and_prefetch(self._blocks)
+        pager.lookahead.offload_and_prefetch(self._blocks)
         # A GPU's workspace is gone when the kernel returns. There, a refusal tells its size.
         before, incoming = expected.device.type == "cpu" and pager.tier.used_bytes(), pager.transfers.incoming_bytes
         with self._pagers.writing_parts_of(call.written() if self._to_stage else []), pager.tier.kernels():

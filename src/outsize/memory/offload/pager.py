@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from outsize.memory.blocks import Block, BlockPlace
 from outsize.memory.errors import NoRoom
 from outsize.memory.offload.collectives import Collective, InFlight
+from outsize.memory.offload.lookahead import Lookahead
 from outsize.memory.offload.registry import BlockRegistry
 from outsize.memory.offload.reservations import reservations
 from outsize.memory.offload.transfers import TransferQueue
@@ -26,11 +27,7 @@ from outsize.runtime import private
 
 # Two runs of one program differ by about this much in what they hold besides tensors.
 SLACK_BETWEEN_RUNS = 16 * MIB
-# Reading ahead leaves room for the largest of this many operations.
-_RECENT_OPERATIONS = 24
 _SHARE_OF_TIME_FOR_RELEASING = 0.04
-# Working ahead: how far to read, how many operations' room to prepare, and how long a storage has to be idle for that.
-_OPERATIONS_AHEAD, _NEEDS_AHEAD, _LEAST_WAIT = 24, 4, 4
 
 
 class Rematerializer(Protocol):
@@ -71,11 +68,8 @@ class Pager:
 
     def __init__(self, tier: Tier, rematerializer: Rematerializer) -> None:
         self.fixed_bytes = 0
-        self.tier, self.registry, self.transfers = (
-            tier,
-            BlockRegistry(tier),
-            TransferQueue(tier, rematerializer.sees_all_readers),
-        )
+        self.tier, self.registry = tier, BlockRegistry(tier)
+        self.transfers = TransferQueue(tier, rematerializer.sees_all_readers)
         self.peak_bytes, self.is_all_resident = 0, True
         self.upper_tiers: list[UpperTier] = []
         self._reservations = reservations if tier.device.type == "cpu" else []
@@ -84,9 +78,9 @@ class Pager:
         self._lent: set[Block] = set()
         self.in_flight = InFlight()
         self._newcomer: Callable[[], Tensor | None] = lambda: None
-        self._recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
+        self.lookahead = Lookahead(self, self._policy)
         self._recent_releases, self._last_release = deque([0.0], maxlen=8), 0.0
-        self._dropped_bytes = self._wait_of_last_written = self._last_reading = 0
+        self._dropped_bytes = self._last_reading = 0
         self.is_replaying = False
 
     # What operations do to storages
@@ -94,7 +88,7 @@ class Pager:
     def begin(self, signature: int) -> None:
         """An operation begins."""
         self._policy.begin(signature)
-        self._recent_needs.append(0)
+        self.lookahead.recent_needs.append(0)
         self._catch_up()
 
     def find(self, tensor: Tensor) -> Block | None:
@@ -142,6 +136,9 @@ class Pager:
 
     def seconds_to_offload(self, block: Block) -> float:
         return self._policy.seconds_to_offload(block.nbytes, is_copied=self.transfers.is_copied(block))
+
+    def is_cheaper_to_drop(self, block: Block) -> bool:
+        return bool(self._rematerializer.cost(block, self.seconds_to_offload(block)))
 
     def leave_in_place(self, block: Block) -> None:
         block.mark_immovable()
@@ -350,7 +347,8 @@ class Pager:
 
     def make_room(self, nbytes: int, keep: Iterable[Block] = (), *, spare_bytes: int = 0) -> None:
         """Free `nbytes` or raise `NoRoom`, and `spare_bytes` more as far as that is possible."""
-        self._recent_needs[-1] = max(self._recent_needs[-1], nbytes + spare_bytes)
+        needs = self.lookahead.recent_needs
+        needs[-1] = max(needs[-1], nbytes + spare_bytes)
         wanted = nbytes + spare_bytes + self.tier.slack_bytes * (not self.is_all_resident)
         if self.is_free(wanted, roughly=True):
             return
@@ -372,9 +370,9 @@ class Pager:
 
     def make_room_for_once(self, nbytes: int, keep: Iterable[Block], *, spare_bytes: int) -> None:
         """`make_room`, for a need that the next operations are not expected to share."""
-        usual = self._recent_needs[-1]
+        usual = self.lookahead.recent_needs[-1]
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)
-        self._recent_needs[-1] = usual
+        self.lookahead.recent_needs[-1] = usual
 
     def evict(self, block: Block) -> None:
         """The caller holds the storage."""
@@ -404,8 +402,8 @@ class Pager:
 
     def _evict_one(self, keep: set[Block]) -> bool:
         self._catch_up()
-        choice = None if self.tier.keeps_addresses else self._choose(_OrAccessed(keep))
-        choice = choice or self._choose(keep)
+        choice = None if self.tier.keeps_addresses else self.choose(_OrAccessed(keep))
+        choice = choice or self.choose(keep)
         if choice is None:
             has_more = self._find_more_to_evict() or any(upper_tier.leave() for upper_tier in self.upper_tiers)
             self.tier.release_unused()
@@ -414,7 +412,7 @@ class Pager:
         if self._let_go_without_writing(block):
             return True
         if eviction is Eviction.SPILL and not self.transfers.is_as_fetched(block):
-            self._wait_of_last_written = self._policy.wait_of(block)
+            self.lookahead.wait_of_last_written = self._policy.wait_of(block)
         if eviction is Eviction.DROP:
             self.transfers.forget(block)
             self.tier.before_freeing(block)
@@ -435,60 +433,8 @@ class Pager:
     def _let_go_without_writing(self, block: Block) -> bool:
         return False
 
-    def _choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None:
+    def choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None:
         return self._policy.choose(keep, self._rematerializer.cost, self.transfers.is_copied)
-
-    # Working ahead
-
-    def offload_and_prefetch(self, keep: set[Block]) -> None:
-        """Start the transfers that can run beside the kernel which is about to."""
-        if self.is_all_resident or self.tier.limit_bytes == UNLIMITED:
-            return
-        self._read_ahead(keep)
-        if self._wait_of_last_written:
-            self._write_behind(keep)
-
-    def _write_behind(self, keep: set[Block]) -> None:
-        """Something has had to be written. Copy its like, so that the next few operations need not wait."""
-        least_wait, self._wait_of_last_written = max(_LEAST_WAIT, self._wait_of_last_written * 3 // 4), 0
-        free = self.free_bytes() - self.tier.slack_bytes
-        wanted = min(_NEEDS_AHEAD * max(self._recent_needs), (free + self._policy.resident_bytes) // 2)
-        for block in self._policy.next_to_offload(keep, least_wait):
-            if free >= wanted:
-                return
-            if self.transfers.is_copied(block) or not self._rematerializer.cost(block, self.seconds_to_offload(block)):
-                self.transfers.start_offload(block)
-            free += block.nbytes
-
-    def _read_ahead(self, keep: set[Block]) -> None:
-        """Fetch what is needed soon. Where the last step does not tell, backward needs the last evicted first."""
-        reserve = max(self._recent_needs) * 3 // 2 + self.tier.slack_bytes  # Gradients pile up meanwhile.
-        while (block := self.transfers.next_to_prefetch(self._policy.clock)) and block not in keep:
-            is_foreseen = (wait := (block.next_use or 0) - self._policy.clock) > 0
-            if wait > _OPERATIONS_AHEAD or not (is_foreseen or private.is_in_backward()):
-                return
-            if block.nbytes + reserve > (self.free_bytes() + self._policy.resident_bytes) // (1 + is_foreseen):
-                self.transfers.pass_over()
-                continue
-            while is_foreseen and self.free_bytes() < block.nbytes + reserve and self._evict_a_copied_one(keep):
-                pass
-            if not self.is_free(block.nbytes + reserve, roughly=True):
-                return
-            try:
-                self.transfers.start_prefetch(block)
-            except torch.OutOfMemoryError:
-                return
-
-    def _evict_a_copied_one(self, keep: set[Block]) -> bool:
-        """Only if that is the policy's choice, takes no waiting, and is not needed sooner."""
-        choice = self._choose(keep) if self.tier.keeps_addresses or self.tier.device.type != "cpu" else None
-        if not choice or choice[1] is Eviction.DROP or not self.transfers.has_arrived_below(block := choice[0]):
-            return False
-        if self._policy.wait_of(block) <= 2 * _OPERATIONS_AHEAD or not block.describes(storage := block.storage()):
-            return False
-        self.evict(block)
-        del storage  # Held until here, so that it could not die half moved.
-        return True
 
 
 @dataclass

@@ -145,7 +145,7 @@ class Executor:
         for block, operand in zip(blocks, planned.operands, strict=True):
             if block and operand.access is not Access.READ:
                 self._pagers[block.device].transfers.forget(block)  # It may have come with a copy.
-        self._pager.offload_and_prefetch(self._blocks)
+        self._pager.lookahead.offload_and_prefetch(self._blocks)
         self._in_use = touched
 
         # A sum that was refused memory may be half updated. An in-place kernel is refused before it writes.
