@@ -40,8 +40,47 @@ def test_a_missing_channel_is_named(nnunet):
         outsize.data.open(nnunet)
 
 
-def test_folds_keep_a_patient_on_one_side_and_validate_each_scan_once(nnunet):
-    folds = outsize.data.folds(outsize.data.open(nnunet), 3, by=r"p\d+")
+@pytest.mark.parametrize("number", ["", "_0000"])
+def test_a_list_of_nnunets_cases_has_all_their_channels(nnunet, number):
+    listed = [{"image": f"./imagesTr/p1_visit1{number}.nii.gz", "label": "./labelsTr/p1_visit1.nii.gz"}]
+    (nnunet / "dataset.json").write_text(json.dumps({"modality": {"0": "T1", "1": "T2"}, "training": listed}))
+    assert outsize.data.open(nnunet)[0]["input"][:, 0, 0, 0].tolist() == [3, 103]
+
+
+def test_nnunets_layout_needs_no_description_if_it_is_named(nnunet):
+    (nnunet / "dataset.json").unlink()
+    for path, options in {nnunet: {}, nnunet / "imagesTr": {"masks": nnunet / "labelsTr"}}.items():
+        assert outsize.data.open(path, format="nnunet", **options)[3]["input"][:, 0, 0, 0].tolist() == [3, 103]
+
+
+def test_the_colours_of_a_photo_share_one_file(tmp_path):
+    for name, mode in {"imagesTr/road_0000.png": "RGB", "labelsTr/road.png": "L"}.items():
+        (tmp_path / name).parent.mkdir()
+        Image.new(mode, (8, 4)).save(tmp_path / name)
+    (tmp_path / "dataset.json").write_text(json.dumps({"channel_names": dict(enumerate("RGB"))}))
+    assert outsize.data.open(tmp_path)[0]["input"].shape == (3, 4, 8)
+
+
+def test_what_was_not_annotated_is_no_class_unasked(nnunet):
+    description = {"channel_names": {"0": "T1", "1": "T2"}, "labels": {"background": 0, "ignore": 1}}
+    (nnunet / "dataset.json").write_text(json.dumps(description))
+    with pytest.raises(DataError, match="ignore_index=1"):
+        outsize.data.open(nnunet)
+    assert outsize.data.open(nnunet, classes=["background", "ignore"])[3]["target"].unique().tolist() == [1]
+
+
+def test_the_files_of_a_cases_channels_are_predicted_together(nnunet):
+    model, scans = torch.nn.Conv3d(2, 2, 1), outsize.data.open(nnunet)
+    job = outsize.Job(model, scans, loss=torch.nn.CrossEntropyLoss(), optimizer=torch.optim.SGD)
+    outsize.fit(job, steps=1, run_dir=nnunet / "run")
+    files = sorted(nnunet.glob("imagesTr/p1_visit1_*"), reverse=True)
+    found = outsize.predict(outsize.load(nnunet / "run", model=model), files)
+    torch.testing.assert_close(found, model(scans[3]["input"][None]))
+
+
+@pytest.mark.parametrize("by", [r"p\d+", r"(p\d+)_visit\d"])
+def test_folds_keep_a_patient_on_one_side_and_validate_each_scan_once(nnunet, by):
+    folds = outsize.data.folds(outsize.data.open(nnunet), 3, by=by)
     assert sorted(index for _, validation in folds for index in validation.indices) == list(range(8))
     for training, validation in folds:
         assert {at // 2 for at in training.indices}.isdisjoint(at // 2 for at in validation.indices)
@@ -110,3 +149,33 @@ def test_a_wrong_entry_of_coco_is_named(old, new, cause, tmp_path):
     path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
     with pytest.raises(DataError, match=cause):
         outsize.data.open(path)
+
+
+@pytest.mark.parametrize("write", [coco, yolo])
+def test_images_with_boxes_have_folds_and_predictions_by_their_names(write, tmp_path):
+    path, options = write(tmp_path, encoding="utf-8")
+    images = outsize.data.open(path, **options)
+    outsize.predict(torch.nn.Flatten(), images, out=tmp_path / "found/{name}.npy")
+    assert sorted(each.name for each in (tmp_path / "found").iterdir()) == ["a.npy", "b.npy"]
+    assert sorted(validation.indices for _, validation in outsize.data.folds(images, 2)) == [[0], [1]]
+
+
+def test_yolos_settings_are_its_own_whatever_their_name(tmp_path):
+    path, options = yolo(root := tmp_path / "tigers", encoding="utf-8")
+    (root / "data.yaml").unlink()
+    (tmp_path / "data.yaml").write_text("path: pets\nnames: [cat, dog]")
+    assert outsize.data.open(path, **options).classes is None
+    (root / "tiger-pose.yaml").write_text("names: [tiger]\nkpt_shape: [2, 2]")
+    (root / "labels/train/a.txt").write_text("0 0.5 0.5 0.25 0.5 0.45 0.45 0.55 0.55")
+    images = outsize.data.open(path, **options)
+    assert (images.classes, images[0]["target"]["boxes"].tolist()) == (["tiger"], [[30, 10, 50, 30]])
+
+
+def test_yolos_splits_are_not_merged_and_misnamed_labels_are_no_background(tmp_path):
+    path, options = yolo(tmp_path, encoding="utf-8")
+    (tmp_path / "labels/train/a.txt").rename(tmp_path / "labels/train/a.png.txt")
+    with pytest.raises(DataError, match=r"belong in 'a\.txt'"):
+        outsize.data.open(path, **options)
+    path.rename(path.with_name("train2017"))
+    with pytest.raises(DataError, match="has the splits"):
+        outsize.data.open(tmp_path)

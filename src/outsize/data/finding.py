@@ -65,7 +65,9 @@ class Finder:
                 raise DataError(
                     f"{shown(path)} is a pack that is not finished. Pack again, and it goes on where it was."
                 )
-            if found := self._with_boxes_inside(path) or folders.with_masks_inside(store, path):
+            if found := self._with_boxes_inside(path) or folders.with_masks_inside(
+                store, path, self.picks.classes, has_channel_files=self.format == "nnunet"
+            ):
                 return found
             channels = 0 if self.format else nnunet.channels_beside(store, path)
             self.format = "nnunet" if channels else self.format
@@ -92,7 +94,9 @@ class Finder:
             root, names = self._matches(path) if self._is_pattern(path) else (path, self.store.walk(path))
             found.append(list(folders.samples_among(self.store, "", (below(root, name) for name in names))))
         are_masks = set(found[1])  # The pattern of the inputs may match them too.
-        return folders.paired(self.store, "", [n for n in found[0] if n not in are_masks], found[1], self.picks.classes)
+        cases = [name for name in found[0] if name not in are_masks]
+        cases = nnunet.cases("", cases) if self.format == "nnunet" else cases
+        return folders.paired(self.store, "", cases, found[1], self.picks.classes)
 
     def _is_folder(self, path: str) -> bool:
         # To fsspec, any web address that answers is a folder, and asking would fetch the file.

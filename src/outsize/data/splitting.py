@@ -25,8 +25,8 @@ def folds(
     Args:
         records: Data with a file for each sample.
         count: The number of folds, which get about equally many samples.
-        by: Tells the patient from a file's path below the data's folder: a regular expression, or a function. By
-            default each sample is a patient of its own.
+        by: Tells the patient from a file's path below the data's folder: a function, or a regular expression whose
+            match does, or its groups if it has any. By default each sample is a patient of its own.
         seed: Gives other folds.
     """
     if not isinstance(reader := getattr(records, "reader", None), Files):
@@ -49,4 +49,4 @@ def _patient(name: str, by: str | Callable[[str], Any] | None) -> str:
         return name if by is None else str(by(name))
     if not (found := re.search(by, name)):
         raise DataError(f"`by` is {by!r:.80}, which finds no patient in {name!r:.120}.")
-    return found[0]
+    return str(found.groups()) if found.groups() else found[0]

@@ -6,7 +6,6 @@ import math
 import posixpath
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +13,9 @@ from numpy.typing import NDArray
 
 from outsize.data.errors import DataError, import_extra, some
 from outsize.data.formats import images
-from outsize.data.formats.files import below, without_suffix
-from outsize.data.formats.reader import Reader, make_room_for, parsing
+from outsize.data.formats.files import Files, below, without_suffix
+from outsize.data.formats.folders import is_split
+from outsize.data.formats.reader import make_room_for, parsing
 from outsize.data.formats.text import MOST_CLASSES, lines_of, open_text
 from outsize.data.storage.names import Names
 from outsize.data.storage.store import Store
@@ -26,6 +26,7 @@ _KEPT = frozenset(
 )
 # A corner may lie this far outside, as a share of the image, from rounding or a loose hand.
 _OUTSIDE = 0.5
+_YAML = (".yaml", ".yml")
 
 
 class Objects(NamedTuple):
@@ -41,23 +42,11 @@ class Objects(NamedTuple):
     size: tuple[int, int] | None = None
 
 
-class Annotated(Reader):
+class Annotated(Files):
     """The base of the readers of boxes."""
 
-    def __init__(self, store: Store, root: str, names: Names) -> None:
-        self._store, self._root, self._names = store, root, names
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def locate(self, index: int) -> str:
-        return shown(below(self._root, self._names[index]))
-
-    def files(self) -> Iterator[str]:
-        return (below(self._root, name) for name in self._names)
-
     def read(self, index: int) -> dict[str, Any]:
-        image = images.read_encoded(self._store, below(self._root, self._names[index]))
+        image = images.read_encoded(self._store, below(self._root, self._inputs[index]))
         return {"input": image, "target": self.objects(index)}
 
     @abstractmethod
@@ -81,8 +70,8 @@ class Coco(Annotated):
             if not isinstance(found, dict) or not {"images", "categories"} <= found.keys():
                 raise ValueError('it has no "images" and "categories"')
             categories = {each["id"]: str(each["name"]) for each in sorted(found["categories"], key=lambda c: c["id"])}
-            self.classes = classes or list(dict.fromkeys(categories.values()))
-            numbers, rows = {kind: at for at, kind in enumerate(self.classes)}, defaultdict(list)
+            classes = classes or list(dict.fromkeys(categories.values()))
+            numbers, rows = {kind: at for at, kind in enumerate(classes)}, defaultdict(list)
             for each in (each for each in found.get("annotations", ()) if not each.get("iscrowd")):
                 if (kind := categories.get(each["category_id"])) not in numbers:
                     raise ValueError(f"the category {kind or each['category_id']!r:.60} is not among the classes")
@@ -97,7 +86,7 @@ class Coco(Annotated):
             names = Names(each["file_name"].replace("\\", "/") for each in found["images"])
         self._starts = np.cumsum([0, *map(len, own)])
         self._rows = np.array(list(itertools.chain.from_iterable(own)), np.float64).reshape(-1, 5)
-        super().__init__(store, _folder_of_images(store, name, names[0]) if len(names) else "", names)
+        super().__init__(store, _folder_of_images(store, name, names[0]) if len(names) else "", names, None, classes)
 
     def objects(self, index: int) -> Objects:
         rows, (height, width) = self._rows[self._starts[index] : self._starts[index + 1]], self._sizes[index].tolist()
@@ -133,9 +122,15 @@ class Yolo(Annotated):
         if not store.is_folder(self._labels):
             raise DataError(f"The boxes of {shown(folder)} should be in {shown(self._labels)}, which is missing.")
         names = Names(name for name in store.walk(folder) if name.lower().endswith(images.SUFFIXES))
-        if splits := {"train", "val", "valid", "test"} & {name.partition("/")[0] for name in names}:
+        if splits := set(filter(is_split, {name.partition("/")[0] for name in names})):
             raise DataError(
                 f'{shown(folder)} has the splits {some(sorted(splits))}. Open one of them, with format="yolo".'
+            )
+        texts = {name[: -len(".txt")] for name in store.walk(self._labels) if name.endswith(".txt")} - {"classes"}
+        if texts and len(names) and texts.isdisjoint(map(without_suffix, names)):
+            raise DataError(
+                f"No file in {shown(self._labels)} is named after an image. "
+                f"The boxes of {names[0]!r:.80} belong in {without_suffix(names[0]) + '.txt'!r:.80}."
             )
         super().__init__(store, folder, names)
         settings = _settings_near(store, "/".join(parts[:at]) or ".")
@@ -157,7 +152,7 @@ class Yolo(Annotated):
 
     def objects(self, index: int) -> Objects:
         """An image with no file has no objects."""
-        name, rows = below(self._labels, without_suffix(self._names[index]) + ".txt"), []
+        name, rows = below(self._labels, without_suffix(self._inputs[index]) + ".txt"), []
         if self._store.exists(name):
             with open_text(self._store, name, self._encoding) as file:
                 lines = enumerate(lines_of(file, name), 1)
@@ -190,18 +185,38 @@ class Yolo(Annotated):
 
 
 def _settings_near(store: Store, folder: str) -> dict[str, Any]:
-    """The data set's YAML file lies beside `images`, or beside the folders of the splits."""
-    for place in (folder, posixpath.join(folder, "..")):
-        for name in (each for each in ("data.yaml", "dataset.yaml", "data.yml") if store.exists(below(place, each))):
-            yaml = import_extra("yaml", "boxes")
-            with parsing(name := below(place, name), "YAML"), open_text(store, name, None) as file:
+    """The data set's YAML file lies beside `images`. Or it lies above, if that is a split or the `path` in the file."""
+    name = posixpath.basename(folder if store.is_remote else posixpath.abspath(folder))
+    found = _settings_in(store, folder) or {
+        file: each
+        for file, each in _settings_in(store, posixpath.join(folder, "..")).items()
+        if is_split(name) or posixpath.basename(str(each.get("path")).rstrip("/")) == name
+    }
+    found = {file: each for file, each in found.items() if file.startswith(("data.", "dataset."))} or found
+    if len({repr([each["names"], "kpt_shape" in each]) for each in found.values()}) > 1:
+        raise DataError(f"{some(found)} near {shown(folder)} name other classes. Call the right one data.yaml.")
+    return next(iter(found.values()), {})
+
+
+def _settings_in(store: Store, folder: str) -> dict[str, dict[str, Any]]:
+    """Of its YAML files that name classes."""
+    found = {}
+    for file in (each for each in store.entries(folder) if each.lower().endswith(_YAML)):
+        with parsing(name := below(folder, file), "YAML"), open_text(store, name, None) as text:
+            if "names" in (content := text.read()):
                 # All as text, since YAML would make a class such as `no` or `007` something else.
-                return found if isinstance(found := yaml.load(file, yaml.BaseLoader), dict) else {}
-    return {}
+                yaml = import_extra("yaml", "boxes")
+                try:
+                    found[file] = yaml.load(content, yaml.BaseLoader)
+                except yaml.MarkedYAMLError as error:
+                    raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
+    return {file: each for file, each in found.items() if isinstance(each, dict) and "names" in each}
 
 
 def yolo_images_in(store: Store, folder: str) -> str | None:
     """The folder `images` in one that has that beside `labels` with text files."""
+    if folder.lower().endswith(_YAML):
+        raise DataError(f"For YOLO's layout, open the images of a split, such as images/train, not {shown(folder)}.")
     if not {"images/", "labels/"} <= set(store.entries(folder)):
         return None
     first = list(itertools.islice(store.walk(below(folder, "labels")), 100))

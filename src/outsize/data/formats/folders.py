@@ -76,6 +76,10 @@ def by_class(store: Store, root: str, samples: Iterable[str], classes: list[str]
     return Files(store, root, names, np.array([places[name] for name in folders], np.int32)[numbers], classes)
 
 
+def is_split(folder: str) -> bool:
+    return bool(_SPLIT.fullmatch(folder))
+
+
 def _are_splits(folders: list[str]) -> bool:
     """And not such classes as `bullet_train` and `steam_train`."""
     found = list(map(_SPLIT.fullmatch, folders))
@@ -83,14 +87,22 @@ def _are_splits(folders: list[str]) -> bool:
     return all(found) and (len(kinds) > 1 or not any(each and each[1] for each in found))
 
 
-def with_masks_inside(store: Store, root: str) -> Files | None:
+def with_masks_inside(store: Store, root: str, classes: list[str] | None, *, has_channel_files: bool) -> Files | None:
     """The layout of nnU-Net or the Medical Segmentation Decathlon, or a folder of images beside one of masks."""
     entries = {name.lower(): name for name in store.entries(root)}
     description = nnunet.description_in(store, root)
+    names = _label_names(description)
+    if names and names[-1] == "ignore" and "ignore" not in (classes or ()):
+        raise DataError(
+            f"In {shown(root)}, the label {len(names) - 1} marks what is not annotated, and would be learnt. "
+            f"Give the loss `ignore_index={len(names) - 1}`, and open it with `classes={names!r:.300}`."
+        )
     if description.get("training"):
         with parsing(below(root, "dataset.json"), "JSON"):
             pairs = [[posixpath.normpath(pair[key]) for pair in description["training"]] for key in ("image", "label")]
-        return Files(store, root, Names(pairs[0]), Names(pairs[1]), _label_names(description))
+        return Files(
+            store, root, Names(nnunet.listed_cases(store, root, pairs[0], description)), Names(pairs[1]), names
+        )
     inputs, masks = (
         next((entries[f"{n}/"] for n in usual if f"{n}/" in entries), "") for usual in (_INPUT_FOLDERS, _MASK_FOLDERS)
     )
@@ -102,8 +114,9 @@ def with_masks_inside(store: Store, root: str) -> Files | None:
             f"Open the JSON file of COCO, or {inputs} alone."
         )
     found = [samples_among(store, root, store.walk(below(root, folder[:-1]), folder)) for folder in (inputs, masks)]
-    cases = nnunet.cases(root, found[0], count) if (count := nnunet.channels_in(description)) else found[0]
-    return paired(store, root, cases, found[1], _label_names(description))
+    count = nnunet.channels_in(description)
+    cases = nnunet.cases(root, found[0], count) if count or has_channel_files else found[0]
+    return paired(store, root, cases, found[1], names)
 
 
 def _boxes_in(store: Store, folder: str) -> list[str]:

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Subset
 
 from outsize.data.arrays import as_tensor, read_in
 from outsize.data.errors import DataError
+from outsize.data.formats import nnunet
 from outsize.data.formats.csv_layout import Style
 from outsize.data.formats.files import Files, is_sample, read_file
 from outsize.data.formats.images import Encoded
@@ -207,8 +208,10 @@ def _are_files(given: Any) -> bool:
 
 def _opened_files(paths: Any, card: Card) -> Records:
     names = [Path(each).absolute() for each in paths]
-    records, root = _opened(names[0], card), os.path.commonpath([each.parent for each in names])
-    records.reader = Files(records.store, root, Names(each.relative_to(root).as_posix() for each in names))
+    records, root = _opened(min(names), card), os.path.commonpath([each.parent for each in names])
+    own = [each.relative_to(root).as_posix() for each in names]
+    own = nnunet.cases(root, own) if card.opening.get("format") == "nnunet" else own
+    records.reader = Files(records.store, root, Names(own))
     return records
 
 
