@@ -1,20 +1,17 @@
 """What a run leaves behind: checkpoints when they are due, the best weights, the log and the chart."""
 
 import functools
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from outsize.data.errors import check_count
 from outsize.data.loading.loader import Loader
 from outsize.runtime.durable import link_or_copy
-from outsize.runtime.frameworks import framework_of
-from outsize.training import chart
+from outsize.training import chart, whole_model
 from outsize.training.attributes import saving
 from outsize.training.attributes.tracking import Attributes, Change
 from outsize.training.card import Card
@@ -22,7 +19,6 @@ from outsize.training.durations import Duration, seconds_of
 from outsize.training.gathering import NOT_SHARED, Gatherer
 from outsize.training.history import History, Monitor
 from outsize.training.learner import Learner
-from outsize.training.library_losses import is_pretrained
 from outsize.training.resuming import Resumption
 from outsize.training.run_log import RunLog
 from outsize.weights import run_folder
@@ -122,12 +118,18 @@ class FolderCheckpointer(Checkpointer):
         self._best_attributes: Weights | None = None
         self._newest: Path | None = None
         self._saved_at = _moment(History())
+        self._whole_model = run_dir / name if (name := whole_model.name_of(learner)) else None
         self._is_first_step = self._may_validation_change_attributes = True
         self._as_before_the_validation: Callable[[list[Change]], list[Change]] = list
 
     def admit(self, batches: Loader, watched: Monitor, *, allow_changes: bool) -> None:
         """Refuse a job that is not the folder's. This comes before the strategy partitions the model."""
-        checkpoint = None
+        checkpoint, whole = None, self._whole_model
+        if whole and self._strategy.by_leader(lambda: whole.exists() and not self._checkpoints.folders()):
+            raise RunFolderError(
+                f"{whole} would be overwritten, and the folder has no checkpoint to go on from. "
+                "Give another `run_dir` (`--run-dir`), or move it away."
+            )
         if path := self._strategy.by_leader(self._newest_sound):
             if not (folder := self._run_dir / path).exists():
                 raise RunFolderError(f"Rank {self._strategy.rank} does not see {folder}. {NOT_SHARED}")
@@ -212,11 +214,18 @@ class FolderCheckpointer(Checkpointer):
         with self._timed():
             if _moment(history) == self._saved_at:
                 self._link_results()
-            name = run_folder.PRETRAINED if self._is_pretrained else framework_of(self._learner.model).model_file
-            is_due = bool(name and self.weights_path and (is_new or not (self._run_dir / name).exists()))
-            if self._strategy.by_leader(lambda: is_due):
+            path = self._whole_model
+            if path and self._strategy.by_leader(
+                lambda: bool(self.weights_path) and (is_new or self._is_outdated(path))
+            ):
                 self._strategy.make_whole()
-                self._strategy.by_leader(lambda: self._save_whole_model(self._run_dir / str(name)))
+                self._strategy.by_leader(lambda: whole_model.save(self._learner, path, self.say))
+
+    def _is_outdated(self, path: Path) -> bool:
+        """An error or a kill may have ended a run between its last checkpoint and the whole model."""
+        assert self.weights_path
+        written = [each.stat().st_mtime_ns for each in [path, *path.glob("*config.json")] if each.is_file()]
+        return max(written, default=0) < self.weights_path.stat().st_mtime_ns
 
     def give_up(self, history: History, cause: str) -> None:
         self._run_log.note_end(history, "non-finite", cause)
@@ -295,38 +304,6 @@ class FolderCheckpointer(Checkpointer):
             with suppress(OSError):
                 self._strategy.by_leader(functools.partial(link_or_copy, self.weights_path, self._run_dir / WEIGHTS))
                 self.weights_path = self._run_dir / WEIGHTS
-
-    def _save_whole_model(self, path: Path) -> None:
-        """In its framework's own format."""
-        if self._is_pretrained:
-            return self._save_pretrained(path)
-        try:
-            with self._learner.averaged():
-                framework_of(model := self._learner.model).save(model, path)
-        except Exception as error:  # Such as a layer with no `get_config`.
-            path.unlink(missing_ok=True)  # It would be of an earlier step.
-            self.say(f"The model could not be saved as {path.suffix}, but `load_weights` reads the run: {error!s:.300}")
-
-    @property
-    def _is_pretrained(self) -> bool:
-        return not (self._learner.job.loss or self._learner.job.step) and is_pretrained(self._learner.model)
-
-    def _save_pretrained(self, folder: Path) -> None:
-        """With the tokenizer of its collator. The folder appears whole."""
-        partial, tokenizer = (
-            folder.with_name(f".{folder.name}"),
-            getattr(self._learner.job.loading[0].collate_fn, "tokenizer", None),
-        )
-        try:
-            for each in (partial, folder):  # The second is of an earlier step.
-                shutil.rmtree(each, ignore_errors=True)
-            parts: list[Any] = [self._learner.model, *[tokenizer] * (tokenizer is not None)]
-            for part in parts:
-                part.save_pretrained(partial)
-            partial.rename(folder)
-        except Exception as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            self.say(f"{folder} could not be saved, but `load_weights` reads the run: {error!s:.300}")
 
     def _set_aside(self, folder: Path, error: WeightsError) -> None:
         aside = self._checkpoints.set_aside(folder)
