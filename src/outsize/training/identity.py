@@ -45,6 +45,9 @@ def identity_of(learner: Learner, batches: Loader, watched: Monitor) -> dict[str
         "the validation data": held_out and ("a stream" if held_out.samples.stream else _count(held_out)),
     }
     facts["seed"] = " and ".join(dict.fromkeys(map(str, [job.seed, order["seed"]])))
+    for name, each in {"the sampler": loading, "the validation's sampler": held_out}.items():
+        if each and each.draws and (checksum := each.draws.checksum(each.seed, len(each.samples))):
+            facts[f"{name}'s first epoch, as a checksum,"] = checksum
     for number, group in enumerate(groups):
         facts |= {setting_name(k, number, len(groups)): v for k, v in group.items() if k not in _KERNEL_OPTIONS}
     facts |= _settings_of(learner.scheduler.state_dict() if learner.scheduler else {}, f"{SCHEDULER}'s ")

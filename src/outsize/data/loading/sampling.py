@@ -1,5 +1,6 @@
 """The order that a `Sampler` of torch's gives, and a `DataLoader`'s settings as a `Loader` takes them."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +20,32 @@ class Draws:
     def __init__(self, batch_sampler: Iterable[Iterable[int]]) -> None:
         self._batch_sampler: Any = batch_sampler
         self._last: tuple[str, list[Indices]] = "", []
+        self._next_epoch, self._may_count = 0, True
 
     def of(self, seed: int, epoch: int, samples: int) -> list[Indices]:
-        if (last := self._last)[0] == (key := f"{seed},{epoch},sampler"):
+        if (last := self._last)[0] == f"{seed},{epoch},sampler":
             return last[1]
-        for each in (self._batch_sampler, getattr(self._batch_sampler, "sampler", None)):
+        while self._may_count and self._next_epoch < epoch:  # One that counts its own epochs has to catch up.
+            self._draw(seed, self._next_epoch, samples)
+        return self._draw(seed, epoch, samples)
+
+    def checksum(self, seed: int, samples: int) -> str | None:
+        """Of the first epoch. `None` if that cannot be drawn again."""
+        if self._may_count and self._next_epoch:
+            return None
+        first = np.concatenate([[], *self.of(seed, 0, samples)])
+        if self._may_count or not np.array_equal(first, np.concatenate([[], *self._draw(seed, 0, samples)])):
+            return None
+        return f"{zlib.crc32(first.tobytes()):08x}"
+
+    def _draw(self, seed: int, epoch: int, samples: int) -> list[Indices]:
+        key, parts = f"{seed},{epoch},sampler", [self._batch_sampler, getattr(self._batch_sampler, "sampler", None)]
+        for each in parts:
             getattr(each, "set_epoch", lambda _: None)(epoch)
+        before = list(map(_numbers_in, parts))
         with Generators.of_data(self._batch_sampler).seeded(key):
             batches = [np.array([int(index) for index in batch], np.int64) for batch in self._batch_sampler]
+        self._next_epoch, self._may_count = epoch + 1, before != list(map(_numbers_in, parts))
         if stray := [each for each in batches if not len(each) or each.min() < 0 or each.max() >= samples]:
             raise ValueError(f"The sampler gave the batch {stray[0].tolist()!s:.100}, and the data has {samples:,}.")
         self._last = key, batches
@@ -54,6 +73,10 @@ class SampledOrder(Order):
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Indices]:
         return iter(self.draws.of(self.seed, epoch, self.source_length)[start:])
+
+
+def _numbers_in(sampler: Any) -> dict[str, float]:
+    return {name: each for name, each in getattr(sampler, "__dict__", {}).items() if isinstance(each, int | float)}
 
 
 def batch_sampler_of(sampler: Any, batch_size: int, *, drop_last: bool) -> Any:
