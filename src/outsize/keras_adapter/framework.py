@@ -53,6 +53,15 @@ class Keras(Framework):
         options = {"training": model.training} if "training" in inspect.signature(model.compute_loss).parameters else {}
         return lambda output, target, weight=None: model.compute_loss(input, target, output, weight, **options)
 
+    def labels_counted(self, loss: Any, output: Any, target: Any) -> Tensor | None:
+        if not isinstance(output, Tensor) or not isinstance(target, Tensor):
+            return None
+        counts = getattr(output, "_keras_mask", None)
+        if (ignored := loss.get_config().get("ignore_class") if is_keras(loss, "Loss") else None) is not None:
+            is_kept = (target != ignored).reshape(-1)
+            counts = is_kept if counts is None else is_kept & counts.reshape(-1).bool()
+        return None if counts is None else counts.sum()
+
     def loss_reads_input(self, model: Any) -> bool:
         return models.reads_input(model)
 

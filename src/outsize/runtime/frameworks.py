@@ -62,6 +62,10 @@ class Framework:
         """That of a compiled model, as a function of the output, the target and any weight."""
         raise NotImplementedError
 
+    def labels_counted(self, loss: Any, output: Any, target: Any) -> Tensor | None:
+        """What one of its losses is a mean over, if that leaves some labels out."""
+        return None
+
     def loss_reads_input(self, model: Any) -> bool:
         return False
 

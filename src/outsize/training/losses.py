@@ -76,6 +76,10 @@ def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any
         return _outcome_of(job, model, batch, join)
     with library_losses.LabelCount() as labels:
         outcome = _outcome_of(job, model, batch, join)
+    if labels.total is None and not job.step:
+        loss = job.loss or getattr(framework_of(model).compiled(model), "loss", None)
+        framework = framework_of_function(job.loss) if job.loss else framework_of(model)
+        return replace(outcome, labels=framework.labels_counted(loss, outcome.output, outcome.target))
     return replace(outcome, labels=labels.total)
 
 
