@@ -1,15 +1,20 @@
 """What users of Lightning and Keras expect of `fit`, against loops written by hand."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.lr_scheduler import StepLR
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import outsize
+from outsize.weights.errors import RunFolderError
 
 X, Y = torch.linspace(-1, 1, 48).view(12, 4).sin(), torch.arange(12) % 3
 
@@ -135,7 +140,18 @@ def test_the_preview_has_the_mask_where_it_is(tmp_path):
     outsize.fit(job, steps=1, run_dir=tmp_path, callbacks=[outsize.Preview()])
     with Image.open(tmp_path / "preview.png") as picture:
         is_coloured = np.ptp(np.asarray(picture), axis=2) > 0
-    assert (is_coloured[32:128, 256:512].all(), is_coloured[128:, :512].any()) == (True, False)
+    assert (is_coloured[32:128, 256:512].all(), is_coloured[128:256, :512].any()) == (True, False)
+
+
+def test_each_of_many_classes_has_its_own_colour_in_the_preview_and_its_legend(tmp_path):
+    data = torch.zeros(2, 1, 16, 16), torch.arange(16).expand(2, 16, 16)
+    job = make_job(model=lambda: nn.Conv2d(1, 16, 1), data=data, validation=data)
+    outsize.fit(job, steps=1, callbacks=[outsize.Preview(tmp_path / "preview.png")])
+    with Image.open(tmp_path / "preview.png") as picture:
+        pixels = np.asarray(picture)
+    legend = np.unique(pixels[256:].reshape(-1, 3), axis=0)
+    assert len(np.unique(pixels[128, 256:512], axis=0)) == 16
+    assert np.count_nonzero(np.ptp(legend, axis=1)) == 15
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -147,3 +163,126 @@ def test_dynunets_heads_have_the_loss_of_monais_own_wrapper():
     scan, mask, loss = torch.randn(1, 1, 16, 16), torch.randint(3, (1, 16, 16)), DiceCELoss(False, True, softmax=True)
     wanted = DeepSupervisionLoss(loss)(list(model(scan).unbind(1)), mask[:, None]).item() / 1.5
     assert outsize.fit(make_job(model=model, data=(scan, mask), loss=loss), steps=1).losses[0] == pytest.approx(wanted)
+
+
+def test_a_callback_that_evaluates_leaves_the_model_training():
+    class Sampling(outsize.Callback):
+        def on_train_batch_end(self, progress, logs):
+            progress.model.eval()
+
+    job = make_job(model=lambda: nn.Sequential(nn.Dropout(), nn.Linear(4, 3)))
+    assert list(outsize.fit(job, steps=3, callbacks=[Sampling()]).losses) == list(outsize.fit(job, steps=3).losses)
+
+
+def test_what_would_silently_train_otherwise_is_refused():
+    class Unfreezing(outsize.Callback):
+        def on_epoch_end(self, progress, logs):
+            progress.model.requires_grad_()
+
+    job = make_job(model=nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 3)))
+    with pytest.raises(ValueError, match=r"Unfreezing has unfrozen .*0\.weight"):
+        outsize.fit(job, epochs=2, callbacks=[Unfreezing()])
+    with pytest.raises(TypeError, match="two optimizers"):
+        outsize.fit(make_job(optimizer=lambda p: [torch.optim.SGD(p[:2]), torch.optim.SGD(p[2:])]), steps=1)
+
+
+def test_another_folds_sampler_is_another_job(tmp_path):
+    def fold(rows):
+        return of_loader(DataLoader(TensorDataset(X, Y), 3, sampler=SubsetRandomSampler(rows)))
+
+    outsize.fit(fold(range(6)), steps=1, run_dir=tmp_path)
+    assert outsize.fit(fold(range(6)), steps=2, run_dir=tmp_path).step == 2
+    with pytest.raises(RunFolderError, match="the sampler's first epoch"):
+        outsize.fit(fold(range(6, 12)), steps=2, run_dir=tmp_path)
+
+
+def test_a_sampler_that_counts_its_own_epochs_resumes(tmp_path):
+    class Rotating:
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(range(self.epoch, self.epoch + 4))
+
+    def job():
+        return of_loader(DataLoader(TensorDataset(X, Y), 2, sampler=Rotating()))
+
+    outsize.fit(job(), steps=5, run_dir=tmp_path)
+    order = [row for epoch in range(1, 5) for row in range(epoch, epoch + 4)]
+    expected = outsize.fit(make_job(data=(X[order], Y[order]), batch_size=2), epochs=1)
+    assert list(outsize.fit(job(), steps=8, run_dir=tmp_path).losses) == list(expected.losses)
+
+
+@pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
+@pytest.mark.parametrize("way", ["ignore_class", "mask_zero"])
+def test_accumulated_batches_are_one_batch_whatever_labels_keras_leaves_out(keras, way):
+    def losses(batch_size, batches):
+        keras.utils.set_random_seed(0)
+        layers = [keras.Input((4,)), keras.layers.Embedding(5, 4, mask_zero=way == "mask_zero"), keras.layers.Dense(5)]
+        loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0 if way == "ignore_class" else None)
+        (model := keras.Sequential(layers)).compile(keras.optimizers.SGD(0.5), loss)
+        job = outsize.Job(
+            model, (tokens, tokens), batch_size=batch_size, gradient_accumulation_steps=batches, shuffle=False
+        )
+        return outsize.fit(job, steps=2).losses
+
+    tokens = np.array([[1, 0, 0, 0], [2, 2, 0, 0], [3, 4, 3, 4], [4, 3, 1, 0]])
+    np.testing.assert_allclose(losses(2, 2), losses(4, 1), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")
+@pytest.mark.parametrize("form", ["lists", "tuple", "series"])
+def test_several_inputs_and_targets_are_taken_in_kerass_forms(keras, form):
+    def build():
+        keras.utils.set_random_seed(0)
+        inputs = [keras.Input((3,), name="scan"), keras.Input((), name="age")]
+        joined = keras.layers.concatenate([inputs[0], inputs[1][:, None]])
+        outputs = [keras.layers.Dense(1)(joined) for _ in range(2)]
+        named = {each.name: each for each in inputs}
+        model = keras.Model(named if form == "series" else inputs, outputs if form == "lists" else outputs[0])
+        model.compile(keras.optimizers.SGD(0.1), ["mse", "mae"] if form == "lists" else "mse")
+        return model
+
+    scan, age, y = X[:, 1:].numpy(), X[:, 0].numpy(), Y[:, None].float().numpy()
+    data = {
+        "lists": ([scan, age], [y, -y]),
+        "tuple": ((scan, age), y),
+        "series": ({"scan": scan, "age": pd.Series(age)}, y),
+    }[form]
+    run = outsize.fit(outsize.Job(build(), data, batch_size=12), epochs=2)
+    np.testing.assert_allclose(
+        run.losses, build().fit(*data, batch_size=12, epochs=2, verbose=0).history["loss"], rtol=1e-5
+    )
+
+
+class Pretrained(nn.Linear):
+    """What outsize needs of a model of Hugging Face."""
+
+    config = SimpleNamespace(model_type="linear")
+
+    def forward(self, x, labels):
+        return SimpleNamespace(loss=F.cross_entropy(super().forward(x), labels))
+
+    def save_pretrained(self, folder):
+        folder.mkdir()
+        save_file(self.state_dict(), folder / "model.safetensors")
+        (folder / "config.json").write_text("{}")
+
+
+def test_the_pretrained_folder_has_the_last_step_and_loses_no_file_of_the_users(tmp_path):
+    class Broken(outsize.Callback):
+        def on_train_batch_end(self, progress, logs):
+            raise ConnectionError
+
+    job = make_job(model=lambda: Pretrained(4, 3), data={"x": X, "labels": Y}, loss=None)
+    (folder := tmp_path / "pretrained").mkdir()
+    with pytest.raises(RunFolderError, match="would be overwritten"):
+        outsize.fit(job, steps=1, run_dir=tmp_path)
+    folder.rmdir()
+    outsize.fit(job, steps=1, run_dir=tmp_path)
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(ConnectionError):
+        outsize.fit(job, steps=2, run_dir=tmp_path, callbacks=[Broken()])
+    run = outsize.fit(job, steps=2, run_dir=tmp_path)
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), dict(run.model.state_dict()))
+    assert (folder / "notes.txt").read_text() == "mine"

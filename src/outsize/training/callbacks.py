@@ -1,12 +1,15 @@
 """`Callback`: code of the user's that hears how a run goes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from outsize.data.errors import some
+from outsize.data.wrappers import classes_of
 from outsize.training.history import History
 from outsize.training.learner import Learner
 from outsize.training.stopping import Stopping
@@ -21,6 +24,7 @@ class Progress:
         step: The steps that were taken, over all calls of `fit`.
         epoch: The epochs that have ended.
         run_dir: As `fit` was given it.
+        classes: The names of the targets 0, 1, 2 and so on, if the data has them.
         should_stop: Set it to end the run, as Ctrl-C would.
     """
 
@@ -28,6 +32,7 @@ class Progress:
     step: int
     epoch: int
     run_dir: Path | None
+    classes: list[str] | None = None
     should_stop: bool = False
 
 
@@ -35,6 +40,7 @@ class Callback:
     """The base of the `callbacks` of `fit`.
 
     Of several processes, only the first one calls them. It has a copy, and none of the caller's global state.
+    If one calls `model.eval()`, that lasts until it returns.
 
     ```python
     class ToMlflow(outsize.Callback):
@@ -82,6 +88,10 @@ class Callbacks:
     ) -> None:
         self._callbacks = () if learner.strategy.rank else callbacks
         self._learner, self._stopping, self._run_dir = learner, stopping, run_dir
+        model, trained = learner.model, set(map(id, learner.parameters))
+        named = model.named_parameters() if self._callbacks else ()
+        self._frozen = {name: each for name, each in named if not each.requires_grad and id(each) not in trained}
+        self._classes = classes_of(learner.job.loading[0].samples.source) if self._callbacks else None
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
@@ -89,7 +99,24 @@ class Callbacks:
     def call(self, event: str, history: History, *arguments: Any) -> None:
         listening = [each for each in self._callbacks if getattr(type(each), event) is not getattr(Callback, event)]
         for callback in listening:
-            progress = Progress(self._learner.model, history.step, history.epochs, self._run_dir)
-            with self._learner.random_numbers_apart(f"{event},{history.step}"):
+            progress = Progress(self._learner.model, history.step, history.epochs, self._run_dir, self._classes)
+            with self._learner.random_numbers_apart(f"{event},{history.step}"), _in_the_same_mode(progress.model):
                 getattr(callback, event)(progress, *arguments)
             self._stopping.is_interrupted |= progress.should_stop
+            thawed = [name for name, each in self._frozen.items() if each.requires_grad]
+            if thawed and event != "on_train_end":
+                raise ValueError(
+                    f"{type(callback).__name__} has unfrozen {some(thawed)}, which the optimizer does not have. "
+                    "Call `fit` once for each phase, and unfreeze between the calls."
+                )
+
+
+@contextmanager
+def _in_the_same_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards, if the whole model was switched, as for generating a sample. A single layer may be frozen so."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items() if model.training != modes[model] else ():
+            module.train(was_training)

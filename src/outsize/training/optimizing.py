@@ -67,6 +67,11 @@ class Optimizing(NamedTuple):
                 )
             scheduler, interval = own.get("scheduler"), own.get("interval", "epoch")
             check_choice("interval", interval, ["step", "epoch"])
+        if isinstance(scheduler, Optimizer):
+            raise TypeError(
+                "`optimizer` gives two optimizers, and a job takes one. Give one with `parameters.groups`, "
+                "or step both in a loop of your own inside `outsize.budget`."
+            )
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"`optimizer` gives {kind_of(made)}. It has to give an optimizer, or it and a scheduler. "

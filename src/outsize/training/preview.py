@@ -1,12 +1,13 @@
 """`Preview`: a picture of a predicted mask over its image or scan, after each validation."""
 
+import colorsys
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from outsize.nn.extents import extent_of
@@ -15,15 +16,14 @@ from outsize.runtime.frameworks import framework_of
 from outsize.training.callbacks import Callback, Progress
 from outsize.training.metric_inputs import may_be_probabilities
 
-_HEIGHT, _OPACITY = 256, 0.45
+_HEIGHT, _OPACITY, _LINE = 256, 0.45, 22
 # Okabe and Ito's, which those who are colour-blind can tell apart.
-_COLOURS = np.array(
-    [(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0), (204, 121, 167)]
-)
+_COLOURS = [(230, 159, 0), (86, 180, 233), (0, 158, 115), (240, 228, 66), (0, 114, 178), (213, 94, 0), (204, 121, 167)]
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Preview(Callback):
-    """A callback that draws the first validation sample: the input, its mask, and the prediction.
+    """A callback that draws the first validation sample: the input, its mask, and the prediction, with a legend.
 
     A scan gets a row for each axis, through the plane that has the most of its mask.
 
@@ -48,7 +48,7 @@ class Preview(Callback):
             input, output, target = (
                 e.movedim(-1, 1) if e.dim() == output.dim() else e for e in (input, output, target)
             )
-        self._picture = _drawn(input[0, 0], output[0], target[0])
+        self._picture = _drawn(input[0, 0], output[0], target[0], progress.classes or [])
 
     def on_validation_end(self, progress: Progress, logs: dict[str, float]) -> None:
         picture, self._picture = self._picture, None
@@ -61,16 +61,20 @@ class Preview(Callback):
                 picture.save(file, "PNG")
 
 
-def _drawn(image: Tensor, scores: Tensor, target: Tensor) -> Image.Image:
+def _drawn(image: Tensor, scores: Tensor, target: Tensor, classes: list[str]) -> Image.Image:
     extent = tuple(map(slice, extent_of(target, image.dim(), channels_last=False)))
     if target.dim() > image.dim():
         target = target.argmax(0) if len(target) > 1 else target[0]
     predicted = scores.argmax(0) if len(scores) > 1 else scores[0] > (0.5 if may_be_probabilities(scores) else 0)
     grids = [each.as_subclass(Tensor)[extent] for each in (image, target, predicted)]
     rows = [grids] if image.dim() == 2 else [_planes(grids, axis) for axis in (2, 1, 0)]
-    panels = [[_panel(image, mask) for mask in (None, *masks)] for image, *masks in rows]
+    planes = [(_values(image), [_values(mask).round().astype(int) for mask in masks]) for image, *masks in rows]
+    panels = [[_panel(image, mask) for mask in (None, *masks)] for image, masks in planes]
     width = max(row[0].width for row in panels)
-    picture = Image.new("RGB", (3 * width, len(panels) * _HEIGHT))
+    shown = np.unique(np.concatenate([masks for _, masks in planes], axis=None)).tolist()
+    legend = _legend({n: classes[n] if n < len(classes) else str(n) for n in shown if n > 0}, 3 * width)
+    picture = Image.new("RGB", (3 * width, len(panels) * _HEIGHT + legend.height))
+    picture.paste(legend, (0, len(panels) * _HEIGHT))
     for y, row in enumerate(panels):
         for x, panel in enumerate(row):
             picture.paste(panel, (x * width + (width - panel.width) // 2, y * _HEIGHT))
@@ -88,13 +92,34 @@ def _planes(grids: list[Tensor], axis: int) -> list[Tensor]:
     return [each.select(axis, at).T.flip(0) for each in grids]
 
 
-def _panel(image: Tensor, mask: Tensor | None) -> Image.Image:
-    values = image.to("cpu", torch.float32, copy=True).nan_to_num().numpy()
+def _values(plane: Tensor) -> np.ndarray:
+    return plane.to("cpu", torch.float32, copy=True).nan_to_num().numpy()
+
+
+def _colour(label: int) -> tuple[int, ...]:
+    if label <= len(_COLOURS):
+        return _COLOURS[label - 1]
+    shade = colorsys.hsv_to_rgb(label * _GOLDEN_RATIO % 1, 1, 1 - label % 3 / 4)
+    return tuple(round(255 * each) for each in shade)
+
+
+def _legend(names: dict[int, str], width: int) -> Image.Image:
+    font = ImageFont.load_default(14)
+    pitch = 2 * _LINE + int(max(map(font.getlength, names.values()), default=0))
+    columns = max(1, width // pitch)
+    legend = Image.new("RGB", (width, -(-len(names) // columns) * _LINE))
+    draw = ImageDraw.Draw(legend)
+    for place, (label, name) in enumerate(names.items()):
+        x, y = place % columns * pitch, place // columns * _LINE
+        draw.rectangle((x + 6, y + 4, x + _LINE - 2, y + _LINE - 4), _colour(label))
+        draw.text((x + _LINE + 2, y + 2), name, "white", font)
+    return legend
+
+
+def _panel(values: np.ndarray, labels: np.ndarray | None) -> Image.Image:
     low, high = np.percentile(values, [0.5, 99.5])
     pixels = np.repeat(255 * ((values - low) / (high - low or 1)).clip(0, 1)[..., None], 3, -1)
-    if mask is not None:
-        labels = mask.to("cpu", torch.float32, copy=True).nan_to_num().round().long().numpy()
-        coloured = (1 - _OPACITY) * pixels + _OPACITY * _COLOURS[(labels - 1) % len(_COLOURS)]
-        pixels = np.where(labels[..., None] > 0, coloured, pixels)
+    for label in np.unique(labels[labels > 0]).tolist() if labels is not None else []:
+        pixels[labels == label] = (1 - _OPACITY) * pixels[labels == label] + _OPACITY * np.array(_colour(label))
     size = max(1, min(4 * _HEIGHT, _HEIGHT * pixels.shape[1] // pixels.shape[0])), _HEIGHT
     return Image.fromarray(pixels.astype(np.uint8)).resize(size, Image.Resampling.NEAREST)
