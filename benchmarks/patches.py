@@ -5,6 +5,7 @@ Each trains on one brain and is judged on the other. Patches are judged whole an
 
 import argparse
 import functools
+import itertools
 import sys
 import tempfile
 from pathlib import Path
@@ -37,7 +38,8 @@ def dice(model, scans, classes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=40)
+    parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--memory", default="+300MiB")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -49,8 +51,9 @@ def main():
             outsize.data.pack(part, Path(folder, name), transform=prepare)
             for name, part in zip("ab", outsize.data.folds(scans, 2, by=r"[a-z]+(?=-)")[0], strict=True)
         )
-        print("| Trained on | Steps | Dice, predicted whole | By sliding windows |\n" + "|---" * 4 + "|")
-        for name, crop in {"Whole scans": {}, f"Patches of {PATCH}³": {"crop": PATCH, "foreground": 1 / 3}}.items():
+        print("| Trained on | Seed | Steps | Dice, predicted whole | By sliding windows |\n" + "|---" * 5 + "|")
+        ways = {"Whole scans": {}, f"Patches of {PATCH}³": {"crop": PATCH, "foreground": 1 / 3}}
+        for seed, (name, crop) in itertools.product(range(arguments.seeds), ways.items()):
             job = outsize.Job(
                 lambda: DynUNet(3, 1, classes, **SHAPE, deep_supervision=True),
                 training,
@@ -58,11 +61,16 @@ def main():
                 loss=DiceCELoss(to_onehot_y=True, softmax=True),
                 optimizer=lambda parameters: torch.optim.AdamW(parameters, 0.01),
                 batch_size=2 if crop else 1,
+                seed=seed,
             )
             run = outsize.fit(job, memory=arguments.memory, max_time=arguments.seconds)
             windows = functools.partial(sliding_window_inference, roi_size=PATCH, sw_batch_size=4, predictor=run.model)
             scores = [dice(each, validation, classes) for each in [run.model.eval(), *[windows] * bool(crop)]]
-            print(f"| {name} | {run.step} |", " | ".join(f"{each:.2f}" for each in scores), "|" if crop else "| |")
+            print(
+                f"| {name} | {seed} | {run.step} |",
+                " | ".join(f"{each:.2f}" for each in scores),
+                "|" if crop else "| |",
+            )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Unedited programs under `outsize run`: in half or a quarter of what they take plainly, and with room to spare.
 
 Memory is the summed PSS of all processes, read from outside. Time is the whole command's. `nnunet` needs the package
-nnunetv2. It exits with 1 if a run is over its limit, or its losses are not those of the plain run.
+nnunetv2. It exits with 1 if a run fails, passes its limit, or has other losses than the plain run.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def compare(name: str, folder: Path) -> bool:
         command = [*[sys.executable, "-m", "outsize", "run", "--memory", limit] * bool(limit), *_COMMANDS[name]]
         ran = watched(*command, cwd=folder, timeout=3600, pause=pause)
         if ran.code:
-            sys.exit(f"{name} has failed under {limit}:\n{ran.err[-3000:]}")
+            raise ChildProcessError(f"{name} has failed under {limit}:\n{ran.err[-3000:]}")
         return ran, np.array(re.findall(r"^loss (\S+)$", ran.out, re.MULTILINE), float)
 
     plain, truth = run(None, _SECONDS_BETWEEN_READINGS)
@@ -88,8 +88,14 @@ def main() -> None:
             "| Program | Plain, MiB | Limit | Peak | Written | Error of losses | Plain, s | In the limit | With room |"
         )
         print("|---" * 9 + "|")
-        holds = [compare(name, folder) for name in names]
-    sys.exit(not all(holds))
+        all_hold = True
+        for name in names:
+            try:
+                all_hold &= compare(name, folder)
+            except ChildProcessError as error:
+                print(error, file=sys.stderr)
+                all_hold = False
+    sys.exit(not all_hold)
 
 
 if __name__ == "__main__":

@@ -138,6 +138,22 @@ def test_it_shares_the_trainers_limit_and_does_not_outlive_it(tmp_path):
     assert not os.path.exists(f"/proc/{found['miner']}/exe")  # noqa: PTH110
 
 
+def test_the_peak_counts_what_the_miner_holds_and_not_its_whole_share(tmp_path):
+    code = """
+    import itertools, psutil
+    with outsize.budget("8GiB") as budget:
+        source = outsize.mine(nn.Linear(8, 1), torch.randn(256, 8), lambda model, batch: model(batch)[:, 0])
+        for batch in itertools.chain.from_iterable(itertools.repeat(outsize.Loader(source, 8))):
+            if source.report().hard:
+                both = [psutil.Process(), *psutil.Process().children()]
+                answer(peak=budget.report().peak_bytes, held=sum(each.memory_info().rss for each in both))
+                break
+            time.sleep(0.01)
+    """
+    found = fresh_process.run(code, tmp_path)
+    assert found["peak"] == pytest.approx(found["held"], rel=0.3)
+
+
 def test_mistakes():
     model = nn.Linear(1, 1)
     for call, error, message in [
