@@ -171,6 +171,23 @@ def test_the_huge_pages_that_numpy_asked_for_do_not_swell_a_tight_budget(tmp_pat
 
 
 @mapped_only
+def test_the_search_for_stray_tensors_takes_no_memory_among_millions_of_objects(tmp_path):
+    found = fresh_process.run(
+        """
+        from outsize.memory.dispatch.engine import engine
+        records, weight = [[] for _ in range(4_000_000)], nn.Parameter(torch.ones(2**22))
+        held_by_autograd, before = weight * weight, start_measuring()
+        with outsize.budget("+100MiB"), engine().exclusively():
+            engine().strays._search()
+            answer(grown=status("VmHWM") - before, is_found=bool(engine().pagers.find(weight)))
+        """,
+        tmp_path,
+    )
+    assert found["is_found"]
+    assert found["grown"] < 12 * MIB
+
+
+@mapped_only
 def test_a_small_tensor_whose_address_was_taken_before_the_first_budget_keeps_it(tmp_path):
     found = fresh_process.run(
         """

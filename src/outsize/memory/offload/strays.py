@@ -109,9 +109,8 @@ def _tensors() -> Iterator[Tensor]:
     kinds, found = {Tensor}, [Tensor]
     while found := [each for kind in found for each in kind.__subclasses__() if not private.has_own_dispatch(each)]:
         kinds.update(found)
-    objects = gc.get_objects()
-    tensors = list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
-    del objects
+    # An instance refers to its class. A list of all objects would itself pass the limit, where there are millions.
+    tensors = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
     return (each for each in tensors if each.is_cpu and private.is_ordinary(each) and each.layout is torch.strided)
 
 
