@@ -74,10 +74,11 @@ gpu:
 benchmark-modelled-gpu: .venv/has-benchmark
 	$(BIN)/python benchmarks/modelled_gpu.py
 
+# Several extras, joined by +, take one run of pip.
 .venv/has-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outsize needs Python 3.11 or newer: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[$$(echo $* | tr + ,)]"
 	@# On all cores, where pip takes one. Some packages ship files that do not compile.
 	$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
-	touch $@
+	touch $(addprefix .venv/has-,$(subst +, ,$*))

@@ -93,7 +93,9 @@ def test_an_unchanged_weight_is_written_once():
 
 
 @tracks_writes
-@pytest.mark.parametrize("kind", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize(
+    "kind", [{"foreach": False}, *(pytest.param({n: True}, marks=pytest.mark.slow) for n in ("foreach", "fused"))]
+)
 def test_weights_and_optimizer_state_cross_once_each_way_in_a_step(kind):
     def train(count, squeeze=lambda: None):
         torch.manual_seed(0)

@@ -557,11 +557,21 @@ SCENARIOS = {
     "other models": lambda: refusal(models.unet(model=lambda: models.UNet(2 + int(os.environ["RANK"])).double())),
 }
 
+# Variations on those that remain, which `make test-slow` runs in a launch of their own.
+SLOW = {
+    *[case for case in EQUAL if case[2] == 2 and (*case[:2], 3) in EQUAL],
+    *[(job, "spatial", 3) for job in ("cnn", "scans", "metrics")],
+    *[("composed", *case) for case in COMPOSED if case[1] >= 3],
+    *[("looped", *case) for case in LOOPED if case[1] == 2],
+    *[("keras", "optimizer", 3), ("cnn", "optimizer", 3), ("Adagrad", "weights", 3), ("metrics", "weights", 3)],
+    *["dealt operators", "Keras from N to M", "unet in branches", "language in branches"],
+}
+
 if __name__ == "__main__":
     FOLDER, results = Path(sys.argv[1]), {}
-    for name, scenario in SCENARIOS.items():
+    for name in [name for name in SCENARIOS if (name in SLOW) == (FOLDER.name == "slow")]:
         try:
-            results[name] = scenario()
+            results[name] = SCENARIOS[name]()
         except Exception:
             results[name] = RuntimeError(traceback.format_exc())
     (FOLDER / f"rank-{os.environ['RANK']}").write_bytes(pickle.dumps(results))

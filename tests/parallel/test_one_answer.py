@@ -1,6 +1,7 @@
 """Several processes under `torchrun` against one, whose own tests compare it with plain PyTorch."""
 
 import copy
+import functools
 import pickle
 import subprocess
 import sys
@@ -22,24 +23,31 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
-    """By the scenario and the rank. It runs once, whichever of pytest's workers asks first."""
+    """By the scenario and the rank. Each launch runs once, whichever of pytest's workers asks first."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if base.name.startswith("popen-") else base) / "scenarios"
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            folder.mkdir()
-            torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-            command = [*torchrun, "--nproc-per-node=3", Path(scenarios.__file__), folder]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-            assert done.returncode == 0, done.stderr[-5000:]
-    results = [pickle.loads((folder / f"rank-{rank}").read_bytes()) for rank in range(3)]
+
+    @functools.cache
+    def launched(speed):
+        folder = (base.parent if base.name.startswith("popen-") else base) / speed
+        with filelock.FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                folder.mkdir()
+                torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+                command = [*torchrun, "--nproc-per-node=3", Path(scenarios.__file__), folder]
+                done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+                assert done.returncode == 0, done.stderr[-5000:]
+        return [pickle.loads((folder / f"rank-{rank}").read_bytes()) for rank in range(3)]
 
     def result(name, rank=0):
-        if isinstance(results[rank][name], Exception):
-            raise results[rank][name]
-        return results[rank][name]
+        if isinstance(own := launched("slow" if name in scenarios.SLOW else "quick")[rank][name], Exception):
+            raise own
+        return own
 
     return result
+
+
+def marked(cases, *kind):
+    return [pytest.param(*case, marks=[pytest.mark.slow] * ((*kind, *case) in scenarios.SLOW)) for case in cases]
 
 
 def alone(job, steps=4):
@@ -58,7 +66,7 @@ def assert_alike(got, expected, tolerance=1e-9):
         assert got["validations"][step] == pytest.approx(metrics, abs=max(tolerance, 1e-6))
 
 
-@pytest.mark.parametrize(("job", "way", "count"), scenarios.EQUAL)
+@pytest.mark.parametrize(("job", "way", "count"), marked(scenarios.EQUAL))
 def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way, count):
     expected = alone(scenarios.JOBS[job]())
     for rank in range(count):
@@ -66,7 +74,7 @@ def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way
     assert runs_whole_batches(found((job, way, count))) == (job in scenarios.IN_ONE_PIECE)
 
 
-@pytest.mark.parametrize(("form", "seed", "count"), scenarios.COMPOSED)
+@pytest.mark.parametrize(("form", "seed", "count"), marked(scenarios.COMPOSED, "composed"))
 def test_any_composed_loss_gives_one_answer(found, form, seed, count):
     got, names = found(("composed", form, seed, count)), composed.drawn(seed)
     assert_alike(got, alone(composed.job(names, form, seed)))
@@ -77,7 +85,7 @@ def test_any_composed_loss_gives_one_answer(found, form, seed, count):
         assert runs_whole_batches(got)
 
 
-@pytest.mark.parametrize(("name", "count"), scenarios.LOOPED)
+@pytest.mark.parametrize(("name", "count"), marked(scenarios.LOOPED, "looped"))
 def test_any_loss_in_a_loop_of_ones_own(found, name, count):
     assert_alike(got := found(("looped", name, count)), scenarios.composed_in_a_loop([name], 1))
     is_whole = name in composed.INSEPARABLE
@@ -108,7 +116,7 @@ def test_micro_batches_are_given_up_for_a_loss_that_compares_samples(found):
     assert "not cut into `micro_batches`" in got["notes"][0]
 
 
-@pytest.mark.parametrize("job", ["cnn", "unet", "language"])
+@pytest.mark.parametrize("job", ["cnn", *(pytest.param(job, marks=pytest.mark.slow) for job in ("unet", "language"))])
 def test_branches_need_not_be_independent_to_be_right(found, job):
     assert_alike(found(f"{job} in branches"), alone(scenarios.JOBS[job]()))
 
@@ -124,16 +132,13 @@ def test_what_a_split_model_keeps_between_calls_is_one_processs(found):
     np.testing.assert_allclose(got["state"], expected["state"], atol=1e-12)
 
 
-def test_each_stage_spills_inside_its_own_share(found):
-    assert_alike(got := found("spilling stages"), scenarios.spilling("processes", 1, "auto"))
-    assert got["report"].spilled_bytes > 0
-    assert all(each.peak_bytes <= each.limit_bytes for each in got["ranks"])
-
-
-def test_each_part_of_a_sample_spills_inside_its_own_share(found):
-    assert_alike(got := found("spilling parts"), scenarios.spilling("processes", 1, "auto"))
-    assert got["report"].spilled_bytes > 0
-    assert all(each.peak_bytes <= each.limit_bytes for each in got["ranks"])
+def test_each_stage_and_each_part_of_a_sample_spills_inside_its_own_share(found):
+    expected = scenarios.spilling("processes", 1, "auto")
+    for name in ("spilling stages", "spilling parts"):
+        assert_alike(got := found(name), expected)
+        assert got["report"].spilled_bytes > 0
+        for each in got["ranks"]:
+            assert each.peak_bytes <= each.limit_bytes, name
 
 
 @pytest.mark.parametrize("job", ["unet", "volumes", "language", "keras wide"])
@@ -148,6 +153,7 @@ def test_dealt_parts_draw_other_numbers_and_what_is_gathered_is_named(found):
     assert "`cumsum` cannot be dealt" in notes[0]
 
 
+@pytest.mark.slow
 def test_torchs_own_samples_of_operators_dealt_along_each_dimension(found):
     count, wrong = found("dealt operators")
     assert (count > 150, wrong) == (True, [])
@@ -210,6 +216,7 @@ def test_a_checkpoint_of_n_processes_goes_on_with_m(found):
     assert len(expected["losses"]) == 10
 
 
+@pytest.mark.slow
 def test_so_does_that_of_a_keras_model_which_is_also_saved_whole(found):
     import keras
 

@@ -63,21 +63,26 @@ def never(*args, **kwargs):
     raise AssertionError("The rows came to the driver.")
 
 
-def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch):
-    with_validation = functools.partial(models.cnn, loss=F.cross_entropy, validation=0.25)
-    for make in (with_validation, models.unet, models.language):
-        columns = [each.float() if each.is_floating_point() else each for each in make().data]
-        roles = ["input", "target", "weight"][: len(columns)]
-        frame = lopsided(spark, {role: each.tolist() for role, each in zip(roles, columns, strict=True)})
-        for name in ("collect", "toPandas", "toLocalIterator"):
-            monkeypatch.setattr(type(frame), name, never)
-        options = {"transform": as_double}
-        run = outsize.spark.fit(
-            make(data=None, **options), frame, **dict(zip(roles, roles, strict=True)), order_by="id", steps=4
-        )
-        expected = outsize.fit(make(data=dict(zip(roles, columns, strict=True)), **options), steps=4)
-        assert len(run.ranks) == 2
-        assert_alike(scenarios.summary(run), scenarios.summary(expected))
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(models.cnn, loss=F.cross_entropy, validation=0.25),
+        *(pytest.param(each, marks=pytest.mark.slow) for each in (models.unet, models.language)),
+    ],
+)
+def test_a_dataframe_gives_one_processs_losses_and_weights(spark, monkeypatch, make):
+    columns = [each.float() if each.is_floating_point() else each for each in make().data]
+    roles = ["input", "target", "weight"][: len(columns)]
+    frame = lopsided(spark, {role: each.tolist() for role, each in zip(roles, columns, strict=True)})
+    for name in ("collect", "toPandas", "toLocalIterator"):
+        monkeypatch.setattr(type(frame), name, never)
+    options = {"transform": as_double}
+    run = outsize.spark.fit(
+        make(data=None, **options), frame, **dict(zip(roles, roles, strict=True)), order_by="id", steps=4
+    )
+    expected = outsize.fit(make(data=dict(zip(roles, columns, strict=True)), **options), steps=4)
+    assert len(run.ranks) == 2
+    assert_alike(scenarios.summary(run), scenarios.summary(expected))
 
 
 @pytest.mark.parametrize("form", ["loss", "step"])
