@@ -195,6 +195,34 @@ def clipping_in_hooks():
     return model
 
 
+class Taught(nn.Module):
+    """Its teacher follows by an assignment to `data`, as in MoCo. Both are large enough to be sharded."""
+
+    def __init__(self, **embedding):
+        super().__init__()
+        self.student, self.head = nn.Embedding(300, 80, **embedding), nn.Linear(80, 3)
+        self.teacher = nn.Embedding(300, 80).requires_grad_(False)
+
+    def forward(self, tokens):
+        if self.training:
+            self.teacher.weight.data = 0.9 * self.teacher.weight.data + 0.1 * self.student.weight.data
+        return self.head((self.student(tokens) + self.teacher(tokens)).mean(1))
+
+
+def taught(**embedding):
+    data = torch.randint(20, (12, 5), generator=models.draws()), torch.arange(12) % 3
+    options = {"loss": F.cross_entropy, "optimizer": models.sgd, "batch_size": 4}
+    return Job(lambda: Taught(**embedding).double(), data, validation=(data[0] + 10, data[1]), **options)
+
+
+class Changing(outsize.Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_train_batch_end(self, progress, logs):
+        self.change(progress.model)
+
+
 def with_metrics():
     import torchmetrics
 
@@ -239,6 +267,9 @@ JOBS = {
     "Adagrad": lambda: models.language(optimizer=lambda each: torch.optim.Adagrad(each, 0.01, eps=1e-4)),
     "Adafactor": lambda: models.language(optimizer=torch.optim.Adafactor),
     "volumes": models.volumes,
+    "taught": taught,
+    "max_norm": lambda: taught(max_norm=1),
+    "by frequency": lambda: taught(scale_grad_by_freq=True),
     "wrapping": lambda: wrapping(),
     "accumulated": lambda: models.language(batch_size=3, gradient_accumulation_steps=2),
     "accumulated dice": lambda: models.volumes(batch_size=3, gradient_accumulation_steps=2),
@@ -254,7 +285,16 @@ JOBS = {
         batch_size=4,
     ),
 }
-IN_ONE_PIECE = ("norm by hand", "norm by hand in a step", "buffer", "two counts later", "queue", "warm-up")
+IN_ONE_PIECE = (
+    "norm by hand",
+    "norm by hand in a step",
+    "buffer",
+    "two counts later",
+    "queue",
+    "warm-up",
+    "max_norm",
+    "by frequency",
+)
 EQUAL = [
     *[(job, way, count) for job in ("cnn", "unet", "language") for way in ("processes", "stages") for count in (2, 3)],
     *[(job, way, 3) for job in ("cnn", "language", "keras") for way in ("optimizer", "weights")],
@@ -278,6 +318,7 @@ EQUAL = [
     ("wrapping", "spatial", 3),
     *[(job, "processes", 3) for job in ("accumulated", "accumulated dice", "sampled")],
     ("accumulated", "weights", 2),
+    ("taught", "weights", 2),
     ("metrics", "stages", 2),
     ("language", "micro-batches", 3),
 ]
@@ -548,6 +589,7 @@ SCENARIOS = {
     "dropout and a scan": dropout_and_a_scan,
     "dealt operators": lambda: dealt_operators_of("conv|pool|norm|pad|cat|roll|flip|mm$|softmax|sum|var|gather|view"),
     "spilling parts": lambda: spilling("spatial", 2, "+200MiB"),
+    "sampling callback": lambda: fit(models.wide(), callbacks=[Changing(lambda m: m.eval()(models.numbers(2, 5)))]),
     "purposes": purposes_of_steps,
     "kept gradients": gradients_that_are_kept,
     "sharded sizes": sharded_sizes,

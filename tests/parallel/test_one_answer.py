@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import outsize
+from outsize.training.unchanged import unchanged
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 
@@ -177,6 +178,31 @@ def test_four_processes_deal_samples_alone_and_beside_data_parallelism(tmp_path)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*torchrun, "--nproc-per-node=4", script], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-5000:]
+
+
+def test_a_callback_may_run_the_model(found):
+    assert_alike(found("sampling callback", 1), alone(models.wide()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.trunk.weight.data.clamp_(-0.1, 0.1),
+        lambda model: setattr(model.trunk.weight, "data", model.trunk.weight.data / 2),
+        lambda model: model.trunk.requires_grad_(False),
+        lambda model: model.trunk.eval(),
+    ],
+)
+def test_every_kind_of_change_to_the_model_is_seen(change):
+    model = models.Wide()
+    with outsize.budget(), pytest.raises(ValueError, match="It has changed the model"), unchanged(model, "It"):
+        change(model)
+
+
+@pytest.mark.slow
+def test_a_callback_that_would_change_one_replica_ends_the_run():
+    with pytest.raises(Exception, match="Changing has changed the model"):
+        outsize.fit(models.wide(), steps=2, processes=2, callbacks=[scenarios.Changing(lambda m: m.trunk.eval())])
 
 
 def test_a_steady_step_gathers_its_numbers_once(found):

@@ -81,6 +81,9 @@ class Units(private.Mode):
                             hooks.enter_context(weight.register_post_accumulate_grad_hook(arrive))
                 yield
             for at, unit in enumerate(self._units):
+                for number, weight in enumerate(unit.weights):
+                    if _key(weight) != _key(unit.wholes[number]):  # The model has assigned to its `data`.
+                        self._keep_own_part(unit.runs[number], weight.detach())
                 if any(each.grad is not None for each in unit.weights):
                     self._reduce(at)
             with self._calling():
@@ -105,8 +108,11 @@ class Units(private.Mode):
         results = (call := Call(describe(func), args, kwargs or {})).run()
         for at, number in filter(None, (self._places.get(_key(each)) for each in call.written())):
             unit = self._units[at]
-            unit.runs[number].copy_(unit.wholes[number].view(-1).chunk(self._group.size)[self._group.rank])
+            self._keep_own_part(unit.runs[number], unit.wholes[number])
         return results
+
+    def _keep_own_part(self, run: Tensor, whole: Tensor) -> None:
+        run.copy_(whole.reshape(-1).chunk(self._group.size)[self._group.rank])
 
     def _gather(self, needed: list[int]) -> None:
         """The unit before stays, for a loop over two, and the next one is set on its way."""

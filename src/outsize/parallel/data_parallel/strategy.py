@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.settings import Settings
@@ -33,6 +33,8 @@ from outsize.training.library_losses import is_pretrained
 from outsize.training.losses import Outcome, outcome_of
 from outsize.training.metrics import MetricTotals, can_be_merged, named_metrics
 from outsize.training.strategy import ControlRequests, StepResult
+
+_EMBEDDINGS = nn.Embedding | nn.EmbeddingBag
 
 
 class DataParallel(DistributedStrategy):
@@ -69,7 +71,11 @@ class DataParallel(DistributedStrategy):
             self._sharding = dataclasses.replace(settings, data_shard=data_shard) if data_shard else None
             settings = for_sharding(settings) if data_shard else settings
         else:
-            self._validates_all = self.runs_alike or not can_be_merged(named_metrics(learner.job.metrics))
+            # An embedding with `max_norm` rewrites the rows that it looks up, in validation too.
+            rewrites = any(
+                getattr(each, "max_norm", None) for each in learner.model.modules() if isinstance(each, _EMBEDDINGS)
+            )
+            self._validates_all = self.runs_alike or rewrites or not can_be_merged(named_metrics(learner.job.metrics))
             if settings.data_shard and self._validates_all:
                 raise ValueError(
                     'Each process has its own rows to validate on, which shard="weights" does not allow, '

@@ -81,7 +81,11 @@ def corner(whole: Tensor, part: Tensor) -> Tensor | None:
 
 
 class Trial(Counts):
-    """A mode that records a forward pass. It changes nothing unless it `follows` an earlier record."""
+    """A mode that records a forward pass. It changes nothing unless it `follows` an earlier record.
+
+    Attributes:
+        has_counted_rows: An embedding's table or gradient depends on which rows the whole batch looks up.
+    """
 
     def __init__(self, models: Sequence[nn.Module], follows: Record | None = None) -> None:
         super().__init__()
@@ -90,6 +94,7 @@ class Trial(Counts):
 
     def restart(self, follows: Record | None) -> None:
         self.clear()
+        self.has_counted_rows = False
         self._factors = None if follows is None else follows["terms"]
         self._calls: Counter[str] = Counter()
         self._terms: dict[str, Tensor] = {}
@@ -175,6 +180,8 @@ class Trial(Counts):
         kwargs = kwargs or {}
         if (norm := batch_norms.in_training(func, args, kwargs)) is not None:
             return self._mark(self._batch_norm(norm, lambda: func(*args, **kwargs)))
+        if func in (F.embedding, F.embedding_bag):
+            self.has_counted_rows |= kwargs.get("max_norm") is not None or bool(kwargs.get("scale_grad_by_freq"))
         name, states = getattr(func, "__name__", ""), _random_states()
         result = super().__torch_function__(func, types, args, kwargs)
         results = list(filter(_is_dense, trees.leaves(result)))

@@ -18,6 +18,7 @@ from outsize.parallel.separability.trial import NOT_PLAIN, Gradient, Record, Tri
 
 _MIXING = "the model's first outputs change with the batch's other samples"
 _STATE = "the model or the loss keeps state that follows the data"
+_EMBEDDING = "an embedding has `max_norm` or `scale_grad_by_freq`"
 _NOT_A_MEAN = "the loss is not one mean or sum over the samples"
 _UNSEEN = "autograd does not show how the loss comes from the model's outputs"
 # Two counts whose shares differ by less give the same gradient, to the rounding of single precision.
@@ -133,6 +134,8 @@ def tried(
             with leaving_no_trace() as reseed:
                 with Trial(models, next(iter(records), None)).running() as trial:
                     records.append(trial.record(*_with_samples(forward(batch, trial), samples)))
+                if trial.has_counted_rows:
+                    return Separability(model_fault=_EMBEDDING)
                 del trial
                 reseed()
                 losses_after.append(_loss_or_none(forward, models, batches[0][0]))
