@@ -1,7 +1,7 @@
 """`Callback`: code of the user's that hears how a run goes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from outsize.data.wrappers import classes_of
 from outsize.training.history import History
 from outsize.training.learner import Learner
 from outsize.training.stopping import Stopping
+from outsize.training.unchanged import unchanged
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Progress:
         epoch: The epochs that have ended.
         run_dir: As `fit` was given it.
         classes: The names of the targets 0, 1, 2 and so on, if the data has them.
-        should_stop: Set it to end the run, as Ctrl-C would.
+        should_stop: Set it to end the run, as Ctrl-C would. Several processes may take one more step.
     """
 
     model: nn.Module = field(repr=False)
@@ -39,8 +40,8 @@ class Progress:
 class Callback:
     """The base of the `callbacks` of `fit`.
 
-    Of several processes, only the first one calls them. It has a copy, and none of the caller's global state.
-    If one calls `model.eval()`, that lasts until it returns.
+    Of several processes, only the first one calls them. It has a copy, and none of the caller's global state,
+    and must not change the model. If one calls `model.eval()`, that lasts until it returns.
 
     ```python
     class ToMlflow(outsize.Callback):
@@ -100,7 +101,12 @@ class Callbacks:
         listening = [each for each in self._callbacks if getattr(type(each), event) is not getattr(Callback, event)]
         for callback in listening:
             progress = Progress(self._learner.model, history.step, history.epochs, self._run_dir, self._classes)
-            with self._learner.random_numbers_apart(f"{event},{history.step}"), _in_the_same_mode(progress.model):
+            is_shared = self._learner.strategy.size > 1 and event != "on_train_end"
+            with (
+                self._learner.random_numbers_apart(f"{event},{history.step}"),
+                unchanged(progress.model, type(callback).__name__) if is_shared else nullcontext(),
+                _in_the_same_mode(progress.model),
+            ):
                 getattr(callback, event)(progress, *arguments)
             self._stopping.is_interrupted |= progress.should_stop
             thawed = [name for name, each in self._frozen.items() if each.requires_grad]
