@@ -78,12 +78,17 @@ def test_the_files_of_a_cases_channels_are_predicted_together(nnunet):
     torch.testing.assert_close(found, model(scans[3]["input"][None]))
 
 
-@pytest.mark.parametrize("by", [r"p\d+", r"(p\d+)_visit\d"])
+@pytest.mark.parametrize("by", [r"p\d+", r"(?P<patient>p\d+)_visit\d"])
 def test_folds_keep_a_patient_on_one_side_and_validate_each_scan_once(nnunet, by):
     folds = outsize.data.folds(outsize.data.open(nnunet), 3, by=by)
     assert sorted(index for _, validation in folds for index in validation.indices) == list(range(8))
     for training, validation in folds:
         assert {at // 2 for at in training.indices}.isdisjoint(at // 2 for at in validation.indices)
+
+
+def test_a_group_that_may_or_may_not_be_the_patient_is_refused(nnunet):
+    with pytest.raises(DataError, match="may be 'p0_visit0' or only 'p0'"):
+        outsize.data.folds(outsize.data.open(nnunet), 2, by=r"(p\d+)_visit\d")
 
 
 def test_crops_favour_the_foreground():
@@ -165,6 +170,9 @@ def test_yolos_settings_are_its_own_whatever_their_name(tmp_path):
     (root / "data.yaml").unlink()
     (tmp_path / "data.yaml").write_text("path: pets\nnames: [cat, dog]")
     assert outsize.data.open(path, **options).classes is None
+    (root / "ci.yml").write_text("namespace: a\n---\nkind: b")
+    (tmp_path / "zoo.yaml").write_text("train: tigers/images/train\nnames: [lynx, tiger]")
+    assert outsize.data.open(path, **options).classes == ["lynx", "tiger"]
     (root / "tiger-pose.yaml").write_text("names: [tiger]\nkpt_shape: [2, 2]")
     (root / "labels/train/a.txt").write_text("0 0.5 0.5 0.25 0.5 0.45 0.45 0.55 0.55")
     images = outsize.data.open(path, **options)

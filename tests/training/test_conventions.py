@@ -204,13 +204,14 @@ def test_a_sampler_that_counts_its_own_epochs_resumes(tmp_path):
             self.epoch += 1
             return iter(range(self.epoch, self.epoch + 4))
 
-    def job():
-        return of_loader(DataLoader(TensorDataset(X, Y), 2, sampler=Rotating()))
+    def job(sampler):
+        return of_loader(DataLoader(TensorDataset(X, Y), 2, sampler=sampler))
 
-    outsize.fit(job(), steps=5, run_dir=tmp_path)
+    outsize.fit(job(sampler := Rotating()), epochs=1, run_dir=tmp_path)
+    outsize.fit(job(sampler), steps=5, run_dir=tmp_path)
     order = [row for epoch in range(1, 5) for row in range(epoch, epoch + 4)]
     expected = outsize.fit(make_job(data=(X[order], Y[order]), batch_size=2), epochs=1)
-    assert list(outsize.fit(job(), steps=8, run_dir=tmp_path).losses) == list(expected.losses)
+    assert list(outsize.fit(job(Rotating()), steps=8, run_dir=tmp_path).losses) == list(expected.losses)
 
 
 @pytest.mark.filterwarnings("ignore:__array__:DeprecationWarning")

@@ -150,15 +150,13 @@ def _members(source: Any) -> Iterable[Any]:
 
 def is_columns(source: Any) -> bool:
     """A tuple of arrays, or a dict of them by name. One of them may be several, as Keras's inputs are."""
-    if type(source) is dict and source and all(isinstance(key, str) for key in source):
-        return all(map(_is_array, leaves(source)))
+    if type(source) is dict and all(isinstance(key, str) for key in source):
+        source = tuple(source.values())
     if type(source) is not tuple or not source:
         return False
-    if len(source) not in (2, 3) or not all(map(_is_array, arrays := list(leaves(source)))):
-        return all(map(_is_array, source))
-    # Samples would all have one form. Lists are how Keras takes several inputs and targets.
+    # Samples would all have one form.
     forms = {tuple(each) if type(each) is dict else _is_array(each) or type(each) for each in source}
-    return len(forms) > 1 or forms == {True} or (forms == {list} and len(set(map(len, arrays))) == 1)
+    return all(map(_is_array, leaves(source) if len(source) in (2, 3) and len(forms) > 1 else source))
 
 
 def _is_array(value: Any) -> bool:

@@ -26,7 +26,7 @@ def folds(
         records: Data with a file for each sample.
         count: The number of folds, which get about equally many samples.
         by: Tells the patient from a file's path below the data's folder: a function, or a regular expression whose
-            match does, or its groups if it has any. By default each sample is a patient of its own.
+            match does, or its named group. By default each sample is a patient of its own.
         seed: Gives other folds.
     """
     if not isinstance(reader := getattr(records, "reader", None), Files):
@@ -49,4 +49,11 @@ def _patient(name: str, by: str | Callable[[str], Any] | None) -> str:
         return name if by is None else str(by(name))
     if not (found := re.search(by, name)):
         raise DataError(f"`by` is {by!r:.80}, which finds no patient in {name!r:.120}.")
-    return str(found.groups()) if found.groups() else found[0]
+    if found.re.groupindex:
+        return ",".join(found.groupdict("").values())
+    if found.groups() not in ((), (found[0],)):
+        raise DataError(
+            f"`by` is {by!r:.80}, so the patient may be {found[0]!r:.80} or only {found[1]!r:.80}. "
+            "Write the group as (?:...) for the first, or as (?P<patient>...) for the second."
+        )
+    return found[0]

@@ -132,6 +132,9 @@ class Job:
 
     def _as_source(self, data: Any) -> Any:
         """A `step` or a `collate_fn` may take a bare array for a sample, so a tuple of like arrays is samples."""
+        are_lists = type(data) is tuple and len(data) in (2, 3) and all(type(each) is list for each in data)
+        if are_lists and not framework_of(self.model).is_plain_torch and is_columns(own := (tuple(data[0]), *data[1:])):
+            return own  # Keras's form for several inputs and several targets.
         may_be_samples = (self.step or self.collate_fn) and type(data) is tuple and is_columns(data)
         may_be_samples = may_be_samples and all(hasattr(each, "ndim") for each in data)
         if not may_be_samples or len({(each.ndim, each.dtype) for each in data}) > 1:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import posixpath
+import re
 from abc import abstractmethod
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ _KEPT = frozenset(
 )
 # A corner may lie this far outside, as a share of the image, from rounding or a loose hand.
 _OUTSIDE = 0.5
-_YAML = (".yaml", ".yml")
+_YAML, _USUAL_YAML = (".yaml", ".yml"), ("data.yaml", "dataset.yaml", "data.yml")
 
 
 class Objects(NamedTuple):
@@ -122,7 +123,9 @@ class Yolo(Annotated):
         if not store.is_folder(self._labels):
             raise DataError(f"The boxes of {shown(folder)} should be in {shown(self._labels)}, which is missing.")
         names = Names(name for name in store.walk(folder) if name.lower().endswith(images.SUFFIXES))
-        if splits := set(filter(is_split, {name.partition("/")[0] for name in names})):
+        folders = {name.partition("/")[0] for name in names}
+        splits = set(filter(is_split, folders))
+        if splits & {"train", "val", "valid", "test"} or len(splits) > 1 or (splits and splits == folders):
             raise DataError(
                 f'{shown(folder)} has the splits {some(sorted(splits))}. Open one of them, with format="yolo".'
             )
@@ -185,14 +188,18 @@ class Yolo(Annotated):
 
 
 def _settings_near(store: Store, folder: str) -> dict[str, Any]:
-    """The data set's YAML file lies beside `images`. Or it lies above, if that is a split or the `path` in the file."""
+    """The data set's YAML file lies beside `images`. Or it lies above, if that is a split or the file names it."""
     name = posixpath.basename(folder if store.is_remote else posixpath.abspath(folder))
+
+    def is_meant(settings: dict[str, Any]) -> bool:
+        places = " ".join(str(settings.get(key)) for key in ("path", "train", "val", "test"))
+        return is_split(name) or name in re.split(r"[/\\'\s]", places)
+
     found = _settings_in(store, folder) or {
-        file: each
-        for file, each in _settings_in(store, posixpath.join(folder, "..")).items()
-        if is_split(name) or posixpath.basename(str(each.get("path")).rstrip("/")) == name
+        file: each for file, each in _settings_in(store, posixpath.join(folder, "..")).items() if is_meant(each)
     }
-    found = {file: each for file, each in found.items() if file.startswith(("data.", "dataset."))} or found
+    if usual := next(filter(found.__contains__, _USUAL_YAML), None):
+        return found[usual]
     if len({repr([each["names"], "kpt_shape" in each]) for each in found.values()}) > 1:
         raise DataError(f"{some(found)} near {shown(folder)} name other classes. Call the right one data.yaml.")
     return next(iter(found.values()), {})
@@ -203,14 +210,19 @@ def _settings_in(store: Store, folder: str) -> dict[str, dict[str, Any]]:
     found = {}
     for file in (each for each in store.entries(folder) if each.lower().endswith(_YAML)):
         with parsing(name := below(folder, file), "YAML"), open_text(store, name, None) as text:
-            if "names" in (content := text.read()):
-                # All as text, since YAML would make a class such as `no` or `007` something else.
-                yaml = import_extra("yaml", "boxes")
-                try:
-                    found[file] = yaml.load(content, yaml.BaseLoader)
-                except yaml.MarkedYAMLError as error:
-                    raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
+            content = text.read()
+            if file.lower() in _USUAL_YAML or re.search(r"^names\s*:", content, re.MULTILINE):
+                found[file.lower()] = _parsed(content)
     return {file: each for file, each in found.items() if isinstance(each, dict) and "names" in each}
+
+
+def _parsed(content: str) -> Any:
+    """All as text, since YAML would make a class such as `no` or `007` something else."""
+    yaml = import_extra("yaml", "boxes")
+    try:
+        return yaml.load(content, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from None
 
 
 def yolo_images_in(store: Store, folder: str) -> str | None:

@@ -1,5 +1,6 @@
 """The order that a `Sampler` of torch's gives, and a `DataLoader`'s settings as a `Loader` takes them."""
 
+import inspect
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,40 +13,53 @@ from outsize.data.order import Indices, Order
 from outsize.runtime.rng import Generators
 
 _LARGEST_BATCH = 2**24
+# By epoch, the numbers that a sampler changes as it runs. They are kept on it, since another loader may get it too.
+_COUNTERS = "_outsize_counters"
 
 
 class Draws:
-    """A sampler's batches. It runs once for each epoch, under a seed that follows from the epoch."""
+    """A sampler's batches. It runs under a seed, and with counters, that follow from the epoch."""
 
     def __init__(self, batch_sampler: Iterable[Iterable[int]]) -> None:
         self._batch_sampler: Any = batch_sampler
         self._last: tuple[str, list[Indices]] = "", []
-        self._next_epoch, self._may_count = 0, True
+        self._parts = [batch_sampler, getattr(batch_sampler, "sampler", None)]
+        self._may_count = True
+        self._checksums: dict[tuple[int, int], str | None] = {}
 
     def of(self, seed: int, epoch: int, samples: int) -> list[Indices]:
         if (last := self._last)[0] == f"{seed},{epoch},sampler":
             return last[1]
-        while self._may_count and self._next_epoch < epoch:  # One that counts its own epochs has to catch up.
-            self._draw(seed, self._next_epoch, samples)
+        while self._may_count and (due := self._epochs_counted()) < epoch:  # It has to catch up.
+            self._draw(seed, due, samples)
         return self._draw(seed, epoch, samples)
 
     def checksum(self, seed: int, samples: int) -> str | None:
         """Of the first epoch. `None` if that cannot be drawn again."""
-        if self._may_count and self._next_epoch:
-            return None
-        first = np.concatenate([[], *self.of(seed, 0, samples)])
-        if self._may_count or not np.array_equal(first, np.concatenate([[], *self._draw(seed, 0, samples)])):
-            return None
-        return f"{zlib.crc32(first.tobytes()):08x}"
+        if (seed, samples) not in self._checksums:  # A callback may change its weights later.
+            self._checksums[seed, samples] = self._checksum(seed, samples)
+        return self._checksums[seed, samples]
+
+    def _checksum(self, seed: int, samples: int) -> str | None:
+        first, again = (np.concatenate([[], *self._draw(seed, 0, samples)]) for _ in range(2))
+        return f"{zlib.crc32(first.tobytes()):08x}" if np.array_equal(first, again) else None
+
+    def _epochs_counted(self) -> int:
+        return max(max(getattr(each, _COUNTERS, [0])) for each in self._parts)
 
     def _draw(self, seed: int, epoch: int, samples: int) -> list[Indices]:
-        key, parts = f"{seed},{epoch},sampler", [self._batch_sampler, getattr(self._batch_sampler, "sampler", None)]
-        for each in parts:
+        for each in self._parts:
+            getattr(each, "__dict__", {}).update(getattr(each, _COUNTERS, {}).get(epoch, {}))
             getattr(each, "set_epoch", lambda _: None)(epoch)
-        before = list(map(_numbers_in, parts))
+        key, numbers = f"{seed},{epoch},sampler", list(map(_numbers_in, self._parts))
         with Generators.of_data(self._batch_sampler).seeded(key):
             batches = [np.array([int(index) for index in batch], np.int64) for batch in self._batch_sampler]
-        self._next_epoch, self._may_count = epoch + 1, before != list(map(_numbers_in, parts))
+        self._may_count = False
+        for each, before in zip(self._parts, numbers, strict=True):
+            if after := {name: now for name, now in _numbers_in(each).items() if before.get(name, now) != now}:
+                counters = vars(each).setdefault(_COUNTERS, {})
+                counters[epoch], counters[epoch + 1] = {name: before[name] for name in after}, after
+                self._may_count = True
         if stray := [each for each in batches if not len(each) or each.min() < 0 or each.max() >= samples]:
             raise ValueError(f"The sampler gave the batch {stray[0].tolist()!s:.100}, and the data has {samples:,}.")
         self._last = key, batches
@@ -75,8 +89,8 @@ class SampledOrder(Order):
         return iter(self.draws.of(self.seed, epoch, self.source_length)[start:])
 
 
-def _numbers_in(sampler: Any) -> dict[str, float]:
-    return {name: each for name, each in getattr(sampler, "__dict__", {}).items() if isinstance(each, int | float)}
+def _numbers_in(sampler: Any) -> dict[str, Any]:
+    return {name: each for name, each in inspect.getmembers_static(sampler) if isinstance(each, int | float)}
 
 
 def batch_sampler_of(sampler: Any, batch_size: int, *, drop_last: bool) -> Any:
