@@ -1,22 +1,39 @@
 """Writing behind and reading ahead, so that the next operations need not wait for a transfer."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Container
+from typing import Protocol
 
 import torch
 
 from outsize.memory.blocks import Block
+from outsize.memory.offload.transfers import TransferQueue
 from outsize.memory.policy.eviction import Eviction, Policy
-from outsize.memory.tiers.tier import UNLIMITED
+from outsize.memory.tiers.tier import UNLIMITED, Tier
 from outsize.runtime import private
-
-if TYPE_CHECKING:
-    from outsize.memory.offload.pager import Pager
 
 # Reading ahead leaves room for the largest of this many operations.
 _RECENT_OPERATIONS = 24
 # How far to read, how many operations' room to prepare, and how long a storage has to be idle for that.
 _OPERATIONS_AHEAD, _NEEDS_AHEAD, _LEAST_WAIT = 24, 4, 4
+
+
+class Paging(Protocol):
+    """What the lookahead needs of its pager."""
+
+    tier: Tier
+    transfers: TransferQueue
+    is_all_resident: bool
+
+    def free_bytes(self) -> int: ...
+
+    def is_free(self, nbytes: int, *, roughly: bool) -> bool: ...
+
+    def is_cheaper_to_drop(self, block: Block) -> bool: ...
+
+    def choose(self, keep: Container[Block]) -> tuple[Block, Eviction] | None: ...
+
+    def evict(self, block: Block) -> None: ...
 
 
 class Lookahead:
@@ -27,7 +44,7 @@ class Lookahead:
         wait_of_last_written: How many operations off the next use was, of the last storage that had to be written.
     """
 
-    def __init__(self, pager: "Pager", policy: Policy[Block]) -> None:
+    def __init__(self, pager: Paging, policy: Policy[Block]) -> None:
         self._pager, self._policy, self._tier, self._transfers = pager, policy, pager.tier, pager.transfers
         self.recent_needs = deque([0], maxlen=_RECENT_OPERATIONS)
         self.wait_of_last_written = 0
