@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from measuring import MIB, Measurement, Setup, in_fresh_process
+from measuring import MIB, Measurement, Setup, in_fresh_process, relative_error
 from workloads import WORKLOADS
 
 PEERS = {"tuned": "s", "checkpoint": "^", "compile": "D", "empty mode": "x"}
@@ -72,7 +72,7 @@ def main() -> None:
     options = parser.parse_args()
 
     print("| Workload | Contender | Room | Peak, MiB | Seconds a step | Ratio to plain | First step |", end="")
-    print(" Written, MiB | Read |\n" + "|---" * 9 + "|")
+    print(" Written, MiB | Read | Error of gradients |\n" + "|---" * 10 + "|")
     results: dict[str, list[Row]] = {}
     for name in options.workloads:
         workload, peers, shares = WORKLOADS[name]
@@ -81,11 +81,12 @@ def main() -> None:
             setup, peers if options.peers is None else options.peers, options.shares or shares, options.link
         ):
             rows.append((who, remark, run))
-            cells = [""] * 6
+            cells = [""] * 7
             if run:
                 ratio = run.seconds / rows[0][2].seconds
                 cells = [f"{run.peak_bytes // MIB:,}", f"{run.seconds:.3g}", f"{ratio:.2f}", f"{run.first_seconds:.1f}"]
                 cells += [f"{nbytes // MIB:,}" for nbytes in (run.written_bytes, run.read_bytes)]
+                cells.append(f"{relative_error(run.gradients, rows[0][2].gradients):.1e}")
             print(f"| {' | '.join([name, who, remark, *cells])} |", flush=True)
         if importlib.util.find_spec("matplotlib"):
             draw(results, options.plot)
