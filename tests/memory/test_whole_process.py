@@ -170,6 +170,26 @@ def test_the_huge_pages_that_numpy_asked_for_do_not_swell_a_tight_budget(tmp_pat
     assert found["grown"] < 16 * MIB
 
 
+def test_what_has_just_fitted_is_not_refused_for_a_little_growth_meanwhile(tmp_path):
+    found = fresh_process.run(
+        """
+        from outsize.memory import room
+        from outsize.memory.dispatch.engine import engine
+        from outsize.memory.errors import NoRoom
+        with outsize.budget(start_measuring() + 60 * MIB), engine().exclusively():
+            nbytes, grown, pager = room.room_bytes(), [], engine().host_pager
+            try:
+                while True:
+                    grown.append(b"x" * MIB)
+                    pager.make_room(nbytes)
+            except NoRoom:
+                answer(grown=len(grown))
+        """,
+        tmp_path,
+    )
+    assert 1 < found["grown"] <= 4
+
+
 @mapped_only
 def test_the_search_for_stray_tensors_takes_no_memory_among_millions_of_objects(tmp_path):
     found = fresh_process.run(
