@@ -38,7 +38,7 @@ def dice(model, scans, classes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=120)
+    parser.add_argument("--seconds", type=int, default=100)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--memory", default="+300MiB")
     arguments = parser.parse_args()
