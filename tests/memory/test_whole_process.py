@@ -19,7 +19,7 @@ import numpy as np
 import pytest
 import torch
 from cases import seeds
-from forcing import ROOMY, evict_all, mapped_only, spill
+from forcing import ROOMY, evict_all, mapped_only, spill, tracks_writes
 from from_outside import watched
 from hypothesis import given
 
@@ -168,6 +168,21 @@ def test_the_huge_pages_that_numpy_asked_for_do_not_swell_a_tight_budget(tmp_pat
         tmp_path,
     )
     assert found["grown"] < 16 * MIB
+
+
+@tracks_writes
+@pytest.mark.parametrize(("name", "is_an_obstacle"), [("outsize-watchdog", False), ("stranger", True)])
+def test_only_a_strangers_older_thread_keeps_tensors_from_being_dropped(name, is_an_obstacle, tmp_path):
+    found = fresh_process.run(
+        f"""
+        from outsize.memory.recompute.readers import Readers
+        threading.Thread(target=lambda: time.sleep(600), name={name!r}, daemon=True).start()
+        with outsize.budget():
+            answer(obstacle=Readers().unseen())
+        """,
+        tmp_path,
+    )
+    assert bool(found["obstacle"]) == is_an_obstacle
 
 
 def test_what_has_just_fitted_is_not_refused_for_a_little_growth_meanwhile(tmp_path):

@@ -74,6 +74,7 @@ def joined() -> set[int]:
 def watch_starts(is_active: Callable[[], bool], join: Callable[[], AbstractContextManager[Any]]) -> None:
     """From now on, a thread that starts while `is_active()` runs inside `join()`. outsize's own do not."""
     start = threading.Thread.start
+    _own.update(filter(_is_own, by_ident().values()))
 
     @functools.wraps(start)
     def starting(thread: threading.Thread) -> None:
