@@ -11,6 +11,7 @@ import threading
 import time
 
 from outsize.memory.cards import CARDS, LAUNCH_SECONDS
+from outsize.memory.threads import states
 
 LAUNCH_QUEUE, EVENT_SECONDS = 1024, 1e-6
 _THIS_THREAD, _ENTER_TRACING, _LEAVE_TRACING = (
@@ -47,6 +48,15 @@ class Clock:
 
 
 clock = Clock()
+_inside = collections.Counter()
+
+
+def _unless_inside(judge):
+    """A native kernel shows no frames. The stand-in's do, and its lock or a dict's `get` would pass for a wait."""
+    return lambda *given: not _inside[given[-1]] and judge(*given)
+
+
+states.is_a_wait, states.is_idle = _unless_inside(states.is_a_wait), _unless_inside(states.is_idle)
 
 
 def off_the_clock(function):
@@ -55,6 +65,7 @@ def off_the_clock(function):
     @functools.wraps(function)
     def stopped(*args, **kwargs):
         entered = time.perf_counter()
+        _inside[ident := threading.get_ident()] += 1
         _ENTER_TRACING(thread := _THIS_THREAD(None))
         clock.lock.acquire()
         clock.now += max(0.0, entered - clock.left_at) * (not clock.depth)
@@ -64,6 +75,7 @@ def off_the_clock(function):
         finally:
             clock.depth -= 1
             clock.lock.release()
+            _inside[ident] -= 1
             _LEAVE_TRACING(thread)
             clock.left_at = time.perf_counter()
 
