@@ -19,7 +19,7 @@ test: .venv/has-test
 	$(PYTEST) tests/gpu --stand-in -k 'not (test_a_transformer and not pinned-0) and not (test_a_volume and disk) and not test_plan_on_a_gpu'
 
 test-slow: .venv/has-test-slow
-	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow
+	$(PYTEST) -m 'slow or hypothesis' --hypothesis-profile=slow -o faulthandler_timeout=1800
 	OUTSIZE_PORTABLE=1 $(PYTEST) -m 'slow or not slow' tests/memory --ignore tests/memory/tiling
 	$(PYTEST) tests/gpu --stand-in
 

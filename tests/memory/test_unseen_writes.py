@@ -10,10 +10,12 @@ import socket
 import sys
 import threading
 import time
+import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fresh_process
 import pytest
 import torch
 import writing_threads
@@ -32,9 +34,10 @@ from forcing import (
 import outsize
 from outsize.memory.dispatch.engine import engine
 from outsize.memory.dispatch.mode import DispatchMode
-from outsize.memory.threads import safepoint, states
+from outsize.memory.threads import membership, safepoint, states
 from outsize.memory.tiers.spill_file import SpillFile
 from outsize.runtime import private
+from outsize.runtime.frames import of_other_threads
 
 MIB = 2**20
 
@@ -75,11 +78,13 @@ def test_the_system_is_asked_about_a_thread_that_threading_did_not_start():
     with gate:
         ident = _thread.start_new_thread(work, ())
         started.get()
-        assert 0 < states.cpu_seconds(ident) < time.thread_time()
+        with safepoint.paused():
+            assert 0 < states.cpu_seconds(ident) < time.thread_time()
     started.get()
-    while ident in sys._current_frames():
+    while ident in of_other_threads():
         time.sleep(0.01)
-    assert states.cpu_seconds(ident) is None
+    with safepoint.paused():
+        assert states.cpu_seconds(ident) is None
 
 
 def test_a_thread_may_write_beside_a_part_that_is_being_tiled(older):
@@ -170,6 +175,74 @@ def test_a_safepoint_holds_every_thread_and_leaves_a_debugger_its_hook():
         for thread in threads:
             thread.join()
     assert (min(counts) > 0, kept) == (True, [True] * 3)
+
+
+def test_a_collection_that_falls_due_while_the_threads_are_listed_is_no_deadlock(tmp_path):
+    code = """
+        import faulthandler, gc
+        from outsize.memory.threads import safepoint
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        for allocations in range(1, 40):
+            gc.collect(0)
+            gc.set_threshold(allocations)
+            cycle = [threading.local()]
+            cycle.append(cycle)
+            del cycle
+            safepoint.is_alone()
+        answer(is_collecting=gc.isenabled())
+    """
+    assert fresh_process.run(code, tmp_path) == {"is_collecting": True}
+
+
+def test_a_thread_that_is_slow_to_leave_one_pause_does_not_write_in_the_next(monkeypatch):
+    def stop_and_linger(pause):
+        stop(pause)
+        time.sleep(0.02)  # As when the system has no core for it.
+
+    def write():
+        while not done:
+            counts[0] += 1
+
+    stop, counts, done = safepoint._Pause._stop, [0], []
+    monkeypatch.setattr(safepoint._Pause, "_stop", stop_and_linger)
+    (thread := threading.Thread(target=write)).start()
+    try:
+        for _ in range(16):  # The loop has fewer instructions.
+            with safepoint.paused():
+                before = counts[0]
+                time.sleep(0.03)
+                assert counts[0] == before
+    finally:
+        done.append(True)
+        thread.join()
+
+
+def test_a_transfers_thread_that_is_only_just_starting_is_not_paused():
+    go, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=done.set, name=membership.TRANSFER_PREFIX)
+    announce = thread._started.set
+    thread._started.set = lambda: (announce(), go.wait())
+    thread.start()
+    with safepoint.paused():
+        go.set()
+        assert done.wait(5)
+
+
+def test_two_threads_that_meet_new_operations_at_once_leave_warnings_on():
+    @torch.library.custom_op("unseen::meet", mutates_args=())
+    def meet(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    @meet.register_fake
+    def _(tensor):
+        time.sleep(0.1 * len(tensor))  # The first to come is the first to go.
+        return torch.empty_like(tensor)
+
+    with outsize.budget(ROOMY), ThreadPoolExecutor(2) as pool:
+        before = list(warnings.filters)
+        list(pool.map(meet, [torch.ones(1), torch.ones(2)]))
+        assert warnings.filters == before
 
 
 ADDRESSES = {

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import heapq
 import itertools
-import sys
 import threading
 import time
 import traceback
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from outsize.runtime import private
+from outsize.runtime.frames import of_other_threads
 from outsize.runtime.rng import ENTROPY, DrawRefused
 
 Task = Callable[[], None]
@@ -88,7 +88,7 @@ class WorkerThreads:
 
 
 def stack_of(ident: int | None) -> str:
-    frame = sys._current_frames().get(ident or 0)
+    frame = of_other_threads().get(ident or 0)
     return "".join(traceback.format_stack(frame)) if frame else ""
 
 

@@ -1,7 +1,8 @@
 """What an operation is going to allocate, worked out before it runs."""
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,10 +107,22 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
     if call.op.func.namespace != "aten" and not inputs:
         raise LookupError("without a tensor to send it to the meta device, it would really run")
     before = {id(storage): (storage, storage.nbytes()) for storage in [tensor.untyped_storage() for tensor in inputs]}
-    with warnings.catch_warnings(action="ignore"):  # The real kernel gives them.
+    with _ignoring_warnings():  # The real kernel gives them.
         results = call.op.meta(Call(call.op, (), arguments)) if call.op.meta else call.op.func(**arguments)
     after = {id(storage): storage for storage in [tensor.untyped_storage() for tensor in tensors_in(results)]}
     return results, sum(s.nbytes() for key, s in after.items() if key not in before or s.nbytes() > before[key][1])
+
+
+@contextmanager
+def _ignoring_warnings() -> Iterator[None]:
+    """`catch_warnings` puts back the filters that it found. In two threads at once, one's "ignore" would stay."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignore)
 
 
 def _device_of(call: Call) -> torch.device:

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from outsize.memory.threads import membership
+from outsize.runtime.frames import of_other_threads
 
 # Their threads show progress, pass messages or upload logs, and are never handed a tensor.
 _TAKE_NO_TENSORS = frozenset(
@@ -33,8 +33,7 @@ class Readers:
         return self._older_thread() or self._native_extension()
 
     def _older_thread(self) -> str | None:
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]  # Or this frame would hold itself, and every tensor of its callers.
+        frames = of_other_threads()
         for ident in frames.keys() - membership.joined() - _fsspecs_threads():
             packages, frame = [], frames[ident]
             while True:

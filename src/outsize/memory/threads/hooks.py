@@ -11,18 +11,15 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
+from outsize.runtime.frames import of_other_threads
+
 
 @contextmanager
 def before_next_instruction(idents: set[int], hook: Callable[[], None]) -> Iterator[None]:
     """While the block lasts, each of those threads calls `hook` before its next instruction, and perhaps again."""
-
-    def call_hook(*_: Any) -> None:
-        if threading.get_ident() in idents:
-            hook()
-
     with ExitStack() as undo:
         install = _monitor if sys.version_info >= (3, 12) else _trace
-        watch = install(idents, call_hook, undo)
+        watch = install(idents, functools.partial(_call_hook, idents, hook), undo)
         watched: set[FrameType] = set()
         while frames := _frames_of(idents) - watched:  # A thread may have made a call since the last look.
             watched |= frames
@@ -32,8 +29,18 @@ def before_next_instruction(idents: set[int], hook: Callable[[], None]) -> Itera
         yield
 
 
+def is_in_a_hook(frame: FrameType) -> bool:
+    """Whether that thread is calling a hook, of this block or of an earlier one. No other is called meanwhile."""
+    return any(each.f_code in (_call_hook.__code__, _call_hooks.__code__) for each, _ in traceback.walk_stack(frame))
+
+
+def _call_hook(idents: set[int], hook: Callable[[], None], *_: Any) -> None:
+    if threading.get_ident() in idents:
+        hook()
+
+
 def _frames_of(idents: set[int]) -> set[FrameType]:
-    tops = [frame for ident, frame in sys._current_frames().items() if ident in idents]
+    tops = [frame for ident, frame in of_other_threads().items() if ident in idents]
     return {frame for top in tops for frame, _ in traceback.walk_stack(top)}
 
 

@@ -54,7 +54,8 @@ def on_leave() -> Iterator[None]:
 
 def by_ident() -> dict[int, threading.Thread]:
     """The running threads. `threading.enumerate` takes a lock, which a paused thread may hold."""
-    return vars(threading)["_active"].copy()
+    starting = vars(threading)["_limbo"].copy()  # `start` returns before a thread has moved to the other list.
+    return {thread.ident: thread for thread in starting if thread.ident} | vars(threading)["_active"]
 
 
 def exempt_from_pausing(*, members_too: bool) -> set[int]:

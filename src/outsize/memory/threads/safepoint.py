@@ -5,7 +5,7 @@ a native call is waited for, unless that call is itself a wait.
 """
 
 import gc
-import sys
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 
 from outsize.memory.threads import membership, states
-from outsize.memory.threads.hooks import before_next_instruction
+from outsize.memory.threads.hooks import before_next_instruction, is_in_a_hook
+from outsize.runtime.frames import of_other_threads
 
 _POLL_SECONDS, _LONGEST_WAIT_SECONDS = 2e-4, 300
 
@@ -46,7 +47,9 @@ class _Pause:
         calls = {ident: states.called_name(frames[ident]) for ident in frames.keys() - self._stopped}
         self.receivers |= {ident for ident, name in calls.items() if states.fills_a_buffer(name)}
         in_doubt = [ident for ident, name in calls.items() if not states.is_a_wait(name, ident)]
-        return {ident: frames[ident] for ident in in_doubt if not states.is_idle(ident)}
+        # One that is still leaving the last pause runs an instruction before it can be stopped again.
+        leaving = [ident for ident in calls if is_in_a_hook(frames[ident])]
+        return {ident: frames[ident] for ident in [*leaving, *itertools.filterfalse(states.is_idle, in_doubt)]}
 
     def _stop(self) -> None:
         self._stopped.add(threading.get_ident())
@@ -118,8 +121,7 @@ def copy_undisturbed(copy: Callable[[], None]) -> None:
 
 
 def _others(*, members_too: bool) -> dict[int, FrameType]:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    frames = of_other_threads()
     exempt = membership.exempt_from_pausing(members_too=members_too) if frames else ()
     return {ident: frame for ident, frame in frames.items() if ident not in exempt}
 

@@ -1,15 +1,18 @@
-"""Whether a thread that is inside a native call is computing there, or only waiting."""
+"""Whether a thread that is inside a native call is computing there, or only waiting. For use inside a pause."""
 
 import dis
 import functools
 import itertools
 import operator
 import sys
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+
+from outsize.runtime.frames import of_other_threads
 
 # What blocks in the standard library and in ZeroMQ. Other calls are judged by the system's word, which takes longer.
 _WAITS = frozenset(
@@ -67,7 +70,8 @@ def is_idle(ident: int) -> bool:
         _asleep[ident] = seconds, now
     if now - _asleep[ident][1] > _LONG_SLEEP_SECONDS:
         return True
-    native: set[Any] = {int(each.name) for each in _TASKS.iterdir()} - set(map(_task_of, sys._current_frames()))
+    python = [threading.get_ident(), *of_other_threads()]
+    native: set[Any] = {int(each.name) for each in _TASKS.iterdir()} - set(map(_task_of, python))
     # The thread is looked at again, since a team that has just ended wakes it.
     if is_waiting := all(map(_sleeps, [*native, task])) and cpu_seconds(ident) == seconds:
         _asleep[ident] = seconds, 0.0
@@ -84,9 +88,10 @@ def cpu_seconds(ident: int) -> float | None:
 
 
 def _task_of(ident: int) -> int | None:
-    """The thread's id in Linux, also where `threading` did not start it."""
+    """The thread's id in Linux, also where `threading` did not start it. Only while the collector is off."""
     # Asking for the clock of a thread that has ended may crash, so no bytecode runs once it has been found alive.
-    alive = filter(ident.__eq__, itertools.chain.from_iterable(map(operator.call, [sys._current_frames])))
+    listing = map(operator.call, [sys._current_frames])  # noqa: TID251
+    alive = filter(ident.__eq__, itertools.chain.from_iterable(listing))
     return next((~(clock >> 3) for clock in map(time.pthread_getcpuclockid, alive)), None)
 
 
