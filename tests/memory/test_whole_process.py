@@ -25,7 +25,8 @@ from hypothesis import given
 
 import outsize
 from outsize.memory.dispatch.engine import engine
-from outsize.memory.tiers import heap, machine
+from outsize.memory.tiers import heap, linux, machine
+from outsize.memory.tiers.spill_file import SpillFile
 
 MIB = 2**20
 
@@ -152,6 +153,40 @@ def test_nor_does_a_tensor_on_its_way_out_or_in(is_borrowed):
                 spill(tensor)
                 with engine().exclusively():
                     engine().host_pager.fetch(engine().pagers.find(tensor))
+
+
+@mapped_only
+@pytest.mark.parametrize("move", ["an array out", "a tensor out", "a tensor in"])
+def test_a_counter_that_changes_at_every_stage_of_a_move_misses_no_count(move, monkeypatch):
+    def between_counts(stage):
+        def call(*args, **kwargs):
+            count()
+            stage(*args, **kwargs)
+            count()
+
+        return call
+
+    def count():
+        if threading.get_ident() == mover:
+            counter.value += 1
+            counts.append(None)
+
+    counts, mover = [], threading.get_ident()
+    with outsize.budget(ROOMY):
+        data = np.ones(2**21, np.int64) if "array" in move else torch.ones(2**21, dtype=torch.int64)
+        counter = ctypes.c_int64.from_address((data.ctypes.data if "array" in move else data.data_ptr()) + 9 * 2**20)
+        if move == "a tensor in":
+            spill(data)
+        stages = {SpillFile: ["read", "write"], linux: ["map_file", "move_pages"], time: ["sleep"]}
+        with monkeypatch.context() as patch, engine().exclusively():
+            for owner, name in [(owner, name) for owner, names in stages.items() for name in names]:
+                patch.setattr(owner, name, between_counts(getattr(owner, name)))
+            if move == "a tensor in":
+                engine().host_pager.fetch(engine().pagers.find(data))
+            else:
+                evict_arrays() if "array" in move else evict_all()
+        assert counter.value == 1 + len(counts) > 2
+        assert data.sum() == len(data) + len(counts)
 
 
 @mapped_only

@@ -48,6 +48,7 @@ class _Array:
     Attributes:
         pages: All but its first.
         is_one_mapping: Its pages can be moved to another array. Most kernels refuse to move several mappings at once.
+        is_rewritten: A native thread keeps writing to the same bytes of it, so it stays where it is.
     """
 
     pages: range
@@ -55,6 +56,7 @@ class _Array:
     stretches: list[_Stretch] = field(default_factory=list)
     was_borrowed: bool = False
     is_one_mapping: bool = True
+    is_rewritten: bool = False
 
     @property
     def address(self) -> int:
@@ -225,7 +227,8 @@ class Arrays:
     def reconsider(self) -> None:
         """Those that had nothing to evict may have been filled since, or be borrowed no longer."""
         for array in list(self._all.values()):
-            if array not in self._inherited and sum(len(each.pages) for each in array.stretches) < len(array.pages):
+            has_to_stay = array in self._inherited or array.is_rewritten
+            if not has_to_stay and sum(len(each.pages) for each in array.stretches) < len(array.pages):
                 self._evictable[array] = len(array.pages)
 
     def _evict_stretch(self, array: _Array, holes: list[range]) -> bool:
@@ -239,7 +242,9 @@ class Arrays:
         try:
             with safepoint.paused():
                 while piece := pages[done : done + late_writes.LARGEST_MOVE]:
-                    late_writes.move_to_file(piece, extent.file, extent.offset + done)
+                    if not late_writes.move_to_file(piece, extent.file, extent.offset + done):
+                        array.is_rewritten = True
+                        break
                     done += len(piece)
         finally:  # A failing disk leaves the rest where it was.
             if done:
@@ -252,7 +257,7 @@ class Arrays:
                 if not old.pages:
                     array.stretches.remove(old)
                     old.extent.file.release(old.extent)
-        return True
+        return not array.is_rewritten
 
     def is_anonymous(self, addresses: range) -> bool:
         """Whether that is an array's start, and no file has ever been mapped there."""

@@ -83,7 +83,7 @@ def advise(address: int, length: int, advice: int) -> None:
 
 
 def resident_bytes(pages: range) -> int:
-    """Of anonymous memory."""
+    """Of anonymous memory. Of a mapped file, it is what the page cache holds."""
     states = ctypes.create_string_buffer(len(pages) // PAGE)
     return 0 if libc().mincore(pages.start, len(pages), states) else len(pages) - states.raw.count(0) * PAGE
 

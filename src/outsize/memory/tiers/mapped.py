@@ -225,15 +225,24 @@ class MappedHost(host.Synchronous):
         pages = _pages(block)
         for done in range(0, len(pages), late_writes.LARGEST_MOVE):
             try:
-                late_writes.move_to_file(pages[done:][: late_writes.LARGEST_MOVE], extent.file, extent.offset + done)
+                piece = pages[done : done + late_writes.LARGEST_MOVE]
+                if not late_writes.move_to_file(piece, extent.file, extent.offset + done):
+                    return self._leave_half_moved(block, extent)
             except OSError:
-                self._orphans.append((pages[:done], extent))
                 if done:
-                    block.mark_immovable()
+                    self._leave_half_moved(block, extent)
+                else:
+                    extent.file.release(extent)
                 raise
         block.mark_offloaded(extent)
         if before := self._mapped_privately.pop(block, None):
             before.file.release(before)
+
+    def _leave_half_moved(self, block: Block, extent: Extent) -> None:
+        """It counts as resident, and stays as it is until it dies."""
+        self._orphans.append((_pages(block), extent))
+        block.mark_resident()
+        block.mark_immovable()
 
     def begin_fetching(self, block: Block) -> Move:
         # Read aside and swap in at once, so that another thread never sees it half filled.
@@ -243,8 +252,9 @@ class MappedHost(host.Synchronous):
         def commit() -> Move:
             if block.is_private():
                 linux.move_pages(aside, len(pages), to=pages.start)
-            else:
-                late_writes.move_from_file(pages, extent.file, extent.offset, aside)
+            elif not late_writes.move_from_file(pages, extent.file, extent.offset, aside):
+                self._leave_half_moved(block, extent)
+                return Move(lambda: None, lambda: None, lambda: None)
             block.mark_resident()
             return self._way_down(block, extent)
 
@@ -285,8 +295,8 @@ class MappedHost(host.Synchronous):
             extent.file.release(extent)
         elif address_is_valid and block.is_offloaded and self._may_fetch_for_its_owner(block):
             (fetching := self.begin_fetching(block)).run()
-            fetching.commit()
-            extent.file.release(extent)
+            if way_back := fetching.commit():
+                way_back.abandon()
         else:
             # Another owner may still use these addresses, so the file stays under them.
             self._orphans.append((pages, extent))
