@@ -377,6 +377,18 @@ def test_children_count_against_the_limit_and_an_error_says_so(tmp_path):
     assert done.peak_bytes <= 700 * MIB
 
 
+@mapped_only
+def test_room_above_what_is_held_does_not_count_dead_arrays(tmp_path):
+    code = """
+        base = start_measuring()
+        with outsize.budget("+1GiB"):
+            cache = [np.ones(8 * MIB, np.uint8) for _ in range(50)]
+        cache.clear()
+        answer(room=outsize.budget("+100MiB").limit_bytes - base)
+        """
+    assert fresh_process.run(code, tmp_path)["room"] < 150 * MIB
+
+
 def test_a_limit_above_the_machine_is_refused_but_may_be_planned_for():
     with pytest.raises(ValueError, match=r"more than the .* has"):
         outsize.budget(machine.capacity().total_bytes + MIB, device="cpu")

@@ -125,6 +125,8 @@ class Budget:
         named = None if device is None else checked_device(device)
         folder, host = choose_folder(spill_dir), engine().host
         with engine().lock:
+            if mapped := engine().host_pager.mapped:
+                mapped.arrays.release_dead()
             host.release_unused()
         children = bytes_of_children()
         bound, host_bound = (
