@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from forcing import is_spilled, never_dropping
+from forcing import is_spilled, never_dropping, spill
 from limits import MIB, peak, room
 from torch import nn
 
@@ -73,6 +73,36 @@ def test_a_tiled_norm_that_is_refused_updates_its_running_statistics_once(gpu, s
     allocations, truth = run(-1)
     for refused in range(allocations - 1, 0, -(allocations // 8)):
         torch.testing.assert_close(run(refused)[1], truth)
+
+
+WHOLE_KERNELS = {
+    "attention with dropout": lambda x, rnn: F.scaled_dot_product_attention(x[None], x[None], x[None], dropout_p=0.5),
+    "a recurrent layer's backward": lambda x, rnn: torch.autograd.grad(rnn(x)[0].sum(), rnn.weight_hh_l0)[0],
+    "a copy of a spilled tensor to the host": lambda x, rnn: spill(x.repeat(64, 1, 1))[:, 1:].cpu(),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_KERNELS)
+def test_a_whole_kernel_that_is_refused_halfway_changes_nothing(gpu, simulated, monkeypatch, name):
+    def run(refused):
+        torch.manual_seed(0)
+        count = iter(range(10**6))
+        with monkeypatch.context() as patch:
+            patch.setattr(simulated.allocator, "refuses", lambda: next(count) == refused)
+            found = WHOLE_KERNELS[name](x, rnn).cpu()
+        return next(count), (found, cuda.default_generator(gpu).get_state())
+
+    x, rnn = torch.randn(4, 32, 64).to(gpu), nn.GRU(64, 8).to(gpu)
+    with outsize.budget(room(gpu, 512 * MIB), device=gpu):
+        allocations, truth = run(-1)
+        for refused in range(allocations):
+            torch.testing.assert_close(run(refused)[1], truth, rtol=0, atol=0)
+
+
+def test_another_allocator_is_refused(gpu, simulated, monkeypatch):
+    monkeypatch.setattr(torch.get_device_module(gpu), "get_allocator_backend", lambda: "cudaMallocAsync")
+    with pytest.raises(ValueError, match="uses the cudaMallocAsync one"):
+        cuda.Device(gpu)
 
 
 @pytest.mark.parametrize("expands", [True, False])

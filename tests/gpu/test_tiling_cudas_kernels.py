@@ -119,6 +119,20 @@ def test_fused_attention(gpu, stand_in, kind, option, seed):
     torch.testing.assert_close(*tiled_and_whole(gpu, run, f"{name} {name}_backward", seed), rtol=0, atol=tolerance)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_cudnns_attention_in_blocks_of_one_key(gpu, stand_in, is_causal, seed):
+    if not stand_in and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or newer")
+    leaves = [torch.randn(1, 1, 2**14, 16).half().to(gpu)[:, :, :3].requires_grad_() for _ in range(3)]
+
+    def run():
+        return with_gradients(ATTENTION["cudnn"](*leaves, None, is_causal=is_causal)[:1], leaves)
+
+    found = tiled_and_whole(gpu, run, "_scaled_dot_product_cudnn_attention_backward", seed)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-2)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("has_weight", [True, False])
 def test_rms_norm(gpu, dtype, has_weight):

@@ -147,6 +147,7 @@ add(
 add(
     "_cudnn_rnn_backward",
     rule=cudnn_recurrent.backward,
+    kernel=cudnn_recurrent.backward_kernel,
     meta=cudnn_recurrent.backward_results,
     workspace=CUDNN_RECURRENT,
 )

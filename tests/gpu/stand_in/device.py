@@ -216,6 +216,8 @@ def take_workspace(call):
 
 
 def copy(target, source, non_blocking=False):
+    if is_ours(source) and not is_ours(target) and not libraries.in_order_of_memory(source).is_contiguous():
+        allocator.free(*allocator.allocate(source.nbytes))  # CUDA packs it first.
     launch(aten.copy_.default, aten.copy_.default, target, source)
     if target.device != source.device:
         on_host = source if is_ours(target) else target
@@ -314,6 +316,7 @@ def _module():
         manual_seed_all=libraries.generator.manual_seed,
         default_generators=[libraries.generator],
         current_device=lambda: 0,
+        get_allocator_backend=lambda: "native",
         device_count=lambda: 1,
         get_device_properties=lambda device: types.SimpleNamespace(
             multi_processor_count=libraries.generator.threads // 256, max_threads_per_multi_processor=256

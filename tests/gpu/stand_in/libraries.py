@@ -173,6 +173,7 @@ def efficient(query, key, value, bias, with_normalisers, p=0.0, is_causal=False,
 
 
 def cudnn_attention(query, key, value, bias, with_normalisers, p=0.0, is_causal=False, debug=False, *, scale=None):
+    assert key.shape[2] > 1, "cudnn SDPA does not support key/value sequence length 1"
     return attention("cudnn", query, key, value, bias, with_normalisers, p, is_causal, scale)
 
 
@@ -192,6 +193,7 @@ def efficient_backward(
 
 def cudnn_attention_backward(gradient, q, k, v, out, normalisers, seed, offset, bias, *rest, scale=None):
     assert (normalisers.dim(), *rest[2:4]) == (4, q.shape[2], k.shape[2])
+    assert k.shape[2] > 1
     state = int(seed), int(offset)
     return attention_backward("cudnn", gradient, q, k, v, bias, out, normalisers, state, *rest[4:], scale)[:3]
 
@@ -239,12 +241,15 @@ def cudnn_rnn(
     shapes = [each.shape for each in weight]
     output, *states = _recur(source, shapes, buffer, hidden, cell, mode, layers, batch_first, both)
     reserve = _reserve_of(source, hidden, mode, layers) if train else torch.empty(0, dtype=torch.uint8)
+    output = output.transpose(0, int(batch_first)).contiguous().transpose(0, int(batch_first))
     return output, states[0], states[1] if cell is not None else hidden.new_empty(0), reserve, buffer
 
 
 def cudnn_rnn_backward(source, weight, _, buffer, hidden, cell, output, *rest):
     gradients, (mode, _, _, layers, batch_first, _, _, both, _, _, reserve, wanted) = rest[:3], rest[3:]
     assert reserve.equal(_reserve_of(source, hidden, mode, layers)), "the reserve is not this batch's"
+    assert output.transpose(0, int(batch_first)).is_contiguous(), "the output is read as time first"
+    reserve.bitwise_not_()
     shapes = [each.shape for each in weight]
     leaves = [each.detach().requires_grad_() for each in (source, buffer, hidden, cell) if each is not None]
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard

@@ -152,7 +152,7 @@ class Engine:
             may_lower = bool(may_lower and tiling and call.op.lowering and call.op not in self._lowering)
             attempt = functools.partial(self._run_and_record, call, expected, tiling, may_lower)
             # A refusal that nothing further in has met comes before the kernel, as the arguments are got ready.
-            results, how = until_it_fits(pager, attempt)
+            results, how = until_it_fits(self.pagers.that_may_refuse(call, expected.device), attempt)
             timeline.add(call.op.name + how, started, pager.recent_bytes(), is_operation=True)
             return results
         assert tiling

@@ -3,6 +3,7 @@
 It takes no forecast and moves nothing. It only spends the room that the last reading of memory found.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from outsize.memory.offload.pagers import Pagers
 from outsize.memory.ops.calls import Call, Operator
 from outsize.memory.ops.forecast import Forecast
 from outsize.memory.sizes import MIB, SMALLEST_BLOCK
+from outsize.memory.tiers import cuda
 from outsize.runtime import private
 
 # Memory is read again after this long. Little can be taken behind torch's back in so short a time.
@@ -38,6 +40,7 @@ class _Known(NamedTuple):
     pager: Pager | None
     new_bytes: int
     digest: int | None
+    kernel: Callable[..., Any]
 
 
 class Streak:
@@ -91,8 +94,11 @@ class FastPath:
         digest = hash(key) if cost <= _TINY and not op.differs_under_a_mode else None
         if expected.may_be_any_size or (is_large and not expected.is_small):
             return False
+        kernel = op.kernel
+        if op.is_random and expected.device.type != "cpu":
+            kernel = functools.partial(_rewinding_kernel, op, expected.device)
         if expected.is_small:
-            known = _Known(expected.new_bytes, None, expected.new_bytes, digest)
+            known = _Known(expected.new_bytes, None, expected.new_bytes, digest, kernel)
         elif (
             not self._pagers.are_all_resident()
             or expected.results is None
@@ -103,7 +109,7 @@ class FastPath:
             return False
         else:
             pager = self._pagers[expected.device] if cost >= SMALLEST_BLOCK else None
-            known = _Known(cost + expected.spare_bytes, pager, expected.new_bytes, digest)
+            known = _Known(cost + expected.spare_bytes, pager, expected.new_bytes, digest, kernel)
         if len(self._known) >= _REMEMBERED:
             self._known.clear()
         return self._known.setdefault(key, known) is known
@@ -111,7 +117,7 @@ class FastPath:
     def run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The result, or `BLOCKED` if the engine has to look at the call."""
         try:
-            cost, pager, new_bytes, digest = self._known[_key(op, args, kwargs)]
+            cost, pager, new_bytes, digest, kernel = self._known[_key(op, args, kwargs)]
         except (KeyError, RuntimeError):  # A nested tensor has no shape.
             return BLOCKED
         if not self._lock.acquire(False):
@@ -143,7 +149,7 @@ class FastPath:
                 if cost > streak.largest_cost:
                     streak.largest_cost = cost
             try:
-                results = op.kernel(*args, **kwargs)
+                results = kernel(*args, **kwargs)
             except torch.OutOfMemoryError:  # The engine can make room.
                 return BLOCKED
             if pager and new_bytes >= SMALLEST_BLOCK:
@@ -174,6 +180,11 @@ def _note_use(pager: Pager, values: Sequence[Any]) -> bool:
         elif type(value) in _SEQUENCES and not _note_use(pager, value):
             return False
     return True
+
+
+def _rewinding_kernel(op: Operator, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
+    generator = kwargs.get("generator") or cuda.default_generator(device)
+    return cuda.rewinding(generator, lambda: op.kernel(*args, **kwargs))
 
 
 def _has_only_small_storages(values: Sequence[Any]) -> bool:

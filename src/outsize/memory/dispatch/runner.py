@@ -1,5 +1,6 @@
 """Carrying out one operation whose arguments are settled: tiled, lowered, whole or paged."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -90,33 +91,35 @@ class Runner:
         self, attempt: Callable[[], Any], call: Call, expected: Forecast, keep: Iterable[Block] | None = None
     ) -> Any:
         """With `keep`, the attempt is one kernel. Without, it may be refused after it has changed small things."""
-        if expected.device == CPU:
+        pager = self._pagers.that_may_refuse(call, expected.device)
+        if (device := pager.tier.device) == CPU:
             return attempt()
+        if call.op.is_random:
+            attempt = functools.partial(
+                cuda.rewinding, call.get("generator") or cuda.default_generator(device), attempt
+            )
         if keep is not None:
-            return until_it_fits(self._pagers[expected.device], attempt, keep, expected, may_compact=True)
-        restoring = _restoring(call, expected.device, attempt) if can_start_again(call) else attempt
-        return until_it_fits(self._pagers[expected.device], restoring)
+            return until_it_fits(
+                pager, attempt, keep, expected if device == expected.device else None, may_compact=True
+            )
+        return until_it_fits(pager, _restoring(call, attempt) if can_start_again(call) else attempt)
 
 
 def deferred_among(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if deferred_value(tensor.untyped_storage())]
 
 
-def _restoring(call: Call, device: torch.device, attempt: Callable[[], Any]) -> Callable[[], Any]:
-    """The attempt, which if it is refused puts back what the call writes, and its generator."""
+def _restoring(call: Call, attempt: Callable[[], Any]) -> Callable[[], Any]:
+    """The attempt, which if it is refused puts back what the call writes."""
     saved: list[tuple[Tensor, Tensor]] = []
 
     def run() -> Any:
         saved[:] = saved or [(each, each.clone()) for each in call.written()]
-        generator = call.op.is_random and (call.get("generator") or cuda.default_generator(device))
-        state = generator and generator.get_state()
         try:
             return attempt()
         except torch.OutOfMemoryError:
             for tensor, before in saved:
                 tensor.copy_(before)
-            if generator:
-                generator.set_state(state)
             raise
 
     return run

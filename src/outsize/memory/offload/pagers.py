@@ -28,6 +28,11 @@ class Pagers(dict[torch.device, Pager]):
                 stack.enter_context(pager.tier.with_fallbacks())
             yield
 
+    def that_may_refuse(self, call: Call, device: torch.device) -> Pager:
+        """That of the results' device, or in a copy to the host that of the GPU, where the source may need room."""
+        devices = [device, *(tensor.device for tensor in call.tensors)]
+        return self[next((each for each in devices if each.type != "cpu" and each in self), device)]
+
     def note_streams(self) -> None:
         for pager in self.values():
             pager.tier.note_stream()

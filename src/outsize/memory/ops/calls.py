@@ -171,7 +171,7 @@ class Call:
     def run(self, /, **changes: Any) -> Any:
         """Run the kernel, with some arguments replaced."""
         with self.autocasting() if self.op.autocast else nullcontext():
-            return self.op.func(**self.named() | changes) if changes else self.op.func(*self.args, **self.kwargs)
+            return self.op.kernel(**self.named() | changes) if changes else self.op.kernel(*self.args, **self.kwargs)
 
     def run_flat(self, pieces: Sequence[Tensor], length: int) -> list[Tensor]:
         """Run an elementwise kernel on flat pieces of the tensors that it reads."""

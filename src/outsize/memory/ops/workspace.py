@@ -134,11 +134,10 @@ def _unfolded_planes(call: Call) -> int:
 
 
 def _cudnn_recurrent(call: Call, results: Any) -> tuple[int, int]:
-    """Its workspace, and in training the reserve, which its meta kernel gives as empty."""
+    """Its workspace, and in training the reserve, which forward makes and backward copies."""
     workspace, reserve = cudnn_rnn_bytes(call)
-    has_reserve = "reserve" in call.op.positions and call["reserve"].numel()
     workspace += sum(each.nbytes for each in call["weight"])
-    return workspace + reserve * (call["train"] and not has_reserve), 0
+    return workspace + reserve * call["train"], 0
 
 
 def cudnn_rnn_bytes(call: Call) -> tuple[int, int]:

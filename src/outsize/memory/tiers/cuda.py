@@ -46,6 +46,16 @@ def default_generator(device: torch.device) -> Any:
     return torch.get_device_module(device).default_generators[device.index]
 
 
+def rewinding(generator: Any, draw: Callable[[], Any]) -> Any:
+    """What `draw` gives. If it is refused memory after it has drawn, as attention may be, the numbers are put back."""
+    state = generator.get_state()
+    try:
+        return draw()
+    except torch.OutOfMemoryError:
+        generator.set_state(state)
+        raise
+
+
 def resident_threads(device: torch.device) -> int:
     """How many threads a kernel that strides over its tensor starts, in blocks of 256."""
     card = torch.get_device_module(device).get_device_properties(device.index)
@@ -61,7 +71,7 @@ def bytes_refused(error: torch.OutOfMemoryError) -> int:
 def has_expandable_segments() -> bool:
     """Whether a budget's allocator can return free pages from between live tensors."""
     settings = private.allocator_settings().replace(" ", "")
-    if "expandable_segments" in settings or "cudaMallocAsync" in settings:
+    if "expandable_segments" in settings:
         return "expandable_segments:False" not in settings and sys.platform != "win32"
     # Windows builds lack them. Under WSL2 the driver may refuse to map pages, and that error cannot be retried.
     return sys.platform != "win32" and "microsoft" not in platform.release().lower() and not torch.version.hip
@@ -73,7 +83,7 @@ def against_fragmentation(limit_bytes: int) -> Iterator[None]:
     settings, expands = private.allocator_settings(), has_expandable_segments()
     # A fixed segment is freed only as a whole, so no small tensor may move into a large one.
     name, value = ("expandable_segments", True) if expands else ("max_split_size_mb", max(32, limit_bytes // MIB // 16))
-    if name in settings or "cudaMallocAsync" in settings:
+    if name in settings:
         yield
         return
     private.set_allocator_settings(",".join(filter(None, [settings, f"{name}:{value}"])))
@@ -91,6 +101,11 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self._module: Any = torch.get_device_module(device)
         self._device, self._index = device, device.index
+        if (backend := self._module.get_allocator_backend()) != "native":
+            raise ValueError(
+                f"A budget on {device} needs torch's own caching allocator, and this process uses the {backend} one. "
+                "Take `backend:` out of PYTORCH_ALLOC_CONF, or do not call `change_current_allocator`."
+            )
         self.total_bytes: int = self._module.mem_get_info(self._index)[1]
 
     def allocated_bytes_and_flushes(self) -> tuple[int, int]:
@@ -117,7 +132,8 @@ class Device:
 
     @cap.setter
     def cap(self, share: float) -> None:
-        self._module.set_per_process_memory_fraction(share, self._index)
+        with self._module.device(self._index):  # Some releases leave that device the current one.
+            self._module.set_per_process_memory_fraction(share, self._index)
 
     def report_refusals(self, when: Callable[[], bool]) -> None:
         """cuDNN catches the allocator's error, takes a slower algorithm and keeps it. This one it does not catch."""

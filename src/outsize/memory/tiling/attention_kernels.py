@@ -30,6 +30,9 @@ def normalisers(given: Tensor, queries: int) -> Tensor:
 
 
 def forward(call: Call, **pieces: Any) -> tuple[Tensor, Tensor]:
+    if _has_a_lone_key(call, pieces):
+        out, doubled = forward(call, **_with_the_key_twice(pieces))
+        return out, doubled - math.log(2)
     asked = {"compute_log_sumexp": True} if "compute_log_sumexp" in call.op.positions else {}
     out, given, *_ = _run(call, pieces | asked)
     return out, normalisers(given, out.shape[2])
@@ -37,6 +40,10 @@ def forward(call: Call, **pieces: Any) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, shift: int, **pieces: Any) -> tuple[Tensor, ...]:
     """`shift` is how far dropout's offset has to move."""
+    if _has_a_lone_key(call, pieces):
+        doubled = _with_the_key_twice(pieces) | {"logsumexp": pieces["logsumexp"] + math.log(2)}
+        by_query, *by_halves = backward(call, shift, **doubled)
+        return by_query, *(each.sum(2, keepdim=True) for each in by_halves)
     if not call["query"].is_cpu:
         own, queries = pieces["logsumexp"], pieces["query"].shape[2]
         if _is_efficient(call.op):
@@ -99,6 +106,15 @@ def _draws_head_by_head(op: Operator, dtype: torch.dtype, device: torch.device) 
         return taken == 4 * each and whole.equal(mask(1, start + 3 * each))
     finally:
         generator.set_offset(start)
+
+
+def _has_a_lone_key(call: Call, pieces: dict[str, Any]) -> bool:
+    """cuDNN does not take one, and a block may end up with one. Two copies, each of half its weight, do as well."""
+    return "cudnn" in call.op.name and pieces["key"].shape[2] == 1
+
+
+def _with_the_key_twice(pieces: dict[str, Any]) -> dict[str, Any]:
+    return pieces | {name: pieces[name].expand(-1, -1, 2, -1) for name in ("key", "value")} | {"is_causal": False}
 
 
 def _is_efficient(op: Operator) -> bool:

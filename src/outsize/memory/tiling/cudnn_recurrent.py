@@ -28,6 +28,12 @@ def backward_results(call: Call) -> tuple[Any, ...]:
     return *gradients, [each.new_empty(each.shape) for each in call["weight"]]
 
 
+def backward_kernel(*args: Any, **kwargs: Any) -> Any:
+    """On a copy of the reserve. cuDNN spoils that before its last allocations, and a refused call is tried again."""
+    call = Call(from_schema(private.CUDNN_RNN[1]), args, kwargs)
+    return call.run(reserve=call["reserve"].clone())
+
+
 def forward(plan: TilePlan, call: Call) -> tuple[Tensor, ...]:
     _let_backward_make_its_reserve()
     if call["weight_buf"] is None:  # The weights do not lie in one buffer, and only cuDNN knows how to make that.
@@ -79,6 +85,8 @@ def _add_pass(plan: TilePlan, call: Call, results: list[Operand], finish: Any, w
 
     def kernel(_: Box, buffer: Tensor, *pieces: Tensor) -> None:
         arguments = {name: piece.contiguous() for name, piece in zip(reads, pieces, strict=False)}
+        if call["batch_first"] and "output" in arguments:  # Backward takes the layout that forward gives for granted.
+            arguments["output"] = arguments["output"].transpose(0, 1).contiguous().transpose(0, 1)
         # Beside a buffer, the kernel reads only the weights' shapes.
         weight = [buffer.view(-1)[: shape.numel()].view(shape) for shape in shapes]
         finish(arguments | {"weight": weight, "weight_buf": buffer}, pieces[len(reads) :])
