@@ -88,6 +88,12 @@ def test_wrong_calls(arguments, code, message):
     )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a signal is not held")
+def test_a_signal_in_the_commands_first_moment_is_passed_on():
+    script = "trap 'exit 7' USR1; kill -USR1 $PPID; for _ in $(seq 200); do sleep 0.05; done"
+    assert [call(*RUN, "sh", "-c", script).returncode for _ in range(3)] == [7] * 3
+
+
 def test_a_signal_reaches_the_command_once_and_its_death_by_one_is_passed_on():
     code = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: print('heard')); print(); time.sleep(60)"
     with subprocess.Popen(

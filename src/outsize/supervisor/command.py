@@ -15,7 +15,7 @@ import psutil
 
 from outsize.runtime import process_tree
 from outsize.supervisor.messages import VARIABLE, Settings
-from outsize.supervisor.relay import SignalRelay
+from outsize.supervisor.relay import SignalRelay, hold_signals
 
 _BOOTSTRAP = Path(__file__).with_name("bootstrap")
 _PR_SET_CHILD_SUBREAPER = 36
@@ -73,7 +73,7 @@ class Command:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
         paths = os.pathsep.join(filter(None, [str(_BOOTSTRAP), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": paths, VARIABLE: json.dumps(settings), "KERAS_BACKEND": "torch"}
-        self.process = subprocess.Popen(words, env=os.environ | variables, close_fds=False)
+        self.process = subprocess.Popen(words, env=os.environ | variables, close_fds=False, preexec_fn=hold_signals())
         self._tree = process_tree.Descendants(os.getpid(), but=self._helpers)
         self._tell_guard([self.process.pid])
         self._relay = SignalRelay(self.process, before_suspending, self._helpers)

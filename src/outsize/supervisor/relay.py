@@ -16,8 +16,16 @@ _PASSED_ON = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _SECONDS_FOR_A_ROUND = 0.05
 
 
+def hold_signals() -> Callable[[], object] | None:
+    """Until a relay takes them, or one would kill this process and the job. Gives what undoes that in a child."""
+    if sys.platform != "linux":
+        return None
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    return lambda: signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class SignalRelay:
-    """Passes on a signal that was sent to this process alone. Make it before any other thread starts.
+    """Passes on a signal that was sent to this process alone. `hold_signals` comes first, before any thread starts.
 
     A terminal or a scheduler signals the whole group, and a second one would cut short the command's saving. To tell
     the two apart, an idle process in the group keeps these signals blocked, so that those it gets stay pending.
@@ -34,7 +42,6 @@ class SignalRelay:
             for number in _PASSED_ON[:-1]:
                 signal.signal(number, lambda heard, _: heard == signal.SIGINT or command.send_signal(heard))
             return
-        signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
         self._witness = self._new_witness()
         threading.Thread(target=self._listen, daemon=True).start()
 
