@@ -271,6 +271,8 @@ JOBS = {
     "max_norm": lambda: taught(max_norm=1),
     "by frequency": lambda: taught(scale_grad_by_freq=True),
     "wrapping": lambda: wrapping(),
+    "keeping": lambda: keeping(),
+    "aliasing": lambda: aliasing(),
     "accumulated": lambda: models.language(batch_size=3, gradient_accumulation_steps=2),
     "accumulated dice": lambda: models.volumes(batch_size=3, gradient_accumulation_steps=2),
     "sampled": lambda: models.cnn(
@@ -315,7 +317,7 @@ EQUAL = [
     *[(job, "weights", 3) for job in ("keras wide", "Adagrad", "Adafactor", "metrics")],
     *[(job, "spatial", 3) for job in ("cnn", "unet", "scans", "volumes", "language", "keras wide", "metrics")],
     ("volumes", "spatial", 2),
-    ("wrapping", "spatial", 3),
+    *[(job, "spatial", 3) for job in ("wrapping", "keeping", "aliasing")],
     *[(job, "processes", 3) for job in ("accumulated", "accumulated dice", "sampled")],
     ("accumulated", "weights", 2),
     ("taught", "weights", 2),
@@ -490,6 +492,74 @@ def wrapping():
     return Job(lambda: Wrapping(1, 1, 1).double(), data, loss=F.mse_loss, optimizer=models.sgd)
 
 
+class Keeping(nn.Conv1d):
+    """It keeps activations from step to step in each of the usual ways."""
+
+    def __init__(self):
+        super().__init__(1, 2, 3, padding=1, dtype=torch.float64)
+        self.register_buffer("assigned", torch.zeros(2, 12).double())
+        self.register_buffer("given_data", torch.zeros(2, 12).double())
+        self.pair, self.last = (0, 0), {}
+
+    def forward(self, x):
+        now = (x := super().forward(x)).detach()
+        x = x + self.assigned + self.given_data + self.pair[1] + self.last.get("x", 0) + getattr(self, "state", 0)
+        self.assigned, self.given_data.data = 0.9 * self.assigned + now.mean(0), now.mean(0).sin()
+        self.pair, self.last["x"], self.state = (now, now / 3), now / 4, now / 5
+        return x
+
+
+class Aliasing(nn.Conv1d):
+    """It writes to activations by their other names."""
+
+    def forward(self, x):
+        x = super().forward(x) * 2
+        x.data = x.data.round(decimals=1)
+        (other := x * 1).data = torch.linspace(0, 1, 48, dtype=x.dtype).view(x.shape)
+        (spectrum := torch.fft.fft(x, dim=1)).real[:, :, 2:7] = 0
+        joined = torch.zeros_like(x, dtype=torch.complex128)
+        early = joined.detach().imag
+        joined.real, joined.imag = x, other
+        array = (mask := (x > 0).double()).numpy()
+        mask *= 2
+        array[array == 0] = 0.5
+        with torch.inference_mode():
+            frozen = x[:, :1] * 2
+        return ((spectrum * joined).real * mask + x * frozen.clone() + early).div(9).tanh()
+
+
+def with_sequences(model, **options):
+    data = models.numbers(4, 1, 12), models.numbers(4, 2, 12, seed=1)
+    return Job(model, data, batch_size=2, loss=F.mse_loss, optimizer=models.sgd, **options)
+
+
+def keeping_alone():
+    return with_sequences(Keeping)
+
+
+def keeping():
+    return with_sequences(Keeping, validation=(models.numbers(2, 1, 12, seed=2), models.numbers(2, 2, 12, seed=3)))
+
+
+def aliasing():
+    return with_sequences(lambda: Aliasing(1, 2, 1).double())
+
+
+def one_convolution(wrap=lambda model: model):
+    return with_sequences(lambda: wrap(nn.Conv1d(1, 2, 1).double()))
+
+
+def kept_after_predicting():
+    torch.manual_seed(0)
+    outsize.predict(model := Keeping(), models.numbers(1, 1, 12), spatial=3)
+    return model.state, model.pair[0] / 5
+
+
+def other_samples():
+    data = torch.ones(2, 1, 12).cumsum(2).roll(int(os.environ["RANK"]), 2), torch.ones(2, 1, 12)
+    return refusal(Job(nn.Conv1d(1, 1, 1), data, loss=F.mse_loss, optimizer=models.sgd), spatial=3)
+
+
 def dropout_and_a_scan():
     data = torch.ones(1, 1, 600), torch.ones(1, 1, 600)
     run = outsize.fit(Job(Noting(1, 1, 1), data, loss=F.mse_loss, optimizer=models.sgd), steps=1, spatial=3)
@@ -586,6 +656,10 @@ SCENARIOS = {
     **{("own loop", name): functools.partial(own_loop, make) for name, make in BATCHES.items()},
     **{("predicted", size): functools.partial(predicted, size) for size in (None, 2)},
     "predicted in parts": predicted_in_parts,
+    "kept after predicting": kept_after_predicting,
+    "kept and resumed": lambda: resumed(keeping_alone, ("spatial", 3), ("spatial", 2)),
+    "compiled and dealt": lambda: fit(one_convolution(functools.partial(torch.compile, backend="eager")), "spatial"),
+    "other samples": other_samples,
     "dropout and a scan": dropout_and_a_scan,
     "dealt operators": lambda: dealt_operators_of("conv|pool|norm|pad|cat|roll|flip|mm$|softmax|sum|var|gather|view"),
     "spilling parts": lambda: spilling("spatial", 2, "+200MiB"),

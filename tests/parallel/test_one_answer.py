@@ -160,6 +160,21 @@ def test_torchs_own_samples_of_operators_dealt_along_each_dimension(found):
     assert (count > 150, wrong) == (True, [])
 
 
+def test_activations_that_a_model_keeps_are_resumed_and_outlive_the_processes(found):
+    assert_alike(found("kept and resumed"), alone(scenarios.keeping_alone()))
+    assert not [note for note in found("kept and resumed")["notes"] if "cannot hold" in note]
+    state, expected = found("kept after predicting", 1)
+    assert (type(state), state.equal(expected)) == (torch.Tensor, True)
+
+
+def test_a_compiled_model_is_dealt(found):
+    assert_alike(found("compiled and dealt"), alone(scenarios.one_convolution()))
+
+
+def test_processes_that_would_deal_different_samples_are_told(found):
+    assert "have read different ones" in found("other samples")
+
+
 def test_predicting_with_each_sample_dealt(found):
     torch.testing.assert_close(*found("predicted in parts", 1), rtol=0, atol=1e-12)
 

@@ -162,7 +162,8 @@ class LoadedModel:
     def _call(self, inputs: Any) -> Any:
         if not self.dealer:
             return call(self.model, inputs)
-        return self.dealer.whole(call(self.model, self.dealer.dealt(inputs, channels_last=self.has_channels_last)))
+        with self.dealer.running_the_model():
+            return self.dealer.whole(call(self.model, self.dealer.dealt(inputs, channels_last=self.has_channels_last)))
 
     def _transformed(self, inputs: Any, affines: list[Any] | None = None) -> Prepared:
         if self.preprocessing and not self.preprocessing.is_idle:

@@ -167,6 +167,7 @@ class FolderCheckpointer(Checkpointer):
         self._run_log.note_step(history, parts)
         if self._is_first_step:
             self._is_first_step = False
+            self._strategy.make_attributes_plain()
             self._name_what_is_unsaved()
 
     def before_validation(self) -> None:

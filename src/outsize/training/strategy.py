@@ -150,6 +150,9 @@ class Strategy:
         """And on the history's seconds."""
         return control_requests
 
+    def make_attributes_plain(self) -> None:
+        """Where the job has kept activations that no one process has whole."""
+
     def settle(self, history: History) -> None:
         """The model is about to be validated or saved."""
 

@@ -15,7 +15,8 @@ from outsize.memory.tiers import cuda
 from outsize.memory.tiling import independent, pointwise
 from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.parallel.comm.communicator import Communicator, buffer_bytes
-from outsize.parallel.spatial.dealt_tensor import DealtStorage, DealtTensor
+from outsize.parallel.errors import RankError
+from outsize.parallel.spatial.dealt_tensor import DataAssignments, DealtStorage, DealtTensor
 from outsize.parallel.spatial.executor import DealtExecutor
 from outsize.parallel.spatial.halos import Halo
 from outsize.parallel.spatial.layout import Layout, hull
@@ -29,6 +30,7 @@ _DEALT = frozenset(
 _DRAWN_APART = frozenset("bernoulli_ native_dropout normal_ rand_like randn_like uniform_".split())
 _ASK_OF_SHAPES = frozenset({"is_same_size", "_fused_sdp_choice", "is_pinned"})
 _SLAB_BUFFERS = 8
+_ELEMENTS_COMPARED = 4096
 
 
 class Dealer:
@@ -51,6 +53,7 @@ class Dealer:
 
         if not (tensors := [each for each in tensors_in(trees.leaves(batch)) if each.dim() > 1 and each.numel()]):
             raise ValueError("With `spatial`, a sample has to be an image, a volume or a sequence. This one has none.")
+        self._require_the_same(tensors)
         first = max(tensors, key=Tensor.dim)
         sizes = [first.shape[dim] for dim in dims(first)]
         length = next(size for size in sizes if 2 * size > max(sizes))
@@ -61,12 +64,46 @@ class Dealer:
 
         return trees.map_only(Tensor, deal, batch)
 
+    def _require_the_same(self, tensors: list[Tensor]) -> None:
+        """Or the model would get a patchwork of several samples. A GPU's transforms may round differently."""
+        own = [[list(each.shape), *_fingerprint(each)] for each in tensors]
+        first, *others = self._group.gather(own, "dealing a batch")
+        for other in others:
+            if len(other) != len(first) or any(
+                a[0] != b[0] or abs(a[1] - b[1]) > 1e-5 * a[2] for a, b in zip(first, other, strict=True)
+            ):
+                raise RankError(
+                    "With `spatial`, the processes that share a sample have read different ones. Give each the same "
+                    "data in the same order: a stream must not shard itself by rank, nor a transform seed itself."
+                )
+
+    @contextmanager
+    def running_the_model(self) -> Iterator[None]:
+        """The compiler cannot trace dealt tensors."""
+        with DataAssignments(), torch.compiler.set_stance("force_eager"):
+            yield
+
+    def agreed(self, names: list[str]) -> list[str]:
+        """Those that every rank has."""
+        return sorted(set(names).intersection(*self._group.gather(names, "gathering what the model keeps")))
+
+    def lend(self, tensor: DealtTensor) -> Tensor:
+        """A plain tensor that shares its memory. The storage is whole from now on, so that writes hold both ways."""
+        if not (storage := tensor.dealt).is_whole:
+            layout = storage.layout
+            everything = Geometry(storage.local.dtype, 0, layout[:3], (layout.period, layout.inner, 1))
+            with torch.inference_mode(storage.local.is_inference()):
+                storage.local, storage.is_whole = self._gathered_view(storage, everything), True
+        return tensor.plain()
+
+    def _gathered_view(self, storage: DealtStorage, view: Geometry) -> Tensor:
+        return Halo(storage, [storage.layout.rows_under(view)] * self._group.size, self._group, as_one=True).piece(view)
+
     def whole(self, tree: Any) -> Any:
         """With plain tensors, through which no gradient flows."""
 
         def gathered(tensor: DealtTensor) -> Tensor:
-            rows = tensor.dealt.layout.rows_under(view := Geometry.of(tensor))
-            return Halo(tensor.dealt, [rows] * self._group.size, self._group, as_one=True).piece(view)
+            return tensor.plain() if tensor.dealt.is_whole else self._gathered_view(tensor.dealt, Geometry.of(tensor))
 
         return trees.map_only(DealtTensor, gathered, tree)
 
@@ -78,26 +115,32 @@ class Dealer:
         dealt = [each for each in trees.leaves((args, kwargs)) if isinstance(each, DealtTensor)]
         if op.name == "record_stream":
             return dealt[0].dealt.local.record_stream(args[1])
-        call = Call(op, *trees.map_only(DealtTensor, DealtTensor.outline, (tuple(args), kwargs)))
-        results = None
-        with suppress(CannotTile):
-            results = [
-                self._view(call, dealt[0]) if op.is_view or op.name in _ASK_OF_SHAPES else self._deal(call, dealt)
-            ]
-        if results is None:
-            results = [self._gather(Call(op, args, kwargs), dealt)]
-        if op.written and (targets := [Call(op, args, kwargs)[name] for name in _returned(op)]):
+        call = Call(op, args, kwargs)
+        results = self._view(call, dealt[0]) if op.is_view or op.name in _ASK_OF_SHAPES else self._compute(call, dealt)
+        if op.written and (targets := [call[name] for name in _returned(op)]):
             return targets[0] if len(targets) == 1 else tuple(targets)
-        return results[0]
+        return results
 
     def _view(self, call: Call, base: DealtTensor) -> Any:
         with private.bare_kernels():
-            results = call.run()
-            if any(each.dtype != base.dtype or each.is_conj() or each.is_neg() for each in tensors_in(results)):
-                raise CannotTile
-            if call.op.written:
+            results = _with(DealtTensor.outline, call).run()
+            is_alike = not any(t.dtype != base.dtype or t.is_conj() or t.is_neg() for t in tensors_in(results))
+            if is_alike and call.op.written:
                 base.as_strided_(results.shape, results.stride(), results.storage_offset())
-        return trees.map_only(Tensor, lambda each: DealtTensor.on(base.dealt, Geometry.of(each)), results)
+        if not is_alike:
+            self._note_gathered(call.op)
+            return _with(self.lend, call).run()
+        with torch.inference_mode(base.is_inference()):
+            return trees.map_only(Tensor, lambda each: DealtTensor.on(base.dealt, Geometry.of(each)), results)
+
+    def _compute(self, call: Call, given: list[DealtTensor]) -> Any:
+        if len(dealt := [each for each in given if not each.dealt.is_whole]) < len(given):
+            call = _with(DealtTensor.plain, call)
+        if not dealt:
+            return call.run() if call.op.written else self._dealt_like(call.run(), given, is_exact=False)
+        with suppress(CannotTile):
+            return self._deal(_with(DealtTensor.outline, call), dealt)
+        return self._gather(call, dealt)
 
     def _deal(self, call: Call, dealt: list[DealtTensor]) -> Any:
         first, op = dealt[0], call.op
@@ -135,14 +178,11 @@ class Dealer:
             halos[storage] = Halo(storage, [rows] * size, self._group, as_one=True)
             if 2 * len(rows) > storage.layout.rows:
                 self._note_gathered(call.op)
-        args, kwargs = trees.map_only(
-            DealtTensor, lambda each: halos[each.dealt].piece(views[id(each)]), (tuple(call.args), call.kwargs)
-        )
-        results = call.op.func(*args, **kwargs)
+        results = _with(lambda each: halos[each.dealt].piece(views[id(each)]), call).run()
         for target in call.written():
             if isinstance(target, DealtTensor):
                 halos[target.dealt].write_back()
-        return results if call.op.is_view else self._dealt_like(results, dealt, is_exact=False)
+        return self._dealt_like(results, dealt, is_exact=False)
 
     def _dealt_like(self, results: Any, dealt: list[DealtTensor], *, is_exact: bool) -> Any:
         """A result that all have whole is cut again if it has an argument's shape, or else its dealt dimension."""
@@ -182,6 +222,17 @@ class Dealer:
         if op.name not in self._gathered:
             self._gathered.add(op.name)
             self._say(f"`{op.name}` cannot be dealt here, so every process gathers its arguments and runs all of it.")
+
+
+def _with(convert: Callable[[DealtTensor], Tensor], call: Call) -> Call:
+    return Call(call.op, *trees.map_only(DealtTensor, convert, (tuple(call.args), call.kwargs)))
+
+
+def _fingerprint(tensor: Tensor) -> list[float]:
+    """A weighted sum of some of its elements, and the sum of their sizes."""
+    flat = tensor.detach().flatten()
+    some = flat[:: len(flat) // _ELEMENTS_COMPARED | 1].to("cpu", torch.complex128).real.nan_to_num(0, 0, 0)
+    return [float(some @ torch.arange(len(some), dtype=some.dtype, device="cpu").cos()), float(some.abs().sum())]
 
 
 def _is_dealt(rule: Any) -> bool:

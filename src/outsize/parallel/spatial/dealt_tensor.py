@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
 from outsize.memory.ops.geometry import Geometry
 from outsize.parallel.spatial.layout import Layout
@@ -18,6 +20,8 @@ class Runner(Protocol):
 
     def whole(self, tree: Any) -> Any: ...
 
+    def lend(self, tensor: "DealtTensor") -> Tensor: ...
+
 
 @dataclass(eq=False)
 class DealtStorage:
@@ -26,12 +30,14 @@ class DealtStorage:
     Attributes:
         local: Of the shape `[outer, own rows, inner]`.
         outline: A storage of the whole size and with no memory, on which the tiler's rules can take views.
+        is_whole: A plain tensor or an array shares it. So `local` has all rows, on every rank.
     """
 
     layout: Layout
     local: Tensor
     runner: Runner
     outline: UntypedStorage = field(init=False)
+    is_whole: bool = False
 
     def __post_init__(self) -> None:
         with private.bare_kernels():
@@ -54,11 +60,20 @@ class DealtTensor(Tensor):
         with private.bare_kernels():
             return Geometry.of(self).on(self.dealt.outline)
 
+    def plain(self) -> Tensor:
+        """On its storage, if that is whole. Otherwise it is itself."""
+        view = Geometry.of(self)
+        return self.dealt.local.as_strided(view.shape, view.strides, view.offset) if self.dealt.is_whole else self
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one also keeps torch's transformer layers from their fused path, which could not be dealt."""
         with private.without_subclass_functions():
-            if getattr(func, "__name__", None) in _NEED_MEMORY:
+            if func == _SET_DATA:
+                return _set_data(*args)
+            if (name := getattr(func, "__name__", None)) in _SHARE_MEMORY:
+                args = [args[0].dealt.runner.lend(args[0]), *args[1:]]
+            elif name in _READ_MEMORY:
                 args = [args[0].dealt.runner.whole(args[0]), *args[1:]]
             return func(*args, **kwargs or {})
 
@@ -74,4 +89,26 @@ class DealtTensor(Tensor):
         return f"DealtTensor(shape={list(self.shape)}, dtype={self.dtype}, ranks={self.dealt.layout.ranks})"
 
 
-_NEED_MEMORY = frozenset({"numpy", "tolist", "__array__", "__deepcopy__", "__dlpack__"})
+class DataAssignments(TorchFunctionMode):
+    """Sees `plain.data = dealt`, of which torch tells only the target."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _set_data(*args) if func == _SET_DATA else func(*args, **kwargs or {})
+
+
+def _set_data(target: Tensor, value: Tensor) -> None:
+    """The target stays of its kind, since torch changes no tensor's class."""
+    if not isinstance(target, DealtTensor):
+        value = value.dealt.runner.lend(value) if isinstance(value, DealtTensor) else value
+    else:
+        if not isinstance(value, DealtTensor) and value.shape == target.shape:
+            value = torch.empty_like(target, dtype=value.dtype).copy_(value.detach())
+        if not isinstance(value, DealtTensor):
+            raise TypeError("With `spatial`, `.data` cannot give an activation another shape. Use a new variable.")
+        target.dealt = value.dealt
+    with private.without_function_modes():
+        _SET_DATA(target, value)
+
+
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
+_SHARE_MEMORY, _READ_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"}), frozenset({"tolist", "__deepcopy__"})

@@ -10,7 +10,9 @@ from outsize.memory.budget import Budget
 from outsize.parallel.comm.communicator import Communicator
 from outsize.parallel.data_parallel.strategy import DataParallel
 from outsize.parallel.spatial.dealer import Dealer
+from outsize.parallel.spatial.kept import gather_what_is_kept
 from outsize.runtime.frameworks import framework_of
+from outsize.training.history import History
 from outsize.training.learner import Learner
 from outsize.training.losses import Outcome
 from outsize.training.metrics import MetricTotals
@@ -41,12 +43,25 @@ class SpatialParallel(DataParallel):
         return self._dealer.dealt(batch, channels_last=framework_of(model).has_channels_last(model))
 
     def differentiate(self, learner: Learner, batch: Any) -> StepResult:
-        stepped = super().differentiate(learner, batch)
+        with self._dealer.running_the_model():
+            stepped = super().differentiate(learner, batch)
         if learner.gpu:  # What every rank computes for itself may round differently there.
             self._sample_group.broadcast([each.grad for each in learner.parameters if each.grad is not None], 0)
         return stepped
 
+    def settle(self, history: History) -> None:
+        self.make_attributes_plain()
+        super().settle(history)
+
+    def make_whole(self) -> None:
+        self.make_attributes_plain()
+        super().make_whole()
+
+    def make_attributes_plain(self) -> None:
+        gather_what_is_kept(self._dealer, self.learner.job, self.learner.model)
+
     def result_of(self, tally: MetricTotals) -> dict[str, float]:
+        self.make_attributes_plain()
         return self.group.announce(super().result_of(tally), 0)
 
     def with_values(self, tensor: Any) -> Any:
@@ -54,6 +69,7 @@ class SpatialParallel(DataParallel):
 
     def evaluate(self, learner: Learner, batch: Any) -> Outcome:
         """The metrics get plain tensors."""
-        outcome = super().evaluate(learner, batch)
+        with self._dealer.running_the_model():
+            outcome = super().evaluate(learner, batch)
         names = ("input", "output", "target", "weight")
         return dataclasses.replace(outcome, **{name: self._dealer.whole(getattr(outcome, name)) for name in names})

@@ -18,6 +18,7 @@ from outsize.parallel.comm.rendezvous import USUAL_TIMEOUT
 from outsize.parallel.options import ParallelOptions
 from outsize.parallel.rank_context import RankContext, Resources
 from outsize.parallel.spatial.dealer import Dealer
+from outsize.parallel.spatial.kept import gather_what_is_kept
 from outsize.parallel.strategy import broadcast_from_first, weights_and_buffers
 from outsize.runtime.log import logger
 from outsize.runtime.signals import handling_signals
@@ -110,11 +111,13 @@ def _with_samples_dealt(
     predictor = copy.copy(predictor_for(model, gpu, scope, trust_code=trust_code))
     if gpu:
         group.use_gpu(gpu)
-    broadcast_from_first(group, weights_and_buffers(module_of(predictor, "`spatial`")))
+    broadcast_from_first(group, weights_and_buffers(module := module_of(predictor, "`spatial`")))
     predictor.dealer = Dealer(group, gpu or torch.device("cpu"), logger.debug if group.rank else logger.warning)
     is_wanted = not group.rank or (stays and not path)
     with seeded(group.announce(int(torch.randint(2**31, ())), 0)):  # Or each would shuffle or crop in its own way.
-        return _predict(predictor, inputs, path, labels, Sizer(scope, batch_size), is_wanted=is_wanted)
+        predicted = _predict(predictor, inputs, path, labels, Sizer(scope, batch_size), is_wanted=is_wanted)
+    gather_what_is_kept(predictor.dealer, None, module)
+    return predicted
 
 
 def _predict(
