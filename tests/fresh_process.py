@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
+from pathlib import Path
 
 _PRELUDE = """
 import json, os, signal, sys, threading, time
@@ -34,6 +36,13 @@ def command(code, folder):
     script = folder / "script.py"
     script.write_text(_PRELUDE + textwrap.dedent(code))
     return [sys.executable, str(script)]
+
+
+def open_files(pid):
+    """Each one's path and `stat`."""
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # The monitor opens and closes files all the time.
+            yield link.readlink(), link.stat()
 
 
 def run(code, folder):

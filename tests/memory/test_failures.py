@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import fresh_process
 import pytest
@@ -109,8 +108,9 @@ def test_kill_9_leaves_no_file(tmp_path):
         """
     with subprocess.Popen(fresh_process.command(code, tmp_path), stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        descriptors = Path(f"/proc/{process.pid}/fd").iterdir()
-        sizes = [link.stat().st_size for link in descriptors if link.readlink().parent == tmp_path / "spill"]
+        sizes = [
+            file.st_size for path, file in fresh_process.open_files(process.pid) if path.parent == tmp_path / "spill"
+        ]
         process.kill()
     assert sum(sizes) > 199 * 2**20
     assert not list((tmp_path / "spill").iterdir())

@@ -13,7 +13,6 @@ import time
 import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import fresh_process
 import pytest
@@ -68,7 +67,7 @@ def test_a_thread_that_starts_inside_is_bounded_and_may_outlive_the_budget(older
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the whole process is watched for a while")
-def test_the_system_is_asked_about_a_thread_that_threading_did_not_start():
+def test_the_system_is_asked_about_a_thread_that_threading_did_not_start(older):
     def work():
         started.put(None)
         gate.acquire()
@@ -135,14 +134,16 @@ def test_bytes_that_arrive_from_a_socket_during_the_copy_are_kept(older, monkeyp
         write(file, offset, data)
         if not received.done() and not sent:
             sent.append(sender.send(b"\x07"))
-            time.sleep(0.05)
+            while place[0] != 7:
+                time.sleep(1e-3)
 
     tensor, (sender, receiver) = torch.zeros(MIB, dtype=torch.uint8), socket.socketpair()
     write, sent, place = SpillFile.write, [], tensor.numpy()[MIB // 2 :]
     with sender, receiver, outsize.budget(ROOMY, exact=True):
         evict_all()
-        received = older.submit(lambda: receiver.recv_into(place))
-        time.sleep(0.05)
+        ident, received = older.submit(threading.get_ident).result(), older.submit(lambda: receiver.recv_into(place))
+        while states.called_name(of_other_threads()[ident]) != "recv_into":
+            time.sleep(1e-3)
         monkeypatch.setattr(SpillFile, "write", write_and_send)
         assert spill(tensor).sum() == 7
 
@@ -204,8 +205,8 @@ def test_a_thread_that_is_slow_to_leave_one_pause_does_not_write_in_the_next(mon
         while not done:
             counts[0] += 1
 
-    stop, counts, done = safepoint._Pause._stop, [0], []
-    monkeypatch.setattr(safepoint._Pause, "_stop", stop_and_linger)
+    stop, counts, done = safepoint._Pause.wait_for_the_end, [0], []
+    monkeypatch.setattr(safepoint._Pause, "wait_for_the_end", stop_and_linger)
     (thread := threading.Thread(target=write)).start()
     try:
         for _ in range(16):  # The loop has fewer instructions.
@@ -296,8 +297,7 @@ def test_a_watched_storage_can_still_be_cloned_lazily():
 
 
 def spill_files_bytes():
-    files = [link.stat() for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return sum(file.st_blocks * 512 for file in files if not file.st_nlink)
+    return sum(file.st_blocks * 512 for _, file in fresh_process.open_files("self") if not file.st_nlink)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -5,6 +5,10 @@ It writes bare lines to standard error, and does not propagate, so that they sho
 
 import logging
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 
 class _StandardError(logging.Handler):
@@ -23,3 +27,15 @@ if not logger.handlers:  # Or the program has set it up already.
     logger.propagate = False
 if not logger.level:
     logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def ignoring_warnings() -> Iterator[None]:
+    """`catch_warnings` puts back the filters that it found. In two threads at once, one's "ignore" would stay."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(ignore)

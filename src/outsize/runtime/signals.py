@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,19 +67,22 @@ def raise_soon(error: BaseException, not_inside: str) -> None:
     Args:
         not_inside: The file whose frames would swallow it again.
     """
-    is_delivered = threading.Event()
+    is_delivered = False  # An `Event` has a lock, which the next signal's handler would wait for.
 
     def on_signal(number: int, frame: FrameType | None) -> None:
+        nonlocal is_delivered
         is_safe = not _handlers and all(
             each.f_code.co_filename != not_inside for each, _ in traceback.walk_stack(frame)
         )
-        if frame and is_safe and not is_delivered.is_set():
-            is_delivered.set()
+        if frame and is_safe and not is_delivered:
+            is_delivered = True
             raise error
 
     def knock(ident: int) -> None:
-        while not is_delivered.wait(1e-3):
+        time.sleep(1e-3)
+        while not is_delivered:
             signal.pthread_kill(ident, signal.SIGRTMAX)
+            time.sleep(1e-3)
 
     if sys.platform == "linux" and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGRTMAX, on_signal)

@@ -1,8 +1,6 @@
 """What an operation is going to allocate, worked out before it runs."""
 
-import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ from outsize.memory.ops import data_dependent, workspace
 from outsize.memory.ops.calls import Call, tensors_in
 from outsize.memory.sizes import SMALLEST_BLOCK
 from outsize.runtime import trees
+from outsize.runtime.log import ignoring_warnings
 
 _REMEMBERED = 4096
 
@@ -107,22 +106,10 @@ def _run_on_meta(call: Call) -> tuple[Any, int]:
     if call.op.func.namespace != "aten" and not inputs:
         raise LookupError("without a tensor to send it to the meta device, it would really run")
     before = {id(storage): (storage, storage.nbytes()) for storage in [tensor.untyped_storage() for tensor in inputs]}
-    with _ignoring_warnings():  # The real kernel gives them.
+    with ignoring_warnings():  # The real kernel gives them.
         results = call.op.meta(Call(call.op, (), arguments)) if call.op.meta else call.op.func(**arguments)
     after = {id(storage): storage for storage in [tensor.untyped_storage() for tensor in tensors_in(results)]}
     return results, sum(s.nbytes() for key, s in after.items() if key not in before or s.nbytes() > before[key][1])
-
-
-@contextmanager
-def _ignoring_warnings() -> Iterator[None]:
-    """`catch_warnings` puts back the filters that it found. In two threads at once, one's "ignore" would stay."""
-    filters: Any = warnings.filters
-    filters.insert(0, ignore := ("ignore", None, Warning, None, 0))
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            filters.remove(ignore)
 
 
 def _device_of(call: Call) -> torch.device:

@@ -33,8 +33,8 @@ class Readers:
         return self._older_thread() or self._native_extension()
 
     def _older_thread(self) -> str | None:
-        frames = of_other_threads()
-        for ident in frames.keys() - membership.joined() - _fsspecs_threads():
+        joined, frames = membership.joined(), of_other_threads()  # One may end or start between the looks.
+        for ident in frames.keys() - joined - membership.joined() - _fsspecs_threads():
             packages, frame = [], frames[ident]
             while True:
                 packages.append(str(frame.f_globals.get("__name__")).partition(".")[0])

@@ -30,8 +30,8 @@ def before_next_instruction(idents: set[int], hook: Callable[[], None]) -> Itera
 
 
 def is_in_a_hook(frame: FrameType) -> bool:
-    """Whether that thread is calling a hook, of this block or of an earlier one. No other is called meanwhile."""
-    return any(each.f_code in (_call_hook.__code__, _call_hooks.__code__) for each, _ in traceback.walk_stack(frame))
+    """Whether it is on the way to a hook or back, perhaps an earlier block's. No other is called meanwhile."""
+    return frame.f_code in (_call_hook.__code__, _call_hooks.__code__)
 
 
 def _call_hook(idents: set[int], hook: Callable[[], None], *_: Any) -> None:
@@ -99,8 +99,9 @@ class _ThreadState(ctypes.Structure):
 
 def _trace(idents: set[int], hook: Callable[..., None], undo: ExitStack) -> Callable[[FrameType], None]:
     """With `sys.settrace`'s machinery. What a debugger had set is put back."""
-    for address in list(_thread_states()):
-        state = _ThreadState.from_address(address)
+    addresses, alive = itertools.tee(_thread_states())
+    copies = map(_ThreadState.from_buffer_copy, map(_ThreadState.from_address, alive))
+    for address, state in list(zip(addresses, copies, strict=True)):  # At once, since a state ends with its thread.
         if state.thread_id in idents:
             tracer = ctypes.cast(state.c_traceobj, ctypes.py_object).value if state.c_traceobj else None
             undo.callback(_set_trace, address, state.c_tracefunc, tracer)

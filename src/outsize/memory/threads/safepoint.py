@@ -25,7 +25,7 @@ class _Pause:
     def __init__(self, undo: ExitStack) -> None:
         self.receivers: set[int] = set()
         self._undo, self._gate = undo, threading.Lock()
-        self._hooked: set[int] = set()
+        self.hooked: set[int] = set()
         self._stopped: set[int] = set()
         self._gate.acquire()
         undo.callback(self._gate.release)
@@ -40,29 +40,35 @@ class _Pause:
             time.sleep(_POLL_SECONDS)
 
     def _running(self, frames: dict[int, FrameType]) -> dict[int, FrameType]:
-        if new := frames.keys() - self._hooked:
-            self._hooked |= new
-            self._undo.enter_context(before_next_instruction(new, self._stop))
+        if new := frames.keys() - self.hooked:
+            self.hooked |= new
+            self._undo.enter_context(before_next_instruction(new, _stop))
             return frames  # They may have gone on meanwhile.
         calls = {ident: states.called_name(frames[ident]) for ident in frames.keys() - self._stopped}
         self.receivers |= {ident for ident, name in calls.items() if states.fills_a_buffer(name)}
         in_doubt = [ident for ident, name in calls.items() if not states.is_a_wait(name, ident)]
         # One that is still leaving the last pause runs an instruction before it can be stopped again.
-        leaving = [ident for ident in calls if is_in_a_hook(frames[ident])]
+        leaving = [ident for ident in calls if is_in_a_hook(frames[ident]) or frames[ident].f_code is _stop.__code__]
         return {ident: frames[ident] for ident in [*leaving, *itertools.filterfalse(states.is_idle, in_doubt)]}
 
-    def _stop(self) -> None:
+    def wait_for_the_end(self) -> None:
         self._stopped.add(threading.get_ident())
         try:
             with self._gate:
                 pass
         except BaseException:  # Ctrl-C, in the main thread. Its handlers must not run any sooner.
-            self._stop()
+            self.wait_for_the_end()
             raise
 
 
 _current: list[_Pause] = []
 _chores: list[Callable[[], None]] = []
+
+
+def _stop() -> None:
+    """The next pause may have begun by the time that this thread wakes."""
+    while (latest := _current[:1]) and threading.get_ident() in latest[0].hooked:
+        latest[0].wait_for_the_end()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Confirming a cut on a miniature of the call, and measuring there what the kernel allocates."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from outsize.memory.sizes import MIB
 from outsize.memory.tiling import layouts
 from outsize.memory.tiling.axes import Axis
 from outsize.runtime import private, trees
+from outsize.runtime.log import ignoring_warnings
 
 # A norm that is clipped only above some bound looks like a copy below it.
 _MAGNITUDES = (1.0, 1e3)
@@ -52,7 +52,7 @@ def run_trial(call: Call, outputs: list[Tensor], axes: list[Axis], *, is_trusted
         is_trusted: An axis holds if the kernel refuses made-up data, as one for positive matrices does.
     """
     gpus = {each.device.index for each in call.tensors if each.is_cuda}
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(gpus):
+    with ignoring_warnings(), torch.random.fork_rng(gpus):
         verdicts = [[_holds(call, outputs, axes, axis, each) for each in _MAGNITUDES] for axis in axes]
         pairs = zip(axes, verdicts, strict=True)
         confirmed = [axis for axis, found in pairs if all(is_trusted if each is None else each for each in found)]
