@@ -238,3 +238,20 @@ def test_state_that_lives_on_the_host_is_updated_there(gpu, monkeypatch, optimiz
     assert peak(gpu) <= limit
     assert read[-1] - read[-2] <= 2 * 40 * MIB  # The weights, for forward and for backward.
     torch.testing.assert_close(ours, run(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["fused SGD in half precision", "a rate on the GPU"])
+def test_an_update_that_the_host_would_get_wrong_stays_on_the_gpu(gpu, monkeypatch, case):
+    monkeypatch.setattr(optimizer_steps, "LEAST_HOST_THREADS", 1)
+    monkeypatch.setattr(optimizer_steps.OptimizerSteps, "_on_the_host", lambda *_: pytest.fail("It went to the host."))
+    dtype = torch.bfloat16 if "half" in case else torch.float32
+    with outsize.budget(room(gpu, 40 * MIB), device=gpu):
+        weights = [torch.ones(2 * MIB // dtype.itemsize, dtype=dtype, device=gpu).requires_grad_() for _ in range(12)]
+        for each in weights:
+            each.grad = torch.ones_like(each)
+        if "half" in case:
+            optimizer = torch.optim.SGD(weights, 0.1, 0.9, fused=True)
+        else:
+            optimizer = torch.optim.Adam(weights, torch.tensor(0.1).to(gpu), fused=True)
+        for _ in range(2):
+            optimizer.step()

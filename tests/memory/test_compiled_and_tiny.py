@@ -58,6 +58,45 @@ def test_a_region_that_fits_stays_compiled_and_one_that_does_not_is_tiled(seen):
     torch.testing.assert_close(ours, run(x), rtol=0, atol=0)
 
 
+@pytest.fixture
+def compiled_graphs(monkeypatch):
+    """Those that Inductor is given. It is left out, for speed."""
+    graphs = []
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", lambda _, g, *a, **k: graphs.append(g) or g)
+    torch.compiler.reset()
+    return graphs
+
+
+def test_what_a_composite_function_makes_inside_counts_for_a_region(compiled_graphs):
+    def attend(p):
+        torch.compile(nn.functional.scaled_dot_product_attention, dynamic=False)(x, x, x, dropout_p=p)
+
+    x = torch.ones(1, 4, 3300, 8, requires_grad=True)  # Its scores take 166 MiB.
+    with outsize.budget("+1025MiB"):
+        attend(0.0)
+        with pytest.warns(UserWarning, match="does not fit whole"):
+            attend(0.1)
+    assert len(compiled_graphs) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*does not fit whole")
+def test_a_region_whose_batches_fit_only_now_and_then_is_compiled_once(compiled_graphs):
+    function, large = torch.compile(lambda x: x[:2].sum(), dynamic=True), torch.empty(300_000, 1024)
+    with outsize.budget("+1025MiB"):
+        for batch in [large, torch.ones(3, 1024)] * 2:
+            function(batch)
+    assert len(compiled_graphs) == 1
+
+
+def test_a_foreach_write_between_forward_and_backward_is_autograds_error():
+    with outsize.budget():
+        weight = torch.ones(3, requires_grad=True)
+        loss = (weight * weight).sum()
+        torch._foreach_add_([weight.detach()], torch._foreach_pow(2.0, [torch.ones(3)]))
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 TRAINING_A_CELL = """
 from outsize.memory.dispatch import fast_path
 

@@ -187,6 +187,10 @@ def test_a_counter_that_changes_at_every_stage_of_a_move_misses_no_count(move, m
                 evict_arrays() if "array" in move else evict_all()
         assert counter.value == 1 + len(counts) > 2
         assert data.sum() == len(data) + len(counts)
+        files, address = {file.inode for file in engine().host._files}, ctypes.addressof(counter) - 8 * 2**20
+        del data
+        engine().host_pager.catch_up()
+        assert not [each for each in linux.mappings() if each.inode in files and address in each.addresses]
 
 
 @mapped_only

@@ -61,7 +61,8 @@ class CompiledRegions:
             return footprints[key]
 
         compiled = None
-        if not self._is_in_a_budget() or (is_inductors and self._fits(sizes.footprint(None))):
+        # With sizes that vary, a later call may fit though this one does not.
+        if not self._is_in_a_budget() or (is_inductors and (sizes.varying or self._fits(sizes.footprint(None)))):
             compiled = self._compile(compile_it)
             if is_inductors:
                 private.wrap_inductor_graphs(self._run_graph)
@@ -132,10 +133,12 @@ class _Sizes:
         self.varying = [at for at, each in enumerate(self._inputs) if any(map(_is_symbolic, _lengths(each)))]
         # By storage: its device and size, whether it is an input and takes a gradient, and its first and last node.
         self._storages: dict[int, list[Any]] = {}
+        self._inside: list[Tensor] = []
         inner = (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule))
         for at, node in enumerate(node for each in inner for node in each.graph.nodes):
+            self._inside += (hidden := private.made_inside(node))  # Held, so that no other storage gets their ids.
             for source in (node, *node.all_input_nodes):
-                for tensor in trees.tensors(source.meta.get("example_value")):
+                for tensor in trees.tensors([source.meta.get("example_value"), hidden if source is node else []]):
                     for part in private.plain_tensors_in(tensor):
                         storage = part.untyped_storage()
                         facts = [part.device, storage.nbytes(), source.op == "placeholder", part.requires_grad, at, at]

@@ -65,15 +65,20 @@ class DispatchMode(private.Mode):
         if op.is_collective:  # Its threads go on using the memory after it has returned.
             for tensor in trees.tensors(args):
                 self._engine.storages.pin_small(tensor)
-        if (result := self._fast_path(op, args, kwargs)) is not BLOCKED:
-            return result
+        if (result := self._fast_path(op, args, kwargs)) is BLOCKED:
+            result = self._run(op, args, kwargs)
+        if op.leaves_versions:
+            torch.autograd.graph.increment_version(args[0])
+        return result
+
+    def _run(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call = Call(
             _under_autocast(op, private.callers_autocast(op.func)) if op.has_python_kernel else op, args, kwargs
         )
         if op.is_composite and not call.unusual:
             with private.in_this_thread_alone(self):
                 return private.run_composite(op.func, args, kwargs)
-        if func.namespace == "prims":  # Decompositions make them, and each is a line of Python over other operators.
+        if op.func.namespace == "prims":  # Decompositions make them, and each is a line of Python over other operators.
             with private.in_this_thread_alone(self):
                 return private.run_kernel(op.func, args, kwargs)
         return self._engine.run(call)

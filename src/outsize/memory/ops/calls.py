@@ -28,6 +28,7 @@ class Operator:
         takes_all_parameters: It is a `foreach` operation or a fused optimizer.
         asks_for_address: Though it is a view.
         reads_data: False if it takes only a shape from its arguments.
+        leaves_versions: It counts on inner operations to tell autograd of its writes, which below a mode they do not.
         fills_results: False if it leaves them uninitialised, and so not yet resident.
         needs_storage: It may resize or keep a storage, or see more in it than its arguments' views.
         is_repeatable: Equal arguments and random state give equal bits. `None` means so if it has a rule.
@@ -59,6 +60,7 @@ class Operator:
     is_collective: bool
     takes_tensors: bool
     takes_all_parameters: bool
+    leaves_versions: bool
     makes_new_owner: bool = False
     reads_data: bool = True
     fills_results: bool = True
@@ -88,6 +90,7 @@ def from_schema(func: OpOverload) -> Operator:
     written = tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write)
     changes_only_shape = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     is_composite, is_collective = private.is_composite(func), "c10d" in func.namespace
+    takes_a_list = any(str(first.type) == "List[Tensor]" for first in schema.arguments[:1])
     return Operator(
         func=func,
         kernel=private.kernel_of(func),
@@ -101,7 +104,8 @@ def from_schema(func: OpOverload) -> Operator:
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_collective=is_collective,
         takes_tensors=any("Tensor" in str(argument.type) and not argument.is_out for argument in schema.arguments),
-        takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written,
+        takes_all_parameters=name.startswith(_OVER_ALL_PARAMETERS) and "out" not in written and takes_a_list,
+        leaves_versions=name.startswith("_foreach_") and written == ("self",),
         needs_storage=is_collective or name.startswith(("as_strided", "resize")),
     )
 

@@ -56,6 +56,7 @@ class MappedHost(host.Synchronous):
         self._shared: set[Block] = set()
         self._on_evicted_arrays: set[Block] = set()
         self._mapped_privately: dict[Block, Extent] = {}
+        self._half_moved: dict[Block, Extent] = {}
         self._orphans: list[tuple[range, Extent]] = []
         self._file_bytes_when_swept = self._file_bytes_when_paused = 0
         self._file_bytes_of_code = self._file_bytes()
@@ -240,7 +241,7 @@ class MappedHost(host.Synchronous):
 
     def _leave_half_moved(self, block: Block, extent: Extent) -> None:
         """It counts as resident, and stays as it is until it dies."""
-        self._orphans.append((_pages(block), extent))
+        self._half_moved[block] = extent
         block.mark_resident()
         block.mark_immovable()
 
@@ -286,7 +287,10 @@ class MappedHost(host.Synchronous):
     def discard(self, block: Block, *, address_is_valid: bool) -> None:
         for blocks in (self._blocks, self._shared, self._on_evicted_arrays):
             blocks.discard(block)
-        pages, extent = _pages(block), block.state.slot or self._mapped_privately.pop(block, None)
+        pages = _pages(block)
+        extent = block.state.slot or self._half_moved.pop(block, None) or self._mapped_privately.pop(block, None)
+        if inherited := self._mapped_privately.pop(block, None):  # It was half moved from there.
+            self._orphans.append((pages, inherited))
         if not extent:
             if address_is_valid and not block.is_borrowed and not self._heap.trims:
                 linux.advise(pages.start, len(pages), linux.MADV_DONTNEED)

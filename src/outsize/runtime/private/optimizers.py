@@ -26,6 +26,11 @@ def regroup_optimizers(regroup: Callable[[OptimizerGroup, bool], Iterator[Optimi
         is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
         must_stay = not is_torchs or caller.f_code.co_name.startswith("_group")  # Adafactor takes all groups first.
         must_stay |= bool(caller.f_locals.get("capturable")) and "fused" not in caller.f_code.co_name
+        # Torch would copy these to the host without waiting for them.
+        scalars = [caller.f_locals.get(name) for name in ("lr", "grad_scale", "found_inf")]
+        must_stay |= any(isinstance(each, torch.Tensor) and not each.is_cpu for each in scalars)
+        # Its kernel for the CPU leaves such weights as they are.
+        must_stay |= caller.f_code.co_name == "_fused_sgd" and any(dtype.itemsize < 4 for _, dtype in groups)
         return _LazyGroups(groups, lambda: (each for group in groups.items() for each in regroup(group, must_stay)))
 
     optimizer._group_tensors_by_device_and_dtype = staticmethod(grouped)

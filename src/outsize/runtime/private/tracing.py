@@ -5,17 +5,18 @@ import functools
 import importlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeCopyMode, FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import (
-    _disable_current_modes,
-)
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 _C: Any = torch._C
+_COMPOSITE_HOMES = ("torch.nn.functional", "torch._C._nn", "torch.functional", "torch._C._linalg")
 
 
 @contextmanager
@@ -110,9 +111,52 @@ def wrap_inductor_graphs(run: Callable[[Callable[[list[Any]], Any], list[Any]], 
         kind.__call__ = functools.wraps(usual)(lambda self, inputs: run(functools.partial(usual, self), inputs))
 
 
-def compiling_in_this_process() -> AbstractContextManager[Any]:
-    """Inductor would start a pool of workers, each of which imports torch."""
-    return importlib.import_module("torch._inductor.config").patch(compile_threads=1)
+@contextmanager
+def compiling_in_this_process() -> Iterator[None]:
+    """Inductor would start workers that each import torch, and compile backward only once memory is at its peak."""
+    with (
+        importlib.import_module("torch._inductor.config").patch(compile_threads=1),
+        importlib.import_module("torch._functorch.config").patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def made_inside(node: torch.fx.Node) -> list[Tensor]:
+    """The fake tensors that a traced call of a composite function makes besides its results, such as attention's scores."""
+    results, home = node.meta.get("example_value"), str(getattr(node.target, "__module__", ""))
+    first = results[0] if isinstance(results, tuple) and results else results
+    if node.op != "call_function" or not isinstance(first, FakeTensor) or not home.startswith(_COMPOSITE_HOMES):
+        return []
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta.get("example_value"))
+    shapes: Any = first.fake_mode.shape_env
+    noting, given = _Noting(), [args, kwargs]
+    with (
+        suppress(Exception),  # Such as for types that only autocast makes agree.
+        shapes.suppress_guards(),
+        shapes.ignore_fresh_unbacked_symbols(),
+        enable_python_dispatcher(),
+        first.fake_mode,
+        noting,
+    ):
+        given.append(node.target(*args, **kwargs))  # type: ignore[operator]
+    known = {each.untyped_storage()._cdata for each in tree_leaves(given) if isinstance(each, FakeTensor)}
+    return [each for each in noting.made if each.untyped_storage()._cdata not in known]
+
+
+class _Noting(TorchDispatchMode):
+    """Keeps what each operation gives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **kwargs or {})
+        if not func.is_view:
+            self.made += [
+                each for each in tree_leaves(results) if type(each) is FakeTensor and each.layout is torch.strided
+            ]
+        return results
 
 
 def evaluator(known: Sequence[tuple[Any, Any]]) -> Callable[[Any], int]:
