@@ -1,10 +1,12 @@
 """What each of three processes runs. They start once, since that takes longer than all of this."""
 
+import atexit
 import dataclasses
 import functools
 import os
 import pickle
 import sys
+import tempfile
 import traceback
 import warnings
 from contextlib import ExitStack, contextmanager
@@ -13,6 +15,7 @@ from unittest import mock
 
 import composed
 import models
+import nibabel
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -272,6 +275,9 @@ JOBS = {
     "by frequency": lambda: taught(scale_grad_by_freq=True),
     "wrapping": lambda: wrapping(),
     "keeping": lambda: keeping(),
+    "updating": lambda: updating(),
+    "padded scans": lambda: padded(nn.CrossEntropyLoss(torch.tensor([0.2, 1, 3]), ignore_index=2)),
+    "padded Dice": lambda: padded(monai_dice()),
     "aliasing": lambda: aliasing(),
     "accumulated": lambda: models.language(batch_size=3, gradient_accumulation_steps=2),
     "accumulated dice": lambda: models.volumes(batch_size=3, gradient_accumulation_steps=2),
@@ -317,8 +323,9 @@ EQUAL = [
     *[(job, "weights", 3) for job in ("keras wide", "Adagrad", "Adafactor", "metrics")],
     *[(job, "spatial", 3) for job in ("cnn", "unet", "scans", "volumes", "language", "keras wide", "metrics")],
     ("volumes", "spatial", 2),
-    *[(job, "spatial", 3) for job in ("wrapping", "keeping", "aliasing")],
+    *[(job, "spatial", 3) for job in ("wrapping", "keeping", "updating", "aliasing")],
     *[(job, "processes", 3) for job in ("accumulated", "accumulated dice", "sampled")],
+    *[(job, "processes", 3) for job in ("padded scans", "padded Dice")],
     ("accumulated", "weights", 2),
     ("taught", "weights", 2),
     ("metrics", "stages", 2),
@@ -509,13 +516,35 @@ class Keeping(nn.Conv1d):
         return x
 
 
+class Updating(nn.Conv1d):
+    """It keeps one activation under two names, and a leaf whose gradient it reads in the next step."""
+
+    def forward(self, x):
+        x = super().forward(x)
+        if not hasattr(self, "total"):
+            self.total, self.offset = x.detach().clone(), torch.zeros_like(x, requires_grad=True)
+            self.first = self.total[:, :1]
+        self.total += x.detach().sin()
+        return x + self.first / 9 + self.offset + (0 if self.offset.grad is None else self.offset.grad.clone())
+
+
+def updating():
+    return dataclasses.replace(keeping(), model=lambda: Updating(1, 2, 1).double())
+
+
 class Aliasing(nn.Conv1d):
     """It writes to activations by their other names."""
+
+    def gated(self, x):
+        (gate := torch.zeros(x.shape, dtype=x.dtype)).data = x.detach().cos()
+        return (x * gate).tanh()
 
     def forward(self, x):
         x = super().forward(x) * 2
         x.data = x.data.round(decimals=1)
-        (other := x * 1).data = torch.linspace(0, 1, 48, dtype=x.dtype).view(x.shape)
+        (other := x * 1).data = (ramp := torch.linspace(0, 1, 48, dtype=x.dtype).view(x.shape))
+        ramp *= 3
+        x = checkpoint(self.gated, x, use_reentrant=False)
         (spectrum := torch.fft.fft(x, dim=1)).real[:, :, 2:7] = 0
         joined = torch.zeros_like(x, dtype=torch.complex128)
         early = joined.detach().imag
@@ -531,6 +560,25 @@ class Aliasing(nn.Conv1d):
 def with_sequences(model, **options):
     data = models.numbers(4, 1, 12), models.numbers(4, 2, 12, seed=1)
     return Job(model, data, batch_size=2, loss=F.mse_loss, optimizer=models.sgd, **options)
+
+
+def padded(loss):
+    """Scans of different sizes, of which the third has no label that counts."""
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    for at, shape in enumerate([(5, 6, 4), (3, 3, 7), (4, 4, 4), (6, 2, 3)]):
+        voxels = np.random.default_rng(at).random(shape)
+        for part, values in {"images": voxels, "masks": (voxels ** (at != 2) * 2.9).astype("u1")}.items():
+            Path(folder.name, part).mkdir(exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), Path(folder.name, part, f"{at}.nii"))
+    scans = outsize.data.open(folder.name, pad=2)
+    return Job(lambda: nn.Conv3d(1, 3, 1), scans, validation=scans, loss=loss, optimizer=models.sgd, batch_size=4)
+
+
+def monai_dice():
+    from monai.losses import DiceCELoss
+
+    return DiceCELoss(to_onehot_y=True, softmax=True, batch=True)
 
 
 def keeping_alone():
@@ -680,6 +728,7 @@ SLOW = {
     *[("composed", *case) for case in COMPOSED if case[1] >= 3],
     *[("looped", *case) for case in LOOPED if case[1] == 2],
     *[("keras", "optimizer", 3), ("cnn", "optimizer", 3), ("Adagrad", "weights", 3), ("metrics", "weights", 3)],
+    ("padded Dice", "processes", 3),
     *["dealt operators", "Keras from N to M", "unet in branches", "language in branches"],
 }
 

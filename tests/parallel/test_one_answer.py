@@ -71,7 +71,8 @@ def assert_alike(got, expected, tolerance=1e-9):
 def test_every_process_ends_with_one_processs_losses_and_weights(found, job, way, count):
     expected = alone(scenarios.JOBS[job]())
     for rank in range(count):
-        assert_alike(found((job, way, count), rank), expected, 1e-5 if "keras" in job or job == "Adafactor" else 1e-9)
+        is_single = any(word in job for word in ("keras", "Adafactor", "padded scans", "padded Dice"))
+        assert_alike(found((job, way, count), rank), expected, 1e-5 if is_single else 1e-9)
     assert runs_whole_batches(found((job, way, count))) == (job in scenarios.IN_ONE_PIECE)
 
 

@@ -180,6 +180,12 @@ def test_the_advice_follows_from_computing_and_sending():
     assert ("advice", "stay on one machine") in slow.rows()
 
 
+def test_plan_times_a_sample_that_is_dealt_among_more_workers_than_samples():
+    images = torch.ones(2, 1, 16, 16)
+    job = outsize.Job(torch.nn.Conv2d(1, 1, 1), (images, images), loss=F.mse_loss, optimizer=models.sgd)
+    assert "spatial" in str(outsize.plan(job, workers=4))
+
+
 @pytest.mark.slow
 def test_plan_counts_the_bytes_and_leaves_the_model_alone():
     model = models.cnn().model()

@@ -16,7 +16,7 @@ from outsize.memory.tiling import independent, pointwise
 from outsize.memory.tiling.plan import CannotTile, TilePlan, can_tile
 from outsize.parallel.comm.communicator import Communicator, buffer_bytes
 from outsize.parallel.errors import RankError
-from outsize.parallel.spatial.dealt_tensor import DataAssignments, DealtStorage, DealtTensor
+from outsize.parallel.spatial.dealt_tensor import DealtStorage, DealtTensor, watching_data_assignments
 from outsize.parallel.spatial.executor import DealtExecutor
 from outsize.parallel.spatial.halos import Halo
 from outsize.parallel.spatial.layout import Layout, hull
@@ -66,7 +66,7 @@ class Dealer:
 
     def _require_the_same(self, tensors: list[Tensor]) -> None:
         """Or the model would get a patchwork of several samples. A GPU's transforms may round differently."""
-        own = [[list(each.shape), *_fingerprint(each)] for each in tensors]
+        own = sorted([list(each.shape), *_fingerprint(each)] for each in tensors)  # A dict's order may differ.
         first, *others = self._group.gather(own, "dealing a batch")
         for other in others:
             if len(other) != len(first) or any(
@@ -80,7 +80,7 @@ class Dealer:
     @contextmanager
     def running_the_model(self) -> Iterator[None]:
         """The compiler cannot trace dealt tensors."""
-        with DataAssignments(), torch.compiler.set_stance("force_eager"):
+        with watching_data_assignments(), torch.compiler.set_stance("force_eager"):
             yield
 
     def agreed(self, names: list[str]) -> list[str]:

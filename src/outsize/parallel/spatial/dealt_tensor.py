@@ -1,12 +1,11 @@
 """A tensor of which each rank holds a part. To autograd and to the user's code it is the whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
-from torch.overrides import TorchFunctionMode
 
 from outsize.memory.ops.geometry import Geometry
 from outsize.parallel.spatial.layout import Layout
@@ -50,6 +49,20 @@ class DealtTensor(Tensor):
 
     dealt: DealtStorage
 
+    @property
+    def data(self) -> Tensor:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """The target stays of its kind, since torch changes no tensor's class."""
+        if isinstance(self, DealtTensor):
+            value = value if isinstance(value, DealtTensor) else _as_dealt(value, self.dealt)
+            self.dealt = value.dealt
+        elif isinstance(value, DealtTensor):
+            value = value.dealt.runner.lend(value)
+        _DATA.__set__(self, value)
+
     @staticmethod
     def on(storage: DealtStorage, view: Geometry) -> "DealtTensor":
         tensor: DealtTensor = private.wrapper_tensor(DealtTensor, view, storage.outline)
@@ -69,8 +82,6 @@ class DealtTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one also keeps torch's transformer layers from their fused path, which could not be dealt."""
         with private.without_subclass_functions():
-            if func == _SET_DATA:
-                return _set_data(*args)
             if (name := getattr(func, "__name__", None)) in _SHARE_MEMORY:
                 args = [args[0].dealt.runner.lend(args[0]), *args[1:]]
             elif name in _READ_MEMORY:
@@ -89,26 +100,23 @@ class DealtTensor(Tensor):
         return f"DealtTensor(shape={list(self.shape)}, dtype={self.dtype}, ranks={self.dealt.layout.ranks})"
 
 
-class DataAssignments(TorchFunctionMode):
-    """Sees `plain.data = dealt`, of which torch tells only the target."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _set_data(*args) if func == _SET_DATA else func(*args, **kwargs or {})
-
-
-def _set_data(target: Tensor, value: Tensor) -> None:
-    """The target stays of its kind, since torch changes no tensor's class."""
-    if not isinstance(target, DealtTensor):
-        value = value.dealt.runner.lend(value) if isinstance(value, DealtTensor) else value
-    else:
-        if not isinstance(value, DealtTensor) and value.shape == target.shape:
-            value = torch.empty_like(target, dtype=value.dtype).copy_(value.detach())
-        if not isinstance(value, DealtTensor):
-            raise TypeError("With `spatial`, `.data` cannot give an activation another shape. Use a new variable.")
-        target.dealt = value.dealt
-    with private.without_function_modes():
-        _SET_DATA(target, value)
+def _as_dealt(plain: Tensor, like: DealtStorage) -> DealtTensor:
+    """On the same memory, which every rank has whole."""
+    count = plain.untyped_storage().nbytes() // plain.itemsize
+    local = plain.detach().as_strided((1, 1, count), (count, count, 1), 0)
+    storage = DealtStorage(Layout(1, 1, count, like.layout.ranks), local, like.runner, is_whole=True)
+    return DealtTensor.on(storage, Geometry.of(plain))
 
 
-_SET_DATA = vars(Tensor.__base__)["data"].__set__
+@contextmanager
+def watching_data_assignments() -> Iterator[None]:
+    """Torch tells only the target of `plain.data = dealt`, and would leave that with no memory."""
+    with ExitStack() as undo:
+        if "data" not in vars(Tensor):
+            Tensor.data = DealtTensor.data  # type: ignore[assignment]
+            undo.callback(delattr, Tensor, "data")
+        yield
+
+
+_DATA = vars(Tensor.__base__)["data"]
 _SHARE_MEMORY, _READ_MEMORY = frozenset({"numpy", "__array__", "__dlpack__"}), frozenset({"tolist", "__deepcopy__"})

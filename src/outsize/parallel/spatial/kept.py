@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from outsize.parallel.spatial.dealer import Dealer
 from outsize.parallel.spatial.dealt_tensor import DealtTensor
@@ -15,8 +15,18 @@ def gather_what_is_kept(dealer: Dealer, job: Job | None, model: nn.Module) -> No
     """Put plain tensors in their place, which can be saved and which outlive the other ranks. All call it together."""
     found = walk(job, model)
     kept = {str(address): address for address, value in found.others.items() if _is_dealt(value)}
+    plain: dict[int, Tensor] = {}
+
+    def made_plain(tensor: DealtTensor) -> Tensor:
+        """It shares memory with the same tensors as before, and a leaf keeps its gradient."""
+        if id(tensor) not in plain:
+            plain[id(tensor)] = own = dealer.lend(tensor).detach()
+            if tensor.is_leaf and tensor.requires_grad:
+                own.requires_grad_().grad = dealer.whole(tensor.grad)
+        return plain[id(tensor)]
+
     for address in map(kept.__getitem__, dealer.agreed(list(kept))):
-        found.holders[address.way].put(address.key, dealer.whole(found.others[address]))
+        found.holders[address.way].put(address.key, trees.map_only(DealtTensor, made_plain, found.others[address]))
 
 
 def _is_dealt(value: Any) -> bool:

@@ -23,6 +23,10 @@ class _AbsentRanks:
     def largest_in_one_piece(self, device: torch.device) -> int:
         return room.stated_room(device) // 8
 
+    def gather(self, value: Any, purpose: str) -> list[Any]:
+        self.hops += math.ceil(math.log2(self.size))
+        return [value] * self.size
+
     def send_recv(self, tensor: Tensor, source: int, target: int) -> None:
         self.sent_bytes, self.hops = self.sent_bytes + tensor.nbytes, self.hops + 1
         if target == self.rank:
@@ -41,7 +45,9 @@ def timed_part(learner: Learner, batch: Any, parts: int) -> DealtCost | None:
         dealer, started = Dealer(group, learner.gpu or torch.device("cpu"), lambda _: None), time.perf_counter()
         learner.optimizer.zero_grad()
         try:
-            learner.differentiate_alone(dealer.dealt(batch, channels_last=framework_of(model).has_channels_last(model)))
+            dealt = dealer.dealt(batch, channels_last=framework_of(model).has_channels_last(model))
+            with dealer.running_the_model():
+                learner.differentiate_alone(dealt)
         except (ValueError, TypeError, IndexError, RuntimeError):
             return None
         finally:
