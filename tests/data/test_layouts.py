@@ -67,6 +67,12 @@ def test_what_was_not_annotated_is_no_class_unasked(nnunet):
     with pytest.raises(DataError, match="ignore_index=1"):
         outsize.data.open(nnunet)
     assert outsize.data.open(nnunet, classes=["background", "ignore"])[3]["target"].unique().tolist() == [1]
+    with pytest.raises(DataError, match="another order"):
+        outsize.data.open(nnunet, classes=["ignore", "background"])
+    description["labels"] = {"background": 0, "whole": [1, 2], "ignore": 3}
+    (nnunet / "dataset.json").write_text(json.dumps(description))
+    with pytest.raises(DataError, match="ignore_index=3"):
+        outsize.data.open(nnunet)
 
 
 def test_the_files_of_a_cases_channels_are_predicted_together(nnunet):

@@ -114,3 +114,12 @@ def test_a_target_that_may_tell_a_place_is_refused_until_it_is_named():
         Augment(flip=True)({"input": image, "keypoints": boxes})
     for labels in (torch.eye(4)[:2], torch.full((2, 4), 0.25), torch.rand(2, 1), torch.randint(9, (2, 20))):
         assert Augment(flip=True)([image, labels])[1] is labels
+
+
+def test_a_scan_with_long_voxels_is_rotated_in_millimetres():
+    spacing = torch.tensor([0.7, 0.7, 5]).double()
+    affine = torch.diag(torch.cat([spacing, spacing.new_ones(1)])).expand(6, 4, 4)
+    matrices, _ = motions(lambda given: Augment(rotate=30)({"input": given, "affine": affine})["input"], (41, 41, 15))
+    turns = matrices / spacing[:, None] * spacing
+    torch.testing.assert_close(turns @ turns.mT, torch.eye(3).double().expand(6, 3, 3))
+    assert turns[:, 0, 2].abs().max() > 0.1

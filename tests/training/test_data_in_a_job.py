@@ -73,6 +73,74 @@ def test_padding_is_left_out_of_any_loss(tmp_path):
     assert fit(wrapped, steps=1).losses[0] == pytest.approx((outputs - 1).square().mean().item())
 
 
+def scans_of(folder, *masks):
+    for n, mask in enumerate(masks):
+        noisy = mask + np.random.default_rng(n).normal(0, 0.4, mask.shape)
+        for part, voxels in (("images", noisy), ("masks", mask.astype("u1"))):
+            (folder / part).mkdir(exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), folder / part / f"{n}.nii")
+    return data.open(folder, pad=4)
+
+
+def labels(shape, classes, seed=0):
+    return np.random.default_rng(seed).choice(classes, shape)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", ["weights and ignored labels", "Dice of the batch"])
+def test_a_loss_over_all_points_of_a_batch_is_that_with_padding_too(tmp_path, kind):
+    from monai.losses import DiceLoss
+
+    loss = nn.CrossEntropyLoss(torch.tensor([0.1, 1, 1]), ignore_index=2)
+    loss = DiceLoss(to_onehot_y=True, softmax=True, batch=True) if "Dice" in kind else loss
+    scans = scans_of(tmp_path, labels((5, 6, 7), [0, 1, 2]), labels((3, 9, 2), [0, 2, 2]), labels((2, 2, 2), [2]))
+    model = nn.Conv3d(1, 3, 1)
+    outputs = torch.cat([model(each["input"]).flatten(1) for each in scans], 1)[None]
+    targets = torch.cat([each["target"].flatten() for each in scans])[None]
+    expected = loss(outputs, targets[None] if "Dice" in kind else targets).item()
+    assert fit(Job(model, scans, batch_size=3, loss=loss, optimizer=frozen), steps=1).losses == pytest.approx(
+        [expected]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scans_scores_do_not_depend_on_its_batch_and_an_absent_class_has_none(tmp_path):
+    from monai.metrics import DiceMetric
+
+    scans = scans_of(tmp_path, labels((4, 4, 4), [0, 1]), labels((12, 12, 12), [0, 1]))
+    model = nn.Sequential(nn.InstanceNorm3d(1), nn.Conv3d(1, 3, 1))
+    metrics = {"dice": DiceMetric(False, "mean_batch", return_with_label=["a", "b"])}
+    job = Job(model, scans, validation=scans, loss=F.cross_entropy, metrics=metrics, optimizer=frozen)
+    alone, together = (fit(dataclasses.replace(job, batch_size=size), steps=1).metrics for size in (1, 2))
+    assert together == pytest.approx(alone, nan_ok=True)
+    assert np.isnan([alone["dice.a"], alone["dice.b"]]).tolist() == [False, True]
+
+
+def test_a_validations_cross_entropy_is_a_mean_over_all_its_labels():
+    model, inputs, targets = nn.Conv1d(1, 3, 1), torch.randn(4, 1, 9), torch.randint(3, (4, 9))
+    targets[:2, 1:] = -100
+    job = Job(
+        model, (inputs, targets), validation=(inputs, targets), batch_size=2, loss=F.cross_entropy, optimizer=frozen
+    )
+    assert fit(job, steps=1).metrics["loss"] == pytest.approx(F.cross_entropy(model(inputs), targets).item())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_mask_that_monai_would_move_in_another_way_than_its_scan_is_refused(tmp_path):
+    from monai import transforms
+
+    scans, flip = scans_of(tmp_path, labels((4, 4, 4), [0, 1])), transforms.RandFlipd(["input", "target"], 1, 0)
+    with pytest.raises(data.DataError, match="RandFlipd has taken the mask's first axis for channels"):
+        list(Loader(scans, transform=flip))
+    mended = transforms.Compose([transforms.EnsureChannelFirstd("target", channel_dim="no_channel"), flip])
+    assert next(iter(Loader(scans, transform=mended)))["target"][0, 0].equal(scans[0]["target"].flip(0))
+
+
+def test_scores_that_are_nan_get_no_label():
+    with pytest.raises(data.DataError, match="scores have NaN"):
+        outsize.predict(nn.Conv1d(1, 2, 1), torch.tensor([[[0, 1, torch.nan]]]), labels=True)
+
+
 def test_held_out_samples_are_never_trained_on_and_their_loss_is_a_mean_over_samples():
     seen = {True: [], False: []}
 

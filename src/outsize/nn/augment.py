@@ -100,10 +100,11 @@ class Augment(nn.Module):
             key: part for key, part in parts.items() if key not in grids and not (has_objects and key == "target")
         }
         self._refuse_what_would_stay(others, len(size))
+        spacing = _voxel_sizes(parts.get("affine"), len(input), len(size))
         if "target" in grids and not private.is_fake(grids["target"]) and is_padding(grids["target"]).any():
-            moved = self._each_in_its_extent(grids)
+            moved = self._each_in_its_extent(grids, spacing)
         else:
-            moved, theta = self._resampled(grids)
+            moved, theta = self._resampled(grids, spacing)
         parts = parts | {key: self._as_given(grid, parts[key]) for key, grid in moved.items()}
         if has_objects:
             crop = list(moved["input"].shape[2:])
@@ -132,29 +133,30 @@ class Augment(nn.Module):
         moved = [move(each, own, size, crop) for each, own in zip(target, theta, strict=True)]
         return torch.stack(moved) if isinstance(target, Tensor) else moved
 
-    def _each_in_its_extent(self, grids: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    def _each_in_its_extent(self, grids: dict[Any, Tensor], spacing: Tensor) -> dict[Any, Tensor]:
         """So that the padding stays where a loss expects it."""
         rows = []
         for row, target in enumerate(grids["target"]):
+            alone = {at: grid[row : row + 1] for at, grid in grids.items()}
             if not all(extent := extent_of(target, target.dim() - 1, channels_last=False)):
-                rows.append(moved := self._resampled({at: grid[row : row + 1] for at, grid in grids.items()})[0])
+                rows.append(moved := self._resampled(alone, spacing[row])[0])
                 moved["target"].fill_(target.flatten()[0])  # No point has a label, and none may get a 0 from outside.
                 continue
             own = (slice(None), slice(None), *map(slice, extent))
-            rows.append(moved := self._resampled({at: grid[row : row + 1][own] for at, grid in grids.items()})[0])
+            rows.append(moved := self._resampled({at: grid[own] for at, grid in alone.items()}, spacing[row])[0])
             for at in grids if self.crop is None else ():
-                inside, moved[at] = moved[at], grids[at][row : row + 1].clone()
+                inside, moved[at] = moved[at], alone[at].clone()
                 moved[at][own] = inside
         return {at: torch.cat([moved[at] for moved in rows]) for at in grids}
 
-    def _resampled(self, grids: dict[Any, Tensor]) -> tuple[dict[Any, Tensor], Tensor]:
+    def _resampled(self, grids: dict[Any, Tensor], spacing: Tensor) -> tuple[dict[Any, Tensor], Tensor]:
         """And the motion that was drawn."""
         count, _, *size = (input := grids["input"]).shape
         crop = size if self.crop is None else [self.crop] * len(size) if isinstance(self.crop, int) else list(self.crop)
         if len(crop) != len(size) or min(crop) < 1 or not all(-len(size) <= axis < len(size) for axis in self.flip):
             raise ValueError(f"`crop` and `flip` have to suit the {len(size)} spatial dimensions of the batch.")
         dtype = torch.promote_types(input.dtype, torch.float32) if input.is_floating_point() else torch.float32
-        drawn = self._draw(count, size, crop)
+        drawn = self._draw(count, size, crop, spacing)
         if self.foreground and self.training:
             self._aim_at_the_foreground(drawn, grids.get("target"), crop)
         theta = drawn.to(input.device, dtype)
@@ -178,7 +180,7 @@ class Augment(nn.Module):
                 corner = (own.new_tensor(point) - (part / 2).floor()).minimum(own - part).clamp(min=0)
                 theta[:, -1] = ((2 * corner + part - own) / own).flip(0)
 
-    def _draw(self, count: int, size: list[int], crop: list[int]) -> Tensor:
+    def _draw(self, count: int, size: list[int], crop: list[int], spacing: Tensor) -> Tensor:
         """From the output's points to the input's. Drawn on the CPU, so that it is the same for every device."""
         axes = len(size)
         own, part = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in (size, crop))
@@ -191,6 +193,7 @@ class Augment(nn.Module):
                 turn[:, one, one], turn[:, one, other] = angle.cos(), -angle.sin()
                 turn[:, other, one], turn[:, other, other] = angle.sin(), angle.cos()
                 matrix = matrix @ turn
+            matrix = matrix * (spacing[..., None, :] / spacing[..., :, None])  # It turns in millimetres.
             for axis in self.flip:
                 matrix[:, :, axis] *= 1 - 2 * (flips[:, axis, None] < 0.5).double()
             matrix /= self.scale[0] + (self.scale[1] - self.scale[0]) * factors[:, :1, None]
@@ -207,6 +210,13 @@ class Augment(nn.Module):
 
     def _as_given(self, moved: Tensor, given: Tensor) -> Tensor:
         return moved[:, 0] if moved.dim() > given.dim() else moved.movedim(1, -1) if self.channels_last else moved
+
+
+def _voxel_sizes(affine: Any, count: int, axes: int) -> Tensor:
+    """Of each sample, by the affine that `data.open` gives a scan. Without one, they are cubes."""
+    if axes == 3 and isinstance(affine, Tensor) and affine.shape == (count, 4, 4):
+        return affine[:, :3, :3].to("cpu", torch.float64).norm(dim=1)
+    return torch.ones(count, axes, dtype=torch.float64, device="cpu")
 
 
 def _random_point(mask: Tensor) -> list[int]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from outsize.nn.label_count import LabelCount
+
 # What `cross_entropy` ignores by default. A target of floats is padded with NaN.
 IGNORED = -100
 
@@ -20,7 +22,7 @@ def is_padding(target: Tensor) -> Tensor:
 def loss_without_padding(
     loss: Callable[..., Any], output: Tensor, target: Tensor, *weight: Tensor, channels_last: bool = False
 ) -> Tensor:
-    """Any loss, on each sample's own extent alone. The samples count by their sizes.
+    """Any loss, on each sample's own extent alone. The samples count by their sizes, or by a cross-entropy's labels.
 
     Args:
         loss: `loss(output, target)`, with `weight` third where there is one. Returns a mean, or `(mean, count)`.
@@ -35,9 +37,19 @@ def loss_without_padding(
 def mean_over(loss: Callable[..., Any], samples: Iterator[tuple[int, list[Tensor]]], like: Tensor) -> Tensor:
     total, counts = like.new_zeros(()), 0
     for points, own in samples:
-        mean, count = found if isinstance(found := loss(*own), tuple) else (found, points)
-        total, counts = total + mean * count, counts + count
+        with LabelCount() as labels:
+            found = loss(*own)
+        if labels.total is None or labels.total:  # Or all its labels are ignored, and its mean is NaN.
+            mean, count = found if isinstance(found, tuple) else (found, labels.of(found) or points)
+            total, counts = total + mean * count, counts + count
     return total / (counts or 1)
+
+
+def as_one_sample(samples: Iterator[tuple[int, list[Tensor]]], dimensions: int) -> Iterator[tuple[int, list[Tensor]]]:
+    """With all their points in a row. The channels come first."""
+    if pairs := list(samples):
+        columns = zip(*(own for _, own in pairs), strict=True)
+        yield 1, [torch.cat([each.flatten(-dimensions) for each in column], -1) for column in columns]
 
 
 def without_padding(

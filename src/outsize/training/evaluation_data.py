@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from outsize.data.arrays import read_in
 from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
@@ -91,7 +92,9 @@ def for_validation(job: Job, gpu: torch.device | None) -> tuple[Settings | None,
     if isinstance(job.validation, Loader) and not _shares_a_transform(job, settings):
         return settings, []
     settings, notes = without_randomness(settings, keeps_the_task=True)
-    if job.augment is not None and not isinstance(job.validation, Loader) and _may_differ_in_size(job, settings):
+    # A model sees the padding, so a sample's scores would depend on which other shares its batch.
+    is_padded = settings.samples.padding and not settings.are_batches and not isinstance(job.validation, DataLoader)
+    if not isinstance(job.validation, Loader) and (is_padded or _may_differ_in_size(job, settings)):
         settings = dataclasses.replace(settings, batch_size=1)
     return settings, notes
 
@@ -104,7 +107,7 @@ def _shares_a_transform(job: Job, validation: Settings) -> bool:
 
 def _may_differ_in_size(job: Job, validation: Settings) -> bool:
     """Whether it may be `augment` that gives the samples one size, as by cutting patches."""
-    if validation.are_batches or validation.collate_fn or validation.samples.padding:
+    if job.augment is None or validation.are_batches or validation.collate_fn or validation.samples.padding:
         return False
     samples = [first_sample(validation, each.transform) for each in (job.loading[0], validation)]
     return len({getattr(input_of(each), "shape", None) for each in samples}) > 1

@@ -1,12 +1,12 @@
 """What the losses and the models of MONAI and Hugging Face need, so that they work as they are."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+
+from outsize.nn.label_count import LabelCount
 
 
 def has_stacked_heads(model: Any, input: Any, output: Any) -> bool:
@@ -25,6 +25,13 @@ def adapted(loss: Any, *, has_heads: bool) -> Callable[..., Any]:
     if home.startswith("monai.losses"):
         return functools.partial(_with_a_channel, loss, has_heads)
     return functools.partial(_over_heads, loss) if has_heads and home.startswith("torch.nn.") else loss
+
+
+def pools_the_batch(loss: Any) -> bool:
+    """Whether it is one of MONAI's overlaps with `batch=True`, which sum over all points of all samples."""
+    parts = loss.modules() if isinstance(loss, nn.Module) and type(loss).__module__.startswith("monai.losses") else ()
+    kinds = {type(each).__name__ for each in parts if getattr(each, "batch", False) is True}
+    return bool(kinds) and kinds <= {"DiceLoss", "GeneralizedDiceLoss", "TverskyLoss"}
 
 
 def _with_a_channel(loss: Any, has_heads: bool, output: Any, target: Any, *rest: Any) -> Any:
@@ -55,21 +62,3 @@ def own_loss(model: Any, batch: Any) -> tuple[Tensor, Any]:
     if loss is None:
         raise TypeError(f"The model gave no loss for a batch of {list(batch)}. It needs `labels`, as collators add.")
     return loss, labels.total
-
-
-class LabelCount(TorchFunctionMode):
-    """The mode that counts what cross-entropies take their means over: the labels that are not ignored.
-
-    Attributes:
-        total: `None` if there was no such mean.
-    """
-
-    total: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        is_mean = func in (F.cross_entropy, F.nll_loss) and kwargs and kwargs.get("reduction") == "mean"
-        if is_mean and not (target := args[1]).is_floating_point():
-            counts, weight = target != kwargs["ignore_index"], kwargs.get("weight")
-            count = counts.sum() if weight is None else (weight.detach()[target * counts] * counts).sum()
-            self.total = count if self.total is None else self.total + count
-        return func(*args, **kwargs or {})

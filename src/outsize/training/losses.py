@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from outsize.data.loading.settings import Settings
 from outsize.data.padding import Padding
-from outsize.nn.extents import mean_over, without_padding
+from outsize.nn.extents import as_one_sample, mean_over, without_padding
+from outsize.nn.label_count import LabelCount
 from outsize.runtime import private
 from outsize.runtime.frameworks import framework_of, framework_of_function
 from outsize.training import library_losses
@@ -40,7 +42,7 @@ class Outcome:
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.
         count: What it is a mean over, if the job tells.
-        labels: For accumulating, the labels that its cross-entropy is a mean over, if it has one.
+        labels: For accumulating and validating, the labels that its cross-entropy is a mean over, if it has one.
         parts: Of a dict of losses.
         padding: Set if the output and the target are padded.
     """
@@ -57,7 +59,7 @@ class Outcome:
 
     @property
     def terms(self) -> float | None:
-        """What its batch counts for among accumulated ones, unless that is its samples."""
+        """What its batch counts for among others, unless that is its samples."""
         count = self.labels if self.count is None else self.count
         return None if count is None else float(count)
 
@@ -74,7 +76,7 @@ def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any
     """`join` gets the arguments of the loss as a list, and gives those to take it on."""
     if job.gradient_accumulation_steps == 1:
         return _outcome_of(job, model, batch, join)
-    with library_losses.LabelCount() as labels:
+    with LabelCount() as labels:
         outcome = _outcome_of(job, model, batch, join)
     if labels.total is None and not job.step:
         loss = job.loss or getattr(framework_of(model).compiled(model), "loss", None)
@@ -85,7 +87,9 @@ def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any
 
 def _outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any], Any]) -> Outcome:
     if job.step:
-        return _understood(job.step(model, batch))
+        return _counted(
+            lambda: job.step(model, batch), counts=not model.training and library_losses.is_pretrained(model)
+        )
     if job.loss is None and library_losses.is_pretrained(model):
         return Outcome(*library_losses.own_loss(model, batch))
     input, target, *weight = parts_of(batch)
@@ -97,13 +101,24 @@ def _outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[An
     loss = library_losses.adapted(loss, has_heads=(heads := library_losses.has_stacked_heads(model, input, output)))
     if padding:
         samples = without_padding(output, target, *weight, channels_last=padding.channels_last, heads=heads)
+        if library_losses.pools_the_batch(job.loss):
+            samples = as_one_sample(samples, output.dim() - 2 - heads)
         outcome = Outcome(mean_over(functools.partial(_total, loss), samples, output))
     else:
-        outcome = _understood(loss(output, target, *weight))
+        outcome = _counted(lambda: loss(output, target, *weight), counts=not model.training)
     if job.loss and (penalties := framework.penalties(model)):
         outcome.loss = outcome.required_loss() + sum(each.sum() for each in penalties)
     outcome.input, outcome.output, outcome.target, outcome.padding = input, output, target, padding
     outcome.weight = weight[0] if weight else None
+    return outcome
+
+
+def _counted(take_loss: Callable[[], Any], *, counts: bool) -> Outcome:
+    """A validation's cross-entropy is a mean over all its labels, however they fall into batches."""
+    labels = LabelCount()
+    with labels if counts else nullcontext():
+        outcome = _understood(take_loss())
+    outcome.labels = labels.of(outcome.loss)
     return outcome
 
 

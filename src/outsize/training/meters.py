@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -185,16 +186,25 @@ class MonaiMeter:
         if not self._rows:
             return float("nan")
         self._metric.reset()
-        self._metric.extend(*self.state())
+        self._metric.extend(*(state := self.state()))
         found = self._metric.aggregate()
         if not isinstance(found, list):
-            return self._value(found)
+            is_by_class = getattr(self._metric, "reduction", None) == "mean_batch" and state[0].dim() == 2
+            return _nan_where(state[0].isnan().all(0), self._value(found)) if is_by_class else self._value(found)
         values, names = list(map(self._value, found)), getattr(self._metric, "metric_name", range(len(found)))
         return values[0] if len(values) == 1 else dict(zip(names, values, strict=True))
 
     def _value(self, found: Any) -> Any:
         found = found[0] if isinstance(found, tuple) and getattr(self._metric, "get_not_nans", False) else found
         return found.item() if isinstance(found, Tensor) and found.numel() == 1 else found
+
+
+def _nan_where(is_absent: Tensor, by_class: Any) -> Any:
+    """MONAI gives 0 for a class that no sample has, which would read as the worst score or the best distance."""
+    if isinstance(by_class, dict) and len(by_class) == len(is_absent):
+        return {name: math.nan if absent else by_class[name] for name, absent in zip(by_class, is_absent, strict=True)}
+    is_vector = isinstance(by_class, Tensor) and by_class.shape == is_absent.shape
+    return by_class.masked_fill(is_absent, math.nan) if is_vector else by_class
 
 
 def _positional(function: Any) -> list[inspect.Parameter]:

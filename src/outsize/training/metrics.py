@@ -88,7 +88,7 @@ class MetricTotals:
         self.samples += samples
         losses = ({} if outcome.loss is None else {"loss": outcome.loss}) | outcome.parts
         for name, loss in losses.items():
-            self._losses.add(name, loss, samples if outcome.count is None else outcome.count)
+            self._losses.add(name, loss, samples if (terms := outcome.terms) is None else terms)
         if outcome.output is None:
             if self._meters:
                 raise TypeError(

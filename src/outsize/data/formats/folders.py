@@ -92,10 +92,18 @@ def with_masks_inside(store: Store, root: str, classes: list[str] | None, *, has
     entries = {name.lower(): name for name in store.entries(root)}
     description = nnunet.description_in(store, root)
     names = _label_names(description)
-    if names and names[-1] == "ignore" and "ignore" not in (classes or ()):
+    labels = description.get("labels")
+    ignored = labels.get("ignore") if isinstance(labels, dict) else None
+    ignored = len(names) - 1 if names and names[-1] == "ignore" else ignored
+    if ignored is not None and "ignore" not in (classes or ()):
         raise DataError(
-            f"In {shown(root)}, the label {len(names) - 1} marks what is not annotated, and would be learnt. "
-            f"Give the loss `ignore_index={len(names) - 1}`, and open it with `classes={names!r:.300}`."
+            f"In {shown(root)}, the label {ignored!r:.20} marks what is not annotated, and would be learnt. "
+            f"Give the loss `ignore_index={ignored!r:.20}`, and open it with `classes={names or ['ignore']!r:.300}`."
+        )
+    if names and classes and classes != names and sorted(classes) == sorted(names):
+        raise DataError(
+            f"The masks in {shown(root)} number their classes as {names!r:.300}, and `classes` has another order. "
+            "Leave it out, or renumber them in a transform."
         )
     if description.get("training"):
         with parsing(below(root, "dataset.json"), "JSON"):

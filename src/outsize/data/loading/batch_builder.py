@@ -17,6 +17,7 @@ from outsize.data.loading.sample_cache import SampleCache, SharedSample
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
+from outsize.data.monai_masks import require_moved_alike
 from outsize.data.order import Indices
 from outsize.data.padding import why_not_padded
 from outsize.data.samples import copied
@@ -177,6 +178,8 @@ class BatchBuilder:
                 else:
                     samples.append(value)
                     indices.append(index)
+        if samples and self.settings.transform is not None:
+            require_moved_alike(samples[0])
         made.indices, started = indices, time.perf_counter()
         if samples and self.collate:
             keys = SeedKeys(request.epoch_key, indices[:1], [request.number])

@@ -29,7 +29,7 @@ from outsize.parallel.strategy import DistributedStrategy, copy_from_first
 from outsize.runtime.rng import seed_of
 from outsize.training.history import History
 from outsize.training.learner import Learner
-from outsize.training.library_losses import is_pretrained
+from outsize.training.library_losses import is_pretrained, pools_the_batch
 from outsize.training.losses import Outcome, outcome_of
 from outsize.training.metrics import MetricTotals, can_be_merged, named_metrics
 from outsize.training.strategy import ControlRequests, StepResult
@@ -260,11 +260,11 @@ class DataParallel(DistributedStrategy):
 
 
 def _has_per_sample_loss(learner: Learner) -> bool:
-    """With `pad`, any loss is taken sample by sample."""
+    """With `pad`, nearly any loss is taken sample by sample."""
     job = learner.job
     if job.loss is None:
         return has_per_sample_loss(learner.model) and not job.step and not is_pretrained(learner.model)
-    return is_per_sample(job.loss) or bool(job.loading[0].samples.padding)
+    return is_per_sample(job.loss) or bool(job.loading[0].samples.padding and not pools_the_batch(job.loss))
 
 
 def seed_per_rank(key: str, generators: list[torch.Generator], framework_seeds: list[Tensor]) -> None:

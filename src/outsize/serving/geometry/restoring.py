@@ -110,6 +110,11 @@ def _require_classes(scores: Tensor, axis: int, has_channels: bool) -> None:
         raise ValueError(
             "`labels` needs a channel for each class. For a single one, apply your threshold to the scores."
         )
+    if scores.numel() and scores.amax().isnan():
+        raise DataError(
+            "The model's scores have NaN, for which there is no label. A normalisation spreads one NaN in a scan over "
+            "all of it. If that is the cause, begin the job's transform with `nan_to_num`."
+        )
 
 
 def _label_type(scores: Tensor, axis: int) -> torch.dtype:
