@@ -122,7 +122,7 @@ def compiling_in_this_process() -> Iterator[None]:
 
 
 def made_inside(node: torch.fx.Node) -> list[Tensor]:
-    """The fake tensors that a traced call of a composite function makes besides its results, such as attention's scores."""
+    """The fake tensors that a traced composite function makes besides its results, such as attention's scores."""
     results, home = node.meta.get("example_value"), str(getattr(node.target, "__module__", ""))
     first = results[0] if isinstance(results, tuple) and results else results
     if node.op != "call_function" or not isinstance(first, FakeTensor) or not home.startswith(_COMPOSITE_HOMES):
