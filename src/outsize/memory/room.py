@@ -18,9 +18,16 @@ from outsize.runtime import private
 _WORTH_RELEASING, _SUPERVISOR_BYTES = 8 * MIB, 32 * MIB
 
 
-def room_bytes() -> int:
-    """What would be free if all that can be moved out had gone."""
+def room_bytes(earlier: int = 0) -> int:
+    """What would be free if all that can be moved out had gone.
+
+    Args:
+        earlier: An answer that stands while most of it is free. To find a new one, the allocator has to give back all
+            that the next step would have used again.
+    """
     if pager := _bounded_host():
+        if 0 < 3 * earlier // 4 <= pager.free_bytes() <= earlier + _WORTH_RELEASING:
+            return earlier
         with engine().exclusively():
             return pager.room_bytes()
     return parse_limit("auto").resolve(0, machine.available_bytes())

@@ -53,6 +53,7 @@ class WorkerPool:
         self.placements = {step: Placement(step) for step in (*self.recipe.steps, self.recipe.collate) if step}
         self._tuner, self._applied = Autotuner(usable_cores()), (WorkerCounts(), 0)
         self._share_bytes, self._most_share, self._worker_bytes = 0, sys.maxsize, _WORKER_BYTES
+        self._room_bytes = 0
         self._cpu_seconds, self._cpu_reported, self._pid = 0.0, 0.0, os.getpid()
 
     # For an assembly
@@ -80,7 +81,8 @@ class WorkerPool:
     def begin_epoch(self) -> None:
         if self._reservation not in reservations:
             reservations.append(self._reservation)
-        self._share_bytes = min(room.room_bytes() // 4, self._most_share)
+        self._room_bytes = room.room_bytes(self._room_bytes)
+        self._share_bytes = min(self._room_bytes // 4, self._most_share)
         for placement in self.placements.values():
             placement.was_assigned_to()
             placement.step.look_again()
