@@ -35,6 +35,18 @@ def test_a_function_that_cannot_stay_compiled_runs_eagerly_says_so_and_compiles_
     assert graphs
 
 
+def test_a_nested_region_that_runs_eagerly_has_its_gradient():
+    block = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight).relu() + x)
+
+    def loss(x, weight):
+        return block(block(x, weight), weight).square().mean()
+
+    x, weight = torch.randn(64, 64), torch.randn(64, 64, requires_grad=True)
+    with pytest.warns(UserWarning, match="runs eagerly"), outsize.budget("+8GiB"):
+        found = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(x, weight), weight)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(x, weight), weight))
+
+
 def test_a_region_that_fits_stays_compiled_and_one_that_does_not_is_tiled(seen):
     def run(x):
         torch.manual_seed(0)

@@ -66,6 +66,7 @@ class CompiledRegions:
             compiled = self._compile(compile_it)
             if is_inductors:
                 private.wrap_inductor_graphs(self._run_graph)
+        private.inline_nested_regions(graph)
 
         def region(*args: Any) -> Any:
             is_bounded = self._is_in_a_budget()

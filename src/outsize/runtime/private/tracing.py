@@ -99,6 +99,19 @@ def wrap_compiled_regions(wrap: Callable[[torch.fx.GraphModule, Callable[[], Any
     forget_compiled_regions()
 
 
+def inline_nested_regions(graph: torch.fx.GraphModule) -> None:
+    """So that the graph runs eagerly. The operator of `nested_compile_region` has a backward only while tracing."""
+    for module in (each for each in graph.modules() if isinstance(each, torch.fx.GraphModule)):
+        if nodes := module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph):
+            for node in nodes:
+                node.target = _call_subgraph
+            module.recompile()
+
+
+def _call_subgraph(subgraph: Callable[..., Any], _identifier: str, *operands: Any) -> Any:
+    return subgraph(*operands)
+
+
 def forget_compiled_regions() -> None:
     importlib.import_module("torch._dynamo").reset_code_caches()
 
