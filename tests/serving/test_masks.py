@@ -143,19 +143,16 @@ def monai_steps(name):
 
 
 @pytest.mark.parametrize("name", ["resizing", "turning", "foreground", "oblique", "patches", "guarded patches"])
-@pytest.mark.parametrize("loader", ["outsize", "outsize with its affine", "monai"])
-@pytest.mark.filterwarnings("ignore:`data_array` is not of type")
+@pytest.mark.parametrize("loader", ["outsize", "outsize and a function", "monai"])
 def test_monais_transforms_are_undone(tmp_path, name, loader):
     from monai import transforms as T
-    from monai.data import MetaTensor
 
     save_scans(tmp_path, shapes := [(13, 19, 15), (20, 14, 17)])
     data, start = outsize.data.open(tmp_path), T.EnsureChannelFirstd("target", channel_dim="no_channel")
-    if "affine" in loader:
+    if "function" in loader:
 
         def start(sample):
-            grids = {"input": sample["input"], "target": sample["target"][None]}
-            return {key: MetaTensor(grid, sample["affine"]) for key, grid in grids.items()}
+            return {"input": sample["input"], "target": sample["target"][None]}
 
     if loader == "monai":
         data = [{"input": str(tmp_path / "images/0.nii.gz"), "target": str(tmp_path / "masks/0.nii.gz")}]

@@ -11,6 +11,7 @@ from torch import nn
 
 import outsize
 from outsize import Job, Loader, data, fit
+from outsize.training.evaluation_data import first_sample
 
 
 def frozen(parameters):
@@ -132,8 +133,49 @@ def test_a_mask_that_monai_would_move_in_another_way_than_its_scan_is_refused(tm
     scans, flip = scans_of(tmp_path, labels((4, 4, 4), [0, 1])), transforms.RandFlipd(["input", "target"], 1, 0)
     with pytest.raises(data.DataError, match="RandFlipd has taken the mask's first axis for channels"):
         list(Loader(scans, transform=flip))
+    with pytest.raises(ValueError, match="Put `EnsureChannelFirstd"):
+        list(Loader(scans, transform=transforms.Spacingd(["input", "target"], 2)))
     mended = transforms.Compose([transforms.EnsureChannelFirstd("target", channel_dim="no_channel"), flip])
     assert next(iter(Loader(scans, transform=mended)))["target"][0, 0].equal(scans[0]["target"].flip(0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("way", ["transform", "augment", "pack"])
+def test_monai_moves_an_opened_scan_as_it_moves_one_that_it_has_loaded(tmp_path, way):
+    from monai import transforms as T
+
+    keys, files = ["input", "target"], {"input": tmp_path / "images/0.nii", "target": tmp_path / "masks/0.nii"}
+    for file in files.values():
+        file.parent.mkdir()
+        nibabel.Nifti1Image(labels((12, 10, 4), [0, 1]).astype("u1"), np.diag([0.5, 1, 3, 1])).to_filename(file)
+    steps = [T.Spacingd(keys, 1.5, mode=("bilinear", "nearest")), T.Orientationd(keys, "SRA")]
+    expected = T.Compose([T.LoadImaged(keys, ensure_channel_first=True), *steps])(files)
+    scans, transform = data.open(tmp_path), T.Compose([T.EnsureChannelFirstd(keys), *steps])
+    if way == "pack":
+        found = data.pack(scans, tmp_path / "pack", transform=transform)[0]
+    else:
+        job = Job(nn.Conv3d(1, 2, 1), scans, loss=F.cross_entropy, optimizer=frozen, **{way: transform})
+        found = first_sample(job.loading[0], job.loading[0].transform)
+    assert found["input"].shape == (1, 7, 5, 7)
+    for key in keys:
+        np.testing.assert_allclose(found[key].numpy(), expected[key].numpy(), atol=1e-5)
+    np.testing.assert_allclose(found["affine"], expected["input"].affine)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_padded_heads_weigh_by_their_labels(tmp_path):
+    class Heads(nn.Conv3d):
+        deep_supervision = True
+
+        def forward(self, scans):
+            return super().forward(scans).unflatten(1, (2, 3))
+
+    scans, model = scans_of(tmp_path, labels((5, 6, 7), [0, 1]), labels((3, 9, 8), [0, 2, 2, 2])), Heads(1, 6, 1)
+    outputs = torch.cat([model(each["input"][None]).flatten(3) for each in scans], 3)
+    targets, loss = torch.cat([each["target"].flatten() for each in scans])[None], nn.CrossEntropyLoss(ignore_index=2)
+    expected = (2 * loss(outputs[:, 0], targets) + loss(outputs[:, 1], targets)).item() / 3
+    job = Job(model, scans, batch_size=2, loss=loss, optimizer=frozen)
+    assert fit(job, steps=1).losses == pytest.approx([expected])
 
 
 def test_scores_that_are_nan_get_no_label():

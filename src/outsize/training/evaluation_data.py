@@ -14,6 +14,7 @@ from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
 from outsize.data.derandomizing.trials import derandomized, makes_the_task, sample_to_try
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.loading.settings import Settings
+from outsize.data.monai_grids import as_given
 from outsize.data.samples import input_of, size_of
 from outsize.training.job import Job
 from outsize.training.validating import evaluating
@@ -102,7 +103,7 @@ def for_validation(job: Job, gpu: torch.device | None) -> tuple[Settings | None,
 def _shares_a_transform(job: Job, validation: Settings) -> bool:
     training = settings_of(job.data) if isinstance(job.data, Loader) else job
     own = settings_of(job.validation) if isinstance(job.validation, Loader) else validation
-    return own.transform is training.transform and own.batch_transform is training.batch_transform
+    return as_given(own.transform) is as_given(training.transform) and own.batch_transform is training.batch_transform
 
 
 def _may_differ_in_size(job: Job, validation: Settings) -> bool:

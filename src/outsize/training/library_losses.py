@@ -44,8 +44,12 @@ def _with_a_channel(loss: Any, has_heads: bool, output: Any, target: Any, *rest:
 
 
 def _over_heads(loss: Any, output: Tensor, *rest: Any) -> Any:
-    terms = [loss(head, *rest) / 2**at for at, head in enumerate(output.unbind(1))]
-    return sum(terms) / (2 - 2 ** (1 - len(terms)))
+    """With the labels that it is a mean over, if it is a cross-entropy. All heads have the same."""
+    first, *others = output.unbind(1)
+    with LabelCount() as labels:
+        own = loss(first, *rest)
+    mean = sum((loss(head, *rest) / 2**at for at, head in enumerate(others, 1)), own) / (2 - 2 ** -len(others))
+    return mean if (count := labels.of(own)) is None else (mean, count)
 
 
 def is_pretrained(model: Any) -> bool:

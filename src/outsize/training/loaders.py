@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.sampling import options_of
 from outsize.data.loading.settings import Settings
+from outsize.data.monai_grids import as_given, with_affine
 from outsize.data.sources import samples_of
 from outsize.data.wrappers import classes_within, cropped_in_the_middle, numbered_as
 from outsize.nn.augment import Augment
@@ -52,7 +53,7 @@ def with_augment(settings: Settings, augment: Callable[[Any], Any] | None) -> Se
     if settings.feeders:
         raise TypeError("The Loader's feeders do not know the job's `augment`. Give `fit` the `feeders` instead.")
     name = "batch_transform" if isinstance(augment, Augment) else "transform"
-    own = getattr(settings, name)
+    own, augment = getattr(settings, name), with_affine(augment)
     changes: dict[str, Any] = {name: augment if own is None else _Augmented(own, augment)}
     return dataclasses.replace(settings, **changes)
 
@@ -93,10 +94,10 @@ def _like_the_training(validation: Settings, training: Settings) -> Settings:
 
 def _reading(validation: Settings, source: Any) -> Settings:
     """From that source, with what is random in training alone switched off."""
-    if isinstance(module := validation.transform, nn.Module):
+    if isinstance(module := as_given(validation.transform), nn.Module):
         # A copy on the same tensors, since the training's workers go on with the module itself.
         shared = {id(each): each for each in (*module.parameters(), *module.buffers())}
-        validation = dataclasses.replace(validation, transform=copy.deepcopy(module, shared).eval())
+        validation = dataclasses.replace(validation, transform=with_affine(copy.deepcopy(module, shared).eval()))
     if (source := cropped_in_the_middle(source)) is validation.samples.source:
         return validation
     samples = dataclasses.replace(samples_of(source), chooser=validation.samples.chooser)

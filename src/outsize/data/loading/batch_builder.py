@@ -17,7 +17,7 @@ from outsize.data.loading.sample_cache import SampleCache, SharedSample
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
-from outsize.data.monai_masks import require_moved_alike
+from outsize.data.monai_grids import require_moved_alike
 from outsize.data.order import Indices
 from outsize.data.padding import why_not_padded
 from outsize.data.samples import copied

@@ -26,6 +26,7 @@ from outsize.data.loading.sampling import Draws, batch_sampler_of
 from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.sharding import LocalBatch
 from outsize.data.loading.worker_pool import WorkerPool
+from outsize.data.monai_grids import with_affine
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
 from outsize.data.wrappers import has_boxes
@@ -105,7 +106,7 @@ class Loader:
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
-            transform=transform,
+            transform=with_affine(transform),
             num_workers=num_workers,
             collate_fn=collate_fn or (with_listed_targets if has_boxes(samples.source) else None),
             drop_last=drop_last,

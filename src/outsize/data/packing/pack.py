@@ -20,6 +20,7 @@ from outsize.data.fingerprint import fingerprint
 from outsize.data.formats.pack_encoding import encode, in_tar
 from outsize.data.formats.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.loading.loader import Loader, loader_with, settings_of
+from outsize.data.monai_grids import with_affine
 from outsize.data.packing.opened_files import Noted, changed_file, opened_files, read_noting, save_stamps, stream_noting
 from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
@@ -113,7 +114,7 @@ class _SampleEncoder:
     """Transforms a sample, and encodes it for a shard."""
 
     def __init__(self, transform: Callable[[Any], Any] | None, compression: str | None) -> None:
-        self.transform, self.compression = transform, compression
+        self.transform, self.compression = with_affine(transform), compression
 
     def __call__(self, sample: Any) -> Noted:
         sample, earlier = sample if isinstance(sample, Noted) else (sample, [])
