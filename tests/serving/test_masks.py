@@ -160,6 +160,8 @@ def test_monais_transforms_are_undone(tmp_path, name, loader):
     predictor = trained(tmp_path, data, transform=T.Compose([start, *monai_steps(name)]))
     predictor(tmp_path / "images", out=tmp_path / "out/{name}.nii.gz", labels=True)
     assert_on_scans(tmp_path, shapes, is_exact=name == "turning" or "patches" in name)
+    if loader == "outsize":  # With no affine of its own.
+        assert (predictor(data[0]["input"][None], labels=True)[0] == data[0]["target"]).float().mean() > 0.9
 
 
 def both(move):

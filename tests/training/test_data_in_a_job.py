@@ -178,6 +178,48 @@ def test_padded_heads_weigh_by_their_labels(tmp_path):
     assert fit(job, steps=1).losses == pytest.approx([expected])
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+@pytest.mark.parametrize("framework", ["torch", "keras"])
+@pytest.mark.parametrize(("size", "steps"), [(3, 1), (2, 2), (1, 3)])
+def test_padded_scans_weigh_by_their_labels_however_they_are_batched(tmp_path, keras, framework, size, steps):
+    scans = scans_of(tmp_path, labels((5, 6, 7), [0, 1]), labels((3, 9, 8), [0, 2, 2, 2]), labels((2, 2, 2), [2]))
+    model, loss, optimizer, channels = nn.Conv3d(1, 3, 1), nn.CrossEntropyLoss(ignore_index=2), frozen, 1
+    if framework == "keras":
+        scans, channels = data.open(tmp_path, pad=4, channels_last=True), -1
+        model = keras.Sequential([keras.Input((None, None, None, 1)), keras.layers.Conv3D(3, 1)])
+        loss, optimizer = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=2), keras.optimizers.SGD(0.0)
+    outputs = torch.cat([model(each["input"][None]).movedim(channels, -1).reshape(-1, 3) for each in scans])
+    expected = F.cross_entropy(outputs, torch.cat([each["target"].flatten() for each in scans]), ignore_index=2).item()
+    options = {"batch_size": size, "gradient_accumulation_steps": steps, "optimizer": optimizer}
+    run = fit(Job(model, scans, validation=scans, loss=loss, **options), steps=1)
+    assert [*run.losses, run.metrics["loss"]] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def cubic_by_hand(sample):
+    return sample | {key: sample[key].repeat_interleave(4, -1) for key in ("input", "target")}
+
+
+def cubic_by_monai(sample):
+    from monai.transforms import EnsureChannelFirstd, Spacingd
+
+    return Spacingd(["input", "target"], 1, mode="nearest")(EnsureChannelFirstd("target")(sample))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("resample", [cubic_by_hand, cubic_by_monai])
+def test_a_ball_that_a_transform_has_resampled_stays_a_ball_as_it_turns(tmp_path, resample):
+    pytest.importorskip("monai")
+    ball = np.linalg.norm((np.indices((48, 48, 12)).T - [23.5, 23.5, 5.5]) * [1, 1, 4], axis=3).T < 14
+    for part in ("images", "masks"):
+        (tmp_path / part).mkdir()
+        nibabel.Nifti1Image(ball.astype("u1"), np.diag([1, 1, 4, 1])).to_filename(tmp_path / part / "0.nii")
+    (still,) = Loader(scans := data.open(tmp_path), transform=resample)
+    assert still["target"].shape[-1] >= 45
+    for seed in range(3):
+        (turned,) = Loader(scans, transform=resample, batch_transform=outsize.Augment(rotate=30), seed=seed)
+        assert (turned["target"] * still["target"]).sum() > 0.88 * still["target"].sum()
+
+
 def test_scores_that_are_nan_get_no_label():
     with pytest.raises(data.DataError, match="scores have NaN"):
         outsize.predict(nn.Conv1d(1, 2, 1), torch.tensor([[[0, 1, torch.nan]]]), labels=True)

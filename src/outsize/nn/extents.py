@@ -31,18 +31,21 @@ def loss_without_padding(
         weight: For each sample, or for each point.
         channels_last: Where the channels are.
     """
-    return mean_over(loss, without_padding(output, target, *weight, channels_last=channels_last), output)
+    return mean_over(loss, without_padding(output, target, *weight, channels_last=channels_last), output)[0]
 
 
-def mean_over(loss: Callable[..., Any], samples: Iterator[tuple[int, list[Tensor]]], like: Tensor) -> Tensor:
-    total, counts = like.new_zeros(()), 0
+def mean_over(
+    loss: Callable[..., Any], samples: Iterator[tuple[int, list[Tensor]]], output: Tensor
+) -> tuple[Tensor, Any]:
+    """With what it is a mean over. The mean of nothing is 0, and has a gradient of 0."""
+    total, counts = output.new_zeros(()), 0
     for points, own in samples:
         with LabelCount() as labels:
             found = loss(*own)
         if labels.total is None or labels.total:  # Or all its labels are ignored, and its mean is NaN.
             mean, count = found if isinstance(found, tuple) else (found, labels.of(found) or points)
             total, counts = total + mean * count, counts + count
-    return total / (counts or 1)
+    return (total / counts if counts else output[:0].sum()), counts
 
 
 def as_one_sample(samples: Iterator[tuple[int, list[Tensor]]], dimensions: int) -> Iterator[tuple[int, list[Tensor]]]:

@@ -164,6 +164,8 @@ class Preprocessing:
         if not self.locator:
             return None
         mask = prepared.target[at] if isinstance(prepared.target, Tensor) and prepared.target.dim() else None
+        if affine is None and isinstance(self.template, dict):
+            affine = self.template.get("affine")  # As `sample` leaves it.
         of_monai, prepare = (
             self.locator.by_affine(input, tracked, affine),
             functools.partial(self._one, affine=affine, device=device),

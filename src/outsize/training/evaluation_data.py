@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from outsize.data.affines import as_given
 from outsize.data.arrays import read_in
 from outsize.data.derandomizing.fixed_draw import EachAlone, FixedDraw
 from outsize.data.derandomizing.trials import derandomized, makes_the_task, sample_to_try
 from outsize.data.loading.loader import Loader, loader_with, settings_of
 from outsize.data.loading.settings import Settings
-from outsize.data.monai_grids import as_given
 from outsize.data.samples import input_of, size_of
 from outsize.training.job import Job
 from outsize.training.validating import evaluating

@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from outsize.data.affines import as_given, with_affine
 from outsize.data.loading.loader import Loader, settings_of
 from outsize.data.loading.sampling import options_of
 from outsize.data.loading.settings import Settings
-from outsize.data.monai_grids import as_given, with_affine
 from outsize.data.sources import samples_of
 from outsize.data.wrappers import classes_within, cropped_in_the_middle, numbered_as
 from outsize.nn.augment import Augment

@@ -42,7 +42,7 @@ class Outcome:
     Attributes:
         loss: A mean. `None` if a `step` gave only what the metrics need.
         count: What it is a mean over, if the job tells.
-        labels: For accumulating and validating, the labels that its cross-entropy is a mean over, if it has one.
+        labels: For accumulating and validating, the labels that a cross-entropy is a mean over, or the unpadded points.
         parts: Of a dict of losses.
         padding: Set if the output and the target are padded.
     """
@@ -78,11 +78,17 @@ def outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any
         return _outcome_of(job, model, batch, join)
     with LabelCount() as labels:
         outcome = _outcome_of(job, model, batch, join)
+    if outcome.padding:
+        return outcome
     if labels.total is None and not job.step:
-        loss = job.loss or getattr(framework_of(model).compiled(model), "loss", None)
-        framework = framework_of_function(job.loss) if job.loss else framework_of(model)
-        return replace(outcome, labels=framework.labels_counted(loss, outcome.output, outcome.target))
+        return replace(outcome, labels=_labels_counted(job, model, outcome.output, outcome.target))
     return replace(outcome, labels=labels.total)
+
+
+def _labels_counted(job: Objective, model: nn.Module, output: Any, target: Any) -> Tensor | None:
+    loss = job.loss or getattr(framework_of(model).compiled(model), "loss", None)
+    framework = framework_of_function(job.loss) if job.loss else framework_of(model)
+    return framework.labels_counted(loss, output, target)
 
 
 def _outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[Any], Any]) -> Outcome:
@@ -101,11 +107,14 @@ def _outcome_of(job: Objective, model: nn.Module, batch: Any, join: Callable[[An
     loss = library_losses.adapted(loss, has_heads=(heads := library_losses.has_stacked_heads(model, input, output)))
     if padding:
         samples = without_padding(output, target, *weight, channels_last=padding.channels_last, heads=heads)
-        if library_losses.pools_the_batch(job.loss):
+        if is_pooled := library_losses.pools_the_batch(job.loss):
             samples = as_one_sample(samples, output.dim() - 2 - heads)
-        outcome = Outcome(mean_over(functools.partial(_total, loss), samples, output))
+        mean, count = mean_over(functools.partial(_total, job, model, loss), samples, output)
+        outcome = Outcome(mean, labels=None if is_pooled else count)
     else:
         outcome = _counted(lambda: loss(output, target, *weight), counts=not model.training)
+        if not model.training and outcome.labels is None:
+            outcome.labels = _labels_counted(job, model, output, target)
     if job.loss and (penalties := framework.penalties(model)):
         outcome.loss = outcome.required_loss() + sum(each.sum() for each in penalties)
     outcome.input, outcome.output, outcome.target, outcome.padding = input, output, target, padding
@@ -154,9 +163,10 @@ def _padding(job: Objective, output: Any, target: Any) -> Padding | None:
     return next(filter(None, paddings)) if are_grids and not private.is_fake(output) else None
 
 
-def _total(loss: Callable[..., Any], *arguments: Any) -> Any:
+def _total(job: Objective, model: nn.Module, loss: Callable[..., Any], *arguments: Any) -> Any:
     outcome = _understood(loss(*arguments))
-    return outcome.required_loss() if outcome.count is None else (outcome.required_loss(), outcome.count)
+    count = _labels_counted(job, model, *arguments[:2]) if outcome.count is None else outcome.count
+    return outcome.required_loss() if count is None else (outcome.required_loss(), count)
 
 
 def _understood(result: Any) -> Outcome:

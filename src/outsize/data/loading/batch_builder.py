@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from outsize.data.affines import ahead_of
 from outsize.data.arrays import read_in
 from outsize.data.buffers import Buffers
 from outsize.data.collating import Collation, Mismatch, unstacked
@@ -17,7 +18,7 @@ from outsize.data.loading.sample_cache import SampleCache, SharedSample
 from outsize.data.loading.settings import Settings
 from outsize.data.loading.sharding import DataShard
 from outsize.data.loading.steps import Failure, SeedKeys, Step, StepTime
-from outsize.data.monai_grids import require_moved_alike
+from outsize.data.monai_masks import require_moved_alike
 from outsize.data.order import Indices
 from outsize.data.padding import why_not_padded
 from outsize.data.samples import copied
@@ -114,7 +115,7 @@ class BatchBuilder:
         if (records := samples.records) and records.is_random:
             self.steps.append(Step("decoding", records.shaped, takes_seed=not settings.is_evaluating))
         if transform is not None:
-            self.steps.append(Step("transforming", transform, is_foreign=True))
+            self.steps.append(Step("transforming", ahead_of(settings.batch_transform, transform), is_foreign=True))
         self.collate = None if settings.collate_fn is None else Step("collating", settings.collate_fn, is_foreign=True)
         is_plain = transform is None and not (self.collate or settings.are_batches or settings.echo > 1)
         self.take = samples.take if is_plain else None

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from outsize.data.affines import with_affine
 from outsize.data.collating import with_listed_targets
 from outsize.data.errors import DataError, WorkerError, check_count
 from outsize.data.loading.batch_builder import BuiltBatch
@@ -26,7 +27,6 @@ from outsize.data.loading.sampling import Draws, batch_sampler_of
 from outsize.data.loading.settings import Lengths, Settings
 from outsize.data.loading.sharding import LocalBatch
 from outsize.data.loading.worker_pool import WorkerPool
-from outsize.data.monai_grids import with_affine
 from outsize.data.order import Order
 from outsize.data.sources import Source, samples_of
 from outsize.data.wrappers import has_boxes

@@ -15,12 +15,12 @@ import google_crc32c
 import numpy as np
 
 from outsize.data import opening
+from outsize.data.affines import with_affine
 from outsize.data.errors import DataError, check_choice, some
 from outsize.data.fingerprint import fingerprint
 from outsize.data.formats.pack_encoding import encode, in_tar
 from outsize.data.formats.packed import MANIFEST, OWN_FILES, PROGRESS, VERSION, read_manifest, shard_names
 from outsize.data.loading.loader import Loader, loader_with, settings_of
-from outsize.data.monai_grids import with_affine
 from outsize.data.packing.opened_files import Noted, changed_file, opened_files, read_noting, save_stamps, stream_noting
 from outsize.data.records import Records
 from outsize.data.sources import Source, samples_of
