@@ -19,7 +19,7 @@ from outsize.memory.dispatch.watchers import watchers
 from outsize.memory.operators import describe
 from outsize.memory.ops import addresses
 from outsize.memory.ops.calls import Call, Operator
-from outsize.memory.threads import membership
+from outsize.memory.threads import callbacks, membership
 from outsize.runtime import private, trees
 
 # By `id`, since an operator hashes itself in Python. Each entry keeps its operator alive.
@@ -122,6 +122,7 @@ def reach_past_the_mode() -> None:
         is_active=lambda: bool(engine().tilings) and not engine().is_inherited,
         join=_in_the_budget,
     )
+    callbacks.watch(is_in_a_budget, engine().store_all)
     private.wrap_printing(for_printing)
     addresses.watch_allocating(
         lambda *asked: engine().storages.allocate(*asked) if private.is_active(DispatchMode) else None

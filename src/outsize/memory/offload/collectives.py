@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,6 +73,16 @@ class InFlight:
 
     def __init__(self) -> None:
         self._held: dict[Block, list[Collective]] = {}
+        self._may_wait = True
+
+    @contextmanager
+    def without_waiting(self) -> Iterator[None]:
+        """For a caller that has another way. A peer may join a collective only after this process has gone on."""
+        before, self._may_wait = self._may_wait, False
+        try:
+            yield
+        finally:
+            self._may_wait = before
 
     def hold(self, block: Block, collective: Collective) -> None:
         if block.state.is_movable or block in self._held:
@@ -86,7 +97,7 @@ class InFlight:
     def take_ended(self, *, wait: bool) -> Iterator[Block]:
         """With `wait`, at least the oldest, if that is possible."""
         for block, collectives in list(self._held.items()):
-            for each in collectives if wait else ():
+            for each in collectives if wait and self._may_wait else ():
                 each.wait(block.device)
             if all(each.is_over() for each in collectives):
                 del self._held[block]

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -323,6 +324,11 @@ class Pager:
                 return True
         return False
 
+    def can_fit_now(self, nbytes: int, keep: Iterable[Block] = ()) -> bool:
+        """Without waiting for a collective."""
+        with self.in_flight.without_waiting():
+            return self.can_fit(nbytes, keep)
+
     def no_room(self, nbytes: int, keep: Iterable[Block] = ()) -> NoRoom:
         promised = sum(reservation.promised_bytes for reservation in self._reservations)
         stays = self.used_bytes() + promised - self._evictable_bytes(set(keep))
@@ -360,8 +366,10 @@ class Pager:
         keep, needed = set(keep), nbytes - _DRIFT * (self.tier.device.type == "cpu")
         if self.can_fit(needed, keep):
             self.is_all_resident = False
-            while (is_short := self.free_bytes() < wanted) and self._evict_one(keep):
-                pass
+            while is_short := (free := self.free_bytes()) < wanted:
+                with self.in_flight.without_waiting() if free >= needed else nullcontext():
+                    if not self._evict_one(keep):
+                        break
             # A good reading stands. The next may be lower, since a read under way counts twice as it fills its pages.
             if not is_short or self.is_free(needed):
                 return
@@ -394,7 +402,7 @@ class Pager:
         if nbytes < SMALLEST_BLOCK:
             return new_storage(nbytes, self.tier.device)
         at_work = sum(reservation.nbytes - reservation.cached_bytes for reservation in self._reservations)
-        if not self.can_fit(nbytes + spare_bytes + at_work + self.tier.slack_bytes, keep):
+        if not self.can_fit_now(nbytes + spare_bytes + at_work + self.tier.slack_bytes, keep):
             self.is_all_resident = False
             return self.tier.allocate_evicted(nbytes, self.registry.adopt)
         self.make_room(nbytes, keep, spare_bytes=spare_bytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.memory.threads import membership
+from outsize.memory.threads import callbacks, membership
 from outsize.runtime.frames import of_other_threads
 
 # Their threads show progress, pass messages or upload logs, and are never handed a tensor.
@@ -30,6 +30,8 @@ class Readers:
 
     def unseen(self) -> str | None:
         """The first such reader, in words."""
+        if callbacks.are_pending():
+            return "a callback waits for its future"
         return self._older_thread() or self._native_extension()
 
     def _older_thread(self) -> str | None:

@@ -177,10 +177,10 @@ class Executor:
         for small in ({each for each in blocks if each.nbytes <= grid.nbytes // 8 or each in kept}, kept & {*blocks}):
             to_fetch = [block for block in small if block.is_offloaded and pager.tier.can_move(block)]
             needed = grid.nbytes + sum(each.nbytes for each in to_fetch) - sum(each.nbytes for each in kept & small)
-            if pager.can_fit(needed, small):
+            if pager.can_fit_now(needed, small):
                 break
         # With room for a second slab, each one reuses the last one's memory in place of fresh pages.
-        if pager.can_fit(needed, self._blocks):
+        if pager.can_fit_now(needed, self._blocks):
             pager.make_room(needed, self._blocks, spare_bytes=grid.nbytes)
         else:
             pager.make_room(needed, small)

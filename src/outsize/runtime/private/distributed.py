@@ -30,6 +30,15 @@ def after_waiting_for_work(note: Callable[[Any], None]) -> None:
     kind.wait = wait
 
 
+def wrap_callbacks_of_futures(wrap: Callable[[Any, Callable[[Any], Any]], Callable[[Any], Any]]) -> None:
+    """Have a future call `wrap(future, callback)` in place of each callback that it is given."""
+
+    def wrapping(usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda future, callback: usual(future, wrap(future, callback))
+
+    _C.Future.then, _C.Future.add_done_callback = wrapping(_C.Future.then), wrapping(_C.Future.add_done_callback)
+
+
 def wait_tensor(tensor: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(tensor)
 
