@@ -20,6 +20,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import outsize
+from outsize.memory.dispatch.engine import engine
 
 MIB = 2**20
 SIDE = 192
@@ -169,13 +170,16 @@ def test_memory_that_a_collective_works_on_stays_in_place_until_it_has_ended(tmp
         try:
             with outsize.budget(ROOMY, exact=True):
                 work = torch.distributed.all_reduce(bucket := spill(torch.ones(2**20)), async_op=True)
+                evict_all()  # For spare room, which is not worth a wait.
+                has_stayed = not is_spilled(bucket) and not work.is_completed()
                 peer.stdin.close()
-                evict_all()
+                with engine().exclusively():
+                    assert not engine().pagers[bucket.device].can_fit(2**62)
                 has_waited = work.is_completed()
                 work.wait()
                 total = all_reduce(bucket, "sum", torch.distributed.group.WORLD).wait()
                 evict_all()
-                assert (has_waited, is_spilled(bucket), is_spilled(total)) == (True, True, True)
+                assert (has_stayed, has_waited, is_spilled(bucket), is_spilled(total)) == (True, True, True, True)
                 assert total.unique().tolist() == [3]
         finally:
             torch.distributed.destroy_process_group()
