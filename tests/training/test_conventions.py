@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.optim.lr_scheduler import StepLR
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import outsize
@@ -100,6 +100,27 @@ def test_accumulated_batches_are_one_batch_whatever_labels_they_ignore(ignored, 
     run, whole = outsize.fit(job, epochs=2, run_dir=tmp_path), outsize.fit(make_job(data=data, batch_size=8), epochs=2)
     np.testing.assert_allclose(run.losses, whole.losses, rtol=1e-5)
     torch.testing.assert_close(run.model.state_dict(), whole.model.state_dict())
+
+
+def counted(output, target):
+    count = (target >= 0).sum()
+    return F.cross_entropy(output, target, reduction="sum") / count.clamp(min=1), count
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "changes", [{"batch_size": 2, "gradient_accumulation_steps": 2}, {"loss": counted}], ids=["accumulated", "counted"]
+)
+def test_a_step_without_labels_is_no_best_loss_for_a_plateau(changes, processes):
+    def optimizer(parameters):
+        sgd = torch.optim.SGD(parameters, 0.1)
+        return sgd, ReduceLROnPlateau(sgd, patience=0)
+
+    rows = torch.arange(4).repeat(5)
+    data = X[rows], Y[rows].index_fill(0, torch.arange(4, 8), -100)
+    run = outsize.fit(make_job(data=data, optimizer=optimizer, **changes), epochs=1, processes=processes)
+    without = outsize.fit(make_job(data=(X[:4], Y[:4]), optimizer=optimizer, **changes), steps=4)
+    torch.testing.assert_close(run.model.state_dict(), without.model.state_dict())
 
 
 def test_a_data_loader_gives_the_batches_of_its_sampler():

@@ -184,3 +184,10 @@ def test_spoiled_weights_are_never_saved(tmp_path):
 def test_a_wrong_call_names_the_cause(changes, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(make_job(**changes), **{"steps": 1} | options)
+
+
+def test_a_watched_metric_that_is_nan_is_named():
+    job = make_job(metrics={"recall": lambda output, target: output.argmax(1)[target == 2] == 2})
+    run = fit(job, patience=2, maximize="recall")
+    assert (run.stop_reason, run.best_step) == ("patience", None)
+    assert sum("'recall' is NaN" in note for note in run.notes) == 1

@@ -35,4 +35,4 @@ def accumulated(
             parts[name] += count * float(part)
     for at, parameter in enumerate(parameters):
         parameter.grad = sums.get(at)
-    return StepResult.of_numbers(loss / (total or 1), {name: part / total for name, part in parts.items()})
+    return StepResult.of_numbers(loss / (total or 1), {name: part / total for name, part in parts.items()}, total)

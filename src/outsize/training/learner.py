@@ -100,7 +100,8 @@ class Learner:
             self.strategy.after_update()
             is_taken = self._scaler.get_scale() >= scale  # A step whose gradients overflow is skipped.
         if isinstance(self.scheduler, ReduceLROnPlateau):
-            if self.job.validation is None and not self.adapter.is_scheduled_by_epoch:
+            # A step without labels has a loss of 0, which no later one could beat.
+            if self.job.validation is None and not self.adapter.is_scheduled_by_epoch and stepped.terms != 0:
                 self.scheduler.step(stepped.loss)
         elif self.scheduler and is_taken and not self.adapter.is_scheduled_by_epoch:
             self.scheduler.step()
@@ -127,8 +128,7 @@ class Learner:
 
     def differentiate_alone(self, batch: Any) -> StepResult:
         outcome = self.evaluate_alone(batch)
-        loss, parts = outcome.required_loss(), outcome.detached_parts()
-        count = outcome.terms if self.job.gradient_accumulation_steps > 1 else None
+        loss, parts, count = outcome.required_loss(), outcome.detached_parts(), outcome.terms
         del outcome  # Or the output would stay through the backward pass.
         self.scaled(loss).backward()
         return StepResult(value := float(loss.detach()), parts, math.isfinite(value), count)

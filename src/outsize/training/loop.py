@@ -169,6 +169,11 @@ class Loop:
             self._save_what_is_whole()
             raise
         if found is not None and is_new:
+            if math.isnan(found[self.watched.name]):
+                self.display.say(
+                    f"The validation's {self.watched.name!r} is NaN, which counts as no improvement. If the validation "
+                    "data lacks what it measures, such as a class, give `minimize` or `maximize` another metric."
+                )
             self.checkpointer.note_validation(self.history, is_best=is_best)
             self.display.show()
             self._tell("on_validation_end", {f"val_{name}": value for name, value in found.items()})

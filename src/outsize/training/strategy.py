@@ -55,7 +55,7 @@ class StepResult(NamedTuple):
 
     Attributes:
         is_finite: If not, the optimizer has left the weights as they were.
-        terms: What the loss counts for among accumulated ones, unless that is its batch's samples.
+        terms: What the loss counts for among accumulated ones, unless that is its batch's samples. 0 without labels.
         failed_batch: Among those of the step, the one whose loss is not finite.
     """
 
@@ -66,9 +66,9 @@ class StepResult(NamedTuple):
     failed_batch: int = -1
 
     @staticmethod
-    def of_numbers(loss: float, parts: dict[str, float]) -> "StepResult":
+    def of_numbers(loss: float, parts: dict[str, float], terms: float | None = None) -> "StepResult":
         tensors = {name: torch.tensor(part, device="cpu") for name, part in parts.items()}
-        return StepResult(loss, tensors, math.isfinite(loss))
+        return StepResult(loss, tensors, math.isfinite(loss), terms)
 
 
 class ControlRequests(NamedTuple):

@@ -97,7 +97,7 @@ class Replica:
         self.notes = list(notes)
         self.norm.clear()
         whole = {name: counting.weighted([each.get(name, 0.0) for each in all_parts], shares) for name in parts}
-        return StepResult.of_numbers(counting.weighted(losses, shares), whole)
+        return StepResult.of_numbers(counting.weighted(losses, shares), whole, None if any(shares) else 0)
 
     @property
     def even_shares(self) -> list[float]:

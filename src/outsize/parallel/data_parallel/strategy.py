@@ -162,7 +162,7 @@ class DataParallel(DistributedStrategy):
         with self.stepping(None if way is StepMode.WHOLE else own.samples):
             outcome = self._forward(own, way)
             loss, count, parts = outcome.required_loss(), outcome.count, outcome.detached_parts()
-            terms = outcome.terms if self.learner.job.gradient_accumulation_steps > 1 else None
+            terms = outcome.terms
             del outcome
             rule = found if found and way is StepMode.PARTS else self.replica.even_shares
             options: dict[str, Any] = {"scaled": self.learner.scaled, "runs_alike": self.runs_alike}
@@ -174,7 +174,7 @@ class DataParallel(DistributedStrategy):
             )
         self.accounts.samples += own.samples
         if self.learner.job.gradient_accumulation_steps == 1:
-            return stepped
+            return stepped if way is StepMode.PARTS else stepped._replace(terms=terms)
         counts, samples = zip(*self.batch_group.gather([terms, own.samples], "accumulating"), strict=True)
         if way is StepMode.WHOLE or (way is StepMode.GATHERED and terms is not None):
             return stepped._replace(terms=samples[0] if terms is None else terms)

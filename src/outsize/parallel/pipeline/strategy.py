@@ -145,7 +145,7 @@ class ModelParallel(DistributedStrategy):
             name: counting.weighted([float(each.parts[name].detach()) for each in outcomes], shares)
             for name in outcomes[0].parts
         }
-        return StepResult.of_numbers(value, parts)
+        return StepResult.of_numbers(value, parts, None if any(shares) else 0)
 
     def _settle_new_buffers(self) -> None:
         """A forward pass may put another tensor in a buffer's place."""
